@@ -1,0 +1,1 @@
+"""Data only: devices, frameworks, models, spaces and examples."""

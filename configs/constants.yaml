@@ -1,0 +1,3 @@
+measured_devices: []
+measured_frameworks: []
+factors: {}

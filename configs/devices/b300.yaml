@@ -1,0 +1,3 @@
+like: b200
+memory_gib: 267.69
+inter_node_gbit_per_gpu: 800

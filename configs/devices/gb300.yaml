@@ -1,0 +1,3 @@
+like: gb200
+memory_gib: 276.5
+inter_node_gbit_per_gpu: 800

@@ -1,0 +1,6 @@
+# The runtime memory and the network are assumed.
+like: h100-sxm
+memory_gib: 95
+memory_gb_per_s: 4000
+gpus_per_node: 4
+inter_node_gbit_per_gpu: 200

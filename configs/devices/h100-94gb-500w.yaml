@@ -1,0 +1,4 @@
+# The HBM2e H100, capped at 500 W.
+like: h100-94gb
+gpus_per_node: 8
+inter_node_gbit_per_gpu: 400

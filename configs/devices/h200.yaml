@@ -1,0 +1,3 @@
+like: h100-sxm
+memory_gib: 139.8
+memory_gb_per_s: 4800

@@ -1,0 +1,2 @@
+like: h100-sxm
+link_gb_per_s: 200

@@ -1,0 +1,3 @@
+version: deepspeed 0.20.3
+plain_loss_bytes: 8
+splits_pipeline_traffic: true

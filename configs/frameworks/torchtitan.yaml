@@ -1,0 +1,5 @@
+version: torchtitan 0.4.0
+fp32_norm_input: true
+saves_gathered_input: true
+master_is_weight: true
+unsharded_in_pipeline: true

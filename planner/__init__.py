@@ -1,0 +1,1 @@
+"""Choose a strategy, explain it, hand it over."""

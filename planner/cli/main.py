@@ -1,0 +1,77 @@
+"""The `planner` command: finds the subcommand, and turns errors into exit statuses."""
+
+import gc
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from simulator.errors import NothingFitsError, PlannerError
+
+# Each is a module of this package with a `command`: a function, or a Typer of subcommands.
+COMMANDS = (
+    "search",
+    "estimate",
+    "describe",
+    "export",
+    "launch",
+    "balance",
+    "simulate",
+    "report",
+    "calibrate",
+    "trace",
+    "replay",
+    "presets",
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("planner", import_module("importlib.metadata").version("parallel-planner"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Find how to split a model's training over GPUs. Start with: planner search llama3-8b --device a100"""
+
+
+def _app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    # Building a command's flags takes time, so build only the one that is asked for.
+    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+        command = import_module(f"planner.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line in this process, and return its exit status."""
+    from planner.cli.options import spell_out_switches
+
+    try:
+        _app(arguments)(spell_out_switches(arguments), prog_name="planner")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except PlannerError as error:
+        print(f"planner: {error}", file=sys.stderr)
+        return 1 if isinstance(error, NothingFitsError) else 2
+    return 0
+
+
+def main() -> None:
+    gc.set_threshold(200_000)  # imports and searches make many objects and few cycles
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # spares the collections at exit
+    sys.exit(status)

@@ -1,0 +1,97 @@
+"""The arguments and flags that commands share."""
+
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from planner.loading import SECTIONS, complete, gather
+from planner.plan import Plan
+
+Inputs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT...", help="A plan, a model or launcher file, or a preset. Several are merged in order."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+HookFile = Annotated[
+    Path | None, typer.Option("--hook", metavar="FILE", help="Run this Python file for your own layers.")
+]
+Settings = dict[str, Any]
+
+_GENERAL = {
+    "model": ("--model", "The model, if the input lacks one: a preset or a file"),
+    "framework": (
+        "--framework",
+        "megatron (default), torchtitan, deepspeed, mindformers, mindspeed, fsdp, nanotron or generic",
+    ),
+    "margin_gib": ("--margin", "GiB to keep free, in place of the margin that is sized to the uncertainty"),
+    "calibration": ("--calibration", "A file from `planner calibrate`"),
+}
+_FIELDS = {key: field for record in SECTIONS.values() for key, field in record.model_fields.items()}
+_SWITCHES = {key.replace("_", "-") for key, field in _FIELDS.items() if field.annotation is bool}
+_TRUTH = {"true", "false", "yes", "no", "on", "off", "1", "0", "auto"}
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each key of cluster, job and strategy. It gets those in use as `settings`."""
+    flags = _GENERAL | {key: ("--" + key.replace("_", "-"), field.description or "") for key, field in _FIELDS.items()}
+    added = [
+        inspect.Parameter(
+            key,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=typer.Option(None, flag, help=f"{text}.", metavar="[BOOL]" if flag[2:] in _SWITCHES else "VALUE"),
+            annotation=str,
+        )
+        for key, (flag, text) in flags.items()
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        settings = {key: value for key in flags if (value := given.pop(key)) is not None}
+        command(settings=settings, **given)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return wrapper
+
+
+def spell_out_switches(arguments: list[str]) -> list[str]:
+    """Let a switch be written `--compile`, `--no-compile` or `--compile false`."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    spelt = list(arguments)
+    for index, word in enumerate(arguments[:end]):
+        following = "".join(arguments[index + 1 : index + 2]).lower()
+        if word.startswith("--no-") and word[5:] in _SWITCHES:
+            spelt[index] = f"--{word[5:]}=false"
+        elif word.startswith("--") and word[2:] in _SWITCHES and not set(following.split(",")) <= _TRUTH:
+            spelt[index] = f"{word}=true"
+    return spelt
+
+
+def load_plan(inputs: list[str], settings: Settings) -> Plan:
+    plan = complete(gather(inputs, settings))
+    warn(plan.cautions())
+    return plan
+
+
+def input_files(inputs: Iterable[str], settings: Settings) -> list[str]:
+    """All that a command reads, which its output must not replace."""
+    named = [*inputs, *(settings[key] for key in ("model", "device", "calibration") if key in settings)]
+    return [str(Path(name, "config.json")) if Path(name).is_dir() else name for name in named]
+
+
+def warn(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(f"warning: {line}", file=sys.stderr)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data))

@@ -1,0 +1,1 @@
+"""Real traces and logs, replay and calibration."""

@@ -1,0 +1,1 @@
+"""One file per framework that a plan can be exported to."""

@@ -1,0 +1,73 @@
+"""The plan record: a search's input and output, an estimate's input, and a measured run."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from planner.files import write_data
+from simulator.errors import InputError
+from simulator.prediction import Prediction
+from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
+from simulator.spec.record import AnyCase, Gib, Numeric, suggest
+
+Version = Annotated[Literal[1], Numeric]
+
+
+class Calibration(Record):
+    """Factors on the shipped constants, learnt from a user's own runs."""
+
+    version: Version = 1
+    device: str
+    framework: str | None = None
+    fitted_on: tuple[str, ...] = Field((), description="The evidence, one line a file")
+    factors: dict[str, Annotated[float, Field(ge=1e-3, le=1e3), Numeric]] = Field(default_factory=dict)
+
+    @field_validator("factors")
+    @classmethod
+    def _known(cls, factors: dict[str, float]) -> dict[str, float]:
+        for name in factors:
+            if name not in Constants._fields:
+                raise ValueError(f"unknown constant {name!r}; {suggest(name, Constants._fields)}")
+        return factors
+
+
+class Plan(Record):
+    version: Version = 1
+    framework: Annotated[str, AnyCase] = "megatron"
+    framework_version: str | None = Field(None, description="The release whose rules the plan assumes")
+    model: Model
+    cluster: Cluster
+    job: Job
+    strategy: Strategy | None = None
+    margin_gib: Gib | None = Field(None, description="Replaces the margin that `safe` sizes to the uncertainty")
+    calibration: Calibration | None = None
+    hook: str | None = Field(None, description="The name of a hook that must be given to price this plan")
+    assumed: tuple[str, ...] = Field((), description="Keys that the input left open, and that the planner chose")
+    notes: tuple[str, ...] = Field((), description="What reading the input left out or had to interpret")
+    objections: tuple[str, ...] = Field((), description="Why the framework would refuse the strategy")
+    predicted: Prediction | None = None
+    id: Any = None
+    measured: Any = None
+    meta: Any = None
+
+    @property
+    def chosen(self) -> Strategy:
+        """The strategy, for work that cannot do without one."""
+        if self.strategy is None:
+            raise InputError("the input has no strategy; give flags such as --tp and --pp, or run `planner search`")
+        return self.strategy
+
+    def cautions(self) -> list[str]:
+        """What a user should hear before trusting the plan."""
+        lines, device = list(self.notes), self.cluster.device_name
+        if self.calibration and self.calibration.device != device:
+            lines.append(f"the calibration was fitted on {self.calibration.device}, not on {device}")
+        if self.calibration and self.calibration.framework not in (None, self.framework):
+            lines.append(f"the calibration was fitted on {self.calibration.framework}, not on {self.framework}")
+        return lines
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the plan as YAML, or as JSON if the name ends in .json."""
+        write_data(Path(path), self.to_dict())

@@ -1,0 +1,1 @@
+"""One file per input format. Each ends in a `Reading`."""

@@ -1,0 +1,38 @@
+"""The planner's own YAML and JSON: a plan, some of its sections, or a model's keys at top level."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from planner.plan import Plan
+from planner.readers.reading import Reading, Source
+from simulator.errors import InputError
+from simulator.spec import Model
+from simulator.spec.record import suggest
+
+
+def read(source: Source) -> Reading:
+    return read_mapping(source.data)
+
+
+def read_mapping(data: Any) -> Reading:
+    if not isinstance(data, Mapping) or not data:
+        raise InputError("expected a plan or a model, as keys and values")
+    values: dict[str, Any] = {}
+    model: dict[str, Any] = {}
+    for key, value in data.items():
+        if key not in Plan.model_fields and key not in Model.model_fields:
+            raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
+        if value is not None:
+            (values if key in Plan.model_fields else model)[key] = value
+    if model and "model" in values:
+        raise InputError(f"{next(iter(model))!r} stands beside `model`; move it into that section")
+    for section in ("cluster", "job", "strategy"):
+        if not isinstance(values.get(section, {}), Mapping):
+            raise InputError(f"{section}: expected keys and values")
+    for key in ("assumed", "notes"):
+        if not isinstance(lines := values.get(key, []), list | tuple) or not all(isinstance(x, str) for x in lines):
+            raise InputError(f"{key}: expected a list of text")
+    for key in ("predicted", "objections"):  # always worked out afresh
+        values.pop(key, None)
+    notes = list(values.pop("notes", ()))
+    return Reading({**values, "model": model} if model else values, notes)

@@ -1,0 +1,35 @@
+"""Finds the reader for a file, a folder or a name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from planner import catalog
+from planner.readers import native
+from planner.readers.reading import Reading, Source
+from simulator.errors import InputError
+from simulator.spec.record import suggest
+
+# Asked in order. A reader returns None for a file that is not in its format.
+READERS: list[Callable[[Source], Reading | None]] = []
+
+
+def read(name: str | Path) -> Reading:
+    path = Path(name)
+    if path.is_dir():
+        path /= "config.json"
+    elif not path.exists():
+        return _read_name(str(name))
+    source = Source(path)
+    try:
+        return next(filter(None, (reader(source) for reader in READERS)), None) or native.read(source)
+    except InputError as error:
+        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+
+
+def _read_name(name: str) -> Reading:
+    presets = catalog.names("models")
+    if name.lower() in presets:
+        return Reading({"model": {"name": name.lower(), **catalog.entry("models", name.lower())}})
+    if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".sh"):
+        raise InputError(f"{name}: no such file")
+    raise InputError(f"{name!r} is neither a file nor a preset; {suggest(name, presets)}")

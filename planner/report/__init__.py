@@ -1,0 +1,1 @@
+"""Terminal and HTML: the only place where numbers become text."""

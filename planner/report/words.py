@@ -1,0 +1,81 @@
+"""Numbers and strategies as short text."""
+
+from itertools import groupby
+
+from simulator.spec import Strategy
+
+CAUSES = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "elementwise": "element-wise",
+    "tp": "TP traffic",
+    "cp": "CP traffic",
+    "ep": "EP traffic",
+    "dp": "DP traffic",
+    "host": "kernel launches",
+    "imbalance": "stragglers",
+    "recompute": "recompute",
+    "offload": "offload",
+    "bubble": "pipeline bubble",
+    "optimizer": "optimizer",
+}
+
+
+def seconds(time_s: float) -> str:
+    return f"{time_s:,.0f} s" if time_s >= 1000 else f"{time_s:#.3g}".rstrip(".") + " s"
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.4g}{suffix}" if number < 100 * size else f"{number / size:,.0f}{suffix}"
+    return f"{number:.0f}"
+
+
+def runs(values: tuple[int, ...]) -> str:
+    """3, 4, 4, 4, 3 becomes `3, 4 x3, 3`."""
+    groups = [(value, len(list(same))) for value, same in groupby(values)]
+    return ", ".join(f"{value} x{size}" if size > 2 else ", ".join([str(value)] * size) for value, size in groups)
+
+
+def layout(s: Strategy) -> str:
+    """The degrees in use, the micro-batch and the sharding."""
+    words = [
+        f"{name} {getattr(s, name)}"
+        for name in ("tp", "cp", "pp", "vpp", "dp", "ep", "etp")
+        if getattr(s, name) > 1 or name in ("tp", "pp", "dp")
+    ]
+    words += [
+        f"micro-batch {s.micro_batch}",
+        f"zero {s.zero}" + (f" in groups of {s.zero_group}" if s.zero_group else ""),
+    ]
+    return ", ".join(words)
+
+
+def recompute(s: Strategy) -> str:
+    layers, words = s.recompute_layers, []
+    if isinstance(layers, tuple) and any(layers):
+        words.append(f"layers by stage: {runs(layers)}")
+    elif layers and not isinstance(layers, tuple):
+        words.append("all layers" if layers == "all" else f"{layers} {'layer' if layers == 1 else 'layers'} a stage")
+    return ", ".join([*words, *s.recompute_modules]) or "none"
+
+
+def features(s: Strategy) -> str:
+    """The schedule and the switches that have an effect."""
+    overlaps = [
+        name
+        for name, on in (
+            ("DP", s.overlap_dp and s.dp * s.cp > 1),
+            ("TP", s.overlap_tp and s.tp > 1),
+            ("EP", s.overlap_ep),
+        )
+        if on
+    ]
+    words = {
+        f"{s.schedule} schedule": s.pp > 1,
+        "sequence parallel": s.sequence_parallel and s.tp > 1,
+        f"{s.cp_mode} CP": s.cp > 1,
+        f"{' and '.join(overlaps)} overlap": overlaps,
+    }
+    return ", ".join(word for word, applies in words.items() if applies)

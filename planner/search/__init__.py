@@ -1,0 +1,1 @@
+"""Finds the best strategy, and says why others lost."""

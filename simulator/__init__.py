@@ -1,0 +1,1 @@
+"""What does one strategy cost? Pure functions of frozen records."""

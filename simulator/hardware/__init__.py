@@ -1,0 +1,1 @@
+"""The time of a kernel and of a collective."""

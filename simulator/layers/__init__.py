@@ -1,0 +1,1 @@
+"""The ledger: each layer as a list of operators."""

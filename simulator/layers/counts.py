@@ -1,0 +1,62 @@
+"""Parameters and FLOPs of the whole model, read off the unsharded operators."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from simulator.layers.hook import Hook
+from simulator.layers.op import Op
+from simulator.layers.shard import Shard
+from simulator.layers.stack import PARTS, Part, Stack
+from simulator.spec import Framework, Job, Model
+
+_PLAIN = Framework(name="plain", version="any")
+
+
+class Counts(NamedTuple):
+    """Tied weights count once, and MTP layers not at all."""
+
+    parameters: int  # of the text model
+    active_parameters: int  # those that one token meets
+    other_parameters: int  # of vision encoders and projectors
+
+
+def _unsharded(model: Model, job: Job, hook: Hook) -> Iterator[tuple[int, Part, Op]]:
+    stack = Stack(model, job, hook)
+    shard = Shard(model, job, _PLAIN, job.seq_len, frozen=model.frozen, lora_rank=job.lora_rank)
+    kinds = [(stack.first, 1), (stack.last, 1), *((stack.kinds[k], n) for k, n in Counter(stack.layers).items())]
+    for kind, count in kinds:
+        for part in kind.parts:
+            for op in stack.ops(part, shard):
+                yield count, part, op
+
+
+def count_parameters(model: Model, hook: Hook | None = None) -> Counts:
+    text = active = other = 0.0
+    bare = model.replace(mtp_layers=0, frozen=False)
+    for count, part, op in _unsharded(bare, Job(seq_len=1, global_batch=1), hook or Hook()):
+        if op.name == "head" and model.tied_embeddings:
+            continue
+        if part.encoder is not None and model.encoders[part.encoder].kind != "text":
+            other += count * op.parameters
+        else:
+            text += count * op.parameters
+            active += count * op.parameters * (model.moe.top_k / model.moe.experts if model.moe and part.routed else 1)
+    return Counts(round(text), round(active), round(other))
+
+
+def stored_parameters(model: Model) -> int:
+    """Enough to size a cluster. Parts that only a hook defines count as nothing."""
+    named = {part for kind in model.layer_pattern for part in kind.split("+")}
+    known = {*PARTS, *(layer.name for layer in model.measured_layers)}
+    counts = count_parameters(model, Hook(layers={name: lambda _: [] for name in named - known}))
+    return counts.parameters + counts.other_parameters
+
+
+def sequence_flops(model: Model, job: Job, hook: Hook) -> float:
+    """Forward and backward FLOPs for one sequence: no recompute, and half of causal attention."""
+    total = 0.0
+    for count, part, op in _unsharded(model, job.replace(attention="flash"), hook):
+        frozen_matmul = op.kernel == "matmul" and 2 * op.trainable < op.parameters
+        total += count * op.flops * (1 if not part.has_backward else 2 if frozen_matmul else 3)
+    return total

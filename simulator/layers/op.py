@@ -1,0 +1,37 @@
+"""An operator states its work, its memory and its traffic once. Every view of a step reads them from here."""
+
+from typing import Literal, NamedTuple
+
+Group = Literal["tp", "cp", "ep", "etp"]
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+
+
+class Collective(NamedTuple):
+    kind: CollectiveKind
+    group: Group
+    size_bytes: float  # as nccl-tests counts it: the whole tensor
+    overlapped: bool = False  # runs beside its operator's kernel
+    calls: int = 1
+    copies: int = 1  # of each row in the tensor; a dispatcher that knows this sends one to each node
+
+
+class Op(NamedTuple):
+    """One operator, on one rank, for one micro-batch."""
+
+    name: str
+    kernel: Literal["matmul", "attention", "scores", "elementwise", "loss", "measured"] = "elementwise"
+    flops: float = 0  # forward
+    moved_bytes: float = 0  # forward traffic to device memory, were the kernel perfectly fused
+    backward_factor: float = 1  # work of the input gradient against the forward
+    shape: tuple[int, ...] = ()  # matmul: rows, outputs, inputs, groups; attention: queries, span, heads, width
+    parameters: float = 0
+    trainable: float = 0  # parameters that get a gradient
+    saved_bytes: float = 0  # kept from forward to backward
+    temp_bytes: float = 0  # alive only while its backward runs
+    forward_comm: tuple[Collective, ...] = ()
+    backward_comm: tuple[Collective, ...] = ()
+    rerun_by: tuple[str, ...] = ()  # recompute modules that run it again
+    dropped_by: tuple[str, ...] = ()  # recompute modules that spare its saved bytes
+    fp8: bool = False
+    launches: float = 1  # host work, in units of one plain operator
+    measured_s: tuple[float, float] = (0, 0)  # forward and backward time of a `measured` kernel

@@ -1,0 +1,35 @@
+"""What the simulator says about one strategy."""
+
+from pydantic import Field
+
+from simulator.spec import Record
+
+
+class RankMemory(Record):
+    """One pipeline rank at its peak."""
+
+    weights_gib: float
+    gradients_gib: float
+    optimizer_gib: float
+    activations_gib: float = Field(description="Saved for backward by the micro-batches in flight, logits included")
+    temporary_gib: float = Field(description="Workspace of the operator at the peak, and cached buffers")
+    allocated_gib: float = Field(description="The sum of the above")
+    needed_gib: float = Field(description="With fragmentation, the context and communicators; `fits` tests this")
+    margin_gib: float = Field(description="`safe` asks for this much more")
+
+
+class Prediction(Record):
+    step_time_s: float
+    step_time_range_s: tuple[float, float] = Field(description="An 80% interval")
+    tokens_per_s: float
+    mfu: float = Field(description="Model FLOPs, without recompute, over the 16-bit peak")
+    peak_allocated_gib: float
+    peak_reserved_gib: float
+    capacity_gib: float
+    host_memory_gib: float = Field(description="What offloading takes from one node")
+    fits: bool
+    safe: bool
+    micro_batches: int
+    time_by_cause_s: dict[str, float] = Field(description="Averaged over pipeline ranks; sums to the step time")
+    memory_by_rank: tuple[RankMemory, ...]
+    unvalidated: tuple[str, ...] = Field(description="Parts of the plan that no real run has tested")

@@ -1,0 +1,26 @@
+"""How many devices there are, and how they are wired."""
+
+from typing import Annotated, Any
+
+from pydantic import Discriminator, Field, Tag
+
+from simulator.spec.device import Device
+from simulator.spec.record import Positive, Ranks, Record
+
+
+def _form(device: Any) -> str:
+    return "by name" if isinstance(device, str) else "in full"
+
+
+class Cluster(Record):
+    device: Annotated[Annotated[str, Tag("by name")] | Annotated[Device, Tag("in full")], Discriminator(_form)] = Field(
+        description="A device's name, or a YAML file that describes one"
+    )
+    gpus: Ranks = Field(description="Number of devices")
+    gpus_per_node: Ranks = Field(description="Devices in one host")
+    nvlink_domain: Ranks = Field(description="Devices on one scale-up fabric")
+    inter_node_gbit_per_gpu: Positive = Field(description="Network rate of one device, in Gbit/s")
+
+    @property
+    def device_name(self) -> str:
+        return self.device if isinstance(self.device, str) else self.device.name

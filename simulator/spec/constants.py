@@ -1,0 +1,60 @@
+"""Every fitted number of the simulator. The defaults are the priors that the fit starts from."""
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    # Kernels. An efficiency is a share of the datasheet's rate.
+    matmul_efficiency: float = 0.75
+    sustained_share: float = 0.95  # of a benchmark's rate, that hours of training keep up
+    fp8_share: float = 0.9  # of the 16-bit efficiency
+    block_fp8_share: float = 0.92  # of the per-tensor efficiency
+    grouped_share: float = 0.9
+    matmul_ramp_depth: float = 100  # the prologue and epilogue of a tile, as extra inner dimension
+    idle_tile_weight: float = 0.25  # how much of a part-filled wave is lost
+    kernel_floor_s: float = 4e-6
+    vendor_attention_efficiency: float = 0.6
+    flash2_efficiency: float = 0.45
+    flash1_share: float = 0.55  # of FlashAttention-2
+    attention_ramp_tokens: float = 800  # the span at which attention reaches half its rate
+    attention_backward_factor: float = 2.9
+    narrow_head_power: float = 0.5  # the rate falls as (width / 128) to this power
+    memory_efficiency: float = 0.8
+    elementwise_factor: float = 1.5  # traffic against perfectly fused kernels
+    compile_share: float = 0.6  # of that traffic, left after compiling
+    score_bytes: float = 13  # forward traffic for each score of unfused attention
+    unaligned_factor: float = 2  # on that traffic, when the head width is no multiple of 8
+    loss_factor: float = 1
+    fp8_cast_factor: float = 1
+    optimizer_factor: float = 1.3
+    # Links
+    link_efficiency: float = 0.7
+    link_latency_s: float = 16e-6
+    network_efficiency: float = 0.8
+    network_latency_s: float = 20e-6  # grows with the root of the nodes, between a tree and a ring
+    p2p_efficiency: float = 0.6
+    all_to_all_share: float = 0.8  # of a ring's efficiency between nodes
+    # The share of overlapped traffic that still costs time, mostly by taking compute units
+    tp_exposed: float = 0.55
+    cp_exposed: float = 0.4
+    ep_exposed: float = 0.55
+    dp_exposed: float = 0.2
+    fsdp_exposed: float = 0.15
+    # The host
+    launch_s: float = 70e-6  # for each operator and collective
+    graph_share: float = 0.25  # of that, left with CUDA graphs
+    expert_launch_s: float = 30e-6  # for each local expert's matmul
+    pass_s: float = 5e-4  # for each stage's forward or backward
+    step_s: float = 0.01
+    # Waiting for the slowest rank
+    routing_imbalance: float = 0.08  # for each doubling of the expert group
+    straggler_share: float = 0.004  # for each doubling of the nodes
+    time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
+    # Memory
+    cache_slack: float = 0.05  # reserved above allocated, when there is room
+    fragmentation: float = 0.02  # what the allocator cannot give back, when there is none
+    context_gib: float = 1.5
+    communicator_gib: float = 1.0  # for each parallel dimension in use
+    memory_scale: float = 1  # as time_scale, for allocated memory
+    # The 80% interval of the step time, as a log ratio, for a cluster that the fit has not seen
+    time_spread: float = 0.11

@@ -1,0 +1,181 @@
+"""The shape of a model."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from simulator.spec.record import (
+    MAX_LAYERS,
+    AnyCase,
+    CommaSeparated,
+    Layers,
+    LayersOrZero,
+    NonNegative,
+    Record,
+    Size,
+    SizeOrZero,
+)
+
+Norm = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
+
+
+class Moe(Record):
+    """Routed experts, in place of the MLP of every layer after the first `dense_layers`."""
+
+    experts: Size
+    top_k: Size
+    expert_ffn_hidden: Size
+    shared_ffn_hidden: SizeOrZero = Field(0, description="Width of all shared experts together")
+    dense_layers: LayersOrZero = 0
+    shared_gate: bool = Field(False, description="A learned gate scales the shared experts")
+    bias: bool = Field(False, description="The experts and the router have biases")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k > self.experts:
+            raise ValueError(f"top_k {self.top_k} exceeds the {self.experts} experts")
+        return self
+
+
+class Mla(Record):
+    """Multi-head latent attention."""
+
+    q_lora_rank: SizeOrZero = Field(0, description="0: queries are projected directly")
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: SizeOrZero
+    v_head_dim: Size
+
+
+class Mamba(Record):
+    """A Mamba-2 mixer."""
+
+    heads: Size
+    head_dim: Size
+    state_dim: Size
+    groups: Size = 1
+    conv_kernel: Size = 4
+    chunk: Size = 128
+
+
+class LinearAttention(Record):
+    """A gated delta-rule mixer."""
+
+    key_heads: Size
+    value_heads: Size
+    key_head_dim: Size
+    value_head_dim: Size
+    conv_kernel: Size = 4
+
+
+class MeasuredLayer(Record):
+    """A layer known only by its costs on one unsharded device. They scale with tokens and divide by TP."""
+
+    name: str
+    tokens: Size = Field(description="Tokens in the measured micro-batch")
+    forward_s: NonNegative
+    backward_s: NonNegative
+    saved_bytes: NonNegative
+    parameters: NonNegative = 0
+
+
+class Encoder(Record):
+    """A sub-model ahead of the language model. A projector is a plain MLP from `input_width` to `hidden`."""
+
+    name: str = "encoder"
+    kind: Annotated[Literal["vision", "text", "projector"], AnyCase] = "vision"
+    layers: Layers = 1
+    hidden: Size
+    ffn_hidden: Size
+    heads: Size = 1
+    head_dim: SizeOrZero = Field(0, description="0: hidden / heads")
+    tokens: SizeOrZero = Field(0, description="Tokens it sees for each sequence; 0: the job's seq_len")
+    input_width: SizeOrZero = Field(0, description="Values in an image patch, or in a projector's input")
+    learned_positions: SizeOrZero = 0
+    attention_span: SizeOrZero = Field(0, description="Tokens that attend to each other, as in one image; 0: all")
+    gated_mlp: bool = False
+    norm: Norm = "layernorm"
+    bias: bool = False
+    frozen: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind == "projector" and not self.input_width:
+            raise ValueError("a projector needs input_width")
+        if not self.head_dim and self.hidden % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide hidden {self.hidden}; give head_dim")
+        return self
+
+
+class Model(Record):
+    """A language model, and any sub-models that feed it. The defaults are a Llama's."""
+
+    name: str = "model"
+    layers: Layers
+    hidden: Size
+    ffn_hidden: Size
+    heads: Size
+    kv_heads: SizeOrZero = Field(0, description="Default: heads")
+    head_dim: SizeOrZero = Field(0, description="Default: hidden / heads")
+    vocab: Size
+    gated_mlp: bool = True
+    tied_embeddings: bool = False
+    norm: Norm = "rmsnorm"
+    dropout: bool = False
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    learned_positions: SizeOrZero = Field(0, description="Rows of a learned position table; 0: rotary")
+    qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
+    post_norms: bool = Field(False, description="A second norm after attention and after the MLP")
+    attention_sinks: bool = False
+    attention_gate: bool = Field(False, description="The query projection also yields an output gate")
+    sliding_window: SizeOrZero = 0
+    moe: Moe | None = None
+    mla: Mla | None = None
+    mamba: Mamba | None = None
+    linear_attention: LinearAttention | None = None
+    mtp_layers: LayersOrZero = 0
+    layer_pattern: Annotated[tuple[str, ...], CommaSeparated] = Field(
+        (),
+        max_length=MAX_LAYERS,
+        description="Layer kinds, repeated to fill the model. Each joins parts with '+': attention, window, cross, "
+        "mamba, linear, mlp, moe, or the name of a measured or hooked layer",
+    )
+    measured_layers: tuple[MeasuredLayer, ...] = ()
+    encoders: tuple[Encoder, ...] = Field((), max_length=16)
+    frozen: bool = Field(False, description="The language model is not trained")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for name in ("kv_heads", "head_dim"):
+            if name in self.model_fields_set and not getattr(self, name):
+                raise ValueError(f"{name} should be at least 1, not 0")
+        if not self.head_dim and not self.mla and self.hidden % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide hidden {self.hidden}; give head_dim")
+        self.derive("kv_heads", self.kv_heads or self.heads)
+        self.derive("head_dim", self.head_dim or (self.mla.v_head_dim if self.mla else self.hidden // self.heads))
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} kv_heads do not divide {self.heads} heads")
+        if self.moe and self.moe.dense_layers > self.layers:
+            raise ValueError(f"moe.dense_layers {self.moe.dense_layers} exceeds the {self.layers} layers")
+        if self.layers + self.encoder_layers > MAX_LAYERS:
+            raise ValueError(f"more than {MAX_LAYERS} layers in all")
+        needs = {"window": "sliding_window", "cross": "encoders", "linear": "linear_attention"}
+        for part in sorted({part for kind in self.layer_pattern for part in kind.split("+")}):
+            key = needs.get(part, part if part in ("moe", "mamba") else None)
+            if key and not getattr(self, key):
+                raise ValueError(f"layer_pattern uses {part!r}, which needs {key}")
+        return self
+
+    @property
+    def encoder_layers(self) -> int:
+        return sum(encoder.layers for encoder in self.encoders)
+
+    def layer_kinds(self) -> list[str]:
+        """The kind of each of the language model's layers, in order."""
+        if self.layer_pattern:
+            return [self.layer_pattern[index % len(self.layer_pattern)] for index in range(self.layers)]
+        mixer = "window" if self.sliding_window else "attention"
+        dense = self.moe.dense_layers if self.moe else self.layers
+        return [f"{mixer}+mlp"] * dense + [f"{mixer}+moe"] * (self.layers - dense)
