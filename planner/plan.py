@@ -21,7 +21,7 @@ class Calibration(Record):
     version: Version = 1
     device: str
     framework: str | None = None
-    fitted_on: tuple[str, ...] = Field((), description="The evidence, one line a file")
+    fitted_on: tuple[str, ...] = Field(default=(), description="The evidence, one line a file")
     factors: dict[str, Annotated[float, Field(ge=1e-3, le=1e3), Numeric]] = Field(default_factory=dict)
 
     @field_validator("factors")
@@ -36,17 +36,19 @@ class Calibration(Record):
 class Plan(Record):
     version: Version = 1
     framework: Annotated[str, AnyCase] = "megatron"
-    framework_version: str | None = Field(None, description="The release whose rules the plan assumes")
+    framework_version: str | None = Field(default=None, description="The release whose rules the plan assumes")
     model: Model
     cluster: Cluster
     job: Job
     strategy: Strategy | None = None
-    margin_gib: Gib | None = Field(None, description="Replaces the margin that `safe` sizes to the uncertainty")
+    margin_gib: Gib | None = Field(default=None, description="Replaces the margin that `safe` sizes to the uncertainty")
     calibration: Calibration | None = None
-    hook: str | None = Field(None, description="The name of a hook that must be given to price this plan")
-    assumed: tuple[str, ...] = Field((), description="Keys that the input left open, and that the planner chose")
-    notes: tuple[str, ...] = Field((), description="What reading the input left out or had to interpret")
-    objections: tuple[str, ...] = Field((), description="Why the framework would refuse the strategy")
+    hook: str | None = Field(default=None, description="The name of a hook that must be given to price this plan")
+    assumed: tuple[str, ...] = Field(
+        default=(), description="Keys that the input left open, and that the planner chose"
+    )
+    notes: tuple[str, ...] = Field(default=(), description="What reading the input left out or had to interpret")
+    objections: tuple[str, ...] = Field(default=(), description="Why the framework would refuse the strategy")
     predicted: Prediction | None = None
     id: Any = None
     measured: Any = None

@@ -159,7 +159,7 @@ class Passes:
             parameters += op.parameters
             trainable += op.trainable
             if op.kernel == "matmul" and op.trainable >= op.shape[1] * op.shape[2] and op.parameters:
-                matrices.add(op.shape[1:3])
+                matrices.add((op.shape[1], op.shape[2]))
             if part.has_backward:
                 reruns += _reruns(op, max(rerun_s * (1 + skew), launch_s), kernel.forward_s)
         if skew:

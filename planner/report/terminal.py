@@ -25,8 +25,10 @@ def job_lines(plan: Plan) -> str:
     cluster, job = plan.cluster, plan.job
     name = "".join(letter if letter.isprintable() else "?" for letter in plan.model.name)
     lines = [
-        f"{name} on {cluster.gpus:,} x {cluster.device_name}: {job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",
-        f"Assumes {cluster.inter_node_gbit_per_gpu:g} Gbit/s a GPU between nodes of {cluster.gpus_per_node}, and {plan.framework_version}.",
+        f"{name} on {cluster.gpus:,} x {cluster.device_name}: "
+        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",
+        f"Assumes {cluster.inter_node_gbit_per_gpu:g} Gbit/s a GPU between nodes of {cluster.gpus_per_node}, "
+        f"and {plan.framework_version}.",
     ]
     values = {"cluster.gpus": cluster.gpus, "job.seq_len": job.seq_len, "job.global_batch": job.global_batch}
     chosen = [
@@ -61,7 +63,8 @@ def plan_lines(plan: Plan) -> str:
         ("Recompute", words.recompute(s)),
         (
             "Step",
-            f"{words.seconds(predicted.step_time_s)} (80% range {low} to {high}), {words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}",
+            f"{words.seconds(predicted.step_time_s)} (80% range {low} to {high}), "
+            f"{words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}",
         ),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),

@@ -10,17 +10,21 @@ from simulator.spec.record import AnyCase, Gib, NonNegative, Positive, Ranks, Re
 class Device(Record):
     name: str
     aliases: tuple[str, ...] = ()
-    like: str | None = Field(None, description="The nearest shipped device: it lends missing keys and its constants")
-    generation: str = Field("unknown", description="Devices of one generation share kernels, and so constants")
+    like: str | None = Field(
+        default=None, description="The nearest shipped device: it lends missing keys and its constants"
+    )
+    generation: str = Field(default="unknown", description="Devices of one generation share kernels, and so constants")
     bf16_tflops: Positive = Field(description="Peak 16-bit rate")
-    fp8_tflops: NonNegative = Field(0, description="0: no fp8")
+    fp8_tflops: NonNegative = Field(default=0, description="0: no fp8")
     has_bf16: bool = True
     memory_gib: Annotated[Gib, Field(gt=0)] = Field(description="The total that the runtime reports")
     memory_gb_per_s: Positive
     compute_units: Size = 128
     link_gb_per_s: Positive = Field(description="Scale-up rate of one device, all its links together")
     topology: Annotated[Literal["switched", "mesh", "pcie"], AnyCase] = "switched"
-    host_gb_per_s: Positive = Field(32, description="Rate to host memory")
+    host_gb_per_s: Positive = Field(default=32, description="Rate to host memory")
     gpus_per_node: Ranks = 8
-    nvlink_domain: Ranks | None = Field(None, description="Devices on one scale-up fabric; default: a node")
-    inter_node_gbit_per_gpu: Positive = Field(200, description="A typical network, used when the cluster names none")
+    nvlink_domain: Ranks | None = Field(default=None, description="Devices on one scale-up fabric; default: a node")
+    inter_node_gbit_per_gpu: Positive = Field(
+        default=200, description="A typical network, used when the cluster names none"
+    )

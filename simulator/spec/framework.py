@@ -10,16 +10,28 @@ from simulator.spec.record import Record
 class Framework(Record):
     name: str
     version: str = Field(description="The release whose rules and flags are assumed")
-    attention_kernel: Literal["vendor", "flash2"] = Field("flash2", description="What `attention: flash` runs")
-    vocab_multiple: int = Field(1, description="Each TP shard of the vocabulary is padded to a multiple of this")
-    sharded_logits: bool = Field(True, description="TP splits the logits and the loss")
-    plain_loss_bytes: float = Field(12, description="Peak bytes a logit when the loss is not fused")
-    fused_activation: bool = Field(False, description="A gated activation is one kernel, and saves no middle tensor")
-    fp32_norm_input: bool = Field(False, description="An eager norm saves an fp32 copy of its input")
-    saves_gathered_input: bool = Field(False, description="Under SP a matmul saves its input after the all-gather")
-    async_tp_backward: bool = Field(False, description="A matmul's backward hides its own TP traffic")
-    placeholder_gradients: bool = Field(False, description="One 16-bit buffer is cached for each weight shape")
-    master_is_weight: bool = Field(False, description="Under ZeRO-3 fp32 shards are the only copy of the weights")
-    unsharded_in_pipeline: bool = Field(False, description="With PP, ZeRO-3 keeps weights and gradients whole")
-    all_reduces_gradients: bool = Field(False, description="ZeRO-1 all-reduces, where a reduce-scatter would do")
-    splits_pipeline_traffic: bool = Field(False, description="Without SP, TP ranks each send a slice of a tensor")
+    attention_kernel: Literal["vendor", "flash2"] = Field(default="flash2", description="What `attention: flash` runs")
+    vocab_multiple: int = Field(
+        default=1, description="Each TP shard of the vocabulary is padded to a multiple of this"
+    )
+    sharded_logits: bool = Field(default=True, description="TP splits the logits and the loss")
+    plain_loss_bytes: float = Field(default=12, description="Peak bytes a logit when the loss is not fused")
+    fused_activation: bool = Field(
+        default=False, description="A gated activation is one kernel, and saves no middle tensor"
+    )
+    fp32_norm_input: bool = Field(default=False, description="An eager norm saves an fp32 copy of its input")
+    saves_gathered_input: bool = Field(
+        default=False, description="Under SP a matmul saves its input after the all-gather"
+    )
+    async_tp_backward: bool = Field(default=False, description="A matmul's backward hides its own TP traffic")
+    placeholder_gradients: bool = Field(default=False, description="One 16-bit buffer is cached for each weight shape")
+    master_is_weight: bool = Field(
+        default=False, description="Under ZeRO-3 fp32 shards are the only copy of the weights"
+    )
+    unsharded_in_pipeline: bool = Field(default=False, description="With PP, ZeRO-3 keeps weights and gradients whole")
+    all_reduces_gradients: bool = Field(
+        default=False, description="ZeRO-1 all-reduces, where a reduce-scatter would do"
+    )
+    splits_pipeline_traffic: bool = Field(
+        default=False, description="Without SP, TP ranks each send a slice of a tensor"
+    )

@@ -25,10 +25,10 @@ class Moe(Record):
     experts: Size
     top_k: Size
     expert_ffn_hidden: Size
-    shared_ffn_hidden: SizeOrZero = Field(0, description="Width of all shared experts together")
+    shared_ffn_hidden: SizeOrZero = Field(default=0, description="Width of all shared experts together")
     dense_layers: LayersOrZero = 0
-    shared_gate: bool = Field(False, description="A learned gate scales the shared experts")
-    bias: bool = Field(False, description="The experts and the router have biases")
+    shared_gate: bool = Field(default=False, description="A learned gate scales the shared experts")
+    bias: bool = Field(default=False, description="The experts and the router have biases")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -40,7 +40,7 @@ class Moe(Record):
 class Mla(Record):
     """Multi-head latent attention."""
 
-    q_lora_rank: SizeOrZero = Field(0, description="0: queries are projected directly")
+    q_lora_rank: SizeOrZero = Field(default=0, description="0: queries are projected directly")
     kv_lora_rank: Size
     qk_nope_head_dim: Size
     qk_rope_head_dim: SizeOrZero
@@ -88,11 +88,13 @@ class Encoder(Record):
     hidden: Size
     ffn_hidden: Size
     heads: Size = 1
-    head_dim: SizeOrZero = Field(0, description="0: hidden / heads")
-    tokens: SizeOrZero = Field(0, description="Tokens it sees for each sequence; 0: the job's seq_len")
-    input_width: SizeOrZero = Field(0, description="Values in an image patch, or in a projector's input")
+    head_dim: SizeOrZero = Field(default=0, description="0: hidden / heads")
+    tokens: SizeOrZero = Field(default=0, description="Tokens it sees for each sequence; 0: the job's seq_len")
+    input_width: SizeOrZero = Field(default=0, description="Values in an image patch, or in a projector's input")
     learned_positions: SizeOrZero = 0
-    attention_span: SizeOrZero = Field(0, description="Tokens that attend to each other, as in one image; 0: all")
+    attention_span: SizeOrZero = Field(
+        default=0, description="Tokens that attend to each other, as in one image; 0: all"
+    )
     gated_mlp: bool = False
     norm: Norm = "layernorm"
     bias: bool = False
@@ -115,8 +117,8 @@ class Model(Record):
     hidden: Size
     ffn_hidden: Size
     heads: Size
-    kv_heads: SizeOrZero = Field(0, description="Default: heads")
-    head_dim: SizeOrZero = Field(0, description="Default: hidden / heads")
+    kv_heads: SizeOrZero = Field(default=0, description="Default: heads")
+    head_dim: SizeOrZero = Field(default=0, description="Default: hidden / heads")
     vocab: Size
     gated_mlp: bool = True
     tied_embeddings: bool = False
@@ -125,11 +127,11 @@ class Model(Record):
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
-    learned_positions: SizeOrZero = Field(0, description="Rows of a learned position table; 0: rotary")
+    learned_positions: SizeOrZero = Field(default=0, description="Rows of a learned position table; 0: rotary")
     qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
-    post_norms: bool = Field(False, description="A second norm after attention and after the MLP")
+    post_norms: bool = Field(default=False, description="A second norm after attention and after the MLP")
     attention_sinks: bool = False
-    attention_gate: bool = Field(False, description="The query projection also yields an output gate")
+    attention_gate: bool = Field(default=False, description="The query projection also yields an output gate")
     sliding_window: SizeOrZero = 0
     moe: Moe | None = None
     mla: Mla | None = None
@@ -137,14 +139,14 @@ class Model(Record):
     linear_attention: LinearAttention | None = None
     mtp_layers: LayersOrZero = 0
     layer_pattern: Annotated[tuple[str, ...], CommaSeparated] = Field(
-        (),
+        default=(),
         max_length=MAX_LAYERS,
         description="Layer kinds, repeated to fill the model. Each joins parts with '+': attention, window, cross, "
         "mamba, linear, mlp, moe, or the name of a measured or hooked layer",
     )
     measured_layers: tuple[MeasuredLayer, ...] = ()
-    encoders: tuple[Encoder, ...] = Field((), max_length=16)
-    frozen: bool = Field(False, description="The language model is not trained")
+    encoders: tuple[Encoder, ...] = Field(default=(), max_length=16)
+    frozen: bool = Field(default=False, description="The language model is not trained")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

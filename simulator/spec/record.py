@@ -28,7 +28,8 @@ def _number(value: Any) -> Any:
         raise ValueError(f"expected a number, not {str(value).lower()}")
     if isinstance(value, str):  # YAML 1.1 reads 4e3 as text
         try:
-            return float(value)
+            number = float(value)
+            return int(number) if number.is_integer() else number
         except ValueError:
             raise ValueError(f"expected a number, not {value[:40]!r}") from None
     return value

@@ -28,30 +28,38 @@ Modules = Annotated[
 
 
 class Strategy(Record):
-    tp: Ranks = Field(1, description="Tensor-parallel degree")
-    pp: Layers = Field(1, description="Pipeline ranks")
-    dp: Ranks = Field(1, description="Data-parallel degree; default: the devices that remain")
-    cp: Ranks = Field(1, description="Context-parallel degree")
-    ep: Ranks = Field(1, description="Expert-parallel degree")
-    etp: Ranks = Field(1, description="Tensor-parallel degree of the experts")
-    vpp: Layers = Field(1, description="Chunks of the model on each pipeline rank")
-    micro_batch: Size = Field(1, description="Sequences in a micro-batch")
-    schedule: Annotated[str, AnyCase] = Field("1f1b", description="1f1b, interleaved, gpipe, zb-h1, zbv or dualpipev")
-    sequence_parallel: bool = Field(True, description="TP also splits norms and residuals; no effect at tp 1")
+    tp: Ranks = Field(default=1, description="Tensor-parallel degree")
+    pp: Layers = Field(default=1, description="Pipeline ranks")
+    dp: Ranks = Field(default=1, description="Data-parallel degree; default: the devices that remain")
+    cp: Ranks = Field(default=1, description="Context-parallel degree")
+    ep: Ranks = Field(default=1, description="Expert-parallel degree")
+    etp: Ranks = Field(default=1, description="Tensor-parallel degree of the experts")
+    vpp: Layers = Field(default=1, description="Chunks of the model on each pipeline rank")
+    micro_batch: Size = Field(default=1, description="Sequences in a micro-batch")
+    schedule: Annotated[str, AnyCase] = Field(
+        default="1f1b", description="1f1b, interleaved, gpipe, zb-h1, zbv or dualpipev"
+    )
+    sequence_parallel: bool = Field(default=True, description="TP also splits norms and residuals; no effect at tp 1")
     cp_mode: Annotated[Literal["ring", "a2a", "all_gather"], AnyCase] = Field(
-        "ring", description="ring, a2a or all_gather"
+        default="ring", description="ring, a2a or all_gather"
     )
     zero: Annotated[int, Field(ge=0, le=3), Numeric] = Field(
-        1, description="Shard 1: the optimizer, 2: gradients too, 3: weights too (FSDP)"
+        default=1, description="Shard 1: the optimizer, 2: gradients too, 3: weights too (FSDP)"
     )
-    zero_group: Ranks | None = Field(None, description="Ranks that share shards (HSDP); default: dp x cp")
-    layers_per_stage: Counts | None = Field(None, description="Language-model layers of each stage, in model order")
-    encoder_layers_per_stage: Counts | None = Field(None, description="Sub-model layers of each stage")
-    recompute_layers: Recomputed = Field(0, description="Leading layers of each stage recomputed: N, a list or all")
-    recompute_modules: Modules = Field((), description="Parts recomputed in the other layers, by Megatron's names")
-    overlap_dp: bool = Field(True, description="Gradient and weight traffic overlaps compute")
-    overlap_tp: bool = Field(False, description="Tensor-parallel traffic overlaps matmuls")
-    overlap_ep: bool = Field(False, description="Expert traffic overlaps another micro-batch")
+    zero_group: Ranks | None = Field(default=None, description="Ranks that share shards (HSDP); default: dp x cp")
+    layers_per_stage: Counts | None = Field(
+        default=None, description="Language-model layers of each stage, in model order"
+    )
+    encoder_layers_per_stage: Counts | None = Field(default=None, description="Sub-model layers of each stage")
+    recompute_layers: Recomputed = Field(
+        default=0, description="Leading layers of each stage recomputed: N, a list or all"
+    )
+    recompute_modules: Modules = Field(
+        default=(), description="Parts recomputed in the other layers, by Megatron's names"
+    )
+    overlap_dp: bool = Field(default=True, description="Gradient and weight traffic overlaps compute")
+    overlap_tp: bool = Field(default=False, description="Tensor-parallel traffic overlaps matmuls")
+    overlap_ep: bool = Field(default=False, description="Expert traffic overlaps another micro-batch")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
