@@ -1,0 +1,13 @@
+layers: 12
+hidden: 768
+ffn_hidden: 3072
+heads: 12
+vocab: 50257
+gated_mlp: false
+tied_embeddings: true
+norm: layernorm
+dropout: true
+qkv_bias: true
+attention_out_bias: true
+mlp_bias: true
+learned_positions: 1024

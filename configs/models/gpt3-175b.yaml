@@ -1,0 +1,13 @@
+layers: 96
+hidden: 12288
+ffn_hidden: 49152
+heads: 96
+vocab: 50257
+gated_mlp: false
+tied_embeddings: true
+norm: layernorm
+dropout: true
+qkv_bias: true
+attention_out_bias: true
+mlp_bias: true
+learned_positions: 2048

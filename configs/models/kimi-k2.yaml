@@ -1,0 +1,7 @@
+layers: 61
+hidden: 7168
+ffn_hidden: 18432
+heads: 64
+vocab: 163840
+moe: {experts: 384, top_k: 8, expert_ffn_hidden: 2048, shared_ffn_hidden: 2048, dense_layers: 1}
+mla: {q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128}

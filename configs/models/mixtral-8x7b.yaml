@@ -1,0 +1,7 @@
+layers: 32
+hidden: 4096
+ffn_hidden: 14336
+heads: 32
+kv_heads: 8
+vocab: 32000
+moe: {experts: 8, top_k: 2, expert_ffn_hidden: 14336}

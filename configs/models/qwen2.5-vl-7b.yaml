@@ -1,0 +1,12 @@
+# Each sequence holds one image of 4,096 patches (896 x 896 pixels), which become 1,024 tokens.
+layers: 28
+hidden: 3584
+ffn_hidden: 18944
+heads: 28
+kv_heads: 4
+vocab: 152064
+qkv_bias: true
+encoders:
+  - {name: vision, layers: 32, hidden: 1280, ffn_hidden: 3420, heads: 16, tokens: 4096, input_width: 1176,
+     gated_mlp: true, norm: rmsnorm, bias: true}
+  - {name: projector, kind: projector, hidden: 3584, ffn_hidden: 5120, input_width: 5120, tokens: 1024, bias: true}

@@ -1,0 +1,9 @@
+layers: 94
+hidden: 4096
+ffn_hidden: 12288
+heads: 64
+kv_heads: 4
+head_dim: 128
+vocab: 151936
+qk_norm: head
+moe: {experts: 128, top_k: 8, expert_ffn_hidden: 1536}

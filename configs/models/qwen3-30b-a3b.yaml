@@ -1,0 +1,9 @@
+layers: 48
+hidden: 2048
+ffn_hidden: 6144
+heads: 32
+kv_heads: 4
+head_dim: 128
+vocab: 151936
+qk_norm: head
+moe: {experts: 128, top_k: 8, expert_ffn_hidden: 768}

@@ -1,0 +1,8 @@
+layers: 64
+hidden: 5120
+ffn_hidden: 25600
+heads: 64
+kv_heads: 8
+head_dim: 128
+vocab: 151936
+qk_norm: head

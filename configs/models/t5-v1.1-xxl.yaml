@@ -1,0 +1,10 @@
+# `layers` counts the decoder's. The encoder sees as many tokens as the decoder.
+layers: 24
+hidden: 4096
+ffn_hidden: 10240
+heads: 64
+vocab: 32128
+dropout: true
+layer_pattern: [attention+cross+mlp]
+encoders:
+  - {name: encoder, kind: text, layers: 24, hidden: 4096, ffn_hidden: 10240, heads: 64, gated_mlp: true, norm: rmsnorm}
