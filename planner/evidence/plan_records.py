@@ -1,0 +1,68 @@
+"""Plans with a `measured` section: one in a YAML or JSON file, or one on each line."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from planner.evidence import streams
+from planner.evidence.records import Evidence
+from planner.evidence.runs import Measured, measured_plan
+from planner.files import MAX_FILE_BYTES, parse_json, parse_yaml
+from planner.loading import gather
+from planner.plan import Plan
+from planner.readers.reading import Reading
+from simulator.errors import InputError
+
+MOST_ERRORS_SHOWN = 5
+
+
+def read_lines(path: Path, context: Reading, progress: streams.Progress | None) -> Evidence:
+    evidence = Evidence()
+    numbered = enumerate(streams.lines(path, evidence.notes, progress), 1)
+    records = ((f"line {number}", line) for number, line in numbered if line.strip()[:1] not in ("", "#"))
+    return _read(path, records, context, evidence)
+
+
+def read_document(path: Path, context: Reading) -> Evidence:
+    evidence = Evidence()
+    with streams.contents(path, evidence.notes) as stream:
+        text = stream.read(MAX_FILE_BYTES + 1).decode("utf-8-sig", "replace")
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"larger than {MAX_FILE_BYTES // 2**20} MiB; write many runs as JSON Lines, one a line")
+    data = parse_json(text) if ".json" in path.name.lower() else parse_yaml(text)
+    if isinstance(data, list):
+        return _read(path, ((f"record {number}", record) for number, record in enumerate(data, 1)), context, evidence)
+    evidence.runs.append(_run(path, data, context))
+    return evidence
+
+
+def _read(path: Path, records: Iterable[tuple[str, Any]], context: Reading, evidence: Evidence) -> Evidence:
+    errors = []
+    for where, record in records:
+        try:
+            evidence.runs.append(_run(path, parse_json(record) if isinstance(record, str) else record, context))
+        except InputError as error:
+            evidence.skipped_lines += 1
+            if evidence.skipped_lines <= MOST_ERRORS_SHOWN:
+                errors.append(f"{where}: {error}")
+    if not evidence.runs:
+        raise InputError(errors[0] if errors else "holds no records")
+    evidence.notes += [f"{path}: skipped {error}" for error in errors]
+    return evidence
+
+
+def _run(path: Path, record: Any, context: Reading) -> Plan:
+    if not isinstance(record, Mapping):
+        raise InputError("expected a plan, as keys and values")
+    given = record.get("measured")
+    known = {key: given.get(key) for key in Measured.model_fields} if isinstance(given, Mapping) else {}
+    if all(value is None for value in known.values()):
+        raise InputError(f"has no measurement; add `measured` with any of {', '.join(Measured.model_fields)}")
+    if unread := [key for key in given or () if key not in known and str(key).startswith(("step_time", "peak_"))]:
+        Measured.parse({unread[0]: 0}, "measured")  # a misspelt measurement must not be dropped in silence
+    if isinstance(name := record.get("model"), str) and (path.parent / name).is_file():
+        record = {**record, "model": str(path.parent / name)}
+    found = gather(record, {})
+    if found.values.get("strategy"):  # its missing keys mean the defaults
+        context = Reading({**context.values, "strategy": {}}, unknown=context.unknown)
+    return measured_plan(found, context, known)
