@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES, stages_by_rank
-from simulator.spec import Strategy
+from simulator.spec import Model, Strategy
 from simulator.spec.strategy import Module
 
 Check = Callable[[Scenario, Strategy], Iterator[str]]
@@ -82,7 +82,7 @@ def _check_stages(rules: Rules, s: Strategy, layers: tuple[int, ...]) -> Iterato
 def check_widths(scenario: Scenario, s: Strategy) -> Iterator[str]:
     """What any tensor- or context-parallel layer needs to split evenly."""
     model, seq_len = scenario.model, scenario.job.seq_len
-    parts = {part for kind in set(model.layer_kinds()) for part in kind.split("+")}
+    parts = parts_of(model)
     widths = {f"the {model.heads} heads": model.heads}
     if "mlp" in parts:
         widths[f"the FFN width {model.ffn_hidden}"] = model.ffn_hidden
@@ -125,6 +125,18 @@ def check_experts(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield f"etp {s.etp} does not divide the experts' width {moe.expert_ffn_hidden}"
         if s.tp > 1 and not s.sequence_parallel:
             yield "MoE with TP needs sequence parallelism"
+
+
+def parts_of(model: Model) -> set[str]:
+    """The parts that occur in the language model's layers."""
+    if model.layer_pattern:
+        return set("+".join(model.layer_pattern[: model.layers]).split("+"))
+    dense = model.moe.dense_layers if model.moe else model.layers
+    return {"window" if model.sliding_window else "attention", *["mlp"][:dense], *["moe"][: model.layers - dense]}
+
+
+def recomputes_layers(s: Strategy) -> bool:
+    return any(s.recompute_layers) if isinstance(s.recompute_layers, tuple) else s.recompute_layers != 0
 
 
 def micro_batches(scenario: Scenario, s: Strategy) -> int:

@@ -1,0 +1,46 @@
+"""`planner export`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, load_plan, warn, with_settings
+from planner.files import refuse_overwrite, write_text
+from planner.hooks import load_hook
+
+To = Annotated[
+    str | None,
+    typer.Option(
+        "--to",
+        metavar="TARGET",
+        help="megatron, megatron-bridge, torchtitan, torchtitan-toml, deepspeed, mindformers, mindspeed, "
+        "or a whole script: torchrun or slurm. Default: the plan's framework.",
+    ),
+]
+Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Save it here instead.")]
+
+
+@with_settings
+def command(
+    inputs: Inputs,
+    settings: Settings,
+    to: To = None,
+    output: Output = None,
+    hook_file: HookFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write a plan as a launcher's flags, config or script."""
+    from planner.launchers.registry import export
+
+    if output:
+        refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, [hook_file])])
+    plan = load_plan(inputs, settings)
+    exported = export(plan, plan.framework if to is None else to, load_hook(hook_file))
+    warn(exported.warnings)
+    text = json.dumps(exported.data) + "\n" if as_json else exported.text
+    if output:
+        write_text(output, text)
+    else:
+        print(text, end="")

@@ -1,0 +1,42 @@
+"""A launch that is a list of flags and an environment, as Megatron's and MindSpeed's are."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from planner.launchers.target import Export, Run
+from planner.launchers.text import Flags, comments, heading, shell_array, shell_exports, words
+
+ARRAY = "MEGATRON_ARGS"
+
+
+@dataclass(frozen=True)
+class FlagList:
+    script: str  # the stock training script that takes these flags
+    flags: Flags
+    env: dict[str, str]
+    notes: list[str]
+    by_pipeline_rank: list[Flags] = field(default_factory=list)  # empty when all ranks agree
+
+    def data(self, run: Run) -> dict[str, Any]:
+        data = {"world_size": run.strategy.gpus, "args": words(self.flags), "env": self.env}
+        if self.by_pipeline_rank:
+            data["args_by_pipeline_rank"] = [words(flags) for flags in self.by_pipeline_rank]
+        return data
+
+    def export(self, run: Run) -> Export:
+        """A file for bash to source."""
+        notes = list(self.notes)
+        if self.by_pipeline_rank:
+            notes.append(
+                "recompute differs by pipeline rank, so one flag list cannot hold it. Start the job with "
+                "planner launch, or export it to torchrun or slurm"
+            )
+        usage = f'Source this in bash, then run: torchrun ... {self.script} "${{{ARRAY}[@]}}" YOUR_DATA_FLAGS'
+        text = heading(run, run.scenario.framework.version, usage, notes)
+        text += shell_exports(self.env) + shell_array(ARRAY, self.flags)
+        text += comments(
+            f"Pipeline rank {rank} adds: {shlex.join(words(flags)) or 'nothing'}"
+            for rank, flags in enumerate(self.by_pipeline_rank)
+        )
+        return Export(text, self.data(run), tuple(notes))

@@ -1,0 +1,87 @@
+"""What a launcher's writer is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from simulator.scenario import Scenario
+from simulator.spec import Job, Model, Strategy
+
+
+@dataclass(frozen=True)
+class Export:
+    """A plan in a launcher's own terms."""
+
+    text: str  # the config or script
+    data: dict[str, Any]  # the same for programs
+    warnings: tuple[str, ...] = ()  # what the user should hear before launching
+
+
+@dataclass(frozen=True)
+class Run:
+    """A plan that the target's framework accepts, with its layer split written out."""
+
+    scenario: Scenario
+    strategy: Strategy
+
+    @property
+    def model(self) -> Model:
+        return self.scenario.model
+
+    @property
+    def job(self) -> Job:
+        return self.scenario.job
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The language model's layers on each stage."""
+        return self.strategy.layers_per_stage or ()
+
+    @property
+    def recomputed(self) -> tuple[int, ...]:
+        """The leading layers that each stage recomputes whole."""
+        return self.strategy.recomputed(self.layers)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.job.global_batch // (self.strategy.dp * self.strategy.micro_batch)
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.strategy.sequence_parallel and self.strategy.tp > 1
+
+
+def _no_limits(scenario: Scenario) -> Iterator[str]:
+    yield from ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """One output format. A key of the model or job that it does not list is refused unless it has its default."""
+
+    framework: str  # whose rules judge the strategy
+    write: Callable[[Run], Export]
+    job_keys: frozenset[str]
+    model_keys: frozenset[str] | None = None  # None: the user's recipe or code defines the model
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why an unlisted key is refused
+    limits: Callable[[Scenario], Iterator[str]] = _no_limits  # refusals that depend on values
+
+    def refusals(self, scenario: Scenario) -> list[str]:
+        """Why this format cannot express the model or the job, whatever the strategy."""
+        model, job = scenario.model, effective_job(scenario)
+        lost = [f"job.{key}" for key in changed_keys(job) if key not in self.job_keys]
+        if self.model_keys is not None:
+            lost += [f"model.{key}" for key in changed_keys(model) if key not in self.model_keys]
+        why = [f"{key}: {self.reasons.get(key, 'it has no such setting')}" for key in lost]
+        return [*why, *self.limits(scenario)]
+
+
+def changed_keys(record: Model | Job) -> list[str]:
+    return [key for key, spec in type(record).model_fields.items() if getattr(record, key) != spec.default]
+
+
+def effective_job(scenario: Scenario) -> Job:
+    """The job, with the keys that have no effect on this model or precision back at their defaults."""
+    idle = ["fp8_recipe"] * (scenario.job.precision != "fp8")
+    idle += ["moe_routing", "moe_dispatcher"] * (scenario.model.moe is None)
+    return scenario.job.replace(**{key: Job.model_fields[key].default for key in idle})
