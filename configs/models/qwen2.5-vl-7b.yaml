@@ -8,5 +8,5 @@ vocab: 152064
 qkv_bias: true
 encoders:
   - {name: vision, layers: 32, hidden: 1280, ffn_hidden: 3420, heads: 16, tokens: 4096, input_width: 1176,
-     gated_mlp: true, norm: rmsnorm, bias: true}
+     attention_span: 64, full_attention_layers: [7, 15, 23, 31], gated_mlp: true, norm: rmsnorm, bias: true}
   - {name: projector, kind: projector, hidden: 3584, ffn_hidden: 5120, input_width: 5120, tokens: 1024, bias: true}

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from planner import catalog
-from planner.readers import native
+from planner.readers import hub, huggingface, native
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
 # Asked in order. A reader returns None for a file that is not in its format.
-READERS: list[Callable[[Source], Reading | None]] = []
+READERS: list[Callable[[Source], Reading | None]] = [huggingface.read]
 
 
 def read(name: str | Path) -> Reading:
@@ -32,4 +32,6 @@ def _read_name(name: str) -> Reading:
         return Reading({"model": {"name": name.lower(), **catalog.entry("models", name.lower())}})
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".sh"):
         raise InputError(f"{name}: no such file")
+    if hub.is_repo_id(name):
+        return hub.read(name)
     raise InputError(f"{name!r} is neither a file nor a preset; {suggest(name, presets)}")

@@ -6,11 +6,8 @@ from typing import NamedTuple
 
 from simulator.layers.hook import Hook
 from simulator.layers.op import Op
-from simulator.layers.shard import Shard
 from simulator.layers.stack import PARTS, Part, Stack
-from simulator.spec import Framework, Job, Model
-
-_PLAIN = Framework(name="plain", version="any")
+from simulator.spec import Job, Model
 
 
 class Counts(NamedTuple):
@@ -23,7 +20,7 @@ class Counts(NamedTuple):
 
 def _unsharded(model: Model, job: Job, hook: Hook) -> Iterator[tuple[int, Part, Op]]:
     stack = Stack(model, job, hook)
-    shard = Shard(model, job, _PLAIN, job.seq_len, frozen=model.frozen, lora_rank=job.lora_rank)
+    shard = stack.unsharded()
     kinds = [(stack.first, 1), (stack.last, 1), *((stack.kinds[k], n) for k, n in Counter(stack.layers).items())]
     for kind, count in kinds:
         for part in kind.parts:

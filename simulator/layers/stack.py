@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from simulator.errors import InputError
 from simulator.layers import attention, ends, mlp, moe, recurrent
-from simulator.layers.hook import Hook
+from simulator.layers.hook import Hook, hooked_layer, hooked_operator
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
-from simulator.spec import Encoder, Job, Model
+from simulator.layers.variants import vary
+from simulator.spec import Encoder, Framework, Job, Model
 from simulator.spec.model import MeasuredLayer
 from simulator.spec.record import suggest
 
@@ -24,6 +25,8 @@ PARTS: dict[str, tuple[Build, ...]] = {
     "mlp": (mlp.mlp,),
     "moe": (moe.router, moe.experts, mlp.mlp_exit),
 }
+_PLAIN = Framework(name="plain", version="any")
+_OCCASIONAL_OPERATORS = ("scores", "ring_merge")  # only unfused attention and ring CP have them
 
 
 class Part(NamedTuple):
@@ -47,7 +50,7 @@ class Stack:
     def __init__(self, model: Model, job: Job, hook: Hook) -> None:
         self.model, self.job, self.hook = model, job, hook
         self._known = PARTS | {layer.name: (partial(_measured, layer),) for layer in model.measured_layers}
-        self._known |= {name: (build,) for name, build in hook.layers.items()}
+        self._known |= {name: (partial(hooked_layer, hook, name),) for name in hook.layers}
         self._towers = [_as_model(encoder, model) for encoder in model.encoders]
         ordered, entry = self._encoder_layers()
         trains = not model.frozen or job.lora_rank > 0 or any(not encoder.frozen for encoder in model.encoders)
@@ -61,16 +64,49 @@ class Stack:
         mtp = (Part(ends.mtp_entry), *ordered[-1].parts, Part(ends.mtp_head)) * model.mtp_layers
         self.first = LayerKind("embedding", (*entry, Part(ends.embedding, None, not (model.frozen or job.lora_rank))))
         self.last = LayerKind("head", (*mtp, Part(ends.head)))
+        self._refuse_unused()
+
+    def _refuse_unused(self) -> None:
+        """A layer or formula that nothing uses is a slip, which would leave the estimate wrong in silence."""
+        model = self.model
+        used = {part for kind in model.layer_pattern for part in kind.split("+")}
+        defined = {layer.name: "measured_layers" for layer in model.measured_layers}
+        defined |= {
+            part: key for part, key in (("mamba", "mamba"), ("linear", "linear_attention")) if getattr(model, key)
+        }
+        for part, key in defined.items():
+            if part not in used:
+                raise InputError(f"model.{key} is given, but layer_pattern does not name {part!r}")
+        if self.hook.operators:
+            shard, kinds = self.unsharded(), (self.first, *self.kinds, self.last)
+            names = {op.name for kind in kinds for part in kind.parts for op in self._built(part, shard)}
+            for name in self.hook.operators.keys() - names - set(_OCCASIONAL_OPERATORS):
+                raise InputError(
+                    f"the hook rewrites {name!r}, but the model has no such operator; {suggest(name, names)}"
+                )
+
+    def unsharded(self) -> Shard:
+        """One sequence on one device."""
+        model, job = self.model, self.job
+        return Shard(model, job, _PLAIN, job.seq_len, frozen=model.frozen, lora_rank=job.lora_rank)
 
     def _encoder_layers(self) -> tuple[list[LayerKind], list[Part]]:
         layers, entry, trained = [], [], False
         for index, encoder in enumerate(self.model.encoders):
             trained = trained or not encoder.frozen
-            builds: tuple[Build, ...] = (mlp.projector,)
-            if encoder.kind != "projector":
-                builds = (attention.windowed_attention, mlp.mlp)
-                entry.append(Part(ends.patches, index, trained))
-            layers += [LayerKind(encoder.name, tuple(Part(b, index, trained) for b in builds))] * encoder.layers
+            if encoder.kind == "projector":
+                build = mlp.projector if encoder.ffn_hidden else _linear_projector
+                layers += [LayerKind(encoder.name, (Part(build, index, trained),))] * encoder.layers
+                continue
+            entry.append(Part(ends.patches, index, trained))
+            usual, full = (
+                LayerKind(name, (Part(mixer, index, trained), Part(mlp.mlp, index, trained)))
+                for name, mixer in (
+                    (encoder.name, attention.windowed_attention),
+                    (f"{encoder.name}, full attention", attention.attention),
+                )
+            )
+            layers += [full if layer in encoder.full_attention_layers else usual for layer in range(encoder.layers)]
         return layers, entry
 
     def _parts(self, kind: str) -> tuple[Part, ...]:
@@ -86,15 +122,21 @@ class Stack:
             return shard
         encoder = self.model.encoders[part.encoder]
         tokens = encoder.tokens or shard.seq_len
+        # A projector is small and new to both of its neighbours, so LoRA recipes train all of it.
+        lora_rank = 0 if encoder.frozen or encoder.kind == "projector" else shard.lora_rank
         return shard._replace(
-            model=self._towers[part.encoder], seq_len=tokens, causal=False, frozen=encoder.frozen, lora_rank=0
+            model=self._towers[part.encoder], seq_len=tokens, causal=False, frozen=encoder.frozen, lora_rank=lora_rank
         )
 
-    def ops(self, part: Part, shard: Shard) -> list[Op]:
+    def _built(self, part: Part, shard: Shard) -> list[Op]:
         shard = self.view(part, shard)
-        ops = part.build(shard)
+        return vary(part.build(shard), shard)
+
+    def ops(self, part: Part, shard: Shard) -> list[Op]:
+        ops = self._built(part, shard)
         if rewrites := self.hook.operators:
-            ops = [rewrites[op.name](op, shard) if op.name in rewrites else op for op in ops]
+            seen = self.view(part, shard)
+            ops = [hooked_operator(self.hook, op, seen) if op.name in rewrites else op for op in ops]
         if not part.has_backward:
             ops = [op._replace(saved_bytes=0, temp_bytes=0, backward_comm=()) for op in ops]
         return ops
@@ -104,7 +146,7 @@ def _as_model(encoder: Encoder, language: Model) -> Model:
     return Model(
         layers=encoder.layers,
         hidden=encoder.hidden,
-        ffn_hidden=encoder.ffn_hidden,
+        ffn_hidden=encoder.ffn_hidden or encoder.hidden,
         heads=encoder.heads,
         head_dim=encoder.head_dim or encoder.hidden // encoder.heads,
         vocab=1,
@@ -118,6 +160,11 @@ def _as_model(encoder: Encoder, language: Model) -> Model:
         sliding_window=encoder.attention_span,
         encoders=(encoder,),
     )
+
+
+def _linear_projector(shard: Shard) -> list[Op]:
+    model = shard.model
+    return [shard.linear("projector", model.encoders[0].input_width, model.hidden, bias=model.mlp_bias)]
 
 
 def _measured(layer: MeasuredLayer, shard: Shard) -> list[Op]:

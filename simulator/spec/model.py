@@ -45,6 +45,8 @@ class Mla(Record):
     qk_nope_head_dim: Size
     qk_rope_head_dim: SizeOrZero
     v_head_dim: Size
+    index_heads: SizeOrZero = Field(default=0, description="Heads of a sparse-attention indexer; 0: none")
+    index_head_dim: Size = 128
 
 
 class Mamba(Record):
@@ -80,13 +82,13 @@ class MeasuredLayer(Record):
 
 
 class Encoder(Record):
-    """A sub-model ahead of the language model. A projector is a plain MLP from `input_width` to `hidden`."""
+    """A sub-model ahead of the language model. A projector is an MLP from `input_width` to `hidden`."""
 
     name: str = "encoder"
     kind: Annotated[Literal["vision", "text", "projector"], AnyCase] = "vision"
     layers: Layers = 1
     hidden: Size
-    ffn_hidden: Size
+    ffn_hidden: SizeOrZero = Field(default=0, description="0, for a projector: it is a single matmul")
     heads: Size = 1
     head_dim: SizeOrZero = Field(default=0, description="0: hidden / heads")
     tokens: SizeOrZero = Field(default=0, description="Tokens it sees for each sequence; 0: the job's seq_len")
@@ -94,6 +96,9 @@ class Encoder(Record):
     learned_positions: SizeOrZero = 0
     attention_span: SizeOrZero = Field(
         default=0, description="Tokens that attend to each other, as in one image; 0: all"
+    )
+    full_attention_layers: Annotated[tuple[LayersOrZero, ...], CommaSeparated] = Field(
+        default=(), description="Layers, counted from 0, that attention_span does not limit"
     )
     gated_mlp: bool = False
     norm: Norm = "layernorm"
@@ -104,6 +109,8 @@ class Encoder(Record):
     def _check(self) -> Self:
         if self.kind == "projector" and not self.input_width:
             raise ValueError("a projector needs input_width")
+        if self.kind != "projector" and not self.ffn_hidden:
+            raise ValueError(f"a {self.kind} encoder needs ffn_hidden")
         if not self.head_dim and self.hidden % self.heads:
             raise ValueError(f"{self.heads} heads do not divide hidden {self.hidden}; give head_dim")
         return self
@@ -130,6 +137,12 @@ class Model(Record):
     learned_positions: SizeOrZero = Field(default=0, description="Rows of a learned position table; 0: rotary")
     qk_norm: Annotated[Literal["none", "head", "full"], AnyCase] = "none"
     post_norms: bool = Field(default=False, description="A second norm after attention and after the MLP")
+    parallel_block: bool = Field(default=False, description="One norm feeds both attention and the MLP")
+    norm_weights: Annotated[Literal["all", "scale", "none"], AnyCase] = Field(
+        default="all", description="scale: a LayerNorm has no bias; none: a norm learns nothing"
+    )
+    embedding_norm: bool = False
+    head_bias: bool = False
     attention_sinks: bool = False
     attention_gate: bool = Field(default=False, description="The query projection also yields an output gate")
     sliding_window: SizeOrZero = 0

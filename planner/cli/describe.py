@@ -1,0 +1,30 @@
+"""`planner describe`."""
+
+from typing import Annotated
+
+import typer
+
+from planner.cli.options import HookFile, Inputs, Json, print_json, warn
+from planner.hooks import load_hook
+from planner.loading import gather, read_model
+from planner.report.models import description
+from simulator.errors import InputError
+from simulator.layers.counts import count_parameters
+
+ModelName = Annotated[
+    str | None, typer.Option("--model", help="The model, if the input lacks one: a preset or a file.")
+]
+
+
+def command(inputs: Inputs, model_name: ModelName = None, hook_file: HookFile = None, as_json: Json = False) -> None:
+    """Show a model's shape and count its parameters."""
+    reading, hook = gather(inputs, {"model": model_name}), load_hook(hook_file)
+    if (needed := reading.values.get("hook")) and (hook is None or hook.name != needed):
+        raise InputError(f"the plan was made with the hook {needed!r}; give its file with --hook")
+    model = read_model(reading)
+    counts = count_parameters(model, hook)
+    warn(reading.notes)
+    if as_json:
+        print_json({"model": model.to_dict(), **counts._asdict()})
+    else:
+        print(description(model, counts))
