@@ -268,6 +268,7 @@ nemotron_h:
              moe_shared_expert_intermediate_size: 7688}
   names: {num_experts: n_routed_experts, n_groups: mamba_n_groups, conv_kernel: mamba_d_conv, chunk_size: mamba_chunk_size,
           layer_types: layers_block_type}
+  ignores: [tie_word_embeddings]
   traits: {gated_mlp: false, mlp_bias: $mlp_bias, moe.shared_ffn_hidden: $moe_shared_expert_intermediate_size,
            mamba.heads: $mamba_num_heads, mamba.head_dim: $mamba_head_dim, mamba.state_dim: $ssm_state_size,
            mamba.groups: $n_groups, mamba.conv_kernel: $conv_kernel, mamba.chunk: $chunk_size}

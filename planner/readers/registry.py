@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from planner import catalog
-from planner.readers import hub, huggingface, native
+from planner.readers import hub, huggingface, mindspeed_mm, native
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
 # Asked in order. A reader returns None for a file that is not in its format.
-READERS: list[Callable[[Source], Reading | None]] = [huggingface.read]
+READERS: list[Callable[[Source], Reading | None]] = [huggingface.read, mindspeed_mm.read]
 
 
 def read(name: str | Path) -> Reading:

@@ -90,6 +90,8 @@ def _fault(op: Op) -> str | None:
         return "trainable exceeds parameters"
     if op.kernel in ("matmul", "attention", "scores") and (len(op.shape) != 4 or min(op.shape) < 1):
         return f"a {op.kernel} kernel needs a shape of four positive numbers, not {op.shape}"
+    if op.kernel == "matmul" and not op.flops:
+        return "a matmul kernel needs flops"
     if any(min(collective.calls, collective.copies) < 1 for collective in collectives):
         return "a collective's calls and copies should be at least 1"
     for module in (*op.rerun_by, *op.dropped_by):

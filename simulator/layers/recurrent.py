@@ -41,6 +41,9 @@ def linear_attention(shard: Shard) -> list[Op]:
         small_parameters=(mixed * spec.conv_kernel + 2 * spec.value_heads) / shard.tp + spec.value_head_dim,
         token_flops=within + 6 * inner * spec.key_head_dim,
         token_state=inner * spec.key_head_dim / DELTA_RULE_CHUNK,
+        # flash-linear-attention keeps the queries and keys, repeated to the value heads, the values and a chunk's
+        # triangular solve. Mamba's fused kernel keeps nothing of the kind: it runs the convolution again.
+        scan_saves=spec.value_heads * (2 * spec.key_head_dim + DELTA_RULE_CHUNK) + inner,
     )
 
 
@@ -54,6 +57,7 @@ def _mixer(
     small_parameters: float,
     token_flops: float,
     token_state: float,
+    scan_saves: int = 0,
 ) -> list[Op]:
     """Project, convolve the `mixed` columns, scan, gate and norm, project back. Widths are before TP."""
     rows = shard.tokens / shard.tp
@@ -70,6 +74,7 @@ def _mixer(
             backward_factor=3,
             parameters=small_parameters,
             trainable=shard.trained(small_parameters),
+            saved_bytes=WORD * rows * scan_saves,
             temp_bytes=rows * (2 * WORD * projected + 2 * 4 * token_state),
             forward_comm=swap,
             backward_comm=swap,

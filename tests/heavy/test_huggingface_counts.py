@@ -1,0 +1,157 @@
+"""Every model type that the reader knows, against the model that transformers builds on the meta device."""
+
+import copy
+import random
+
+import pytest
+
+from planner.readers.huggingface import model_values
+from planner.readers.huggingface_text import families
+from planner.readers.huggingface_vision import WRAPPERS
+from simulator.layers.counts import count_parameters
+from simulator.spec import Model
+
+pytestmark = pytest.mark.heavy
+
+NOT_IN_TRANSFORMERS = {"internlm2"}
+BUILT_AS = {"kimi_k2": "deepseek_v3"}  # its config names DeepseekV3ForCausalLM
+TEXT_TYPES = sorted(families().keys() - NOT_IN_TRANSFORMERS)
+# Each is set only where the class has it, under whichever name.
+CHOICES = {
+    "hidden_size n_embd d_model": [1024, 1536],
+    "num_hidden_layers n_layer n_layers num_layers num_decoder_layers": [5, 6, 9],
+    "num_attention_heads n_head n_heads num_heads": [8, 16],
+    "num_key_value_heads num_kv_heads": [2, 4],
+    "head_dim d_kv qk_nope_head_dim v_head_dim linear_key_head_dim linear_value_head_dim index_head_dim": [64, 96],
+    "intermediate_size n_inner ffn_dim d_ff ffn_hidden_size intermediate_size_mlp": [2816, 4000],
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": [384, 640],
+    "moe_shared_expert_intermediate_size kv_lora_rank ssm_state_size": [128, 256],
+    "vocab_size": [32001, 50000],
+    "max_position_embeddings n_positions": [512, 3000],
+    "num_experts num_local_experts n_routed_experts index_n_heads": [8, 16],
+    "num_experts_per_tok n_shared_experts decoder_sparse_step interleave_moe_layer_step": [1, 2, 3],
+    "first_k_dense_replace": [0, 2],
+    "mlp_only_layers": [[], [0, 3]],
+    "q_lora_rank": [None, 384],
+    "sliding_window attention_chunk_size": [256],
+    "max_window_layers no_rope_layer_interval conv_kernel linear_conv_kernel_dim": [2, 3],
+    "feed_forward_proj": ["relu", "gated-gelu"],
+    "tie_word_embeddings attention_bias attention_out_bias mlp_bias qkv_bias use_qkv_bias use_bias enable_bias bias "
+    "lm_head_bias use_qk_norm qk_layernorm multi_query parallel_attn use_parallel_residual use_sliding_window "
+    "new_decoder_architecture layer_norm_elementwise_affine": [False, True],
+}
+
+
+def build(config):
+    import torch
+    import transformers
+
+    values = copy.deepcopy(config)
+    model_type = values.pop("model_type")
+    built = transformers.AutoConfig.for_model(BUILT_AS.get(model_type, model_type), **values)
+    with torch.device("meta"):
+        if model_type in WRAPPERS:
+            return transformers.AutoModelForImageTextToText.from_config(built)
+        if model_type in ("t5", "mt5"):
+            return transformers.AutoModelForSeq2SeqLM.from_config(built)
+        if type(built) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM.from_config(built)
+        return transformers.AutoModel.from_config(built)
+
+
+def counted(config, module):
+    total = sum(parameter.numel() for parameter in module.parameters())
+    head = module.config.get_text_config().vocab_size * module.config.get_text_config().hidden_size
+    if module.get_output_embeddings() is None:  # the text half of a vision-language model has no head of its own
+        return total + head * (not config.get("tie_word_embeddings"))
+    if config["model_type"] in ("t5", "mt5"):  # transformers 5 ties the head, whatever the checkpoint holds
+        return total + head * (not config.get("tie_word_embeddings", config["model_type"] == "t5"))
+    return total
+
+
+def varied(model_type, seed):
+    import dataclasses
+
+    import transformers
+
+    kind = transformers.CONFIG_MAPPING[BUILT_AS.get(model_type, model_type)]
+    keys = {field.name for field in dataclasses.fields(kind)} | {"tie_word_embeddings"}
+    choose = random.Random(f"{model_type} {seed}").choice
+    config = {key: choose(values) for names, values in CHOICES.items() for key in names.split() if key in keys}
+    config |= {"model_type": model_type, "pad_token_id": 0}
+    if "kv_lora_rank" in config:
+        config["num_key_value_heads"] = config["num_attention_heads"]
+        config.pop("head_dim", None)
+    if model_type in ("deepseek_v32", "glm4_moe_lite"):
+        config["q_lora_rank"] = 384
+    if model_type == "falcon" and config["new_decoder_architecture"]:
+        config["parallel_attn"] = True
+    if model_type == "nemotron_h":
+        config["hybrid_override_pattern"] = choose(["M-M*-", "MEM*EM-"])
+        config.pop("num_hidden_layers", None)
+    return config
+
+
+def check(config):
+    module, model = build(config), Model.parse(model_values(config))
+    assert count_parameters(model).parameters == pytest.approx(counted(config, module), rel=1e-4), config
+    types = getattr(module.config, "layer_types", None)
+    if types and config["model_type"] != "nemotron_h":
+        mixers = {"sliding_attention": "window", "chunked_attention": "window", "linear_attention": "linear"}
+        assert [kind.split("+")[0] for kind in model.layer_kinds()] == [mixers.get(t, "attention") for t in types]
+
+
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
+def test_a_config_with_no_keys_takes_the_class_defaults(model_type):
+    needed = {
+        "deepseek_v2": {"num_experts_per_tok": 6},
+        "nemotron": {"num_key_value_heads": 48},
+        "ministral": {"head_dim": 128},
+    }
+    check({"model_type": model_type, **needed.get(model_type, {})})
+
+
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
+def test_varied_configs(model_type):
+    for seed in range(6):
+        check(varied(model_type, seed))
+
+
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
+def test_a_config_as_transformers_saves_it(model_type):
+    import json
+
+    config = varied(model_type, "saved")
+    saved = json.loads(build(config).config.to_json_string())
+    expected = counted(saved | {"model_type": model_type}, build(config))
+    assert count_parameters(Model.parse(model_values(saved))).parameters == pytest.approx(expected, rel=1e-4)
+
+
+VISION = {
+    "gemma3": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "image_size": 896,
+        "patch_size": 14,
+        "vision_use_head": False,
+    },
+    "llama4": {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096},
+    "llava": {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14},
+    "mistral3": {"model_type": "pixtral", "patch_size": 14},
+    "paligemma": {"model_type": "siglip_vision_model", "vision_use_head": False},
+    "qwen2_vl": {"depth": 8, "hidden_size": 1024},
+}
+
+
+@pytest.mark.parametrize("model_type", sorted(WRAPPERS))
+def test_vision_language_models(model_type):
+    text = varied(WRAPPERS[model_type].text_type, 0) | {"hidden_size": 1024}
+    vision = VISION.get(model_type, {"out_hidden_size": 1024})
+    config = {"model_type": model_type, "text_config": text, "vision_config": vision, "projection_dim": 1024}
+    config["tie_word_embeddings"] = text["tie_word_embeddings"]
+    counts = count_parameters(Model.parse(model_values(config)))
+    sizes = {name: parameter.numel() for name, parameter in build(config).named_parameters()}
+    language = sum(size for name, size in sizes.items() if "language_model" in name or "lm_head" in name)
+    assert counts.parameters == pytest.approx(language, rel=1e-4)
+    # Class tokens and the projectors' norms are left out.
+    assert counts.other_parameters == pytest.approx(sum(sizes.values()) - language, rel=2e-4)
