@@ -10,6 +10,7 @@ from planner import catalog
 from planner.files import read_data
 from planner.plan import Calibration, Plan
 from planner.readers import native, registry
+from planner.readers.merging import merge
 from planner.readers.reading import Reading
 from simulator.errors import InputError
 from simulator.layers.counts import stored_parameters
@@ -33,12 +34,11 @@ class _Sizes(Record):
 
 def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Reading:
     """Merge the inputs in order, then the overrides, which are named as the command line's flags."""
-    merged = Reading({})
-    for given in inputs if isinstance(inputs, list | tuple) else [inputs]:
-        _merge(merged, _read(given))
-    for key, value in overrides.items():
-        if value is not None:
-            _merge(merged, _override(key, value))
+    readings = [_read(given) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    readings += [_override(key, value) for key, value in overrides.items() if value is not None]
+    merged = merge(readings)
+    if any(reading.refine for reading in readings):
+        merged = merge(reading.refine(merged.values) if reading.refine else reading for reading in readings)
     return merged
 
 
@@ -52,8 +52,15 @@ def _read(given: Any) -> Reading:
         reading.values["model"] = named.values.get("model")
         if not isinstance(reading.values["model"], Mapping):
             raise InputError(f"model: {name!r} holds no model's shape")
-        reading.notes += named.notes
+        reading.notes += _model_of(named).notes
+        reading.unknown |= _model_of(named).unknown
     return reading
+
+
+def _model_of(reading: Reading) -> Reading:
+    """Only the model of a file. A launcher's notes are about a run that is not being read."""
+    unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] == "model"}
+    return Reading({"model": reading.values["model"]}, [] if "strategy" in reading.values else reading.notes, unknown)
 
 
 def _override(key: str, value: Any) -> Reading:
@@ -63,7 +70,7 @@ def _override(key: str, value: Any) -> Reading:
         named = _read({"model": value} if isinstance(value, Mapping) else value)
         if "model" not in named.values:
             raise InputError(f"{value} holds no model's shape")
-        return Reading({"model": named.values["model"]}, named.notes)
+        return _model_of(named)
     if key == "calibration" and isinstance(value, str | PathLike):
         data = read_data(Path(value))
         try:
@@ -76,65 +83,61 @@ def _override(key: str, value: Any) -> Reading:
     return Reading({key: value})
 
 
-def _merge(base: Reading, new: Reading) -> None:
-    for name, value in new.values.items():
-        if name not in SECTIONS:
-            base.values[name] = value
-            base.unknown = {key: why for key, why in base.unknown.items() if key.split(".")[0] != name}
-            continue
-        value = {key: item for key, item in value.items() if item is not None}
-        if name in base.values:
-            _drop_outdated(base, name, value)
-        base.values[name] = {**base.values.get(name, {}), **value}
-        given = {f"{name}.{key}" for key in value}
-        base.unknown = {key: why for key, why in base.unknown.items() if key not in given}
-        base.values["assumed"] = [key for key in base.values.get("assumed", ()) if key not in given]
-    base.notes += new.notes
-    base.unknown |= new.unknown
-    base.micro_batches = new.micro_batches or base.micro_batches
-
-
-def _drop_outdated(base: Reading, section: str, new: Mapping[str, Any]) -> None:
-    """Forget what followed from a value that is being replaced."""
-    old, strategy = base.values[section], dict(base.values.get("strategy", {}))
-    changed = {key for key, value in new.items() if str(old.get(key)).lower() != str(value).lower()}
-    if changed & {"gpus", "tp", "pp", "cp"} and "gpus" in base.values.get("cluster", {}):
-        strategy.pop("dp", None)
-    if changed & {"pp", "vpp"}:
-        strategy.pop("layers_per_stage", None)
-        strategy.pop("encoder_layers_per_stage", None)
-    if "vpp" in changed and strategy.get("schedule") in ("1f1b", "interleaved"):
-        del strategy["schedule"]
-    if "strategy" in base.values:
-        base.values["strategy"] = strategy
-    if "device" in changed:
-        assumed = base.values.get("assumed", ())
-        base.values[section] = {k: v for k, v in old.items() if k == "gpus" or f"cluster.{k}" not in assumed}
-
-
 def read_model(reading: Reading) -> Model:
-    _refuse_unknown({key: why for key, why in reading.unknown.items() if key.split(".")[0] == "model"})
-    if "model" not in reading.values:
-        raise InputError("the input holds no model's shape; give --model with a preset or a config.json")
+    _refuse(_lacking(reading, ("model",)))
     return Model.parse(reading.values["model"], "model")
 
 
-def _refuse_unknown(unknown: Mapping[str, str]) -> None:
-    def flag(key: str) -> str:
-        return "--model" if key.startswith("model") else "--" + key.rpartition(".")[2].replace("_", "-")
+def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:
+    """A sentence for each cause that leaves values unknown, with the way to supply them."""
+    causes: dict[tuple[bool, str], list[str]] = {}
+    for key, why in reading.unknown.items():
+        if (section := key.partition(".")[0]) in sections:
+            causes.setdefault((section == "model", why), []).append(key)
+    lines = []
+    if "model" not in reading.values and not any(of_model for of_model, _ in causes):
+        lines.append("the input holds no model's shape; give --model with a preset or a config.json")
+    for (of_model, why), keys in causes.items():
+        names = [key.rpartition(".")[2] for key in keys]
+        cure = ", ".join("--" + name.replace("_", "-") for name in names)
+        if of_model:
+            cure = "--model with a preset or a config.json"
+            if keys != ["model"]:
+                cure += f", or add a YAML file that sets {', '.join(names)} as a further input"
+        lines.append(f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} unknown ({why}): give {cure}")
+    return lines
 
-    if unknown:
-        raise InputError("; ".join(f"{key} is unknown ({why}): give {flag(key)}" for key, why in unknown.items()))
+
+def _refuse(lines: list[str]) -> None:
+    if lines:
+        raise InputError("\n".join(lines))
 
 
-def complete(reading: Reading) -> Plan:
-    """Fill in what the input left open, and list it under `assumed`."""
+def _without_unknown_strategy(reading: Reading) -> Reading:
+    if not (lacking := [key for key in reading.unknown if key.startswith("strategy.")]):
+        return reading
+    unknown = {key: why for key, why in reading.unknown.items() if key not in lacking}
+    if reading.micro_batches and "global_batch" not in reading.values.get("job", {}):
+        unknown["job.global_batch"] = "it follows from a strategy that is not known"
+    note = f"the input's strategy is left out: {lacking[0]} is unknown ({reading.unknown[lacking[0]]})"
+    values = {key: value for key, value in reading.values.items() if key != "strategy"}
+    return Reading(values, [*reading.notes, note], unknown)
+
+
+def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
+    """Fill in what the input left open, and list it under `assumed`.
+
+    Without `needs_strategy`, a strategy with unknown values is dropped with a note instead of being refused.
+    """
+    if not needs_strategy:
+        reading = _without_unknown_strategy(reading)
+    lacking = _lacking(reading, ("model", *SECTIONS))
+    if "device" not in reading.values.get("cluster", {}) and "cluster.device" not in reading.unknown:
+        lacking.append("no device is named; give --device, such as --device a100 (`planner presets` lists them)")
+    _refuse(lacking)
     model = read_model(reading)
-    _refuse_unknown(reading.unknown)
     values = {**reading.values, "model": model}
     cluster, job = dict(values.get("cluster", {})), dict(values.get("job", {}))
-    if "device" not in cluster:
-        raise InputError("no device is named; give --device, such as --device a100 (`planner presets` lists them)")
     cluster["device"] = named = catalog.cluster_device(cluster["device"])
     device = catalog.device(named) if isinstance(named, str) else named
     sizes = _Sizes.parse({key: (job | cluster).get(key) for key in _Sizes.model_fields})
