@@ -4,10 +4,14 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from planner.launchers.target import Export, Run
+from planner.launchers.target import Export, Run, Start
 from planner.launchers.text import Flags, comments, heading, shell_array, shell_exports, words
 
 ARRAY = "MEGATRON_ARGS"
+TRIAL = (
+    "--mock-data --tokenizer-type NullTokenizer --split 1,0,0 "
+    "--train-iters 20 --eval-iters 0 --eval-interval 20 --lr 1e-5 --log-interval 1"
+)
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,23 @@ class FlagList:
             for rank, flags in enumerate(self.by_pipeline_rank)
         )
         return Export(text, self.data(run), tuple(notes))
+
+    def start(self, run: Run) -> Start:
+        setup = shell_exports(self.env) + shell_array(ARRAY, self.flags)
+        setup += f"""if [ $# -eq 0 ]; then
+  echo "No arguments, so this is a short trial on mock data." >&2
+  set -- {TRIAL}
+fi
+"""
+        program = f'"${{TRAIN_SCRIPT:-{self.script}}}" "${{{ARRAY}[@]}}" "$@"'
+        if self.by_pipeline_rank:
+            cases = "".join(
+                f'  {rank}) exec "${{PYTHON:-python}}" -u "$@" {shlex.join(words(flags))} ;;\n'
+                for rank, flags in enumerate(self.by_pipeline_rank)
+            )
+            picker = f"case $((RANK / {run.strategy.gpus // run.strategy.pp})) in\n{cases}esac"
+            setup += "# Each process adds the recompute flags of its pipeline rank.\n"
+            setup += f"BY_PIPELINE_RANK={shlex.quote(picker)}\n"
+            program = f'--no-python bash -c "$BY_PIPELINE_RANK" rank {program}'
+        usage = f"your data, tokenizer and learning-rate flags. Set TRAIN_SCRIPT to run another than ./{self.script}"
+        return Start(usage, setup, program, self.notes)

@@ -124,4 +124,5 @@ TARGET = Target(
     model_keys=megatron_model.KEYS,
     reasons=megatron_model.REASONS | choices.REASONS,
     limits=_limits,
+    start=lambda run: flag_list(run).start(run),
 )

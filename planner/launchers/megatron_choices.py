@@ -115,7 +115,7 @@ def recompute_by_rank(run: Run) -> list[Recompute]:
     """A setting for each pipeline rank, or a single one if that serves them all."""
     s, layers, full = run.strategy, run.layers, run.recomputed
     scale = symbols_per_layer(run.model)
-    if full == layers and (s.recompute_layers == "all" or not run.model.mtp_layers):
+    if run.recomputes_all and (s.recompute_layers == "all" or not run.model.mtp_layers):
         return [Recompute("full", "uniform", 1)]
 
     def setting(count: int) -> Recompute:

@@ -39,12 +39,16 @@ def _biases(model: Model) -> dict[str, bool]:
     return biases
 
 
-def limits(model: Model) -> Iterator[str]:
-    parts, biases = parts_of(model), _biases(model)
-    for part in sorted(parts - SYMBOLS.keys()):
+def pattern_limits(model: Model) -> Iterator[str]:
+    for part in sorted(parts_of(model) - SYMBOLS.keys()):
         yield f"model.layer_pattern: it has no {part!r} layer"
     if is_hybrid(model) and len({kind.count("+") for kind in model.layer_pattern}) > 1:
         yield "model.layer_pattern: each part of a hybrid is a layer to it, so list the parts one by one"
+
+
+def limits(model: Model) -> Iterator[str]:
+    yield from pattern_limits(model)
+    biases = _biases(model)
     if any(biases.values()):
         if not model.mla:
             biases["qkv_bias"] = model.qkv_bias

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from planner.launchers import megatron
+from planner.launchers import bridge, deepspeed, megatron, mindformers, mindspeed, scripts, torchtitan, torchtitan_toml
 from planner.launchers.target import Export, Run, Target, effective_job
 from planner.plan import Plan
 from planner.scenarios import scenario_of
-from searchspaces.rules import objections
+from searchspaces.rules import RULES, objections
 from simulator.errors import InputError
 from simulator.estimate import predict
 from simulator.layers.hook import Hook
@@ -15,24 +15,48 @@ from simulator.spec.record import suggest
 
 __all__ = ["TARGETS", "Export", "export"]
 
-TARGETS: dict[str, Target] = {
+FORMATS: dict[str, Target] = {
     "megatron": megatron.TARGET,
+    "megatron-bridge": bridge.TARGET,
+    "torchtitan": torchtitan.TARGET,
+    "torchtitan-toml": torchtitan_toml.TARGET,
+    "deepspeed": deepspeed.TARGET,
+    "mindformers": mindformers.TARGET,
+    "mindspeed": mindspeed.TARGET,
 }
+SCRIPTS = {"torchrun": scripts.torchrun, "slurm": scripts.slurm}  # each wraps the format of the plan's framework
+TARGETS = (*FORMATS, *SCRIPTS)
 
 
 def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
     """The plan in a launcher's format, or an InputError that lists what the launcher cannot express."""
     name = target.strip().lower()
+    if name in RULES and name not in FORMATS:
+        raise InputError(f"{name} has no launcher of its own; give --to with one of {', '.join(TARGETS)}")
     if name not in TARGETS:
         raise InputError(f"there is no launcher named {target!r}; {suggest(name, TARGETS)}")
-    writer = TARGETS[name]
+    if name in FORMATS:
+        run, warnings = checked(plan, name, hook)
+        written = FORMATS[name].write(run)
+    else:
+        inner = plan.framework if plan.framework in FORMATS else "megatron"
+        if (start := FORMATS[inner].start) is None:
+            raise InputError(f"{inner} does not run under torchrun; export its config with --to {inner}")
+        run, warnings = checked(plan, inner, hook)
+        written = SCRIPTS[name](run, start(run))
+    return replace(written, warnings=(*warnings, *written.warnings))
+
+
+def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
+    """The plan as a format accepts it, and warnings about it."""
+    writer = FORMATS[name]
     scenario = scenario_of(plan.replace(framework=writer.framework), hook)
     strategy = settle(scenario, plan.chosen)
-    if reasons := [*writer.refusals(scenario), *objections(scenario, strategy)]:
-        advice = f". `planner search --framework {writer.framework}` plans within its rules"
-        raise InputError(
-            f"{name} cannot express this plan: {'; '.join(reasons)}{advice * (plan.framework != writer.framework)}"
-        )
+    run = Run(replace(scenario, job=effective_job(scenario)), strategy)
+    ruled_out = objections(scenario, strategy)
+    if reasons := [*writer.refusals(scenario), *ruled_out, *writer.objections(run)]:
+        advice = f". `planner search --framework {writer.framework}` plans within its rules" if ruled_out else ""
+        raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}")
     warnings = []
     if plan.framework != writer.framework:
         warnings.append(
@@ -44,5 +68,4 @@ def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
     elif not predicted.safe:
         warnings.append("the plan fits, but with less memory to spare than its margin")
-    written = writer.write(Run(replace(scenario, job=effective_job(scenario)), strategy))
-    return replace(written, warnings=(*warnings, *written.warnings))
+    return run, warnings

@@ -1,6 +1,6 @@
 """What a launcher's writer is given, and what it gives back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,12 +47,28 @@ class Run:
         return self.job.global_batch // (self.strategy.dp * self.strategy.micro_batch)
 
     @property
+    def recomputes_all(self) -> bool:
+        return self.recomputed == self.layers
+
+    @property
+    def schedule(self) -> str:
+        """With one chunk a rank, interleaving is plain 1F1B. Without a pipeline there is no choice."""
+        s = self.strategy
+        return "1f1b" if s.pp == 1 or (s.schedule == "interleaved" and s.vpp == 1) else s.schedule
+
+    @property
     def sequence_parallel(self) -> bool:
         return self.strategy.sequence_parallel and self.strategy.tp > 1
 
 
-def _no_limits(scenario: Scenario) -> Iterator[str]:
-    yield from ()
+@dataclass(frozen=True)
+class Start:
+    """How a shell script starts the job. Both texts are bash."""
+
+    usage: str  # what the script's own arguments are
+    setup: str  # runs once, before torchrun
+    program: str  # follows torchrun's own options
+    notes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,9 @@ class Target:
     job_keys: frozenset[str]
     model_keys: frozenset[str] | None = None  # None: the user's recipe or code defines the model
     reasons: Mapping[str, str] = field(default_factory=dict)  # why an unlisted key is refused
-    limits: Callable[[Scenario], Iterator[str]] = _no_limits  # refusals that depend on values
+    limits: Callable[[Scenario], Iterable[str]] = lambda _: ()  # refusals that depend on values
+    objections: Callable[[Run], Iterable[str]] = lambda _: ()  # where the format says less than its framework can
+    start: Callable[[Run], Start] | None = None  # for frameworks that run under torchrun
 
     def refusals(self, scenario: Scenario) -> list[str]:
         """Why this format cannot express the model or the job, whatever the strategy."""

@@ -1,8 +1,12 @@
 """Pieces of text that several formats share. Users' names stay text in all of them."""
 
+import hashlib
 import shlex
 import textwrap
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
 
 from planner.launchers.target import Run
 
@@ -34,6 +38,29 @@ def heading(run: Run, version: str, usage: str, notes: Iterable[str] = ()) -> st
     return comments([f"Written by planner for {version}.", usage, names, *(f"Note: {note}." for note in notes)])
 
 
+def model_note(run: Run, source: str) -> str:
+    """For formats that name a model, or leave it to the user's code."""
+    model = run.model
+    frozen = ["the language model"] * model.frozen + [encoder.name for encoder in model.encoders if encoder.frozen]
+    return (
+        f"the model comes from {source}. Check that it is the plan's: {model.layers} layers of width {model.hidden}, "
+        f"a vocabulary of {model.vocab}" + (f", and frozen: {', '.join(frozen)}" if frozen else "")
+    )
+
+
+class _BlockDumper(yaml.SafeDumper):
+    def represent_row(self, items: list[Any]) -> yaml.Node:
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+_BlockDumper.add_representer(list, _BlockDumper.represent_row)
+
+
+def block_yaml(config: Mapping[str, Any]) -> str:
+    """A key to a line, as these frameworks' own configs are written and edited."""
+    return yaml.dump(config, Dumper=_BlockDumper, sort_keys=False, width=120)
+
+
 def groups(flags: Flags) -> list[list[str]]:
     """Each flag that is in use, followed by its values."""
     return [
@@ -53,3 +80,14 @@ def shell_array(name: str, flags: Flags) -> str:
 
 def shell_exports(env: Mapping[str, str]) -> str:
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
+
+
+def shell_file(name: str, text: str) -> str:
+    """Bash that writes a file into the working folder. Every node may do so at once, on a shared disk too."""
+    draft = "draft=$(mktemp ./.planner.XXXXXX)"
+    return f'{draft}\ncat > "$draft" <<\'END_OF_FILE\'\n{text}END_OF_FILE\nmv "$draft" {name}\n'
+
+
+def content_name(stem: str, text: str) -> str:
+    """A file name that differs with the contents, so that two queued jobs cannot replace each other's."""
+    return f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.rules import Rules, check_experts, check_widths, micro_batches, parts_of, recomputes_layers
+from searchspaces.rules.rules import Rules, check_experts, check_interleaving, check_widths, parts_of, recomputes_layers
 from simulator.scenario import Scenario
 from simulator.spec import Model, Strategy
 
@@ -42,13 +42,6 @@ def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
 def _check_fp8_shard(scenario: Scenario, name: str, degree: int, width: int) -> Iterator[str]:
     if scenario.job.precision == "fp8" and width % degree == 0 and width // degree % FP8_MULTIPLE:
         yield f"fp8 needs widths in multiples of {FP8_MULTIPLE}, and {name} {degree} leaves {width // degree}"
-
-
-def check_schedule(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    if s.vpp > 1 and s.pp == 1:
-        yield "interleaving needs pp of 2 or more"
-    if s.vpp > 1 and (count := micro_batches(scenario, s)) % s.pp:
-        yield f"interleaving needs pp {s.pp} to divide the {count} micro-batches"
 
 
 def _check_experts(scenario: Scenario, s: Strategy) -> Iterator[str]:
@@ -104,12 +97,17 @@ def _check_recompute(scenario: Scenario, s: Strategy) -> Iterator[str]:
 
 
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    yield from check_schedule(scenario, s)
+    yield from check_interleaving(scenario, s)
     yield from _check_experts(scenario, s)
     yield from _check_sharding(scenario, s)
     yield from _check_recompute(scenario, s)
 
 
 RULES = Rules(
-    _check_dense, _check_rest, schedules=("1f1b", "interleaved"), finest_recompute="rank", mixes_recompute=False
+    _check_dense,
+    _check_rest,
+    schedules=("1f1b", "interleaved"),
+    most_pipeline_zero=1,
+    finest_recompute="rank",
+    mixes_recompute=False,
 )

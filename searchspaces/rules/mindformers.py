@@ -2,15 +2,34 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.rules import Rules, check_experts, check_whole_kv_heads, micro_batches
+from searchspaces.rules.rules import (
+    Rules,
+    check_experts,
+    check_inner_stages,
+    check_interleaving,
+    check_whole_kv_heads,
+    micro_batches,
+    parts_of,
+)
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
 
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
     yield from check_experts(scenario, s)
+    yield from check_interleaving(scenario, s)
+    yield from check_inner_stages(s)
     if (count := micro_batches(scenario, s)) < s.pp:
         yield f"{count} micro-batches are fewer than pp {s.pp}"
+    if s.dp * s.tp % s.ep:
+        yield f"ep {s.ep} does not divide dp {s.dp} x tp {s.tp}"
+    if not s.overlap_dp and s.dp * s.cp > 1:
+        yield "it has no switch that turns overlap_dp off"
+    if scenario.model.encoders and s.pp > 1:
+        yield "its pipeline stages are planned only for a language model alone"
+    modules = s.recompute_modules
+    if ("mlp" in modules) != ("moe" in modules) and {"mlp", "moe"} <= parts_of(scenario.model):
+        yield "dense and expert layers share one name for the MLP, so recompute the modules mlp and moe together"
 
 
 RULES = Rules(
@@ -18,8 +37,8 @@ RULES = Rules(
     _check_rest,
     schedules=("1f1b", "interleaved"),
     zeros=(0, 1),
-    cp_modes=("ring", "a2a"),
-    modules=(),
+    cp_modes=("all_gather", "a2a", "ring"),
+    modules=("core_attn", "mlp", "moe", "shared_experts"),
     overlaps=("dp",),
     degrees=("tp", "pp", "cp", "ep"),
     hybrid_sharding=False,

@@ -27,6 +27,7 @@ class Rules:
     check_rest: Check = nothing  # `layers_per_stage` may still be None
     schedules: tuple[str, ...] = tuple(SCHEDULES)
     zeros: tuple[int, ...] = (0, 1, 2, 3)
+    most_pipeline_zero: int = 3  # lets a search skip what `check_rest` would refuse in a pipeline
     cp_modes: tuple[str, ...] = ("ring", "a2a", "all_gather")
     modules: tuple[str, ...] = tuple(name for name in get_args(Module) if name != "per_op")
     overlaps: tuple[str, ...] = ("dp", "tp", "ep")
@@ -45,8 +46,10 @@ def check_support(rules: Rules, scenario: Scenario, s: Strategy) -> Iterator[str
             yield f"its config has no {degree}"
     if s.pp > 1 and s.schedule not in rules.schedules:
         yield f"it has no {s.schedule} schedule"
+    if s.vpp > 1 and s.pp == 1:
+        yield "interleaving needs pp of 2 or more"
     if s.zero not in rules.zeros:
-        yield f"it has no zero {s.zero}"
+        yield f"it has no zero {s.zero}, only {' or '.join(map(str, rules.zeros))}"
     if s.cp > 1 and s.cp_mode not in rules.cp_modes:
         yield f"it has no cp_mode {s.cp_mode}"
     if s.zero_group not in (None, s.dp * s.cp) and not rules.hybrid_sharding:
@@ -125,6 +128,16 @@ def check_experts(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield f"etp {s.etp} does not divide the experts' width {moe.expert_ffn_hidden}"
         if s.tp > 1 and not s.sequence_parallel:
             yield "MoE with TP needs sequence parallelism"
+
+
+def check_interleaving(scenario: Scenario, s: Strategy) -> Iterator[str]:
+    if s.schedule == "interleaved" and s.vpp > 1 and (count := micro_batches(scenario, s)) % s.pp:
+        yield f"interleaving needs pp {s.pp} to divide the {count} micro-batches"
+
+
+def check_inner_stages(s: Strategy) -> Iterator[str]:
+    if s.layers_per_stage and 0 in s.layers_per_stage[1:-1] and not s.encoder_layers_per_stage:
+        yield "only the first and last stages may hold no layers"
 
 
 def parts_of(model: Model) -> set[str]:

@@ -1,0 +1,131 @@
+"""One training process's command and environment, from its rank. This is how each stage gets its own recompute."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from planner.launchers import megatron, mindspeed
+from planner.launchers.registry import FORMATS, checked
+from planner.launchers.text import groups
+from planner.plan import Plan
+from simulator.errors import InputError
+from simulator.layers.hook import Hook
+
+FLAG_LISTS = {"megatron": megatron.flag_list, "mindspeed": mindspeed.flag_list}
+# A plan does not fix these. Its values are only defaults, and the user's own win.
+OPEN_FLAGS = {
+    "--position-embedding-type",
+    "--max-position-embeddings",
+    "--cross-entropy-fusion-impl",
+    "--fp8-format",
+    "--moe-router-dtype",
+    "--ckpt-format",
+    "--spec",
+}
+# Other ways to choose what a plan chooses, besides the flags that it has a use for.
+RIVAL_FLAGS = {
+    "--fp16",
+    "--bf16",
+    "--recompute-activations",
+    "--num-layers-per-virtual-pipeline-stage",
+    "--num-virtual-stages-per-pipeline-rank",
+    "--pipeline-model-parallel-layout",
+    "--decoder-first-pipeline-num-layers",
+    "--decoder-last-pipeline-num-layers",
+    "--account-for-embedding-in-pipeline-split",
+    "--account-for-loss-in-pipeline-split",
+    "--microbatch-group-size-per-virtual-pipeline-stage",
+    "--num-layer-list",
+    "--noop-layers",
+    "--num-experts",
+    "--use-torch-fsdp2",
+    "--use-megatron-fsdp",
+    *(f"--recompute-{name}" for name in ("granularity", "method", "num-layers", "modules")),
+}
+REORDERING_FLAG = "--use-tp-pp-dp-mapping"
+# Rank, world size and local rank. torchrun's come first: under srun, Slurm's then count nodes.
+RANK_VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"))
+
+
+class Process(NamedTuple):
+    rank: int
+    pipeline_rank: int
+    command: list[str]
+    env: dict[str, str]  # to add to the environment
+    warnings: list[str]
+
+
+def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook: Hook | None = None) -> Process:
+    if plan.framework in FORMATS and plan.framework not in FLAG_LISTS:
+        raise InputError(f"{plan.framework} takes a config and no flags; use `planner export --to {plan.framework}`")
+    name = plan.framework if plan.framework in FLAG_LISTS else "megatron"
+    run, warnings = checked(plan, name, hook)
+    listed, s = FLAG_LISTS[name](run), run.strategy
+    rank, ranks = _place(environ, s.gpus)
+    pipeline_rank = rank // (s.gpus // s.pp)  # Megatron's pipeline axis varies slowest
+    given = _flags_in(command)
+    if REORDERING_FLAG in given and listed.by_pipeline_rank:
+        raise InputError(f"{REORDERING_FLAG} reorders the ranks, so they would get another stage's recompute")
+    flags = listed.flags | (listed.by_pipeline_rank[pipeline_rank] if listed.by_pipeline_rank else {})
+    planned = {flag: values for flag, *values in groups(flags)}
+    unwanted = (flags.keys() | RIVAL_FLAGS | {REORDERING_FLAG}) - planned.keys()
+    warnings += [*listed.notes, *_clashes(given, planned, unwanted)]
+    warnings += [
+        f"{key} was {environ[key]!r}, and the plan sets it to {value}"
+        for key, value in listed.env.items()
+        if environ.get(key, value) != value
+    ]
+    added = [[flag, *values] for flag, values in planned.items() if not (flag in OPEN_FLAGS and flag in given)]
+    return Process(
+        rank, pipeline_rank, [*command, *(w for group in added for w in group)], ranks | listed.env, warnings
+    )
+
+
+def _place(environ: Mapping[str, str], gpus: int) -> tuple[int, dict[str, str]]:
+    """This process's rank, and the variables from which Megatron reads it."""
+    names = next((names for names in RANK_VARIABLES if names[0] in environ), None)
+    if names is None:
+        if gpus > 1:
+            raise InputError(
+                f"the plan is for {gpus} GPUs, but neither RANK nor SLURM_PROCID is set. Run this once for each GPU: "
+                "`torchrun ... --no-python planner launch ...` or `srun planner launch ...`"
+            )
+        return 0, {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    rank, world = (_whole_number(environ, name) for name in names[:2])
+    if world != gpus:
+        raise InputError(f"the plan is for {gpus} GPUs, but {names[1]} is {world}")
+    if rank >= world:
+        raise InputError(f"{names[0]} is {rank}, but {names[1]} is only {world}")
+    return rank, {
+        ours: environ[theirs] for ours, theirs in zip(RANK_VARIABLES[0], names, strict=True) if theirs in environ
+    }
+
+
+def _whole_number(environ: Mapping[str, str], name: str) -> int:
+    value = environ.get(name, "").strip()
+    if not (value.isascii() and value.isdecimal() and len(value) < 10):
+        raise InputError(f"{name} should be a whole number, not {value[:40]!r}" if value else f"{name} is not set")
+    return int(value)
+
+
+def _flags_in(command: Sequence[str]) -> dict[str, list[str]]:
+    flags: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in command:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            flags[flag] = values = [value] if equals else []
+        else:
+            values.append(word)
+    return flags
+
+
+def _clashes(given: Mapping[str, list[str]], planned: Mapping[str, list[str]], unwanted: set[str]) -> Iterator[str]:
+    if repeated := [flag for flag, values in given.items() if planned.get(flag) == values]:
+        yield f"the command already sets {', '.join(repeated)}, as the plan does"
+    for flag, values in given.items():
+        theirs = " ".join([flag, *values])
+        if flag in unwanted:
+            yield f"the command sets {theirs}, which the plan leaves off; it stays, so the run is not the planned one"
+        elif flag in planned and planned[flag] != values:
+            outcome = "kept in place of" if flag in OPEN_FLAGS else "overridden by"
+            yield f"the command already sets {theirs}, which is {outcome} the plan's {' '.join(planned[flag]) or flag}"
