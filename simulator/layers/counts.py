@@ -54,6 +54,9 @@ def sequence_flops(model: Model, job: Job, hook: Hook) -> float:
     """Forward and backward FLOPs for one sequence: no recompute, and half of causal attention."""
     total = 0.0
     for count, part, op in _unsharded(model, job.replace(attention="flash"), hook):
-        frozen_matmul = op.kernel == "matmul" and 2 * op.trainable < op.parameters
-        total += count * op.flops * (1 if not part.has_backward else 2 if frozen_matmul else 3)
+        # A matmul has a weight gradient only for what it trains: nothing, its adapters or all of it.
+        trained = op.trainable / op.parameters if op.kernel == "matmul" and op.parameters else 1
+        if op.name == "head" and (model.frozen or job.lora_rank):  # an MTP layer borrows it, and lists no weights
+            trained = 0
+        total += count * op.flops * (2 + trained if part.has_backward else 1)
     return total
