@@ -35,7 +35,7 @@ def allocations(timeline: Timeline, rank: int, detailed: int) -> Iterator[Placed
 def curve(timeline: Timeline, rank: int) -> list[tuple[float, int]]:
     """Allocated bytes over time, to be joined by straight lines. It passes through the rank's peak."""
     held = sum(timeline.static_bytes(rank).values())
-    points = []
+    points = [(0.0, held)]
     for work in timeline.works(rank):
         kept, workspace, _ = timeline.outlines[work.direction][work.stage]
         points.append((work.start_s, held))

@@ -1,0 +1,106 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+HOSTILE = "</script></title><img src=x onerror=alert(1)> $body & <b>x</b>"
+PLAN = {
+    "model": {"layers": 8, "hidden": 1024, "ffn_hidden": 4096, "heads": 8, "vocab": 32768},
+    "cluster": {"device": "a100", "gpus": 8},
+    "job": {"seq_len": 2048, "global_batch": 16},
+    "strategy": {"pp": 4},
+}
+
+
+class Page(HTMLParser):
+    """The page's tags, its visible text and its charts' data."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.figures = [], "", None
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append((name, dict(attributes)))
+
+    def handle_data(self, data):
+        name, attributes = self.tags[-1] if self.tags else ("", {})
+        if attributes.get("id") == "figures":
+            self.figures = self.figures or json.loads(data)
+        elif name not in ("script", "style"):
+            self.text += data + "\n"
+
+
+@pytest.fixture
+def plan_file(tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps(PLAN))
+    return tmp_path / "plan.json"
+
+
+@pytest.fixture
+def report(cli, plan_file, tmp_path):
+    def write(*flags):
+        done = cli("report", plan_file, "-o", tmp_path / "report.html", "--json", *flags)
+        assert done.json() == {"report": str(tmp_path / "report.html")}
+        return Page(tmp_path / "report.html")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--pp", 1, "--grad-dtype", "bf16"], ["--schedule", "zbv", "--vpp", 2], ["--recompute-layers", 1]]
+)
+def test_the_charts_show_the_estimate(report, cli, plan_file, flags):
+    figures, predicted = report(*flags).figures, cli("estimate", plan_file, "--json", *flags).json()["predicted"]
+    *passes, tail = figures["schedule"]["data"]
+    assert tail["base"] + max(tail["x"]) == pytest.approx(predicted["step_time_s"], rel=0.005)
+    assert max(base + x for bars in passes for base, x in zip(bars["base"], bars["x"], strict=True)) == pytest.approx(
+        tail["base"]
+    )
+    stacks = list(map(sum, zip(*(part["y"] for part in figures["memory-by-rank"]["data"]), strict=True)))
+    assert stacks == pytest.approx([rank["needed_gib"] + rank["margin_gib"] for rank in predicted["memory_by_rank"]])
+    highest = max(max(line["y"]) for line in figures["memory-over-time"]["data"])
+    assert highest == pytest.approx(predicted["peak_allocated_gib"], abs=1e-3)
+    assert figures["memory-over-time"]["layout"]["shapes"][0]["y0"] == predicted["capacity_gib"]
+    assert sum(sum(bars["x"]) for bars in figures["time-by-cause"]["data"]) == pytest.approx(predicted["step_time_s"])
+
+
+def test_plotly_accepts_every_figure_and_each_has_its_place(report):
+    from plotly.graph_objects import Figure
+
+    page = report()
+    assert len([Figure(figure) for figure in page.figures.values()]) == 4
+    assert set(page.figures) <= {attributes.get("id") for _, attributes in page.tags}
+
+
+def test_it_loads_nothing_from_elsewhere(report):
+    links = [attributes[key] for _, attributes in report().tags for key in ("src", "href") if key in attributes]
+    assert links == ["data:,"]
+
+
+def test_it_shows_the_launch_command_or_why_there_is_none(report):
+    assert re.search(r"--pipeline-model-parallel-size 4\b", report().text)
+    refused = report("--schedule", "zb-h1").text
+    assert "There is no launch command" in refused and "megatron would refuse this" in refused
+
+
+def test_a_user_s_names_stay_text(report, plan_file):
+    plan_file.write_text(json.dumps(PLAN | {"model": PLAN["model"] | {"name": HOSTILE}, "notes": [HOSTILE]}))
+    page = report()
+    assert f"Training plan for {HOSTILE}" in page.text
+    assert not {"img", "b"} & {name for name, _ in page.tags}
+
+
+def test_a_long_step_is_drawn_shorter_with_a_notice(report):
+    page = report("--global-batch", 2_000_000)
+    drawn = sum(len(bars["x"]) for bars in page.figures["schedule"]["data"][:-1]) // (2 * 4)
+    assert f"The real step has 1,000,000 micro-batches; this shows one with {drawn:,}." in page.text
+
+
+def test_bad_input_leaves_files_as_they_were(cli, plan_file, tmp_path):
+    (tmp_path / "old.html").write_text("old")
+    assert cli("report", plan_file, "-o", tmp_path / "old.html", "--tp", 3).status == 2
+    assert "is also an input" in cli("report", plan_file, "-o", plan_file).err
+    assert "cannot write" in cli("report", plan_file, "-o", tmp_path / "absent" / "report.html").err
+    assert ((tmp_path / "old.html").read_text(), json.loads(plan_file.read_text())) == ("old", PLAN)
