@@ -86,6 +86,7 @@ class Passes:
         self.straggling = 1 + constants.straggler_share * math.log2(max(1, cluster.gpus / 8))
         self.slowdown = self.straggling * constants.time_scale
         self._parts: dict[tuple[object, ...], Totals] = {}
+        self._layers: dict[tuple[LayerKind, Grid], Totals] = {}
 
     def shard(self, grid: Grid) -> Shard:
         model, job = self.scenario.model, self.scenario.job
@@ -172,7 +173,11 @@ class Passes:
 
     def layer(self, kind: LayerKind, grid: Grid) -> Totals:
         """Here HOST is the time that the device waits for the host, where a part has the host's whole time."""
-        parts = [self.part(part, grid) for part in kind.parts]
+        if (totals := self._layers.get((kind, grid))) is None:
+            totals = self._layers[kind, grid] = self._join([self.part(part, grid) for part in kind.parts], grid)
+        return totals
+
+    def _join(self, parts: list[Totals], grid: Grid) -> Totals:
         forward, backward, weights, saved, workspaces, inputs, counts, reruns, matrices = zip(*parts, strict=True)
         workspace = 0.0
         for part_saved, part_workspace in zip(saved, workspaces, strict=True):

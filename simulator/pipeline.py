@@ -196,6 +196,17 @@ def _corners(points: set[tuple[int, ...]]) -> list[tuple[int, ...]]:
     return [point for point in kept if point not in middles]
 
 
+@lru_cache(maxsize=65536)
+def first_backward(shape: Shape, rank: int) -> Moment:
+    """The end of a rank's warm-up: one of its moments, and a cheap one to find."""
+    held = [0] * shape.vpp
+    for direction, chunk, _ in SCHEDULES[shape.schedule].order(shape, rank):
+        if direction != FORWARD:
+            break
+        held[chunk] += 1
+    return Moment(tuple(held), chunk)
+
+
 def peak_moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
     """For each rank, the moments among which its memory peaks, whatever the stages hold."""
     return _moments(shortened(shape))

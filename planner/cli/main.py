@@ -67,6 +67,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["launch"]:  # which hands its environment on
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
     gc.set_threshold(200_000)  # imports and searches make many objects and few cycles
     status = run(sys.argv[1:])
     try:

@@ -1,5 +1,6 @@
 """How long a kernel takes on a device: a roofline, with the effects of shape that benchmarks show."""
 
+import math
 from typing import NamedTuple
 
 from simulator.layers.op import Op
@@ -32,7 +33,7 @@ def attention_rate(device: Device, constants: Constants, kernel: str, span: int,
     efficiency *= constants.flash1_share if kernel == "flash1" else 1
     # Softmax costs the same for a narrow head as for a wide one, and kernels pad the width to a multiple of 32.
     padded = -(-width // 32) * 32
-    efficiency *= width / padded * min(1, padded / 128) ** constants.narrow_head_power
+    efficiency *= width / padded * math.pow(min(1, padded / 128), constants.narrow_head_power)
     return 1e12 * device.bf16_tflops * efficiency * span / (span + constants.attention_ramp_tokens)
 
 

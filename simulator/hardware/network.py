@@ -46,7 +46,7 @@ class Network:
         wire_bytes = passes * size_bytes * (ranks - 1) / ranks
         inside_s = wire_bytes / self._link_rate(local) if local > 1 else 0
         if nodes == 1:
-            return constants.link_latency_s * passes**0.5 + inside_s
+            return constants.link_latency_s * math.sqrt(passes) + inside_s
         nic_rate = self._nic_rate * constants.network_efficiency
         if kind == "all_to_all":
             remote_bytes = size_bytes * (nodes - 1) * (1 - (1 - 1 / nodes) ** copies) / copies

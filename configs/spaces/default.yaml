@@ -1,0 +1,2 @@
+# Every dimension is `auto`: all that the framework accepts.
+{}

@@ -1,0 +1,116 @@
+"""A small face for CP-SAT's model proto. Importing `cp_model` pulls in pandas, which takes longer than most searches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ortools.sat.python import cp_model_helper as sat
+
+Linear = dict[int, float]  # variable -> coefficient; no variable is negative
+ONE = -1  # the key of the constant term
+UNBOUNDED = 2**53
+
+
+def combine(terms: Iterable[tuple[float, Linear]]) -> Linear:
+    total: Linear = defaultdict(float)
+    for weight, linear in terms:
+        if weight:
+            for variable, coefficient in linear.items():
+                total[variable] += weight * coefficient
+    return total
+
+
+def minus(left: Linear, right: Linear) -> Linear:
+    return combine([(1, left), (-1, right)])
+
+
+def constant(value: float) -> Linear:
+    return {ONE: value}
+
+
+class Answer(NamedTuple):
+    values: list[int] | None  # None if it found no solution
+    bound: float  # on the objective; infinite if there is no solution
+
+    def of(self, linear: Linear) -> int:
+        assert self.values is not None
+        return round(sum(weight * (1 if var == ONE else self.values[var]) for var, weight in linear.items()))
+
+
+class Program:
+    def __init__(self) -> None:
+        self._proto: Any = sat.CpModelProto()
+
+    def integer(self, *domain: int) -> Linear:
+        """A variable in the given closed intervals."""
+        if len(domain) == 2 and domain[0] == domain[1]:
+            return constant(domain[0])
+        self._proto.variables.add().domain.extend(domain)
+        return {len(self._proto.variables) - 1: 1}
+
+    def at_most_zero(self, linear: Linear, rounding: Callable[[float], int] = round, when: Sequence[int] = ()) -> None:
+        """Rounding up tightens the constraint and rounding down relaxes it. `when` are literals that enforce it."""
+        self._linear(linear, rounding, -UNBOUNDED, when)
+
+    def equal(self, left: Linear, right: Linear, when: Sequence[int] = ()) -> None:
+        self._linear(minus(left, right), round, 0, when)
+
+    def _linear(self, linear: Linear, rounding: Callable[[float], int], lowest: int, when: Sequence[int]) -> None:
+        offset = rounding(linear.get(ONE, 0))
+        terms = {var: whole for var, weight in linear.items() if var != ONE and (whole := rounding(weight))}
+        constraint = self._proto.constraints.add()
+        if when:
+            constraint.enforcement_literal.extend(when)
+        body = constraint.linear
+        body.vars.extend(list(terms))
+        body.coeffs.extend(list(terms.values()))
+        body.domain.extend([lowest - offset, -offset])
+
+    def minimum(self, target: Linear, *others: Linear) -> None:
+        body = self._proto.constraints.add().lin_max
+        _write(body.target, minus({}, target))
+        for other in others:
+            _write(body.exprs.add(), minus({}, other))
+
+    def lookup(self, index: Linear, table: Sequence[int]) -> Linear:
+        """`table[index]`."""
+        position, value = self.integer(0, len(table) - 1), self.integer(min(table), max(table))
+        self.equal(position, index)
+        body = self._proto.constraints.add().element
+        _write(body.linear_index, position)
+        _write(body.linear_target, value)
+        for entry in table:
+            body.exprs.add().offset = entry
+        return value
+
+    def minimise(self, variable: Linear, ceiling: int, gap: float, effort: float) -> Answer:
+        """`effort` is in CP-SAT's deterministic seconds, so the answer does not depend on the machine's load."""
+        (index,) = variable
+        self._proto.variables[index].domain[1] = ceiling
+        if not self._proto.has_objective():
+            self._proto.objective.vars.append(index)
+            self._proto.objective.coeffs.append(1)
+        parameters: Any = sat.SatParameters()
+        parameters.num_workers = 1
+        parameters.max_deterministic_time = effort
+        parameters.relative_gap_limit = gap
+        parameters.catch_sigint_signal = False
+        # The models are small: these steps cost more than they save.
+        parameters.symmetry_level = parameters.cp_model_probing_level = 0
+        parameters.max_presolve_iterations = 1
+        solver: Any = sat.SolveWrapper()
+        solver.set_parameters(parameters)
+        response = solver.solve(self._proto)
+        status = response.status.name
+        assert status != "MODEL_INVALID", response.solution_info
+        if status == "INFEASIBLE":
+            return Answer(None, math.inf)
+        return Answer(None if status == "UNKNOWN" else list(response.solution), response.best_objective_bound)
+
+
+def _write(expression: Any, linear: Linear) -> None:
+    terms = {var: round(weight) for var, weight in linear.items() if var != ONE}
+    expression.vars.extend(list(terms))
+    expression.coeffs.extend(list(terms.values()))
+    expression.offset = round(linear.get(ONE, 0))

@@ -1,0 +1,168 @@
+"""Prices the layouts of one space: cheaply from below, or exactly through the balancer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.search.balance import Balancer, Effort, without_idle_recompute
+from planner.search.bounds import choice_row, layout_bounds
+from planner.search.geometry import Array
+from planner.search.splits import Freedom
+from searchspaces.layouts import Layout, Layouts, Sharding
+from searchspaces.rules.rules import Granularity
+from simulator.costing import Costing, shape_of, split_of
+from simulator.headroom import headroom
+from simulator.memory import peaks
+from simulator.passes import Grid, Passes
+from simulator.schedules import SCHEDULES, Shape, stages_by_rank
+from simulator.sharding import Replicas
+from simulator.spec import GIB, Strategy
+from simulator.spec.record import MAX_LAYERS
+from simulator.table import Split, Table, stage_runs
+
+
+class Solved(NamedTuple):
+    layout: Layout
+    bound_s: float  # no split of the layout is faster; infinite if none fits
+    step_s: float = math.inf
+    strategy: Strategy | None = None  # None if nothing was found below the cut-off
+
+
+class Objective:
+    def __init__(self, layouts: Layouts, granularity: Granularity) -> None:
+        self.layouts, self.scenario, self.granularity = layouts, layouts.scenario, granularity
+        self.passes = Passes(self.scenario)
+        self.kind_counts = [self.passes.stack.layers.count(kind) for kind in range(len(self.passes.stack.kinds))]
+        self._balancer = Balancer()
+        self.costing = lru_cache(maxsize=4096)(self._costing)
+        self._choice_rows = lru_cache(maxsize=4096)(self._choices)
+        self.bounds = lru_cache(maxsize=4096)(self._bounds)
+        pinned = layouts.space.values
+        counts = [MAX_LAYERS if count == "all" else count for count in pinned.get("recompute_layers", ())]
+        sizes = pinned.get("layers_per_stage", [None])[0]
+        if sizes and self.scenario.model.encoders:
+            others = pinned.get("encoder_layers_per_stage", [(self.scenario.model.encoder_layers,)])[0]
+            sizes = tuple(size + other for size, other in zip(sizes, (*others, *[0] * len(sizes)), strict=False))
+        allowed = tuple(sorted(counts)) or ((0, MAX_LAYERS) if granularity == "all" else None)
+        self.chooses_sizes = sizes is None
+        self._freedom = Freedom(granularity, allowed, layouts.rules.empty_ends, sizes)
+
+    def _costing(self, grid: Grid, sharding: Sharding, folded: bool = False) -> Costing:
+        replicas = Replicas(grid.tp, grid.ep * grid.etp, sharding.pp, sharding.zero, sharding.zero_group)
+        return Costing(self.passes, grid, replicas, overlap_dp=sharding.overlap_dp, folded=folded)
+
+    def _costing_of(self, layout: Layout) -> Costing:
+        if SCHEDULES[layout.schedule].folded:
+            return self.costing(layout.grid, layout.sharding, True)
+        return self.costing(layout.grid, layout.sharding)
+
+    def shape(self, layout: Layout) -> Shape:
+        return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)
+
+    def table(self, layout: Layout) -> Table:
+        return self._costing_of(layout).table(self.shape(layout), layout.recompute_modules)
+
+    def limits_bytes(self, layout: Layout) -> list[float]:
+        pp = layout.sharding.pp
+        room, last = headroom(self.scenario, layout.grid, pp), pp * layout.vpp - 1
+        plain, with_head = room.safe_limit_bytes(has_head=False), room.safe_limit_bytes(has_head=True)
+        return [with_head if last in own else plain for own in stages_by_rank(layout.schedule, pp, layout.vpp)]
+
+    def freedom(self, layout: Layout) -> Freedom | None:
+        """None if the framework refuses the layout with any recompute that the space allows."""
+        freedom, layouts = self._freedom, self.layouts
+        mixing = layout.recompute_modules and not layouts.rules.mixes_recompute
+        if freedom.counts != (0,) and not mixing and layouts.legal(layout, recompute_layers="all"):
+            return freedom
+        plain = (freedom.counts is None or 0 in freedom.counts) and layouts.legal(layout)
+        return freedom._replace(counts=(0,)) if plain else None
+
+    def _choices(self, costing: Costing) -> Array:
+        rows = []
+        for modules in self.layouts.module_sets:
+            last = costing.cost(costing.last, modules if self.scenario.model.mtp_layers else ())
+            rows.append(choice_row([costing.cost(layer, modules) for layer in costing.body], last, self.kind_counts))
+        return np.array(rows)
+
+    def _bounds(self, layout: Layout) -> dict[tuple[str, ...], dict[int, float]]:
+        """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""
+        freedom, sets = self.freedom(layout), self.layouts.module_sets
+        if freedom is None:
+            return {}
+        table = self.table(layout)
+        most = max(high for _, high in freedom.size_ranges(table.shape, len(table.layers)))
+        if freedom.granularity == "stage" and freedom.counts is None:
+            most = min(len(table.layers), most * layout.vpp)
+        own: Sequence[int] = freedom.counts or range(most + 1)
+        counts = [own if self.layouts.rules.mixes_recompute or not modules else [0] for modules in sets]
+        rows, limits = self._choice_rows(self._costing_of(layout)), np.array(self.limits_bytes(layout))
+        found = layout_bounds(table, rows, counts, limits, freedom)
+        return {
+            modules: dict(zip(some, by_count, strict=True))
+            for modules, some, by_count in zip(sets, counts, found, strict=True)
+        }
+
+    def leaves(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
+        """The layout under each set of modules with which it may fit, and the bound."""
+        for modules, by_count in self.bounds(layout).items():
+            if (bound_s := min(by_count.values())) < math.inf:
+                yield bound_s, layout._replace(recompute_modules=modules)
+
+    def solve(
+        self,
+        layout: Layout,
+        gap: float,
+        cutoff_s: float = math.inf,
+        effort: Effort | None = None,
+        *,
+        use_bounds: bool = True,
+    ) -> Solved:
+        freedom = self.freedom(layout)
+        if freedom is None:
+            return Solved(layout, math.inf)
+        floor_s, ceiling_s = 0.0, math.inf
+        if use_bounds:
+            by_count = self.bounds(layout._replace(recompute_modules=()))[layout.recompute_modules]
+            floor_s = min(by_count.values())
+            if floor_s >= cutoff_s:
+                return Solved(layout, floor_s)
+            if freedom.granularity in ("shared", "all"):  # leave out the counts that cannot win
+                ceiling_s = min((bound for bound in by_count.values() if bound >= cutoff_s), default=math.inf)
+                freedom = freedom._replace(counts=tuple(n for n, bound in by_count.items() if bound < cutoff_s))
+        table, limits = self.table(layout), self.limits_bytes(layout)
+        split, step_s, bound_s = self._balancer.balance(
+            table, limits, freedom, gap=gap, cutoff_s=cutoff_s, floor_s=floor_s, effort=effort
+        )
+        strategy = split and self._strategy(layout, without_idle_recompute(table, limits, freedom, split))
+        return Solved(layout, min(bound_s, ceiling_s), step_s, strategy or None)
+
+    def allocated_bytes(self, layout: Layout, strategy: Strategy) -> list[float]:
+        table = self.table(layout)
+        return [peak.allocated_bytes for peak in peaks(table, stage_runs(table, split_of(strategy)))]
+
+    def needed_gib(self, layout: Layout, strategy: Strategy) -> float:
+        room = headroom(self.scenario, layout.grid, layout.sharding.pp)
+        return room.needed_bytes(max(self.allocated_bytes(layout, strategy))) / GIB
+
+    def _strategy(self, layout: Layout, split: Split) -> Strategy:
+        return with_split(layout.strategy(self.layouts.gpus), split, self.scenario.model.encoder_layers)
+
+
+def with_split(strategy: Strategy, split: Split, encoder_layers: int) -> Strategy:
+    """The strategy with the balancer's answer written into it, in its shortest form."""
+    sizes, full = [sum(counts) for counts in split], tuple(counts[0] for counts in split)
+    others, left = [], encoder_layers
+    for size in sizes:
+        others.append(min(size, left))
+        left -= others[-1]
+    shared = all(count == min(max(full), size) for count, size in zip(full, sizes, strict=True))
+    everything = list(full) == sizes
+    return strategy.replace(
+        layers_per_stage=tuple(map(int.__sub__, sizes, others)),
+        encoder_layers_per_stage=tuple(others) if encoder_layers else None,
+        recompute_layers="all" if everything else max(full) if shared else full,
+        recompute_modules=() if everything else strategy.recompute_modules,
+    )

@@ -1,0 +1,89 @@
+"""What a search is asked, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from planner.plan import Plan
+from searchspaces.space import Space
+from simulator.errors import InputError
+from simulator.spec import Strategy
+
+MAX_JOBS = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    space: Space = field(default_factory=Space)
+    per_stage_recompute: bool = False
+    gap: float = 0.01
+    time_limit_s: float | None = None
+    exhaustive: bool = False
+    sampler: str = "bound"
+    trials: int | None = None
+    storage: str | None = None
+    study: str = "planner"
+    jobs: int = 1
+    alternatives: int = 3
+
+    def __post_init__(self) -> None:
+        limits = {
+            "gap": (0, 10),
+            "time_limit_s": (1e-3, 1e9),
+            "trials": (1, 10**7),
+            "jobs": (1, MAX_JOBS),
+            "alternatives": (0, 100),
+        }
+        for name, (least, most) in limits.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise InputError(
+                    f"{name.removesuffix('_s').replace('_', ' ')} should be between {least:g} and {most:g}, not {value}"
+                )
+        if self.sampler not in ("bound", "tpe"):
+            raise InputError(f"unknown sampler {self.sampler!r}; expected bound or tpe")
+        if self.exhaustive and self.sampler != "bound":
+            raise InputError("an exhaustive search takes no sampler")
+
+
+class Progress(NamedTuple):
+    trials: int
+    best_s: float  # infinite until a plan is found
+    bound_s: float
+
+
+OnProgress = Callable[[Progress], None]
+
+
+class Candidate(NamedTuple):
+    """A layout that the balancer worked on."""
+
+    strategy: Strategy
+    step_time_s: float | None  # of the best split found; None if none was
+    needed_gib: float | None  # on its fullest rank
+    bound_s: float | None  # no split of it is faster; None if none fits
+    outcome: Literal["best", "slower", "ruled out", "too large"]  # ruled out: its bound shows that it cannot win
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    plan: Plan
+    alternatives: tuple[Plan, ...]  # each differs from the others in a degree or in ZeRO
+    gap: float  # no plan in the space is faster by more than this share
+    layouts: int  # in the space
+    space: Space
+    candidates: tuple[Candidate, ...] = ()
+    stopped: Literal["time limit", "trial limit", "interrupt"] | None = None  # why it ended early
+    baseline: Plan | None = None  # the strategy that the input held
+    per_stage_gain: float | None = None  # what a recompute count for each rank would gain, if 1% or more
+    better_batches: tuple[int, ...] = ()  # nearby batches that would let more of the devices be data-parallel
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("layouts", "gap", "stopped", "per_stage_gain", "better_batches")
+        search = {name: getattr(self, name) for name in names} | {"balanced": len(self.candidates)}
+        return {
+            "plan": self.plan.to_dict(),
+            "alternatives": [plan.to_dict() for plan in self.alternatives],
+            "baseline": self.baseline and self.baseline.to_dict(),
+            "search": {**search, "space": self.space.to_dict()},
+        }

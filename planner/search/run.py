@@ -1,0 +1,231 @@
+"""A whole search: the study, then the runners-up and the advice that go with its answer."""
+
+import math
+import multiprocessing
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from planner.plan import Plan
+from planner.scenarios import priced, scenario_of
+from planner.search.balance import Effort
+from planner.search.nearest import nearest_miss
+from planner.search.objective import Objective, Solved
+from planner.search.result import Candidate, OnProgress, Options, SearchResult
+from planner.search.storage import quiet
+from planner.search.study import Study
+from searchspaces.layouts import Layout, Layouts
+from simulator.errors import InputError, NothingFitsError, PlannerError
+from simulator.layers.hook import Hook
+from simulator.soundness import check_job
+from simulator.spec.record import MAX_GPUS
+
+POLISH_GAP = 0.001  # the winner's own split is worth a few more rounds
+RUNNER_UP_EXPANSIONS = 150  # for each one wanted
+MOST_DOUBLINGS = 10
+
+
+def objective_of(plan: Plan, options: Options, hook: Hook | None) -> Objective:
+    scenario = scenario_of(plan, hook)
+    check_job(scenario)
+    layouts = Layouts(scenario, options.space)
+    if not layouts.size():
+        raise InputError(layouts.refusal())
+    return Objective(
+        layouts, layouts.rules.finest_recompute if options.per_stage_recompute else layouts.rules.recompute
+    )
+
+
+def best_plan(plan: Plan, options: Options, hook: Hook | None = None) -> Plan | None:
+    """Only the winner, or None if nothing fits. An InputError says that no layout is legal."""
+    with quiet():
+        study = Study(objective_of(plan, options, hook), options)
+        study.run()
+    if study.best is None:
+        nearest_miss(study.objective, examine=0)
+    return study.best and priced(plan.replace(strategy=study.best.strategy), hook)
+
+
+def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
+    """The plan's own strategy, if it has one, is only the baseline."""
+    objective = objective_of(plan, options, hook)
+    stopped: Literal["time limit", "trial limit", "interrupt"] | None = None
+    with quiet(), ExitStack() as stack:
+        if options.jobs > 1 and options.storage is None:
+            options = replace(
+                options, storage=str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "study.log"))
+            )
+        study = Study(objective, options, progress)
+        try:
+            with _helpers(objective, options):
+                study.run()
+        except KeyboardInterrupt:
+            if study.best is None:
+                raise
+            stopped = "interrupt"
+    if study.best is None:
+        raise _nothing_fits(plan, options, hook, study)
+    bound_s = study.bound_s
+    if not stopped and study.best_s > bound_s * (1 + options.gap):
+        stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else None
+    if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
+        study.record(
+            objective.solve(
+                study.best.layout, POLISH_GAP, study.best_s / (1 + POLISH_GAP), Effort(4, 0.2, study.deadline)
+            )
+        )
+    if stopped != "interrupt":
+        _find_runners_up(study, options.alternatives)
+    return _result(plan, options, hook, study, bound_s, stopped)
+
+
+@contextmanager
+def _helpers(objective: Objective, options: Options) -> Iterator[None]:
+    """Further processes that work on the same study."""
+
+    def work(seed: int) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        Study(objective, options, seed=seed).run()
+
+    workers = [
+        multiprocessing.get_context("fork").Process(target=work, args=(n,), daemon=True) for n in range(1, options.jobs)
+    ]
+    for worker in workers:
+        worker.start()
+    yield
+    for worker in workers:  # ending them at once could leave the storage locked
+        worker.join()
+
+
+def _signature(layout: Layout) -> tuple[int, ...]:
+    return layout.grid.tp, layout.grid.cp, layout.grid.ep, layout.sharding.pp, layout.sharding.zero
+
+
+def _distinct(study: Study) -> list[Solved]:
+    """The fastest plan found for each signature, fastest first."""
+    found: dict[tuple[int, ...], Solved] = {}
+    for solved in sorted(study.results.values(), key=lambda some: some.step_s):
+        if solved.strategy:
+            found.setdefault(_signature(solved.layout), solved)
+    return list(found.values())
+
+
+def _find_runners_up(study: Study, wanted: int) -> None:
+    """Follow the frontier a little further, to the best-bound layouts with other degrees. They carry no proof."""
+    frontier, limit = study.frontier, study.frontier.expanded + RUNNER_UP_EXPANSIONS * wanted
+    good = {_signature(solved.layout) for solved in _distinct(study) if solved.step_s < 1.05 * study.best_s}
+    frontier.wanted = lambda layout: _signature(layout) not in good
+    for _ in range(3 * wanted):
+        if len(good) > wanted or not (layout := frontier.peek(math.inf, study.deadline, limit - frontier.expanded)):
+            return
+        target_s = 1.04 * frontier.bound_s
+        frontier.pop()
+        study.record(solved := study.objective.solve(layout, 0.02, target_s, Effort(2, 0.1)))
+        if solved.step_s < 1.04 * target_s:
+            good.add(_signature(layout))
+
+
+def _result(
+    plan: Plan,
+    options: Options,
+    hook: Hook | None,
+    study: Study,
+    bound_s: float,
+    stopped: Literal["time limit", "trial limit", "interrupt"] | None,
+) -> SearchResult:
+    objective, notes = study.objective, []
+    ranked = _distinct(study)[: 1 + options.alternatives]
+    best, *others = (priced(plan.replace(strategy=s.strategy, id=None, measured=None, meta=None), hook) for s in ranked)
+    baseline = None
+    try:
+        baseline = priced(plan, hook) if plan.strategy else None
+    except InputError as error:
+        notes.append(f"the input's own strategy cannot be compared: {error}")
+    layouts = objective.layouts
+    for name in ("tp", "cp"):
+        used = {getattr(grid, name) for grid in layouts.dense_grids}
+        for value in (value for value in options.space.values.get(name, ()) if value not in used):
+            notes.append(
+                f"with {name} {value}, {Layouts(objective.scenario, options.space.narrowed({name: value})).refusal()}"
+            )
+    return SearchResult(
+        plan=best,
+        alternatives=tuple(others),
+        gap=round(study.best_s / min(max(bound_s, 1e-9), study.best_s) - 1, 5),
+        layouts=layouts.size(),
+        space=options.space,
+        candidates=tuple(
+            _candidate(study, solved) for solved in sorted(study.results.values(), key=lambda s: (s.step_s, s.bound_s))
+        ),
+        stopped=stopped,
+        baseline=baseline,
+        per_stage_gain=None if stopped else _per_stage_gain(objective, ranked[0]),
+        better_batches=_better_batches(plan.cluster.gpus, plan.job.global_batch),
+        notes=tuple(notes),
+    )
+
+
+def _candidate(study: Study, solved: Solved) -> Candidate:
+    if solved.strategy is None:
+        strategy = solved.layout.strategy(study.objective.layouts.gpus)
+        if solved.bound_s == math.inf:
+            return Candidate(strategy, None, None, None, "too large")
+        return Candidate(strategy, None, None, solved.bound_s, "ruled out")
+    outcome: Literal["best", "slower"] = "best" if study.best and solved.layout == study.best.layout else "slower"
+    return Candidate(
+        solved.strategy,
+        solved.step_s,
+        study.objective.needed_gib(solved.layout, solved.strategy),
+        solved.bound_s,
+        outcome,
+    )
+
+
+def _per_stage_gain(objective: Objective, best: Solved) -> float | None:
+    finest, strategy = objective.layouts.rules.finest_recompute, best.strategy
+    if finest == objective.granularity or strategy is None or strategy.pp == 1:
+        return None
+    layout = best.layout._replace(recompute_modules=())
+    if (finer := Objective(objective.layouts, finest)).layouts.module_sets[0]:
+        return None
+    solved = finer.solve(layout, 0.005, best.step_s / 1.01, Effort(6, 0.3))
+    return gain if (gain := best.step_s / solved.step_s - 1) >= 0.01 else None
+
+
+def _better_batches(gpus: int, batch: int) -> tuple[int, ...]:
+    """A prime factor of the device count that the batch lacks can never be data-parallel."""
+    lacking = gpus
+    while (common := math.gcd(lacking, batch)) > 1:
+        lacking //= common
+    step = lacking * math.gcd(gpus, batch)
+    if step > batch:
+        step = lacking
+    return tuple(size for size in (batch // step * step, batch // step * step + step) if size and lacking > 1)
+
+
+def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: Study) -> PlannerError:
+    over_gib, strategy = nearest_miss(study.objective)
+    gpus, device = plan.cluster.gpus, plan.cluster.device_name
+    if study.out_of_trials:
+        return NothingFitsError(f"no plan that fits was found in {study.trials} trials; allow more with --trials")
+    degrees = ", ".join(
+        f"{name} {getattr(strategy, name)}"
+        for name in ("tp", "pp", "cp", "ep", "zero")
+        if name == "zero" or getattr(strategy, name) > 1
+    )
+    message = f"nothing fits on {gpus:,} x {device}. The nearest plan ({degrees}) is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."
+    unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=10)
+    for more in (gpus << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if gpus << doubling <= MAX_GPUS):
+        try:
+            if best_plan(plan.replace(cluster=plan.cluster.replace(gpus=more)), unpinned, hook):
+                return NothingFitsError(f"{message} It fits with --gpus {more}.")
+        except InputError:
+            continue
+    return NothingFitsError(
+        f"{message} More GPUs alone do not help: free the pinned values, or raise the batch, or shorten the sequence."
+    )
