@@ -23,13 +23,21 @@ def read_lines(path: Path, context: Reading, progress: streams.Progress | None) 
     return _read(path, records, context, evidence)
 
 
-def read_document(path: Path, context: Reading) -> Evidence:
-    evidence = Evidence()
-    with streams.contents(path, evidence.notes) as stream:
-        text = stream.read(MAX_FILE_BYTES + 1).decode("utf-8-sig", "replace")
-    if len(text) > MAX_FILE_BYTES:
+def document(path: Path) -> Any:
+    """A whole YAML or JSON file, which may be gzipped."""
+    damage: list[str] = []
+    with streams.contents(path, damage) as stream:
+        data = stream.read(MAX_FILE_BYTES + 1)
+    if damage:
+        raise InputError(damage[0])
+    if len(data) > MAX_FILE_BYTES:
         raise InputError(f"larger than {MAX_FILE_BYTES // 2**20} MiB; write many runs as JSON Lines, one a line")
-    data = parse_json(text) if ".json" in path.name.lower() else parse_yaml(text)
+    text = data.decode("utf-8-sig", "replace")
+    return parse_json(text) if ".json" in path.name.lower() else parse_yaml(text)
+
+
+def read_document(path: Path, context: Reading) -> Evidence:
+    evidence, data = Evidence(), document(path)
     if isinstance(data, list):
         return _read(path, ((f"record {number}", record) for number, record in enumerate(data, 1)), context, evidence)
     evidence.runs.append(_run(path, data, context))

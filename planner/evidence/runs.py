@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ from simulator.soundness import settle
 from simulator.spec import GIB, Record
 from simulator.spec.record import Gib, Positive
 
+T = TypeVar("T")
 WARM_UP_STEPS = 2  # the first builds kernels and communicators; the second, the optimizer's state
 OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP|NPU|XPU) out of memory|torch\.(?:\w+\.)?OutOfMemoryError")
 
@@ -54,12 +55,20 @@ def shipped_device(driver_name: str, memory_bytes: float | None = None) -> str |
     return name
 
 
-def after_warm_up(times_s: list[float]) -> list[float]:
-    """Those after the warm-up, or the last if there are no more."""
-    return times_s[WARM_UP_STEPS:] or times_s[-1:]
+def after_warm_up(readings: list[T], *, from_start: bool) -> list[T]:
+    """A short log gives up only its first reading, and an excerpt from the middle of a run none."""
+    return readings[WARM_UP_STEPS:] or readings[from_start:]
 
 
 def measured_plan(found: Reading, context: Reading, measured: Mapping[str, Any], device: str | None = None) -> Plan:
+    return with_measured(run_plan(found, context, device), measured)
+
+
+def with_measured(plan: Plan, measured: Mapping[str, Any]) -> Plan:
+    return plan.replace(measured=Measured.parse(measured, "measured").to_dict())
+
+
+def run_plan(found: Reading, context: Reading, device: str | None = None) -> Plan:
     """The file's values stand; the context fills the gaps. `device` is the last resort for the device."""
     reading = _overlay(found, context)
     values = reading.values
@@ -78,7 +87,7 @@ def measured_plan(found: Reading, context: Reading, measured: Mapping[str, Any],
         raise InputError(f"it does not give {names}; add these flags, or the run's config with --plan")
     plan = complete(reading)
     settle(scenario_of(plan.replace(hook=None)), plan.chosen)
-    return plan.replace(measured=Measured.parse(measured, "measured").to_dict())
+    return plan
 
 
 def _overlay(found: Reading, context: Reading) -> Reading:
@@ -87,10 +96,9 @@ def _overlay(found: Reading, context: Reading) -> Reading:
     for name in SECTIONS:
         own = {key: value for key, value in found.values.get(name, {}).items() if value is not None}
         other = dict(given.get(name, {}))
-        if name == "strategy" and any(str(other.get(key, 1)) != str(own.get(key, 1)) for key in ("pp", "vpp")):
-            for key in ("layers_per_stage", "encoder_layers_per_stage", "schedule"):  # they belong to another pipeline
-                if {"pp", "vpp"} & other.keys() and {"pp", "vpp"} & own.keys():
-                    other.pop(key, None)
+        if any(str(other.get(key, 1)) != str(own[key]) for key in own.keys() & {"pp", "vpp"}):
+            for key in ("layers_per_stage", "encoder_layers_per_stage", "schedule"):  # they are another pipeline's
+                other.pop(key, None)
         values[name] = other | own
     if "gpus" in found.values.get("cluster", {}) and "dp" not in found.values.get("strategy", {}):
         values["strategy"].pop("dp", None)

@@ -1,13 +1,28 @@
 """Tells what kind of measurement a file holds, by its content, and reads it."""
 
+import re
 from pathlib import Path
+from statistics import median
 
 from planner.evidence import plan_records, streams
+from planner.evidence.logs.megatron import MegatronLog
+from planner.evidence.logs.nccl_tests import NcclTestsLog
+from planner.evidence.logs.torchtitan import TorchtitanLog
 from planner.evidence.records import CollectiveTiming, Evidence
+from planner.evidence.replay import timings
+from planner.evidence.runs import OUT_OF_MEMORY, measured_plan
+from planner.evidence.traces.reading import by_pipeline_rank, measure
 from planner.readers.reading import Reading
+from simulator.costing import shape_of
 from simulator.errors import InputError
 
 __all__ = ["CollectiveTiming", "Evidence", "read_evidence"]
+
+_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_TRACE = re.compile(r'"(?:traceEvents|schemaVersion|distributedInfo|deviceProperties|mergedRanks|ph)"\s*:')
+_PLAN = re.compile(r'(?m)^(?:- |  )?measured\s*:|"measured"\s*:')
+_RECORD_LINES = re.compile(r'(?m)^\{.*"measured".*\}\s*^\{')
+MOST_ERRORS_SHOWN = 5
 
 
 def read_evidence(
@@ -15,8 +30,56 @@ def read_evidence(
 ) -> Evidence:
     """`context` fills in what the file lacks. `collective` names the test of nccl-tests output that does not."""
     try:
-        if path.suffix == ".jsonl":
-            return plan_records.read_lines(path, context, progress)
-        return plan_records.read_document(path, context)
+        evidence = _read(path, context, progress, collective)
     except InputError as error:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+    evidence.notes = list(dict.fromkeys(evidence.notes))
+    return evidence
+
+
+def _read(path: Path, context: Reading, progress: streams.Progress | None, collective: str | None) -> Evidence:
+    if path.is_dir():
+        return _read_trace(path, context, progress)
+    head = streams.head(path).decode("utf-8-sig", "replace")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if head.startswith("\ufffd\ufffd") and "\0" in head:
+        raise InputError("not UTF-8 text; save it as UTF-8")
+    if _JSON.match(head) and _TRACE.search(head) and not _PLAN.search(head):
+        return _read_trace(path, context, progress)
+    if re.search(rf'(?m)^{timings.KEY}:|"{timings.KEY}"\s*:', head):
+        return timings.as_evidence(path, plan_records.document(path))
+    if suffix in (".jsonl", ".ndjson") or _RECORD_LINES.search(head):
+        return plan_records.read_lines(path, context, progress)
+    if suffix in (".yaml", ".yml", ".json") or _PLAN.search(head):
+        return plan_records.read_document(path, context)
+    return _read_log(path, context, progress, collective)
+
+
+def _read_trace(path: Path, context: Reading, progress: streams.Progress | None) -> Evidence:
+    measurement = measure(path, progress)
+    measured = {"oom": False, "step_time_s": median(measurement.steps_s.values())}
+    plan = measured_plan(Reading({}), context, measured, measurement.device)
+    by_pipeline_rank(measurement, plan.chosen, shape_of(plan.chosen, plan.job.global_batch).micro_batches)
+    notes = [note if str(path) in note else f"{path}: {note}" for note in measurement.notes]
+    return Evidence([plan], device=measurement.device, notes=notes)
+
+
+def _read_log(path: Path, context: Reading, progress: streams.Progress | None, collective: str | None) -> Evidence:
+    """One pass serves every format, since a log may begin with any amount of other output."""
+    evidence, ran_out = Evidence(), False
+    logs = MegatronLog(path, context), TorchtitanLog(path, context), NcclTestsLog(path, collective)
+    for line in streams.lines(path, evidence.notes, progress):
+        ran_out = ran_out or ("emory" in line and bool(OUT_OF_MEMORY.search(line)))
+        for log in logs:
+            log.feed(line)
+    errors = list(dict.fromkeys(error for log in logs if log.found for error in log.add_to(evidence)))
+    if ran_out and not any(log.found for log in logs):  # the standard error of a run, kept apart from its output
+        evidence.runs.append(measured_plan(Reading({}), context, {"oom": True}))
+    if not evidence.runs and not evidence.collectives and (errors or not any(log.found for log in logs)):
+        unknown = (
+            "holds nothing to learn from; expected plans with `measured`, a Megatron or torchtitan log, "
+            "nccl-tests output with its header, a merged trace or replay timings"
+        )
+        raise InputError("; ".join([*(errors[:MOST_ERRORS_SHOWN] or [unknown]), *evidence.notes[:1]]))
+    evidence.notes += [f"{path}: left out: {error}" for error in errors[:MOST_ERRORS_SHOWN]]
+    return evidence

@@ -1,0 +1,1 @@
+"""The text that training runs and network benchmarks print."""

@@ -1,0 +1,1 @@
+"""Logs of collective calls: rebuilt into one job, checked, and replayed."""

@@ -1,0 +1,211 @@
+"""RCCL's recorder: one file for each process, in binary or as text."""
+
+import io
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from planner.evidence.replay.calls import KINDS, MAX_COUNT, Buffer, Process, checked_call
+from planner.evidence.replay.journal import Journal, Member
+from simulator.errors import InputError
+from simulator.spec.record import MAX_GPUS
+
+RECORD = struct.Struct("<4idQ2i9Q4i2Q2iQ")
+TYPES = (  # by number
+    *("Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce", "AllReduceWithBias", "Send", "Recv"),
+    *("AllToAll", "AllToAllv", "Gather", "Scatter", "Bcast", "GroupStart", "GroupEnd", "GroupSimulatedEnd"),
+    *("GetUniqueId", "CommInitDev", "CommInitRank", "CommInitAll", "CommInitRankConfig", "CommSplit", "CommFinalize"),
+    *("CommDestroy", "CommAbort", "CommRegister", "CommDeregister", "MemAlloc", "MemFree", "RedOpCreatePreMulSum"),
+    *("RedOpDestroy", "OtherCall"),
+)
+MAX_PID = 2**22  # Linux's
+SANE_TIMES_MS = (1e12, 5e12)  # the years 2001 to 2128
+MAX_DEVICES = 1024
+_TEXT_START = re.compile(r"\s*\{\s*(?:hostname : \S+,\s*)?version : \d")
+_ENTRY = re.compile(r"\s*(\w+) : \[")
+_VALUE = re.compile(r"(\w+) : ([^\s,\[\]]+)")
+_BUFFER = re.compile(r"(?:send|recv)buff : \[([^\[\]]*)\]")
+_COUNTS = re.compile(r"(sendcounts|recvcounts) : \[([\d, ]*)\]")
+
+
+class _Entry(NamedTuple):
+    """One call, from either form."""
+
+    name: str
+    thread: int | str = 0
+    device: int = 0
+    captured: int = -1
+    graph: int = 0
+    comm: int | str = 0
+    size: int = 0
+    rank: int = 0
+    identity: int | str = 0
+    op_count: int = 0
+    numbers: tuple[int, int, int, int] = (0, 0, 0, 0)  # count, datatype, op and root
+    stream: int | str = 0
+    buffers: tuple[Buffer, ...] = ()
+    counts: tuple[tuple[int, ...], ...] = ()
+
+
+def is_text(head: bytes) -> bool:
+    return bool(_TEXT_START.match(head.decode("utf-8-sig", "replace")))
+
+
+def is_binary(head: bytes) -> bool:
+    """A record's first numbers are small. A text log may hold zeros too, but not there."""
+    return len(head) >= 16 and head[3] == head[7] == 0 and any(head[:16])
+
+
+def process_of(path: Path, head: bytes) -> Process:
+    """From `name.PID.HOST[.ext]`. A renamed file is still a process of its own."""
+    name = re.sub(r"\.(json|bin|txt|log)$", "", path.name.removesuffix(".gz"))
+    named = re.fullmatch(r"[^.]*\.(\d+)\.(.+)", name)
+    host = re.search(rb"hostname : ([\w.-]+),", head[:400])
+    return host[1].decode() if host else named[2] if named else "", named[1] if named else str(path)
+
+
+def read_binary(stream: io.BufferedReader, process: Process, journal: Journal, path: Path) -> int:
+    return _apply(_binary_entries(stream, journal, path), process, journal)
+
+
+def read_text(lines: Iterable[str], process: Process, journal: Journal) -> int:
+    return _apply(_text_entries(lines, journal), process, journal)
+
+
+def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> Iterator[_Entry]:
+    number = first_pid = 0
+    while len(record := stream.read(RECORD.size)) == RECORD.size:
+        values = RECORD.unpack(record)
+        pid, thread, device, _, time_ms, graph, captured, kind, op_count, source, target = values[:11]
+        source_base, target_base, source_bytes, target_bytes, count, datatype, op, root, size = values[12:21]
+        comm, queue, _, rank, identity = values[21:]
+        number, first_pid = number + 1, first_pid or pid
+        name = TYPES[kind] if 0 <= kind < len(TYPES) else ""
+        joins = name.lower() in KINDS or name == "CommInitDev"
+        senseless = {
+            "call type": not name or captured not in (-1, 0, 1),
+            "pid": not 0 < pid <= MAX_PID or pid != first_pid,
+            "time": not SANE_TIMES_MS[0] < time_ms < SANE_TIMES_MS[1],
+            "rank count": joins and not 0 <= rank < size <= MAX_GPUS,
+            "device count": name == "CommInitAll" and not 0 <= root <= MAX_DEVICES,
+        }
+        if any(senseless.values()):
+            cause = next(field for field, wrong in senseless.items() if wrong)
+            raise InputError(
+                f"{path}: the {cause} of record {number:,} makes no sense, so this is not the 160-byte layout of "
+                "RCCL's recorder in ROCm 7; record as text instead, with a name that ends in .json"
+            )
+        extra = 32 * size if name == "AllToAllv" else 4 * root if name == "CommInitAll" and source else 0
+        if len(trailer := stream.read(extra)) < extra:
+            break
+        counts: tuple[tuple[int, ...], ...] = ()
+        if name == "AllToAllv":
+            counts = struct.unpack_from(f"<{size}Q", trailer), struct.unpack_from(f"<{size}Q", trailer, 16 * size)
+        buffers: tuple[Buffer, ...] = ((source_base, source_bytes), (target_base, target_bytes))
+        if name in ("MemAlloc", "MemFree"):
+            buffers = ((target, count),)
+        own = root if name == "CommInitDev" else device
+        numbers = count, datatype, op, root
+        yield _Entry(
+            name, thread, own, captured, graph, comm, size, rank, identity, op_count, numbers, queue, buffers, counts
+        )
+    if record:
+        journal.skipped_lines += 1
+        journal.notes.append(f"{path} ends inside a record")
+
+
+def _text_entries(lines: Iterable[str], journal: Journal) -> Iterator[_Entry]:
+    depth = -1  # the file's own braces are no group
+    for line in lines:
+        bare = line.strip().rstrip(",")
+        if bare in ("{", "}"):
+            depth += 1 if bare == "{" else -1
+            if depth >= (bare == "{"):
+                yield _Entry("GroupStart" if bare == "{" else "GroupEnd")
+        elif named := _ENTRY.match(line):
+            try:
+                yield _text_entry(named[1], bare)
+            except (KeyError, ValueError):
+                journal.skipped_lines += 1
+        elif bare and "version : " not in bare:
+            journal.skipped_lines += 1
+
+
+def _text_entry(name: str, line: str) -> _Entry:
+    if line.count("[") != line.count("]"):
+        raise ValueError("cut off")
+    values = dict(_VALUE.findall(line))
+    context = int(values.get("device", 0)), int(values.get("captured", -1)), int(values.get("graphID", 0))
+    entry = _Entry(name, 0, *context, values.get("comm", ""))
+    if name == "CommInitDev":
+        size, rank, device = (int(values[key]) for key in ("size", "rank", "dev"))
+        return entry._replace(size=size, rank=rank, device=device, identity=values["uniqueID"])
+    if name in ("MemAlloc", "MemFree"):
+        return entry._replace(buffers=((values["ptr"], int(values.get("size", 0))),))
+    if name.lower() not in KINDS:
+        return entry
+    extents = [dict(_VALUE.findall(inner)) for inner in _BUFFER.findall(line)]
+    lists = {key: tuple(map(int, re.findall(r"\d+", items))) for key, items in _COUNTS.findall(line)}
+    return entry._replace(
+        size=int(values["nranks"]),
+        rank=int(values["globalrank"]),
+        op_count=int(values["opCount"], 16),
+        numbers=(int(values["count"]), int(values["datatype"]), int(values["op"]), int(values["root"])),
+        stream=values["stream"],
+        buffers=tuple((own["base"], int(own["size"])) for own in extents if own["base"] != "(nil)"),
+        counts=tuple(lists[key] for key in ("sendcounts", "recvcounts") if key in lists),
+    )
+
+
+def _apply(entries: Iterable[_Entry], process: Process, journal: Journal) -> int:
+    """Returns how many entries there were."""
+    log, depths, count = journal.log(process), dict[int | str, int](), 0
+    log.exact = True
+    for entry in entries:
+        name, thread, count = entry.name, entry.thread, count + 1
+        kind = KINDS.get(name.lower())
+        if ((kind or name == "CommInitDev") and not 0 <= entry.rank < entry.size <= MAX_GPUS) or (
+            any(not 0 <= size_bytes < MAX_COUNT for _, size_bytes in entry.buffers) and (kind or name == "MemAlloc")
+        ):
+            journal.skipped_lines += 1
+        elif kind:
+            _add_call(kind, entry, process, journal)
+        elif name.startswith("Group"):
+            depths[thread] = max(0, depths.get(thread, 0) + (1 if name == "GroupStart" else -1))
+        else:
+            _set_up(entry, process, journal)
+        if not depths.get(thread):
+            journal.launch(log, thread)
+    return count
+
+
+def _set_up(entry: _Entry, process: Process, journal: Journal) -> None:
+    """A split's record does not identify the child reliably, so the child is learnt from its first call."""
+    journal.setup_calls += 1
+    if entry.name == "CommInitDev":
+        identity = str(entry.identity) if entry.identity not in (0, "0") else None
+        journal.create(entry.comm, Member(process, entry.size, entry.rank, entry.device, identity, from_start=True))
+    elif entry.name in ("CommDestroy", "CommAbort"):
+        journal.destroy(process, entry.comm)
+    elif entry.name == "MemAlloc":
+        journal.allocate(process, *entry.buffers[0], entry.device)
+    elif entry.name == "MemFree":
+        journal.free(process, entry.buffers[0][0])
+
+
+def _add_call(kind: str, entry: _Entry, process: Process, journal: Journal) -> None:
+    call, log = checked_call(kind, entry.size, *entry.numbers, *entry.counts), journal.log(process)
+    if call is None:
+        journal.skipped_lines += 1
+    elif entry.captured == 1:  # it runs only when its graph is launched, which is logged again
+        log.captured[entry.graph] += 1
+    else:
+        if entry.captured == 0 and entry.graph:
+            log.launched[entry.graph] += 1
+        member = journal.member(process, entry.comm, entry.size, entry.rank)
+        if not member.from_start:  # the recorder runs from the start of the process
+            member.from_start, member.identity = True, str(entry.identity) if entry.identity else None
+            member.current_device = entry.device
+        journal.add(member, call, entry.op_count, entry.stream, entry.buffers, entry.thread)

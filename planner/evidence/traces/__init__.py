@@ -1,0 +1,1 @@
+"""Per-rank traces of real steps: merged, measured, and set against a prediction."""
