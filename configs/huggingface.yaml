@@ -33,6 +33,7 @@ ernie4_5:
   shape: [18, 1024, 3072, 16, 2, 128, 103424]
   defaults: {tie_word_embeddings: true}
   traits: &use_bias {qkv_bias: $use_bias, attention_out_bias: $use_bias, mlp_bias: $use_bias}
+hunyuan_v1_dense: {shape: [32, 4096, 11008, 32, 0, 0, 290943], traits: {<<: *biased, qk_norm: head}}
 exaone4:
   shape: [32, 4096, 16384, 32, 32, 0, 102400]
   defaults: {sliding_window: 4096, sliding_window_pattern: 4}
@@ -147,6 +148,7 @@ olmoe:
   shape: [16, 2048, 2048, 16, 0, 0, 50304]
   defaults: {num_experts: 64, num_experts_per_tok: 8}
   traits: {qk_norm: full}
+flex_olmo: {like: olmoe, shape: [32, 4096, 11008, 32, 0, 0, 100352], defaults: {num_experts: 7, num_experts_per_tok: 5}}
 minimax_m2:
   like: mixtral
   shape: [62, 3072, 1536, 48, 8, 128, 200064]
@@ -177,6 +179,25 @@ glm4_moe:
   names: {num_experts: n_routed_experts}
   traits: {qkv_bias: $attention_bias, qk_norm: [$use_qk_norm, head], mtp_layers: $num_nextn_predict_layers}
   experts: after_dense
+solar_open:
+  like: glm4_moe
+  shape: [48, 4096, 0, 64, 8, 128, 196608]
+  defaults: {moe_intermediate_size: 1280, first_k_dense_replace: 0}
+  ignores: [first_k_dense_replace, use_qk_norm]
+dots1:
+  like: glm4_moe
+  shape: [62, 4608, 10944, 32, 32, 0, 152064]
+  defaults: {num_experts: 0, num_experts_per_tok: 0, n_shared_experts: 0, first_k_dense_replace: 0, sliding_window: 4096,
+             max_window_layers: 62}
+  traits: *qwen3
+  mixers: late_windows
+ernie4_5_moe:
+  shape: [28, 2560, 12288, 20, 4, 0, 103424]
+  defaults: {tie_word_embeddings: true, num_experts: 64, num_experts_per_tok: 6, moe_intermediate_size: 1536,
+             n_shared_experts: 2, moe_layer_start_index: 1}
+  names: {num_experts: moe_num_experts, num_experts_per_tok: moe_k, n_shared_experts: moe_num_shared_experts}
+  traits: {<<: *use_bias, head_bias: $use_bias, mtp_layers: $num_nextn_predict_layers}
+  experts: between_indexes
 deepseek_v3:
   shape: [61, 7168, 18432, 128, 0, 0, 129280]
   defaults: {num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 2048, n_shared_experts: 1,
@@ -199,6 +220,15 @@ deepseek_v32:
   like: deepseek_v3
   defaults: {index_n_heads: 64, index_head_dim: 128}
   traits: {mla.index_heads: $index_n_heads, mla.index_head_dim: $index_head_dim}
+glm_moe_dsa:
+  like: deepseek_v32
+  shape: [78, 6144, 12288, 64, 0, 0, 154880]
+  defaults: {q_lora_rank: 2048, qk_nope_head_dim: 192, v_head_dim: 256, index_n_heads: 32}
+mistral4:
+  like: deepseek_v3
+  shape: [36, 4096, 12288, 32, 0, 0, 131072]
+  defaults: {num_experts: 128, num_experts_per_tok: 4, first_k_dense_replace: 0, q_lora_rank: 1024, kv_lora_rank: 256,
+             qk_nope_head_dim: 64}
 glm4_moe_lite:
   like: deepseek_v3
   shape: [47, 2048, 10240, 20, 0, 0, 154880]

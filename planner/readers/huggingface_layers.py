@@ -80,6 +80,10 @@ def _routed(config: Keys, rule: str | None, layers: int) -> set[int]:
     if rule == "interleaved":
         step = config.size("interleave_moe_layer_step", 1)
         return set(config.counts("moe_layers") if config.has("moe_layers") else range(step - 1, layers, step))
+    if rule == "between_indexes":
+        step, last = config.size("moe_layer_interval", 1), config.typed("moe_layer_end_index", int, -1)
+        within = range(config.count("moe_layer_start_index"), layers if last == -1 else min(layers, last + 1))
+        return {index for index in within if (index + 1) % step == 0}
     if rule == "after_dense" and config.has("mlp_layer_types"):
         kinds = _translate(config, "mlp_layer_types", {"dense": "mlp", "sparse": "moe"}, layers)
         return {index for index, kind in enumerate(kinds) if kind == "moe"}

@@ -95,7 +95,7 @@ def _trait(config: Keys, name: str, trait: Any) -> Any:
 
 def _experts(config: Keys, traits: Values) -> Values:
     width = traits.get("expert_ffn_hidden") or config.size("moe_intermediate_size")
-    shared = config.count("n_shared_experts") if "first_k_dense_replace" in config.defaults else 0
+    shared = config.count("n_shared_experts") if "n_shared_experts" in config.defaults else 0
     sizes = {"experts": config.size("num_experts"), "top_k": config.size("num_experts_per_tok")}
     return sizes | {"expert_ffn_hidden": width, "shared_ffn_hidden": shared * width} | traits
 
@@ -106,7 +106,7 @@ def _notes(config: Keys, model: Values, model_type: str) -> list[str]:
     notes = {
         f"the config leaves out {', '.join(absent)}; took the defaults of {model_type}": absent and not config.where,
         "moe_layer_freq is ignored, as transformers ignores it": config.raw("moe_layer_freq") not in (None, 1, "1"),
-        "sparse attention is priced as dense attention": "index_heads" in model.get("mla", ()),
+        "sparse attention is priced as dense, with an indexer in every layer": "index_heads" in model.get("mla", ()),
         "chunked attention is priced as a sliding window": model_type == "llama4_text" and "sliding_window" in model,
         "the multi-token-prediction layers are left out; add them with mtp_layers": "mtp_layers" not in model
         and any(config.raw(key) for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers")),

@@ -1,11 +1,13 @@
 """The vision tower and projector of a Hugging Face vision-language config. A sequence holds one image."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from planner.readers.foreign import Keys
 from simulator.errors import InputError
+from simulator.spec.record import Size
 
 Values = dict[str, Any]
 
@@ -25,6 +27,17 @@ def projector(inputs: int, middle: int, outputs: int, tokens: int, *, bias: bool
     return {"name": name, "kind": "projector", **widths, "tokens": max(1, tokens), "bias": bias}
 
 
+def _tower(vision: Keys, patch: int) -> Values:
+    return {
+        "name": "vision",
+        "layers": vision.layers("num_hidden_layers"),
+        "hidden": vision.size("hidden_size"),
+        "ffn_hidden": vision.size("intermediate_size"),
+        "heads": vision.size("num_attention_heads"),
+        "input_width": vision.size("num_channels", 3) * patch**2,
+    }
+
+
 def _vit(config: Keys, tower_type: str, absent: tuple[int, ...] = ()) -> Values:
     """`absent` is the shape that the wrapper takes when it has no vision_config at all."""
     tower_type = config.section("vision_config").word("model_type", tower_type)
@@ -33,14 +46,7 @@ def _vit(config: Keys, tower_type: str, absent: tuple[int, ...] = ()) -> Values:
     shape = absent if absent and not config.has("vision_config") else _VIT_DEFAULTS[tower_type]
     vision = config.section("vision_config", dict(zip(_VIT_KEYS, shape, strict=True)))
     patch = vision.size("patch_size")
-    tower = {
-        "name": "vision",
-        "layers": vision.layers("num_hidden_layers"),
-        "hidden": vision.size("hidden_size"),
-        "ffn_hidden": vision.size("intermediate_size"),
-        "heads": vision.size("num_attention_heads"),
-        "input_width": vision.size("num_channels", 3) * patch**2,
-    }
+    tower = _tower(vision, patch)
     patches = max(1, vision.size("image_size") // patch) ** 2
     if tower_type == "pixtral":  # its image_size is only a limit
         return tower | {"tokens": min(patches, FREE_SIZE_PATCHES), "gated_mlp": True, "norm": "rmsnorm"}
@@ -120,6 +126,17 @@ def _qwen(generation: str, config: Keys, hidden: int) -> list[Values]:
     return [tower, merger]
 
 
+def _kimi(config: Keys, hidden: int) -> list[Values]:
+    defaults = dict(zip(_VIT_KEYS[:4], (27, 1152, 4304, 16), strict=True))
+    given = config.section("vision_config")
+    vision = Keys(given.given, given.where, defaults, {key: f"vt_{key}" for key in defaults})  # its makers' names
+    tower = _tower(vision, vision.size("patch_size", 14)) | {"tokens": FREE_SIZE_PATCHES, "bias": True}
+    tower["learned_positions"] = vision.size("pos_emb_height", 64) * vision.size("pos_emb_width", 64)
+    merged = math.prod(vision.typed("merge_kernel_size", list[Size], [2, 2]))
+    width = tower["hidden"] * merged
+    return [tower, projector(width, width, hidden, FREE_SIZE_PATCHES // merged, bias=True)]
+
+
 class Wrapper(NamedTuple):
     text_type: str  # where text_config names none
     encoders: Callable[[Keys, int], list[Values]]
@@ -128,6 +145,7 @@ class Wrapper(NamedTuple):
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _gemma3),
+    "kimi_k25": Wrapper("deepseek_v3", _kimi),
     "llama4": Wrapper("llama4_text", _llama4),
     "llava": Wrapper("llama", _llava),
     "mistral3": Wrapper("mistral", _mistral3),

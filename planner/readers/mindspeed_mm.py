@@ -97,7 +97,7 @@ def _decoder(text: Keys, notes: list[str]) -> Values:
         top_k = text.size("moe_router_topk", 2)
         model["moe"] = {"experts": experts, "top_k": top_k, "expert_ffn_hidden": width, "shared_ffn_hidden": shared}
         dense, step = text.count("first_k_dense_replace"), text.size("moe_layer_freq", 1)
-        routed = [index >= dense and index % step == 0 for index in range(model["layers"])]
+        routed = [index >= dense and index % step == 0 for index in range(text.layers("num_layers"))]
         set_layers(model, ["attention+moe" if each else "attention+mlp" for each in routed])
     return model
 

@@ -30,7 +30,9 @@ CHOICES = {
     "max_position_embeddings n_positions": [512, 3000],
     "num_experts num_local_experts n_routed_experts index_n_heads": [8, 16],
     "num_experts_per_tok n_shared_experts decoder_sparse_step interleave_moe_layer_step": [1, 2, 3],
-    "first_k_dense_replace": [0, 2],
+    "first_k_dense_replace moe_layer_start_index": [0, 2],
+    "moe_layer_end_index": [-1, 3],
+    "moe_layer_interval moe_num_shared_experts": [1, 2],
     "mlp_only_layers": [[], [0, 3]],
     "q_lora_rank": [None, 384],
     "sliding_window attention_chunk_size": [256],
@@ -82,7 +84,7 @@ def varied(model_type, seed):
     if "kv_lora_rank" in config:
         config["num_key_value_heads"] = config["num_attention_heads"]
         config.pop("head_dim", None)
-    if model_type in ("deepseek_v32", "glm4_moe_lite"):
+    if model_type in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"):
         config["q_lora_rank"] = 384
     if model_type == "falcon" and config["new_decoder_architecture"]:
         config["parallel_attn"] = True
@@ -108,6 +110,8 @@ def test_a_config_with_no_keys_takes_the_class_defaults(model_type):
         "nemotron": {"num_key_value_heads": 48},
         "ministral": {"head_dim": 128},
     }
+    needed["dots1"] = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
+    needed["hunyuan_v1_dense"] = {"head_dim": 128}
     check({"model_type": model_type, **needed.get(model_type, {})})
 
 
