@@ -94,4 +94,4 @@ def warn(lines: Iterable[str]) -> None:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data))
+    print(json.dumps(data), flush=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from simulator.errors import InputError
 
@@ -87,6 +87,15 @@ class Record(BaseModel):
         except ValidationError as error:
             raise InputError(_explain(error, where)) from None
 
+    @classmethod
+    def parse_field(cls, name: str, value: Any, where: str = "") -> Any:
+        """Check one value on its own."""
+        field = cls.model_fields[name]
+        try:
+            return TypeAdapter(Annotated[field.annotation, *field.metadata, None]).validate_python(value)
+        except ValidationError as error:
+            raise InputError(_explain(error, where, name)) from None
+
     def replace(self, **changes: Any) -> Self:
         """A copy with other values, which are trusted to be valid."""
         return self.model_copy(update=changes)
@@ -100,11 +109,11 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-def _explain(error: ValidationError, where: str) -> str:
+def _explain(error: ValidationError, *where: str) -> str:
     problems = {}
     for problem in error.errors():
         # Pydantic adds the names of a union's members to the path.
-        path = [str(step) for step in (where, *problem["loc"]) if re.fullmatch(r"\w+", str(step))]
+        path = [str(step) for step in (*where, *problem["loc"]) if re.fullmatch(r"\w+", str(step))]
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if problem["type"] == "missing":
             cause = "is missing"

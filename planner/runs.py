@@ -1,0 +1,98 @@
+"""Prices a JSON Lines file of plans, one record at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from planner import catalog
+from planner.files import MAX_FILE_BYTES, parse_json
+from planner.loading import SECTION_OF, SECTIONS, complete, gather
+from planner.plan import Plan
+from planner.scenarios import priced
+from simulator.errors import InputError
+from simulator.layers.hook import Hook
+
+
+class Outcome(NamedTuple):
+    """A record's priced plan, or else why it has none."""
+
+    line: int
+    id: Any
+    plan: Plan | None = None
+    error: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.plan and self.plan.predicted:
+            objections = {"objections": list(self.plan.objections)} if self.plan.objections else {}
+            return {"id": self.id, **self.plan.predicted.to_dict(), **objections}
+        return {"id": self.id, "error": self.error, "line": self.line}
+
+
+def estimate_runs(path: Path, settings: Mapping[str, Any], hook: Hook | None = None) -> Iterator[Outcome]:
+    """`settings` apply to each record. A record without an `id` takes its line's number."""
+    settings = _resolved(settings)
+    for number, line in _lines(path):
+        name: Any = number
+        try:
+            record = _record(line)
+            name = _id(record, number)
+            if isinstance(model := record.get("model"), str) and (path.parent / model).is_file():
+                record["model"] = str(path.parent / model)
+            outcome = Outcome(number, name, priced(complete(gather(record, settings)), hook))
+        except InputError as error:
+            outcome = Outcome(number, name, error=str(error))
+        except Exception as error:  # even a fault of ours, or of a hook, must not cost the other records
+            outcome = Outcome(number, name, error=f"could not be priced: {type(error).__name__}: {error}")
+        yield outcome
+
+
+def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Read the files that flags name once, and refuse a bad flag before it fails every record."""
+    values = gather([], settings).values
+    resolved = {**settings, **{key: values[key] for key in ("model", "calibration") if key in settings}}
+    if "device" in settings:
+        resolved["device"] = catalog.cluster_device(settings["device"])
+    for key, value in resolved.items():
+        if key in SECTION_OF:
+            SECTIONS[SECTION_OF[key]].parse_field(key, value, SECTION_OF[key])
+    return resolved
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines that hold a record, cut just past the limit. Bytes, so that a bad one spoils only its line."""
+    try:
+        with path.open("rb") as file:
+            for number in count(1):
+                line = rest = file.readline(MAX_FILE_BYTES + 1)
+                if not line:
+                    return
+                if line.removeprefix(b"\xef\xbb\xbf").strip()[:1] not in (b"", b"#"):
+                    yield number, line
+                while len(rest) > MAX_FILE_BYTES and not rest.endswith(b"\n"):
+                    rest = file.readline(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _record(line: bytes) -> dict[str, Any]:
+    if len(line) > MAX_FILE_BYTES:
+        raise InputError(f"longer than the limit of {MAX_FILE_BYTES // 2**20} MiB for a record")
+    try:
+        record = parse_json(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text") from None
+    if not isinstance(record, dict):
+        raise InputError("expected a plan, as one JSON object on the line")
+    return record
+
+
+def _id(record: Mapping[str, Any], number: int) -> Any:
+    name = record.get("id")
+    if name is not None and not isinstance(name, str):
+        try:
+            json.dumps(name, allow_nan=False)
+        except ValueError:
+            raise InputError("id: should not be NaN or infinite") from None
+    return number if name is None else name
