@@ -7,6 +7,7 @@ from typing import NamedTuple
 from planner.launchers.megatron_model import symbols_per_layer
 from planner.launchers.target import Run
 from planner.launchers.text import routing_notes
+from searchspaces.rules.megatron import is_hybrid
 from searchspaces.rules.rules import parts_of
 from simulator.scenario import Scenario
 
@@ -81,6 +82,8 @@ def offloaded_layers(run: Run) -> int | None:
 def graphed_modules(run: Run) -> tuple[str, ...]:
     """All that has static shapes. Dropless experts do not, and EP overlap runs dense MLPs eagerly."""
     parts = parts_of(run.model)
+    if "moe" in parts and is_hybrid(run.model):  # its check for dense layers does not read the pattern
+        parts.discard("mlp")
     wanted = {
         "attn": bool(parts & {"attention", "window", "linear"}),
         "mamba": "mamba" in parts,

@@ -19,6 +19,7 @@ KEYS = frozenset(
 )
 REASONS = {
     "model.post_norms": "no flag adds norms after attention and the MLP; try --to megatron-bridge",
+    "model.parallel_block": "its layers run attention and the MLP one after the other",
     "model.encoders": "its flags describe only a language model, and sub-models are built in Python",
     "model.measured_layers": "a layer known only by its costs has no flags",
     "model.frozen": "it has no flag that trains only a part of the model",
@@ -62,6 +63,8 @@ def limits(model: Model) -> Iterator[str]:
         others = {"qkv_bias": model.qkv_bias, "attention_gate": model.attention_gate}
         others |= {"qk_norm": model.qk_norm == "head", "learned_positions": model.learned_positions > 0}
         yield from (f"model.{key}: its latent attention has none" for key, used in others.items() if used)
+        if model.mla.index_heads:
+            yield "model.mla.index_heads: its sparse attention needs a top-k, which a plan does not hold"
     if model.mtp_layers and model.learned_positions:
         yield "model.mtp_layers: MTP needs rotary positions"
     if model.mamba and model.mamba.conv_kernel != MAMBA_CONV_KERNEL:

@@ -34,9 +34,11 @@ def _shape(model: Model) -> dict[str, Any]:
         "vocab_size": model.vocab,
         "tie_word_embeddings": model.tied_embeddings,
     }
-    shape |= {"multi_latent_attention": True, **model.mla.to_dict()} if model.mla else {"head_dim": model.head_dim}
-    if model.mla and not model.mla.q_lora_rank:
-        shape["q_lora_rank"] = None
+    if mla := model.mla:
+        shape |= {"multi_latent_attention": True, "q_lora_rank": mla.q_lora_rank or None}
+        shape |= mla.model_dump(include={"kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"})
+    else:
+        shape["head_dim"] = model.head_dim
     if model.mtp_layers:
         shape["num_nextn_predict_layers"] = model.mtp_layers
     if moe := model.moe:
