@@ -71,6 +71,8 @@ def with_measured(plan: Plan, measured: Mapping[str, Any]) -> Plan:
 def run_plan(found: Reading, context: Reading, device: str | None = None) -> Plan:
     """The file's values stand; the context fills the gaps. `device` is the last resort for the device."""
     reading = _overlay(found, context)
+    if found.refine:
+        reading = _overlay(found.refine(reading.values), context)
     values = reading.values
     if device:
         values["cluster"].setdefault("device", device)

@@ -98,10 +98,8 @@ def _mismatches(mismatches: list[Mismatch]) -> str:
         return "The logged ranks agree on every call."
     lines = [f"{_counted(len(mismatches), 'mismatch')}:"]
     for mismatch in mismatches[:MOST_SHOWN]:
-        doubt = " (its members are inferred)" if mismatch.inferred else ""
-        lines.append(
-            f"  Call {mismatch.position:,} of communicator {mismatch.communicator}{doubt} {_PROBLEMS[mismatch.problem]}:"
-        )
+        name = f"communicator {mismatch.communicator}" + (" (its members are inferred)" if mismatch.inferred else "")
+        lines.append(f"  Call {mismatch.position:,} of {name} {_PROBLEMS[mismatch.problem]}:")
         lines += [_side(side, mismatch) for side in mismatch.sides[:MOST_SHOWN]]
     return "\n".join(lines + (["  --json lists the rest."] if len(mismatches) > MOST_SHOWN else []))
 

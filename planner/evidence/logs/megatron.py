@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from planner.evidence.records import Evidence
 from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, with_measured
 from planner.plan import Plan
+from planner.readers.megatron import from_arguments
 from planner.readers.reading import Reading
 from simulator.errors import InputError
 
@@ -101,19 +102,20 @@ class MegatronLog:
         return errors
 
     def _plan(self, run: _Run, notes: list[str]) -> Plan:
-        from planner.readers.megatron import from_arguments
-
-        found = from_arguments(run.arguments) if run.arguments else Reading({})
-        if not run.arguments and "framework" not in self._context.values:
-            found.values["framework"] = "megatron"
-        elif self._context.values.get("framework") == "mindspeed":  # its log is Megatron's
-            found.values["framework"] = "mindspeed"
         intervals = list(run.intervals.values())
         # While the batch ramps up, only the latest size has a plan.
         batch = next((interval.global_batch for interval in reversed(intervals) if interval.global_batch), None)
-        if batch:
-            found.values["job"] = {**found.values.get("job", {}), "global_batch": batch}
-            found.unknown.pop("job.global_batch", None)
+        if run.arguments:
+            # The dump lists every argument, so one without these predates Transformer Engine and its attention kernels.
+            old = (
+                {}
+                if run.arguments.keys() & {"attention_backend", "transformer_impl"}
+                else {"transformer_impl": "local"}
+            )
+            ramped = {"global_batch_size": batch, "rampup_batch_size": None} if batch else {}
+            found = from_arguments(run.arguments | old | ramped, str)
+        else:
+            found = Reading({"job": {"global_batch": batch}})
         steady = after_warm_up(intervals, from_start=bool(run.arguments) or 1 in run.intervals)
         times_s = [one.time_s for one in steady if not one.has_skips and one.global_batch in (batch, None)]
         if not (times_s or run.peaks_mib or run.oom):

@@ -113,7 +113,9 @@ class Job:
     def _note_doubts(self) -> None:
         if partial := sum(not communicator.is_whole for communicator in self.communicators):
             self.notes.append(f"the logs lack some ranks of {partial} of the {len(self.communicators)} communicators")
-        guessed = any(member.rank is None and member.size > 1 for member in self.journal.members)
+        guessed = any(
+            member.rank is None and not member.from_start and member.size > 1 for member in self.journal.members
+        )
         if guessed or any(communicator.inferred for communicator in self.communicators):
             self.notes.append(
                 "the logs do not tie every handle to a communicator and a rank, so these are inferred from the order "

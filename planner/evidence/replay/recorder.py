@@ -108,9 +108,8 @@ def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> 
             buffers = ((target, count),)
         own = root if name == "CommInitDev" else device
         numbers = count, datatype, op, root
-        yield _Entry(
-            name, thread, own, captured, graph, comm, size, rank, identity, op_count, numbers, queue, buffers, counts
-        )
+        context = name, thread, own, captured, graph
+        yield _Entry(*context, comm, size, rank, identity, op_count, numbers, queue, buffers, counts)
     if record:
         journal.skipped_lines += 1
         journal.notes.append(f"{path} ends inside a record")
@@ -166,9 +165,7 @@ def _apply(entries: Iterable[_Entry], process: Process, journal: Journal) -> int
     for entry in entries:
         name, thread, count = entry.name, entry.thread, count + 1
         kind = KINDS.get(name.lower())
-        if ((kind or name == "CommInitDev") and not 0 <= entry.rank < entry.size <= MAX_GPUS) or (
-            any(not 0 <= size_bytes < MAX_COUNT for _, size_bytes in entry.buffers) and (kind or name == "MemAlloc")
-        ):
+        if not _makes_sense(entry, is_call=bool(kind)):
             journal.skipped_lines += 1
         elif kind:
             _add_call(kind, entry, process, journal)
@@ -181,12 +178,22 @@ def _apply(entries: Iterable[_Entry], process: Process, journal: Journal) -> int
     return count
 
 
+def _makes_sense(entry: _Entry, *, is_call: bool) -> bool:
+    sized = all(0 <= size_bytes < MAX_COUNT for _, size_bytes in entry.buffers)
+    if is_call:
+        return sized and 0 <= entry.rank < entry.size <= MAX_GPUS
+    return 0 < entry.size <= MAX_GPUS if entry.name == "CommInitDev" else sized or entry.name != "MemAlloc"
+
+
 def _set_up(entry: _Entry, process: Process, journal: Journal) -> None:
     """A split's record does not identify the child reliably, so the child is learnt from its first call."""
     journal.setup_calls += 1
     if entry.name == "CommInitDev":
         identity = str(entry.identity) if entry.identity not in (0, "0") else None
-        journal.create(entry.comm, Member(process, entry.size, entry.rank, entry.device, identity, from_start=True))
+        rank = entry.rank if 0 <= entry.rank < entry.size else None
+        if rank is None:
+            journal.notes.append(f"a communicator of {entry.size} has a rank {entry.rank}, which takes a free place")
+        journal.create(entry.comm, Member(process, entry.size, rank, entry.device, identity, from_start=True))
     elif entry.name in ("CommDestroy", "CommAbort"):
         journal.destroy(process, entry.comm)
     elif entry.name == "MemAlloc":

@@ -81,7 +81,7 @@ def pricing_for(job: Job, given: Reading) -> Pricing | None:
     if "device" not in cluster:
         return None
     gpus = max(len(job.workers), *(communicator.size for communicator in job.communicators))
-    values = {key: given.values[key] for key in ("framework", "calibration") if key in given.values}
+    values: dict[str, Any] = {key: given.values[key] for key in ("framework", "calibration") if key in given.values}
     plan = complete(
         Reading({**values, "model": _ANY_MODEL, "cluster": {**cluster, "gpus": gpus}, "job": {"global_batch": 1}})
     )

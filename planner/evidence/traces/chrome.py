@@ -16,6 +16,7 @@ from simulator.errors import InputError
 
 Event = dict[str, Any]
 MAX_NESTING = 2000  # the parser's memory grows with the square of the depth
+MAX_DIGITS = 1000  # the parser crashes on a whole number that Python refuses, from 4,300 digits
 MAX_HEADER_VALUES = 2_000_000
 _DAMAGE = (ijson.JSONError, ValueError, ArithmeticError)
 _encode = json.JSONEncoder(separators=(",", ":"), default=float, check_circular=False).encode
@@ -31,6 +32,8 @@ class _Utf8:
         text = self._text.read(size)
         if text.count("[") + text.count("{") - text.count("]") - text.count("}") > MAX_NESTING:
             raise ValueError("nested too deeply")
+        if any(text[at : at + MAX_DIGITS].isdigit() for at in range(0, len(text) - MAX_DIGITS, MAX_DIGITS)):
+            raise ValueError("a number is too long")
         return text.encode()
 
 
@@ -76,6 +79,8 @@ def number(value: Any) -> float | None:
 
 
 def index(value: Any) -> int | None:
+    if type(value) is int:  # a float would round a time in nanoseconds
+        return value if 0 <= value < 10**19 else None
     result = number(value)
     return None if result is None or result < 0 or result != math.floor(result) else int(result)
 

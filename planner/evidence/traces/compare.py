@@ -98,7 +98,7 @@ class Comparer:
 
     def _pass_s(self, place: int, activity: str, chunk: int | None) -> float | None:
         steps = (rank.passes_s.get(step, {}) for rank in self._groups[place] for step in self._measurement.steps_s)
-        times = [passes[activity, chunk] for passes in steps if (activity, chunk) in passes]
+        times = [time_s for passes in steps for time_s in passes.get((activity, chunk), ())]
         return median(times) if times else None
 
     def _row(self, place: int, step: Pair, recorded: list[str]) -> PipelineRank:

@@ -1,6 +1,6 @@
 """What a real trace says of each rank's steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,8 +21,8 @@ class MeasuredRank:
     number: int  # the global rank in a profiler's trace; D x PP + P in a Megatron trace
     pipeline_rank: int | None = None  # if the trace says
     busy_s: dict[int, dict[str, float]] = field(default_factory=dict)  # by step, then by activity
-    # The median time of a pass, by step, then by (activity, chunk). Chunk None stands for all of them.
-    passes_s: dict[int, dict[tuple[str, int | None], float]] = field(default_factory=dict)
+    # The time of each pass, by step, then by (activity, chunk). Chunk None stands for all of them.
+    passes_s: dict[int, dict[tuple[str, int | None], Sequence[float]]] = field(default_factory=dict)
     forward_passes: int = 0  # in a step
     shown: list[Span] = field(default_factory=list)  # one step, from its start
 

@@ -33,19 +33,15 @@ def find_ranks(folder: Path, notes: list[str], output: Path | None = None) -> tu
         raise InputError(f"{folder}: {cause}; give the folder that holds one trace for each rank")
     if found := _in_folder(folder, notes, output):
         return found
-    below = {}
-    for path in _listing(folder):
-        own_notes: list[str] = []
-        if path.is_dir() and (found := _in_folder(path, own_notes, output)):
-            below[path.name] = found
-            notes += own_notes
+    below = [path for path in _listing(folder) if path.is_dir() and _in_folder(path, [], output)]
     if len(below) > 1:
-        raise InputError(f"{folder} holds the traces of several runs; give one of {', '.join(list(below)[:8])}")
+        names = ", ".join(path.name for path in below[:8])
+        raise InputError(f"{folder} holds the traces of several runs; give one of {names}")
     if not below:
         raise InputError(
             f"{folder} holds neither benchmark-data-D-pipeline-P-tensor-T.json files nor PyTorch profiler traces"
         )
-    return below.popitem()[1]
+    return find_ranks(below[0], notes, output)
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -42,7 +42,7 @@ class ProfilerRanks:
                 notes.append(f"{path} is left out: it does not say its rank; put it in the name, as in rank3.json")
                 continue
             base = re.search(r'"baseTimeNanoseconds"\s*:\s*"?(\d{1,19})', tail)
-            base_ns = chrome.index(header.get("baseTimeNanoseconds", base and base[1]))
+            base_ns = chrome.index(header.get("baseTimeNanoseconds", base and int(base[1])))
             self._files.append(_File(path, rank, base_ns))
             if size := chrome.index(info.get("world_size")):
                 sizes.setdefault(size, path)

@@ -1,8 +1,8 @@
 """Measures a merged Megatron trace, whose scopes open and close with B and E events."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import median
 from typing import Any
 
 from planner.evidence.runs import WARM_UP_STEPS
@@ -42,7 +42,7 @@ class _Rank:
         if self._spans and not self.opened:
             result = self.result
             result.busy_s[self.iteration] = busy_times(self._spans)
-            result.passes_s[self.iteration] = {key: median(times) for key, times in self._passes.items()}
+            result.passes_s[self.iteration] = {key: array("d", times) for key, times in self._passes.items()}
             if len(result.busy_s) <= WARM_UP_STEPS + 1:
                 result.forward_passes = len(self._passes["forward", None])
                 result.shown = [s._replace(start_s=s.start_s - start_s, end_s=s.end_s - start_s) for s in self._spans]
