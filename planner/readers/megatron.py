@@ -16,6 +16,14 @@ _NEGATIONS = {
     "disable_bias_linear": "add_bias_linear",
     "no_position_embedding": "add_position_embedding",
 }
+_SUPPLIED = {
+    "num_layers": "model.layers",
+    "world_size": "cluster.gpus",
+    "tensor_model_parallel_size": "strategy.tp",
+    "pipeline_model_parallel_size": "strategy.pp",
+    "context_parallel_size": "strategy.cp",
+    "expert_model_parallel_size": "strategy.ep",
+}
 # Only MindSpeed has these.
 _MINDSPEED = (
     "use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb context_parallel_algo noop_layers num_layer_list "
@@ -29,8 +37,8 @@ _DTYPES = {"fp32": "fp32", "float32": "fp32"} | dict.fromkeys(
     ["bf16", "bfloat16", "fp16", "float16", "fp8", "uint8"], "bf16"
 )
 _UNMODELLED = {
-    "distribute_saved_activations fp8_param_gather fine_grained_activation_offloading reuse_fp32_param swap_attention "
-    "smart_swap recompute_activation_function recompute_norm moe_zero_memory mla_zero_memory recompute_mla_up_proj "
+    "distribute_saved_activations fine_grained_activation_offloading reuse_fp32_param swap_attention "
+    "smart_swap moe_zero_memory mla_zero_memory recompute_mla_up_proj "
     "virtual_optimizer cpu_checkpointing checkpoint_in_cpu partition_activations fp16_lm_cross_entropy": LESS_MEMORY,
     "fp32_residual_connection": MORE_MEMORY,
     "use_ascend_mc2 use_mc2 use_ascend_coc moe_fb_overlap moe_alltoall_overlap_comm moe_allgather_overlap_comm "
@@ -40,6 +48,7 @@ _UNMODELLED = {
     "activations_checkpoint_layers_per_pipeline recompute_in_bubble recompute_in_advance use_nanopipe "
     "automated_pipeline standalone_embedding_stage moe_latent_size mtp_use_repeated_layer enable_mhc_connections "
     "heterogeneous_layers_config_path decoder_num_layers dynamic_context_parallel dsa_indexer_topk "
+    "recompute_norm_num_layers recompute_activation_function_num_layers "
     "freeze_all_layers use_checkpoint_args yaml_cfg": DIFFERS,
 }
 
@@ -55,21 +64,28 @@ def from_arguments(arguments: Mapping[str, Any], spell: Callable[[str], str] = a
     """
     values = dict(arguments)
     for flag, name in _NEGATIONS.items():
-        if isinstance(values.get(flag), Unknown):
+        try:
+            values |= {name: False} if Settings(values, spell).on(flag) else {}
+        except Unknown:
             values[name] = values[flag]
-        elif Settings(values, spell).on(flag):
-            values[name] = False
-    reading = _read(Settings(values, spell))
-    if "model" in reading.values:
+    args = Settings(values, spell)
+    reading = _read(args)
+    if "model" in reading.values and not reading.unknown:
         return reading
+    return replace(reading, refine=lambda given: _read(_with_supplied(args, Settings(given))))
 
-    def with_model(given: Mapping[str, Any]) -> Reading:
-        """The split and the experts' degrees follow from a model that another input gives."""
-        model = given.get("model", {})
-        known = {"num_layers": model.get("layers"), "dense": bool(model) and not model.get("moe")}
-        return _read(Settings(values | {name: value for name, value in known.items() if not values.get(name)}, spell))
 
-    return replace(reading, refine=with_model)
+def _with_supplied(args: Settings, given: Settings) -> Settings:
+    """Fill the gaps that other inputs have filled, since the split and the experts' degrees follow from them."""
+    supplied = {
+        name: given.raw(key)
+        for name, key in _SUPPLIED.items()
+        if isinstance(args.values.get(name), Unknown) and given.has(key)
+    }
+    if not has_shape(args) and given.has("model"):
+        supplied |= {"dense": not given.has("model.moe")}
+    args = args.with_values(supplied)
+    return args.with_defaults({name: given.raw(_SUPPLIED[name]) for name in ("num_layers", "world_size")})
 
 
 def _read(args: Settings) -> Reading:
@@ -188,7 +204,7 @@ def _fill_job(reading: Reading, args: Settings, mindspeed: bool) -> None:
             args.on("enable_cuda_graph", "external_cuda_graph")
             or args.word("cuda_graph_impl", default="none") != "none"
         ),
-        lora_rank=lambda: args.count("lora_r", default=16) if args.items("lora_target_modules") else 0,
+        lora_rank=lambda: args.count("lora_r", default=16) if args.has("lora_target_modules") else 0,
         optimizer_dtype=lambda: args.choice("exp_avg_dtype", _DTYPES, "fp32"),
         optimizer_offload=lambda: args.on("optimizer_cpu_offload", "swap_optimizer", "cpu_optimizer"),
         activation_offload=lambda: args.count("cpu_offloading_num_layers", default=0, least=0) > 0,

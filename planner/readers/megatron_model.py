@@ -10,6 +10,7 @@ from simulator.spec.record import MAX_LAYERS
 
 HYBRID = ("hybrid_layer_pattern", "hybrid_override_pattern")
 _HYBRID_PARTS = {"M": "mamba", "G": "linear", "*": "attention", "+": "attention", "-": "mlp", "E": "moe"}
+_USUAL_PADDING = 128 * 8
 _GATED = ("swiglu", "geglu", "quick_geglu", "gated_linear_unit")
 _LATENT = ("multi_latent_attention", "multi_head_latent_attention")
 
@@ -24,6 +25,7 @@ def fill_model(reading: Reading, args: Settings) -> None:
 
     reading.fill(
         "model",
+        name=lambda: args.values["model_name"] if isinstance(args.values.get("model_name"), str) else None,
         layers=lambda: len(real_layers(args)),
         hidden=lambda: args.need("hidden_size"),
         ffn_hidden=lambda: _ffn_hidden(args),
@@ -94,11 +96,8 @@ def _kv_heads(args: Settings) -> int | None:
 
 def _vocab(args: Settings) -> int:
     padded, plain = args.count("padded_vocab_size"), args.count("vocab_size")
-    if padded and plain:
-        step = args.count("make_vocab_size_divisible_by", default=128) * args.count(
-            "tensor_model_parallel_size", default=1
-        )
-        return plain if 0 <= padded - plain <= step else padded  # the simulator adds the usual padding itself
+    if padded and plain and 0 <= padded - plain < _USUAL_PADDING:
+        return plain  # the simulator pads it for the TP degree in use
     if size := padded or plain:
         return size
     raise Unknown("the file leaves the vocabulary size to the tokenizer")

@@ -4,9 +4,9 @@ import re
 from itertools import accumulate
 from typing import Any, get_args
 
-from planner.readers.megatron_model import hybrid_stages, padded_layers
+from planner.readers.megatron_model import experts, hybrid_stages, padded_layers
 from planner.readers.reading import Reading, Unknown
-from planner.readers.settings import Settings, whole
+from planner.readers.settings import LESS_MEMORY, Settings, whole
 from planner.readers.stages import chunks_per_rank, dealt, one_or_each, stage_count, uneven, with_ends
 from simulator.errors import InputError
 from simulator.spec.record import MAX_LAYERS
@@ -25,7 +25,7 @@ def fill_pipeline(reading: Reading, args: Settings) -> None:
         vpp=lambda: _chunks(args),
         schedule=lambda: "dualpipev" if _folds(args) else None,
         layers_per_stage=lambda: _layers_per_stage(args),
-        recompute_layers=lambda: recompute_layers(args),
+        recompute_layers=lambda: _recompute_layers(args),
         recompute_modules=lambda: _recompute_modules(args, reading.notes),
     )
 
@@ -84,7 +84,7 @@ def _chunks(args: Settings) -> int:
         return 1
     layers, name = padded_layers(args) + sum(map(args.on, _ENDS)), args.spell("num_layers_per_virtual_pipeline_stage")
     if layers % size:
-        raise InputError(f"{name} {size} does not divide the {layers} layers")
+        raise Unknown(f"{name} {size} does not divide the {layers} layers")
     return chunks_per_rank(layers // size, ranks(args), name)
 
 
@@ -92,7 +92,7 @@ def _padded_sizes(args: Settings) -> list[int] | None:
     """Each stage's layers, empty ones included. None: the split is the even one."""
     if listed := _listed(args):
         if args.has("num_layers") and sum(listed[0]) != padded_layers(args):
-            raise InputError(f"{listed[1]} holds {sum(listed[0])} layers, but the model has {padded_layers(args)}")
+            raise Unknown(f"{listed[1]} holds {sum(listed[0])} layers, but the model has {padded_layers(args)}")
         return listed[0]
     if args.has(*_FIRST, *_LAST):
         first, last = args.count(*_FIRST, least=0), args.count(*_LAST, least=0)
@@ -102,7 +102,7 @@ def _padded_sizes(args: Settings) -> list[int] | None:
         return None
     layers, stages = padded_layers(args) + embedding + loss, stage_count(ranks(args), _chunks(args))
     if layers % stages:
-        raise InputError(f"{stages} stages do not divide the {layers} layers, with those that only fill the split")
+        raise Unknown(f"{stages} stages do not divide the {layers} layers, with those that only fill the split")
     sizes = [layers // stages] * stages
     sizes[0] -= embedding
     sizes[-1] -= loss
@@ -121,7 +121,7 @@ def _layers_per_stage(args: Settings) -> list[int] | None:
     return sizes and uneven(_real(args, sizes, sizes))
 
 
-def recompute_layers(args: Settings) -> Any:
+def _recompute_layers(args: Settings) -> Any:
     if args.on("checkpoint_activations"):
         return "all"
     if _granularity(args) != "full":
@@ -154,5 +154,11 @@ def _recompute_modules(args: Settings, notes: list[str]) -> list[str]:
         named = args.items("recompute_modules") if args.has("recompute_modules") else ["core_attn"]
     if args.on("moe_layer_recompute"):
         named.append("moe")
+    if args.on("recompute_norm"):
+        named.append("layernorm")
+    if args.on("recompute_activation_function") and experts(args):
+        named.append("moe_act")
+    elif args.on("recompute_activation_function"):
+        notes.append(f"not modelled: {args.spell('recompute_activation_function')} in a dense MLP ({LESS_MEMORY})")
     notes += [f"not modelled: recomputing the module {name}" for name in named if name not in get_args(Module)]
     return sorted({name for name in named if name in get_args(Module)})

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from planner.files import read_data, read_text
+from planner.files import parse_json, parse_yaml, read_text
 from simulator.errors import InputError
 
 
@@ -52,6 +52,13 @@ class Source:
         self.path = path
         self.suffix = path.suffix.lower()
 
+    @classmethod
+    def of_text(cls, name: str, text: str) -> "Source":
+        """A file that exists only once a script has written it."""
+        source = cls(Path(name))
+        source.text = text
+        return source
+
     @cached_property
     def text(self) -> str:
         return read_text(self.path)
@@ -60,7 +67,7 @@ class Source:
     def data(self) -> Any:
         """The file as YAML, JSON or TOML."""
         if self.suffix != ".toml":
-            return read_data(self.path)
+            return parse_json(self.text) if self.suffix == ".json" else parse_yaml(self.text)
         try:
             return tomllib.loads(self.text)
         except RecursionError:
@@ -68,7 +75,7 @@ class Source:
         except ValueError as error:
             raise InputError(f"not valid TOML: {error}") from None
 
-    def keys(self, *path: str) -> set[Any]:
+    def keys_at(self, *path: str) -> set[Any]:
         """The keys at top level or in a nested section, by which a format is recognised."""
         data = self.data
         for step in path:

@@ -4,13 +4,40 @@ from collections.abc import Callable
 from pathlib import Path
 
 from planner import catalog
-from planner.readers import hub, huggingface, mindspeed_mm, native
+from planner.readers import (
+    bridge,
+    deepspeed,
+    flags,
+    hub,
+    huggingface,
+    mindformers,
+    mindspeed,
+    mindspeed_mm,
+    native,
+    nemo,
+    script,
+    simumax,
+    torchtitan,
+)
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
 # Asked in order. A reader returns None for a file that is not in its format.
-READERS: list[Callable[[Source], Reading | None]] = [huggingface.read, mindspeed_mm.read]
+READERS: list[Callable[[Source], Reading | None]] = [
+    flags.read_text,
+    script.read,  # these two come first, as the others parse the file as YAML, JSON or TOML
+    torchtitan.read,
+    huggingface.read,
+    mindspeed_mm.read,
+    flags.read_data,
+    simumax.read,
+    deepspeed.read,
+    mindformers.read,
+    mindspeed.read,
+    bridge.read,
+    nemo.read,
+]
 
 
 def read(name: str | Path) -> Reading:

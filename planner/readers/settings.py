@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, overload
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from planner.readers.reading import Unknown
 from simulator.errors import InputError
@@ -21,9 +21,13 @@ _KINDS: dict[str, Any] = {
 _OFF = ("", "0", "0.0", "false", "none", "null", "no", "off", "disable", "disabled", "[]")
 
 
+class UnknownAfterFlag(Unknown):
+    """A flag is there, but the word after it is unknown. If the flag is a switch, it is on."""
+
+
 @cache
 def _adapter(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[_KINDS[kind], Field()])
+    return TypeAdapter(_KINDS[kind])
 
 
 def convert(kind: str, value: Any, name: str) -> Any:
@@ -84,6 +88,31 @@ class Settings:
             raise InputError(f"{self.spell(name)}: expected keys and values")
         return Settings(values, lambda key: self.spell(f"{name}.{key}"))
 
+    def renamed(self, names: Mapping[str, str]) -> "Settings":
+        """These settings, with some also under new names. Each new name lists its old ones, between spaces."""
+        found = {new: next(filter(self.has, old.split()), old.split()[0]) for new, old in names.items()}
+        values = {new: self._at(old) for new, old in found.items() if self.has(old)}
+        return Settings(
+            {**self.values, **values},
+            lambda name: self.spell(name if name in self.values and name not in values else found.get(name, name)),
+        )
+
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings({**self.values, **values}, self.spell)
+
+    def with_rules(self, rules: Mapping[str, Callable[[], Any]]) -> "Settings":
+        """With values that follow from others, and so may be unknown."""
+        values = {}
+        for name, rule in rules.items():
+            try:
+                values[name] = rule()
+            except Unknown as why:
+                values[name] = Unknown(f"is open, as {why}")
+        return self.with_values(values)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> "Settings":
+        return self.with_values({name: value for name, value in values.items() if not self.has(name)})
+
     @overload
     def count(self, *names: str, default: int, least: int = 1, most: int = MAX_SIZE) -> int: ...
     @overload
@@ -104,6 +133,8 @@ class Settings:
 
     def on(self, *names: str, default: bool = False) -> bool:
         """Whether any of these switches is on."""
+        if any(isinstance(self._at(name), UnknownAfterFlag) for name in names):
+            return True
         given = [self._find((name,)) for name in names if self.has(name)]
         return any(convert("true or false", value, name) for value, name in given) if given else default
 

@@ -1,7 +1,11 @@
-"""Ways of dealing layers to pipeline stages that several formats share. Stages are in model order."""
+"""Ways of dealing layers to pipeline stages that several formats share. Stages are in model order.
+
+A split that does not work out is unknown rather than an error, so that the rest of the file can still be used.
+"""
 
 from collections.abc import Sequence
 
+from planner.readers.reading import Unknown
 from simulator.errors import InputError
 from simulator.spec.record import MAX_LAYERS
 
@@ -14,7 +18,7 @@ def stage_count(pp: int, vpp: int) -> int:
 
 def chunks_per_rank(stages: int, pp: int, name: str) -> int:
     if stages % pp or not stages:
-        raise InputError(f"{name} gives {stages} stages, which is no multiple of the {pp} pipeline ranks")
+        raise Unknown(f"{name} gives {stages} stages, which is no multiple of the {pp} pipeline ranks")
     return stages // pp
 
 
@@ -29,7 +33,7 @@ def with_ends(layers: int, pp: int, first: int | None, last: int | None) -> list
     head, tail = [] if first is None else [first], [] if last is None else [last]
     rest, ranks = layers - sum(head + tail), pp - len(head + tail)
     if rest < 0 or ranks < 0 or (rest % ranks if ranks else rest):
-        raise InputError(f"the first and last stages leave {rest} of {layers} layers, which {ranks} ranks cannot share")
+        raise Unknown(f"the first and last stages leave {rest} of {layers} layers, which {ranks} ranks cannot share")
     return head + [rest // max(ranks, 1)] * ranks + tail
 
 

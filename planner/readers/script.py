@@ -1,0 +1,21 @@
+"""Launch scripts. The parser is imported only once a file is known to be one."""
+
+import re
+
+from planner.readers.reading import Reading, Source
+from simulator.errors import InputError
+
+_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub", ".pbs")
+
+
+def read(source: Source) -> Reading | None:
+    if source.suffix in (".yaml", ".yml", ".json", ".toml"):
+        return None
+    if source.suffix == ".py":
+        raise InputError("a Python recipe is never run; give its settings as flags, or as the launcher's YAML or TOML")
+    flagged = re.search(r"(?m)^[^#\n]*--(num-layers|micro-batch-size|\w+-model-parallel-size)\b", source.text)
+    if not (source.suffix in _SUFFIXES or source.text.startswith("#!") or flagged):
+        return None
+    from planner.readers.launch import read_script
+
+    return read_script(source)
