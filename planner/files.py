@@ -15,6 +15,7 @@ from simulator.errors import InputError
 MAX_FILE_BYTES = 4 * 2**20
 MAX_NESTING = 64
 MAX_VALUES = 200_000  # with YAML aliases expanded
+_TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def read_text(path: Path) -> str:
@@ -26,6 +27,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except ValueError:
+        raise InputError(f"{str(path)!r} cannot be a file's name") from None
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a config file")
     return text
@@ -42,11 +45,23 @@ def read_data(path: Path) -> Any:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
+        data = json.loads(text, object_pairs_hook=_without_duplicates)
     except RecursionError:
-        raise InputError("nested too deeply") from None
+        raise InputError(_TOO_DEEP) from None
     except ValueError as error:
         raise InputError(f"not valid JSON: {error}") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        _check_nesting(data)
+    return data
+
+
+def _check_nesting(data: Any) -> None:
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    raise InputError(_TOO_DEEP)
 
 
 def _without_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -61,28 +76,39 @@ def _without_duplicates(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.CSafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._checked: set[yaml.Node] = set()
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if node not in self._checked:  # only before `<<` adds the keys that its own may replace
+            self._checked.add(node)
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
                 if key.value in seen:
                     raise InputError(f"line {key.start_mark.line + 1}: the key {key.value!r} appears twice")
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        super().flatten_mapping(node)
 
     def construct_whole_number(self, node: yaml.ScalarNode) -> int | str:
         # YAML 1.1 reads 010 as eight and 1:30 as ninety. As text, the first becomes ten and the second an error.
-        return node.value if re.match(r"[-+]?0\d|.*:", node.value) else self.construct_yaml_int(node)
+        return node.value if re.match(r"[-+]?0\d|.*:|.{100}", node.value) else self.construct_yaml_int(node)
+
+    def construct_fraction(self, node: yaml.ScalarNode) -> float | str:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_fraction)
+for _tag in ("timestamp", "binary"):  # no key takes these, and a name may look like a date
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def parse_yaml(text: str) -> Any:
     try:
         _check_size(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:  # the last three from tags such as !!bool
         raise InputError(
             f"not valid YAML: {' '.join(str(error).split())}".replace('"<unicode string>", ', "")
         ) from None
@@ -96,12 +122,17 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
             sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
+            total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = total - start
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 64  # an alias repeats a long text too
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 1)
         if len(opened) > MAX_NESTING:
-            raise InputError(f"nested deeper than the limit of {MAX_NESTING} levels")
+            raise InputError(_TOO_DEEP)
         if total > MAX_VALUES:
             raise InputError(f"holds more than the limit of {MAX_VALUES:,} values, with its aliases expanded")
 
@@ -125,10 +156,12 @@ def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
                 yield file
             return
         target = path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
         try:
             with draft.open(mode, encoding=encoding) as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())  # some file systems report a full disk only now
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             draft.replace(target)

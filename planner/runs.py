@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.files import MAX_FILE_BYTES, parse_json
-from planner.loading import SECTION_OF, SECTIONS, complete, gather
+from planner.loading import SECTIONS, complete, gather
 from planner.plan import Plan
 from planner.scenarios import priced
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
+from simulator.spec.record import parse_value
 
 
 class Outcome(NamedTuple):
@@ -22,6 +23,12 @@ class Outcome(NamedTuple):
     id: Any
     plan: Plan | None = None
     error: str | None = None
+
+    def fits(self, tolerance_gib: float) -> bool:
+        if not self.plan or not (predicted := self.plan.predicted):
+            return False
+        limit_gib = predicted.capacity_gib - (self.plan.margin_gib or 0) + tolerance_gib
+        return all(rank.needed_gib <= limit_gib for rank in predicted.memory_by_rank)
 
     def to_dict(self) -> dict[str, Any]:
         if self.plan and self.plan.predicted:
@@ -54,9 +61,11 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     resolved = {**settings, **{key: values[key] for key in ("model", "calibration") if key in settings}}
     if "device" in settings:
         resolved["device"] = catalog.cluster_device(settings["device"])
-    for key, value in resolved.items():
-        if key in SECTION_OF:
-            SECTIONS[SECTION_OF[key]].parse_field(key, value, SECTION_OF[key])
+    for record in {**SECTIONS, "plan": Plan}.values():
+        for key in record.model_fields.keys() & settings.keys() - {"model", "device", "calibration"}:
+            parse_value(record.model_fields[key].rebuild_annotation(), settings[key], key)
+    if "framework" in settings:
+        catalog.framework(settings["framework"].strip().lower())
     return resolved
 
 

@@ -1,6 +1,7 @@
 """The `planner` command: finds the subcommand, and turns errors into exit statuses."""
 
 import gc
+import io
 import os
 import sys
 from importlib import import_module
@@ -25,6 +26,7 @@ COMMANDS = (
     "replay",
     "presets",
 )
+INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +36,9 @@ def _show_version(asked: bool) -> None:
 
 
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Find how to split a model's training over GPUs. Start with: planner search llama3-8b --device a100"""
 
@@ -59,7 +63,13 @@ def run(arguments: list[str]) -> int:
     try:
         _app(arguments)(spell_out_switches(arguments), prog_name="planner")
     except SystemExit as stop:
-        return int(stop.code or 0)
+        # Typer ends with 1 on a closed pipe, which here would say that nothing fits.
+        return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except OSError as error:
+        print(f"planner: {error.filename or 'cannot read or write'}: {error.strerror or error}", file=sys.stderr)
+        return 2
     except PlannerError as error:
         print(f"planner: {error}", file=sys.stderr)
         return 1 if isinstance(error, NothingFitsError) else 2
@@ -70,10 +80,15 @@ def main() -> None:
     if sys.argv[1:2] != ["launch"]:  # which hands its environment on
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
     gc.set_threshold(200_000)  # imports and searches make many objects and few cycles
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as the files are, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     status = run(sys.argv[1:])
     try:
-        sys.stdout.flush()
-    except BrokenPipeError:
+        print(end="", flush=True)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and status != 2:
+            print(f"planner: cannot write the output: {error.strerror}", file=sys.stderr)
+            status = 2
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # spares the collections at exit
     sys.exit(status)

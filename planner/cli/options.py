@@ -13,12 +13,8 @@ import typer
 from planner.loading import SECTIONS, complete, gather
 from planner.plan import Plan
 
-Inputs = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="INPUT...", help="A plan, a model or launcher file, or a preset. Several are merged in order."
-    ),
-]
+INPUT_HELP = "A plan, a model or launcher file, or a preset. Several are merged in order."
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=INPUT_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 HookFile = Annotated[
     Path | None, typer.Option("--hook", metavar="FILE", help="Run this Python file for your own layers.")
@@ -94,4 +90,4 @@ def warn(lines: Iterable[str]) -> None:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data), flush=True)
+    print(json.dumps(data))

@@ -9,6 +9,9 @@ from simulator.errors import InputError
 from simulator.spec import Model
 from simulator.spec.record import suggest
 
+# What the planner works out afresh, and an editor's pointer to the schema.
+IGNORED = ("predicted", "objections", "advice", "explain", "$schema")
+
 
 def read(source: Source) -> Reading:
     return read_mapping(source.data)
@@ -20,6 +23,8 @@ def read_mapping(data: Any) -> Reading:
     values: dict[str, Any] = {}
     model: dict[str, Any] = {}
     for key, value in data.items():
+        if key in IGNORED:
+            continue
         if key not in Plan.model_fields and key not in Model.model_fields:
             raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
         if value is not None:
@@ -32,7 +37,5 @@ def read_mapping(data: Any) -> Reading:
     for key in ("assumed", "notes"):
         if not isinstance(lines := values.get(key, []), list | tuple) or not all(isinstance(x, str) for x in lines):
             raise InputError(f"{key}: expected a list of text")
-    for key in ("predicted", "objections"):  # always worked out afresh
-        values.pop(key, None)
     notes = list(values.pop("notes", ()))
     return Reading({**values, "model": model} if model else values, notes)

@@ -37,7 +37,7 @@ def _number(value: Any) -> Any:
 
 def _gib(value: Any) -> Any:
     # Vendors' "80GB" is binary, so both spellings mean GiB.
-    return _number(re.sub(r"(?i)\s*gi?b$", "", value.strip()) if isinstance(value, str) else value)
+    return _number(re.sub(r"(?i)\s*g(i?b)?$", "", value.strip()) if isinstance(value, str) else value)
 
 
 def _word(value: Any) -> Any:
@@ -87,15 +87,6 @@ class Record(BaseModel):
         except ValidationError as error:
             raise InputError(_explain(error, where)) from None
 
-    @classmethod
-    def parse_field(cls, name: str, value: Any, where: str = "") -> Any:
-        """Check one value on its own."""
-        field = cls.model_fields[name]
-        try:
-            return TypeAdapter(Annotated[field.annotation, *field.metadata, None]).validate_python(value)
-        except ValidationError as error:
-            raise InputError(_explain(error, where, name)) from None
-
     def replace(self, **changes: Any) -> Self:
         """A copy with other values, which are trusted to be valid."""
         return self.model_copy(update=changes)
@@ -109,11 +100,19 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-def _explain(error: ValidationError, *where: str) -> str:
+def parse_value(kind: Any, value: Any, name: str) -> Any:
+    """One value of a field type, or an InputError that names it."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise InputError(_explain(error, name)) from None
+
+
+def _explain(error: ValidationError, where: str) -> str:
     problems = {}
     for problem in error.errors():
         # Pydantic adds the names of a union's members to the path.
-        path = [str(step) for step in (*where, *problem["loc"]) if re.fullmatch(r"\w+", str(step))]
+        path = [str(step) for step in (where, *problem["loc"]) if re.fullmatch(r"\w+", str(step))]
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if problem["type"] == "missing":
             cause = "is missing"

@@ -1,0 +1,97 @@
+"""The verdict on a plan's memory, and the changes that would make it safe."""
+
+from planner.plan import Plan
+from planner.report import words
+from planner.report.terminal import table
+from planner.verdict import Advice, Suggestion
+
+_CHANGES = {
+    "rules": "what the framework has",
+    "layers_per_stage": "move layers",
+    "micro_batch": "smaller micro-batch",
+    "recompute_modules": "recompute modules",
+    "recompute_layers": "recompute layers",
+    "sequence_parallel": "sequence parallelism",
+    "zero": "more ZeRO sharding",
+    "schedule": "fewer micro-batches in flight",
+    "attention": "flash attention",
+    "fused_cross_entropy": "fused loss",
+    "cross_entropy_chunks": "chunked loss",
+    "grad_dtype": "bf16 gradients",
+    "optimizer_dtype": "bf16 optimizer state",
+    "optimizer_offload": "offload the optimizer",
+    "activation_offload": "offload activations",
+    "lora_rank": "train only LoRA adapters",
+    "gpus": "more GPUs",
+    **{degree: f"more {degree.upper()}" for degree in ("tp", "pp", "ep", "etp", "cp")},
+}
+_HEADINGS = {
+    "nothing": "Add the flags of any one line, and it fits with its margin:",
+    "numerics": "These fit, but change the numerics:",
+    "job": "These fit, but change the job:",
+}
+
+
+def advice_text(plan: Plan, advice: Advice) -> str:
+    assert plan.predicted
+    if plan.predicted.safe:
+        return _verdict(plan, advice)
+    blocks = ["\n".join([_verdict(plan, advice), *_causes(plan, advice)])]
+    for alters, heading in _HEADINGS.items():
+        if rows := [_row(suggestion) for suggestion in advice.suggestions if suggestion.alters == alters]:
+            blocks.append(heading + "\n" + table([("step", "", "GiB", "change", "flags"), *rows], left=(3, 4)))
+    if any(suggestion.alters == "nothing" for suggestion in advice.suggestions):
+        blocks.append("`planner search` with the same input finds the fastest plan that fits.")
+    else:
+        why = f"{plan.framework} refuses this layout, and no" if plan.objections else "No"
+        blocks.append(f"{why} small change of strategy was found that fits. `planner search` tries every layout.")
+    return "\n\n".join(blocks)
+
+
+def _verdict(plan: Plan, advice: Advice) -> str:
+    assert plan.predicted
+    rank, capacity = plan.predicted.memory_by_rank[advice.rank], plan.predicted.capacity_gib
+    limit = f"{advice.limit_gib:,.1f}"
+    if plan.margin_gib:
+        limit += f" ({capacity:,.1f} less the margin of {plan.margin_gib:g})"
+    who = f"pipeline rank {advice.rank}" if plan.chosen.pp > 1 else "each GPU"
+    needs = f"{who} needs {rank.needed_gib:,.1f} GiB of {limit}"
+    if advice.verdict == "over":
+        others = len(advice.ranks_over) - 1
+        more = f" {others} more {'rank is' if others == 1 else 'ranks are'} over too." if others else ""
+        return f"Does not fit: {needs}, which is {advice.over_gib:,.1f} over.{more}"
+    if advice.verdict == "close":
+        return f"Close: {needs}, which is within the tolerance, so it counts as fitting."
+    if not plan.predicted.safe:
+        return f"Fits, but not safely: {needs}, and the estimate's uncertainty asks for {rank.margin_gib:.1f} more."
+    return f"Fits: {needs}."
+
+
+def _causes(plan: Plan, advice: Advice) -> list[str]:
+    assert plan.predicted
+    rank = plan.predicted.memory_by_rank[advice.rank]
+    parts = {
+        "activations": rank.activations_gib,
+        "optimizer state": rank.optimizer_gib,
+        "gradients": rank.gradients_gib,
+        "weights": rank.weights_gib,
+        "temporaries": rank.temporary_gib,
+        "runtime overhead": rank.needed_gib - rank.allocated_gib,
+    }
+    largest = sorted(parts.items(), key=lambda part: -part[1])
+    lines = [f"It holds {', '.join(f'{name} {gib:,.1f}' for name, gib in largest if gib >= 0.05)}."]
+    if advice.state_overflows:
+        lines.append(
+            "Weights, gradients and optimizer state overflow even with no activations, so they need more sharding."
+        )
+    return lines
+
+
+def _row(suggestion: Suggestion) -> tuple[str, ...]:
+    return (
+        words.seconds(suggestion.step_time_s),
+        f"{suggestion.time_change:+z.1%}",
+        f"{suggestion.needed_gib:.1f}",
+        ", ".join(_CHANGES[name] for name in suggestion.changes),
+        " ".join(suggestion.flags),
+    )
