@@ -55,7 +55,8 @@ def _limit(axis: str, value: float, label: str) -> dict[str, Any]:
     """A dashed line across the chart, at `value` on `axis`."""
     other = "x" if axis == "y" else "y"
     ends = {f"{axis}0": value, f"{axis}1": value, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
-    place = {axis: value, f"{other}ref": "paper", other: 1, "xanchor": "right", "yanchor": "bottom", "showarrow": False}
+    place = {axis: value, f"{other}ref": "paper", other: 1, "xanchor": "right", "showarrow": False}
+    place["yanchor"] = "bottom" if axis == "y" else "top"  # clear of the legend
     return {
         "shapes": [{"type": "line", **ends, "line": {"color": RED, "width": 1.5, "dash": "dash"}}],
         "annotations": [{"text": label, **place, "font": {"color": RED, "size": 11}, "bgcolor": "white"}],
@@ -197,14 +198,15 @@ def _chosen(dot: Dot) -> dict[str, Any]:
     return _dots("Recommended", [dot], color=ORANGE, symbol="star", size=18)
 
 
-def candidates(chosen: Dot, fitting: Sequence[Dot], others: Sequence[Dot], capacity_gib: float) -> Figure:
-    traces = [_dots("Slower", fitting, color=BLUE), _dots("Not safe in memory", others, color=GREY, symbol="x")]
+def candidates(chosen: Dot, others: Sequence[Dot], given: Sequence[Dot], capacity_gib: float) -> Figure:
+    traces = [_dots("Others", others, color=BLUE), _dots("Your input", given, color=PINK, symbol="diamond", size=13)]
     x, y = _titled("GiB needed on the fullest device"), _titled("Seconds a step")
     limit = _limit("x", capacity_gib, f"Capacity {capacity_gib:.1f} GiB")
     return _figure([*(trace for trace in traces if trace["x"]), _chosen(chosen)], 380, x, y, **limit)
 
 
-def pareto(chosen: Dot | None, front: Sequence[Dot], others: Sequence[Dot], x_title: str, y_title: str) -> Figure:
-    traces = [_dots("Pareto front", sorted(front), "lines+markers", color=BLUE), _dots("Beaten", others, color=GREY)]
-    traces = [trace for trace in traces if trace["x"]] + ([_chosen(chosen)] if chosen else [])
-    return _figure(traces, 380, _titled(x_title, rangemode="tozero"), _titled(y_title))
+def pareto(chosen: Dot, front: Sequence[Dot], others: Sequence[Dot], cost: str, deadline_days: float | None) -> Figure:
+    traces = [_dots("Pareto front", front, "lines+markers", color=BLUE), _dots("Beaten", others, color=GREY)]
+    traces = [*(trace for trace in traces if trace["x"]), _chosen(chosen) | {"name": "Shown on this page"}]
+    limit = _limit("x", deadline_days, f"Deadline {deadline_days:g} days") if deadline_days else {}
+    return _figure(traces, 380, _titled("Days of training", rangemode="tozero"), _titled(cost), **limit)

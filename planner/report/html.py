@@ -11,8 +11,11 @@ from planner.files import write_text
 from planner.launchers.registry import FORMATS, export
 from planner.plan import Plan
 from planner.report import charts, terminal, words
+from planner.report.choices import search_section, sizing_section
 from planner.report.markup import Html, join, section, tag
 from planner.scenarios import priced, scenario_of
+from planner.search.result import SearchResult
+from planner.search.sizing import Sizing
 from simulator.errors import InputError
 from simulator.estimate import Step
 from simulator.layers.hook import Hook
@@ -27,6 +30,8 @@ def write_report(
     plan: Plan,
     *,
     hook: Hook | None = None,
+    result: SearchResult | None = None,
+    sizing: Sizing | None = None,
 ) -> None:
     """Write the page of a plan, with the search or the sizing that chose it."""
     from plotly.offline import get_plotlyjs
@@ -49,8 +54,14 @@ def write_report(
         section("How the work is split", "The settings to train with.", _settings(plan, predicted), css="half"),
         _launch(plan, hook),
         *_step_sections(timeline, predicted),
-        tag("footer", " ".join(["Every figure is simulated, not measured.", *assumptions])),
     ]
+    if sizing:  # how many devices comes before how to split them
+        part, figures["sizing"] = sizing_section(sizing)
+        body.insert(3, part)
+    if result:
+        part, figures["candidates"] = search_section(result, hook)
+        body.append(part)
+    body.append(tag("footer", " ".join(["Every figure is simulated, not measured.", *assumptions])))
     page = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     data = json.dumps(figures, separators=(",", ":")).replace("<", "\\u003c")  # so that nothing ends the script
     write_text(Path(path), page.substitute(title=join([title]), body=join(body), figures=data, plotly=get_plotlyjs()))
@@ -99,12 +110,12 @@ def _settings(plan: Plan, predicted: Prediction) -> Html:
     sharded = ("nothing", "optimizer state", "optimizer state and gradients", "optimizer state, gradients and weights")
     group = f" in groups of {s.zero_group}" if s.zero_group else ""
     rows = [
-        ("Data parallel (DP)", s.dp, "copies of the model share the batch"),
-        ("Tensor parallel (TP)", s.tp, "devices share each layer's matrices"),
+        ("Data parallel (DP)", s.dp, "copies of the model share the batch" if s.dp > 1 else "not used"),
+        ("Tensor parallel (TP)", s.tp, "devices share each layer's matrices" if s.tp > 1 else "not used"),
         ("Context parallel (CP)", s.cp > 1 and s.cp, "devices share each sequence"),
         ("Expert parallel (EP)", s.ep > 1 and s.ep, "devices share a layer's experts"),
         ("Expert TP", s.etp > 1 and s.etp, "devices share each expert's matrices"),
-        ("Pipeline parallel (PP)", s.pp, "ranks take the layers in turn"),
+        ("Pipeline parallel (PP)", s.pp, "ranks take the layers in turn" if s.pp > 1 else "not used"),
         ("Chunks a rank", s.vpp > 1 and s.vpp, f"making {s.stages} stages"),
         ("Layers a stage", s.stages > 1 and words.runs(s.layers_per_stage or ()), "in model order"),
         ("Sub-model layers", s.stages > 1 and words.runs(s.encoder_layers_per_stage or ()), "a stage, in model order"),

@@ -4,6 +4,13 @@ from html.parser import HTMLParser
 
 import pytest
 
+from planner.loading import complete, gather
+from planner.report.html import write_report
+from planner.scenarios import priced
+from planner.search.result import Candidate, SearchResult
+from planner.search.sizing import Goal, Point, Sizing
+from searchspaces.space import Space
+
 HOSTILE = "</script></title><img src=x onerror=alert(1)> $body & <b>x</b>"
 PLAN = {
     "model": {"layers": 8, "hidden": 1024, "ffn_hidden": 4096, "heads": 8, "vocab": 32768},
@@ -104,3 +111,53 @@ def test_bad_input_leaves_files_as_they_were(cli, plan_file, tmp_path):
     assert "is also an input" in cli("report", plan_file, "-o", plan_file).err
     assert "cannot write" in cli("report", plan_file, "-o", tmp_path / "absent" / "report.html").err
     assert ((tmp_path / "old.html").read_text(), json.loads(plan_file.read_text())) == ("old", PLAN)
+
+
+def test_a_search_s_candidates_say_why_they_lost(tmp_path):
+    best, slower, given = (
+        priced(complete(gather(PLAN, flags))) for flags in ({}, {"recompute_layers": "all"}, {"schedule": "zb-h1"})
+    )
+    best_s, slower_s = best.predicted.step_time_s, slower.predicted.step_time_s
+    candidates = (
+        Candidate(best.strategy, best_s, 9.0, best_s, "best"),
+        Candidate(slower.strategy, slower_s, 8.0, best_s, "slower"),
+        Candidate(best.strategy.replace(zero=0), None, None, 1.25 * best_s, "ruled out"),
+        Candidate(best.strategy.replace(micro_batch=2), None, None, None, "too large"),
+    )
+    result = SearchResult(best, (), 0.0042, 1234, Space(), candidates, "time limit", given)
+    write_report(tmp_path / "report.html", best, result=result)
+    page = Page(tmp_path / "report.html")
+    assert re.search(rf"{slower_s / best_s - 1:.1%} slower: [\d.]+ s more for recompute", page.text)
+    for text in (
+        "none of 1,234 possible layouts is more than 0.5% faster",
+        "stopped early (time limit)",
+        "Ruled out: at best 25.0% slower",
+        "No split of its layers fits",
+        "megatron would refuse it",
+    ):
+        assert text in page.text
+    times = {trace["name"]: trace["y"] for trace in page.figures["candidates"]["data"]}
+    assert times == {"Others": [slower_s], "Your input": [given.predicted.step_time_s], "Recommended": [best_s]}
+
+
+@pytest.mark.parametrize(
+    ("deadline", "shown", "verdict"),
+    [(None, 20, "faster, but it costs more"), (15, 10, "but misses the deadline"), (5, 10, "None meets the deadline")],
+)
+def test_a_sizing_shows_its_front(tmp_path, deadline, shown, verdict):
+    plan = priced(complete(gather(PLAN, {})))
+    points = (
+        Point("a100", 8, 16, "fits", plan, days=20, cost=100, on_front=True),
+        Point("h100", 16, 16, "fits", plan, days=10, cost=150, on_front=True),
+        Point(HOSTILE, 16, 16, "fits", plan, days=12, cost=200),
+        Point("a100", 1, 16, "too large", over_gib=3.5),
+        Point("a100", 7, 16, "illegal", reason="7 is odd"),
+    )
+    sizing = Sizing(points, Goal(tokens=2e12, deadline_days=deadline))
+    write_report(tmp_path / "report.html", plan, sizing=sizing)
+    page = Page(tmp_path / "report.html")
+    for text in (verdict, HOSTILE, "2T tokens", "cost by 16 x h100", "3.5 GiB a device over", "7 is odd"):
+        assert text in page.text
+    front, beaten, chosen = page.figures["sizing"]["data"]
+    assert (front["x"], front["y"], beaten["x"], chosen["x"]) == ([10, 20], [150, 100], [12], [shown])
+    assert "<img" not in beaten["hovertext"][0]  # plotly would read it as a tag

@@ -49,6 +49,9 @@ def random_plan(seed):
     strategy |= {"recompute_layers": pick(0, 0, 1, "all"), "recompute_modules": draw.sample(MODULES, pick(0, 1, 3))}
     if "moe" in model:
         strategy |= {"ep": 2, "etp": pick(1, strategy["tp"]), "overlap_ep": some(0.5)}
+    if some(0.5):  # uneven stages, some of them empty
+        owners = Counter(draw.choices(stages := range(strategy["pp"] * vpp), k=model["layers"]))
+        strategy["layers_per_stage"] = [owners[stage] for stage in stages]
     job = {"seq_len": pick(512, 8192), "global_batch": strategy["dp"] * pick(1, 2, 5, 12, 45)}
     job |= {"attention": pick("flash", "flash", "unfused"), "grad_dtype": pick("fp32", "bf16")}
     job |= {"precision": pick("bf16", "fp8"), "fused_cross_entropy": some(0.5), "cross_entropy_chunks": pick(1, 1, 4)}
