@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planner.readers.megatron import from_arguments
+from planner.readers.merging import amended
 from planner.readers.reading import Reading, Source
 from planner.readers.settings import UnknownAfterFlag
 from planner.readers.shell_values import known_part, origin, unknown
@@ -14,6 +15,7 @@ from simulator.errors import InputError
 from simulator.soundness import even_split
 
 MAX_FLAG_BYTES = 2**18
+MAX_RANKS = 128  # that have flags of their own
 # A command with one of these is Megatron's.
 TELLING = {
     "num_layers",
@@ -80,24 +82,30 @@ def _value(words: list[str]) -> Any:
 
 def from_ranks(by_rank: Sequence[Mapping[str, Any]]) -> Reading:
     """One run whose pipeline ranks have their own recompute flags."""
-    reading = from_arguments(by_rank[0])
-    if len(by_rank) == 1:
-        return reading
-    reading.refine = None
-    strategy, model = reading.values["strategy"], reading.values.get("model", {})
-    if len(by_rank) != strategy.get("pp") or "layers" not in model or "vpp" not in strategy:
-        raise InputError(f"{len(by_rank)} ranks have their own flags, which needs that many pipeline ranks and a model")
-    sizes = strategy.get("layers_per_stage") or even_split(model["layers"], stage_count(len(by_rank), strategy["vpp"]))
-    own = [from_arguments(arguments) for arguments in by_rank]
-    if lacking := {key: why for rank in own for key, why in rank.unknown.items() if ".recompute" in key}:
-        reading.unknown |= lacking
-        return reading
-    counts = []
-    for stage, size in enumerate(sizes):
-        count = own[stage % len(own)].values["strategy"]["recompute_layers"]
-        counts.append(size if count == "all" else min(size, count if isinstance(count, int) else max(count)))
-    strategy["recompute_layers"] = one_or_each(counts)
-    strategy["recompute_modules"] = sorted(
-        {name for rank in own for name in rank.values["strategy"]["recompute_modules"]}
+    if len(by_rank) > MAX_RANKS:
+        raise InputError(f"more than the limit of {MAX_RANKS} pipeline ranks have flags of their own")
+    readings = [from_arguments(arguments) for arguments in by_rank]
+    if len(readings) == 1:
+        return readings[0]
+    first, strategy, layers = (
+        readings[0],
+        readings[0].values["strategy"],
+        readings[0].values.get("model", {}).get("layers"),
     )
-    return reading
+    if len(readings) != strategy.get("pp") or not layers or "vpp" not in strategy:
+        raise InputError(
+            f"{len(readings)} ranks have their own flags, which needs that many pipeline ranks and a model"
+        )
+    if lacking := {key: why for rank in readings for key, why in rank.unknown.items() if ".recompute" in key}:
+        return Reading(first.values, first.notes, first.unknown | lacking, first.micro_batches)
+    own = [rank.values["strategy"] for rank in readings]
+    counts = []
+    for stage, size in enumerate(
+        strategy.get("layers_per_stage") or even_split(layers, stage_count(len(own), strategy["vpp"]))
+    ):
+        count = own[stage % len(own)]["recompute_layers"]
+        counts.append(size if count == "all" else min(size, count[stage] if isinstance(count, list) else count))
+    modules = sorted({name for rank in own for name in rank["recompute_modules"]})
+    return amended(
+        first, Reading({"strategy": {"recompute_layers": one_or_each(counts), "recompute_modules": modules}})
+    )

@@ -8,10 +8,10 @@ from typing import Any
 
 from planner.readers import bridge, deepspeed, mindformers, mindspeed, nemo, torchtitan
 from planner.readers.branches import ways
-from planner.readers.flags import TELLING, arguments_of, from_ranks
+from planner.readers.flags import MAX_RANKS, TELLING, arguments_of, from_ranks
 from planner.readers.launch_size import directives, launch_size, slurm_variables
 from planner.readers.megatron import from_arguments
-from planner.readers.merging import merge
+from planner.readers.merging import amended, merge
 from planner.readers.reading import Reading, Source, Unknown
 from planner.readers.settings import Settings, UnknownAfterFlag
 from planner.readers.shell import Shell, beside
@@ -22,7 +22,6 @@ from simulator.errors import InputError
 _CONFIG_READERS = (torchtitan.read, mindformers.read, mindspeed.read, bridge.read, nemo.read, deepspeed.read)
 _CONFIG = re.compile(r"(?:^|=)([^=]+\.(?:toml|ya?ml|json))$")
 _OVERRIDE = re.compile(r"[+]{0,2}(\w+(?:\.\w+)+)=(.*)", re.S)
-MAX_RANKS = 128  # that are followed one by one
 
 
 def read_script(source: Source) -> Reading:
@@ -47,20 +46,14 @@ def read_script(source: Source) -> Reading:
         reading = from_arguments(arguments)
         pp, world = reading.values["strategy"].get("pp", 1), reading.values.get("cluster", {}).get("gpus")
         if added := re.findall(r"(?m)^# Pipeline rank \d+ adds: ([\w -]*)$", source.text):  # as `export` writes
-            reading = from_ranks([arguments | arguments_of(shlex.split(own)) for own in added[:MAX_RANKS]])
+            reading = from_ranks([arguments | arguments_of(shlex.split(own)) for own in added[: MAX_RANKS + 1]])
         elif "strategy.recompute_layers" in reading.unknown and world and 1 < pp <= MAX_RANKS and "RANK" in source.text:
             per_node = reading.values["cluster"].get("gpus_per_node", world)
             firsts = range(0, world, world // pp)
             reading = from_ranks([follow({"RANK": str(at), "NODE_RANK": str(at // per_node)})[0] for at in firsts])
         reading = _with_deepspeed_config(reading, shell, arguments)
     notes = [*shell.notes, *_assumptions(shell, words)]
-    return _amended(reading, Reading({}, notes))
-
-
-def _amended(reading: Reading, extra: Reading) -> Reading:
-    refine = reading.refine
-    merged = merge([reading, extra])
-    return replace(merged, refine=refine and (lambda given: merge([refine(given), extra])))
+    return amended(reading, Reading({}, notes))
 
 
 def _megatron_commands(shell: Shell) -> list[list[str]]:
@@ -150,10 +143,10 @@ def _with_deepspeed_config(reading: Reading, shell: Shell, arguments: Mapping[st
     for source in filter(None, (_config(shell, name) for name in names if name.endswith(".json"))):
         try:
             if deepspeed.read(source):
-                return _amended(reading, deepspeed.sharding(source.data))
+                return amended(reading, deepspeed.sharding(source.data))
         except InputError as error:
-            return _amended(reading, Reading({}, [f"the DeepSpeed config was left out: {error}"]))
-    return _amended(reading, Reading({}, ["the DeepSpeed config was not found, so only the flags are read"]))
+            return amended(reading, Reading({}, [f"the DeepSpeed config was left out: {error}"]))
+    return amended(reading, Reading({}, ["the DeepSpeed config was not found, so only the flags are read"]))
 
 
 def _from_config(shell: Shell, words: list[str], arguments: Mapping[str, Any]) -> Reading:
@@ -171,7 +164,7 @@ def _from_config(shell: Shell, words: list[str], arguments: Mapping[str, Any]) -
             size = _size(Settings(arguments, lambda _: "the launcher's process count"))
             if reading.values.get("framework") == "deepspeed":
                 size = merge([size, deepspeed.trainer_flags(Settings(arguments), source.data)])
-            return _amended(reading, replace(size, unknown={}))
+            return amended(reading, replace(size, unknown={}))
     raise InputError(
         f"the script's command has neither Megatron's flags nor a known config: {shown(' '.join(words))[:80]}"
     )

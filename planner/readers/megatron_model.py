@@ -147,6 +147,8 @@ def _mla(args: Settings) -> dict[str, int] | None:
         "qk_nope_head_dim": args.count("qk_nope_head_dim", "qk_head_dim", default=128),
         "qk_rope_head_dim": args.count("qk_rope_head_dim", "qk_pos_emb_head_dim", default=64, least=0),
         "v_head_dim": args.count("v_head_dim", default=128),
+        "index_heads": args.count("dsa_indexer_n_heads", default=0, least=0),
+        "index_head_dim": args.count("dsa_indexer_head_dim", default=128),
     }
 
 

@@ -1,6 +1,7 @@
 """Several readings become one. A later value replaces an earlier one, and any value settles an unknown one."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from planner.readers.reading import Reading
@@ -25,6 +26,12 @@ def merge(readings: Iterable[Reading]) -> Reading:
         if new.micro_batches:
             merged.micro_batches = new.micro_batches
     return merged
+
+
+def amended(reading: Reading, extra: Reading) -> Reading:
+    """One file's reading with more laid over it, also when it is read again."""
+    refine = reading.refine
+    return replace(merge([reading, extra]), refine=refine and (lambda given: merge([refine(given), extra])))
 
 
 def _holds(reading: Reading, key: str) -> bool:
@@ -55,8 +62,13 @@ def _merge_model(base: Reading, new: Any, unknown: Mapping[str, str]) -> None:
     ]
     if changes and "strategy" in base.values:
         base.notes.append(f"a later model replaces the one that the strategy was written for: {', '.join(changes)}")
-        if changes[0].startswith("layers"):
+        split = base.values["strategy"].get("layers_per_stage")
+        if changes[0].startswith("layers") and not _adds_up(split, new["layers"]):
             base.values["strategy"].pop("layers_per_stage", None)
+
+
+def _adds_up(split: Any, layers: Any) -> bool:
+    return isinstance(split, list) and all(isinstance(size, int) for size in split) and sum(split) == layers
 
 
 def _merge_section(base: Reading, section: str, new: Mapping[str, Any]) -> None:

@@ -84,6 +84,11 @@ def _read(file: Settings, given: Mapping[str, Any]) -> Reading:
             "parallel_config.micro_batch_num" if piped else "runner_config.gradient_accumulation_steps", default=1
         )
 
+    def cp_mode() -> str:
+        if degree("context_parallel") == 1 or model.on("use_ring_attention"):
+            return "ring"
+        return "a2a" if split.word("context_parallel_algo") == "ulysses_cp" else "all_gather"
+
     def zero_group() -> int | None:
         size = file.count("parallel.parallel_optimizer_config.optimizer_weight_shard_size", default=-1, least=-1)
         return size if 0 < size < (replicas() or 0) * degree("context_parallel") else None
@@ -112,7 +117,7 @@ def _read(file: Settings, given: Mapping[str, Any]) -> Reading:
         ),
         micro_batch=micro_batch,
         sequence_parallel=lambda: split.on("use_seq_parallel"),
-        cp_mode=lambda: "a2a" if split.word("context_parallel_algo") == "ulysses_cp" else "ring",
+        cp_mode=cp_mode,
         zero=lambda: _zero(file),
         zero_group=zero_group,
         layers_per_stage=lambda: uneven(stages.sizes()),
@@ -223,6 +228,8 @@ def _notes(file: Settings, stages: _Stages) -> list[str]:
         f"not modelled: overlapping the slices of a micro-batch ({FASTER})": sliced > 1,
         "pp_interleave_num has no effect without parallel.pipeline_config.pipeline_interleave": stages.pp > 1
         and file.count("model.model_config.pp_interleave_num", default=1) > stages.vpp,
+        f"not modelled: hybrid context parallelism ({DIFFERS})": file.word("parallel_config.context_parallel_algo")
+        == "hybrid_cp",
         "offset auto is priced as the most even split": file.word("model.model_config.offset") == "auto",
         "the optimizer is priced as Adam": "adam" not in file.word("optimizer.type", default="adam"),
     }

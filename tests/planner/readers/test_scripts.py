@@ -70,21 +70,21 @@ SNIPPETS = [
     "run $((7/2)) $((-7/2)) $((-7%3)) $((2**10)) $((1<<4)) $((3>2?10:20)) $((010+1)) $((10#08)) $[2*3] $((!0+1))",
     "a=2; b=a; ((a*=3)); ((a++)); let c=a+1; declare -i d=a*2; run $a $((b+1)) $c $d $((a>1 && c>100))",
     "run $(expr 6 \\* 7) `echo hi` $(echo $((1+1))) $(seq 2 4) {1..3}",
-    'p=/a/b/c.tar.gz; run ${p##*/} ${p%.*} ${p%%.*} ${p#*/} ${p//a/x} ${p/a/x} ${p:1:3} ${#p} ${p^^} ${p//./}',
+    "p=/a/b/c.tar.gz; run ${p##*/} ${p%.*} ${p%%.*} ${p#*/} ${p//a/x} ${p/a/x} ${p:1:3} ${#p} ${p^^} ${p//./}",
     'for i in 1 2 3; do [ $i = 2 ] && continue; s="${s:-}$i"; done; for ((i=0;i<3;i++)); do s+=$i; done; run $s',
     "i=0; while [ $i -lt 5 ]; do i=$((i+1)); if ((i==3)); then break; fi; done; until [[ $i -ge 4 ]]; do ((i++)); done; run $i",
     'f() { local x=$1; shift; y="$x-$#"; run "$@"; return 1; }; x=out; f a b "c d" || run $x $y',
     'a=5; if [ $a -lt 3 ]; then run a; elif [ "$a" != 5 -o $a -eq 5 ]; then run b; else run c; fi',
-    'a=7b; if [[ $a == 13* || ! ( $a == 7* && -n $a ) ]]; then run a; elif test $a = 8; then run b; else run c; fi',
+    "a=7b; if [[ $a == 13* || ! ( $a == 7* && -n $a ) ]]; then run a; elif test $a = 8; then run b; else run c; fi",
     'a=13B; case "${a,,}" in 7b) run 7;; 13b|14b) run 13;; *) run other;; esac',
-    'declare -A h=([s]=1 [l]=2); h[x]=9; k=l; run ${h[$k]} ${h[x]}',
+    "declare -A h=([s]=1 [l]=2); h[x]=9; k=l; run ${h[$k]} ${h[x]}",
     'c="run --a \\"b c\\" --d"; eval $c; eval "$c e"',
     "a=1; (a=2; run $a); run $a; b=$(a=3; echo $a); run $a $b; a=4 run $a; run $a",
     "run --a 1 \\\n  `# a comment` \\\n  --b 2 > /dev/null --c 3",
     "run --a 1 \\\n  # --b 2 \\\n  --c 3\nrun --d",
     'x=1\nread -r -d "" o <<EOF\n--a $x\n  --b ${x}\nEOF\np=$(cat <<EOF\n--c $x $x\nEOF\n)\nrun $o $p',
     'o="\n  --a 1 \\\n  --b "2" \\\n"\nt=4\nq="$t $t\n  $t"\nrun $o --layout "Et*3|(tt|)*2,L" --f \\(\\[0\\]*3\\) "$q"',
-    'a=true; if $a; then run y; fi; a=false; $a && run n; ! $a && run z; unset a; run ${a:-gone} x$a',
+    "a=true; if $a; then run y; fi; a=false; $a && run n; ! $a && run z; unset a; run ${a:-gone} x$a",
     'A=1\nB=$A\nrun $A $B\nexport C=$B D="x y"\nrun $C $D; set -- p q; run $2 "$@"',
     '[ -z "$T" ] && T=4; if [ -z "${P}" ]; then P=2; fi; run $T $P',
 ]
@@ -94,7 +94,9 @@ SNIPPETS = [
 @pytest.mark.parametrize("text", SNIPPETS)
 def test_words_are_those_that_bash_gives(text, tmp_path):
     prelude = "set -f; exec 9>&1; run() { printf '%s\\1' \"$@\" >&9; printf '\\2' >&9; }\n"
-    real = subprocess.run([shutil.which("bash"), "-c", prelude + text], capture_output=True, text=True, env={}, cwd=tmp_path)
+    real = subprocess.run(
+        [shutil.which("bash"), "-c", prelude + text], capture_output=True, text=True, env={}, cwd=tmp_path
+    )
     if "expr" in text and not real.stdout.startswith("42"):
         pytest.skip("needs expr and seq")
     shell = Shell(tmp_path / "x.sh", {}, {}, Budget())
@@ -111,7 +113,11 @@ def test_words_are_those_that_bash_gives(text, tmp_path):
         (f"TP=$(cat tp.txt)\n{RUN} --tensor-model-parallel-size=$((TP * 2))", "strategy.tp", "cat tp.txt"),
         (f"{RUN} --global-batch-size $((N * 4))", "job.global_batch", "$N"),
         (f'if [ "$FP8" = 1 ]; then X="--fp8-format hybrid"; fi\n{RUN} $X', "job.precision", "$FP8"),
-        (f"if [ -f a ]; then if [ -f b ]; then X=--sequence-parallel; fi; fi\n{RUN} $X", "strategy.sequence_parallel", "-f b"),
+        (
+            f"if [ -f a ]; then if [ -f b ]; then X=--sequence-parallel; fi; fi\n{RUN} $X",
+            "strategy.sequence_parallel",
+            "-f b",
+        ),
         (f"case $1 in a) L=4;; b) L=6;; *) exit 1;; esac\n{RUN} --num-layers $L", "model.layers", "case $1"),
         (f"for m in 1 2; do {RUN} --micro-batch-size $m; done", "strategy.micro_batch", "differs"),
         (RUN.replace("8", "$(nvidia-smi -L | wc -l)", 1), "cluster.gpus", "nvidia-smi"),
@@ -134,9 +140,9 @@ def test_what_only_running_would_give_is_unknown(script, text, key, cause):
     [
         'if [ $# -lt 2 ]; then echo usage; exit 1; fi\n[ -d "$1" ] || exit 1\nif [ ! -f x ]; then exit 2; fi\n{}',
         'if [ "$RANK" = 0 ]; then LOG="--wandb-project p"; fi\n{} $LOG "$@"',
-        'while [[ $# -gt 0 ]]; do case $1 in --tp) T=$2; shift 2;; *) exit 1;; esac; done\n{}',
+        "while [[ $# -gt 0 ]]; do case $1 in --tp) T=$2; shift 2;; *) exit 1;; esac; done\n{}",
         "while true; do {} && break; sleep 5; done",
-        "main() {{\n {}\n}}\nmain \"$@\"",
+        'main() {{\n {}\n}}\nmain "$@"',
         'cmd="{}"\necho "$cmd"\neval $cmd',
         'srun --container-image=x.sqsh sh -c "cd /work; {}"',
         'for host in $(cat hosts); do ssh $host "cd /work && nohup {} > log 2>&1 &"; done',
@@ -170,7 +176,9 @@ def test_the_number_of_gpus(script, start, gpus, per_node):
 
 
 def test_a_flag_settles_all_that_follows_from_it(script):
-    path = script(f"{RUN} --num-experts 4 --tensor-model-parallel-size $1 --pipeline-model-parallel-size $2 --num-layer-list 3,5")
+    path = script(
+        f"{RUN} --num-experts 4 --tensor-model-parallel-size $1 --pipeline-model-parallel-size $2 --num-layer-list 3,5"
+    )
     s = plan(path, tp="4", pp="2").strategy
     assert (s.tp, s.etp, s.vpp, s.layers_per_stage) == (4, 4, 1, (3, 5))
     assert read_model(gather(path, {})).layers == 8
@@ -189,7 +197,10 @@ def test_a_sourced_file_is_followed(script):
 
 
 def test_overrides_are_laid_over_the_config_that_a_script_names(script):
-    script("model: {model_id: x}\ndata: {cutoff_len: 2048}\nparallel: {recompute: true}\ntraining: {lr: 1e-05}", "fsdp.yaml")
+    script(
+        "model: {model_id: x}\ndata: {cutoff_len: 2048}\nparallel: {recompute: true}\ntraining: {lr: 1e-05}",
+        "fsdp.yaml",
+    )
     text = "torchrun --nnodes 2 --nproc_per_node 16 train.py examples/fsdp.yaml --parallel.fsdp_size 16 "
     read = plan(script(text + "--parallel.ep_size 2 --training.per_device_train_batch_size 3"), model="qwen3-30b-a3b")
     s = read.strategy
@@ -221,6 +232,6 @@ def test_bad_scripts_are_refused(script, text, message):
         gather(script(text), {})
 
 
-@pytest.mark.parametrize("formula", ["9**9**9**9", "1<<99999999999", "1/0", "x", "(" * 400 + "1"  + ")" * 400])
+@pytest.mark.parametrize("formula", ["9**9**9**9", "1<<99999999999", "1/0", "x", "(" * 400 + "1" + ")" * 400])
 def test_arithmetic_that_fails_is_unknown(script, formula):
     assert "job.global_batch" in gather(script(f"x=x+x\n{RUN} --global-batch-size $(({formula}))"), {}).unknown
