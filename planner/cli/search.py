@@ -1,16 +1,23 @@
 """`planner search`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from planner.cli import answers
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, print_json, warn, with_settings
+from planner.cli.quantities import is_several
 from planner.files import refuse_overwrite
 from planner.hooks import load_hook
-from planner.report.search import ProgressLine, search_text
+from planner.plan import Plan
 from planner.search.request import load_job, load_space
 from planner.search.result import Options
+from simulator.errors import InputError, NothingFitsError
+
+REPORT_ALTERNATIVES = 10  # so that its chart has candidates
+WITHOUT_EXPORT = ("fsdp", "nanotron", "generic")
 
 
 @with_settings
@@ -33,10 +40,27 @@ def command(
     ] = None,
     study: Annotated[str, Option(metavar="NAME", help="The study's name in the storage.")] = Options.study,
     jobs: Annotated[int, Option(help="Processes that share the study.")] = 1,
-    alternatives: Annotated[int, Option(help="Runners-up to look for.")] = Options.alternatives,
+    alternatives: Annotated[int | None, Option(help="Runners-up to look for: 3, or 10 with --report.")] = None,
+    why: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Say why this choice lost, as in tp=8 or tp=8,pp=2.")
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE", help="Write an HTML report.")] = None,
+    longest_sequence: Annotated[
+        bool, Option("--longest-sequence", help="Find the longest sequence that fits, and its plan.")
+    ] = False,
+    tokens: Annotated[str | None, Option(metavar="COUNT", help="Size a run of this many tokens, such as 15T.")] = None,
+    price_per_gpu_hour: Annotated[
+        str | None, Option(metavar="PRICE", help="For sizing: one price, or one for each device.")
+    ] = None,
+    deadline: Annotated[str | None, Option(metavar="DAYS", help="For sizing: days, or 36h, or 4w.")] = None,
     hook_file: HookFile = None,
 ) -> None:
-    """Find the fastest strategy that fits. A strategy flag pins a value or lists several, as in --tp 4,8."""
+    """Find the fastest strategy that fits. A strategy flag pins a value or lists several, as in --tp 4,8.
+
+    Several values of --gpus, --device or --global-batch (64,128 or 64..1024) give days against cost.
+    """
+    if alternatives is None:
+        alternatives = REPORT_ALTERNATIVES if report else Options.alternatives
     options = Options(
         load_space(space, settings),
         per_stage_recompute,
@@ -50,18 +74,63 @@ def command(
         jobs,
         alternatives,
     )
-    if output:
-        refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, (space, hook_file, storage))])
-    plan, hook = load_job(inputs, settings, options.space), load_hook(hook_file)
-    warn(plan.cautions())
-    with ProgressLine() as progress:
-        from planner.search.run import search
+    goal = tokens, price_per_gpu_hour, deadline
+    sizing = goal != (None, None, None) or any(is_several(settings.get(key)) for key in ("gpus", "global_batch"))
+    sizing |= "," in settings.get("device", "") and not Path(settings["device"]).is_file()
+    if longest_sequence and (sizing or "seq_len" in settings):
+        raise InputError("--longest-sequence chooses the length for one cluster, so it takes no --seq-len or sizing")
+    read = [*input_files(inputs, settings), *settings.get("device", "").split(",")]
+    _check_outputs(output, report, storage, [*read, *filter(None, (space, hook_file))])
+    choices, hook = _choices(why or []), load_hook(hook_file)
+    if sizing:
+        from planner.cli.sizing import goal_of, grid_of
 
-        result = search(plan, options, hook, progress)
-    warn(result.notes)
-    if as_json:
-        print_json(result.to_dict())
+        grid = grid_of(inputs, settings, options.space)
+        warn(dict.fromkeys(line for plan in grid for line in plan.cautions()))
+        answer = answers.sized(grid, goal_of(grid, *goal), options, hook)
     else:
-        print(search_text(result))
-    if output:
-        result.plan.save(output)
+        plan = load_job(inputs, settings, options.space)
+        warn(plan.cautions())
+        answer = (answers.longest if longest_sequence else answers.fastest)(plan, options, hook)
+    if choices:
+        answers.add_whys(answer, choices, options, hook)
+    if as_json:
+        print_json(answer.data)
+    else:
+        print(*answer.sections, sep="\n\n")
+    if output and not answer.failure:
+        answer.plan.save(output)
+    if report:
+        from planner.report.html import write_report
+
+        write_report(report, answer.plan, hook=hook, result=answer.result, sizing=answer.sizing)
+    if answer.failure:
+        raise NothingFitsError(answer.failure)
+    if not as_json:
+        print(f"\n{_next_step(answer.plan, output, hook_file)}")
+
+
+def _check_outputs(output: Path | None, report: Path | None, storage: str | None, read: list[str | Path]) -> None:
+    written = [Path(path) for path in (output, report, storage and storage.removeprefix("sqlite:///")) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError("--output, --report and --storage each need a file of their own")
+    for path in filter(None, (output, report)):
+        refuse_overwrite(path, [*read, *filter(None, [storage])])
+
+
+def _choices(asked: list[str]) -> list[dict[str, str]]:
+    if not asked:
+        return []
+    from planner.search.why import MAX_QUESTIONS, parse_choice
+
+    if len(asked) > MAX_QUESTIONS:
+        raise InputError(f"--why is given {len(asked)} times, above the limit of {MAX_QUESTIONS}")
+    return list(map(parse_choice, asked))
+
+
+def _next_step(plan: Plan, output: Path | None, hook_file: Path | None) -> str:
+    words = ["planner", "report" if plan.framework in WITHOUT_EXPORT else "export", str(output or "plan.yaml")]
+    words += ["-o", "report.html"] * (plan.framework in WITHOUT_EXPORT) + ["--hook", str(hook_file)] * bool(hook_file)
+    return (
+        f"Next: {shlex.join(words)}" if output else f"Next: save the plan with -o plan.yaml, then {shlex.join(words)}"
+    )

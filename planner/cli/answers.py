@@ -1,0 +1,80 @@
+"""The questions that `planner search` answers. Each imports what it needs only when it is asked."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from planner.cli.options import warn
+from planner.plan import Plan
+from planner.report.search import ProgressLine, search_text
+from planner.search.result import Options, SearchResult
+from simulator.layers.hook import Hook
+
+if TYPE_CHECKING:
+    from planner.search.sizing import Goal, Sizing
+
+
+@dataclass
+class Answer:
+    plan: Plan
+    data: dict[str, Any]
+    sections: list[str]
+    interrupted: bool
+    result: SearchResult | None = None
+    sizing: "Sizing | None" = None
+    failure: str | None = None  # why the plan is not to be used
+
+
+def fastest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
+    with ProgressLine() as progress:
+        from planner.search.run import search
+
+        result = search(plan, options, hook, progress)
+    warn(result.notes)
+    return Answer(result.plan, result.to_dict(), [search_text(result)], result.stopped == "interrupt", result)
+
+
+def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
+    from planner.report.longest import longest_text
+    from planner.search.longest import longest_sequence
+
+    start = time.monotonic()
+    with ProgressLine() as line:
+        found = longest_sequence(plan, options, hook, lambda length: line.say(f"trying {length:,} tokens"))
+    interrupted = found.limited_by == "interrupt"
+    if interrupted or options.time_limit_s:  # a search with no time left still gives its first plan
+        left_s = 0 if interrupted else (options.time_limit_s or 0) - (time.monotonic() - start)
+        options = replace(options, time_limit_s=max(left_s, 1e-3))
+    answer = fastest(found.job, options, hook)
+    answer.data["longest_sequence"] = {"seq_len": found.job.job.seq_len, "limited_by": found.limited_by}
+    return replace(
+        answer, sections=[longest_text(found), *answer.sections], interrupted=interrupted or answer.interrupted
+    )
+
+
+def sized(grid: list[Plan], goal: "Goal", options: Options, hook: Hook | None) -> Answer:
+    from planner.report.sizing import missed_deadline, sizing_text
+    from planner.search.sizing import size
+
+    with ProgressLine() as line:
+        sizing = size(grid, goal, options, hook, lambda done, total: line.say(f"searched {done} of {total} points"))
+    failure = None if sizing.cheapest else missed_deadline(sizing)
+    return Answer(
+        sizing.plan, sizing.to_dict(), [sizing_text(sizing)], sizing.stopped == "interrupt", None, sizing, failure
+    )
+
+
+def add_whys(answer: Answer, choices: list[dict[str, str]], options: Options, hook: Hook | None) -> None:
+    from planner.report.why import why_text
+    from planner.search.why import why
+
+    answer.data["why"] = []
+    try:
+        for choice in () if answer.interrupted else choices:
+            found = why(answer.plan, choice, options, hook)
+            answer.data["why"].append(found.to_dict())
+            answer.sections.append(why_text(found))
+    except KeyboardInterrupt:
+        answer.interrupted = True
+    if answer.interrupted:
+        warn(["interrupted, so not every --why is answered"])

@@ -1,0 +1,15 @@
+"""The longest sequence, as text."""
+
+from planner.search.longest import Longest
+
+LIMITS = {
+    "memory": "",
+    "positions": " The model has no more learned positions.",
+    "size limit": " No longer one is tried.",
+    "time limit": " The time limit ended the search, so a longer one may fit.",
+    "interrupt": " The search was interrupted, so a longer one may fit.",
+}
+
+
+def longest_text(longest: Longest) -> str:
+    return f"Longest sequence that fits: {longest.job.job.seq_len:,} tokens.{LIMITS[longest.limited_by]}"
