@@ -18,6 +18,11 @@ def flag_list(run: Run) -> FlagList:
     flags |= shared | _sharding_flags(run) | _kernel_flags(run) | _saver_flags(run)
     script = "pretrain_hybrid.py" if is_hybrid(run.model) else "pretrain_gpt.py"
     notes = [*megatron_model.notes(run.model), *choices.notes(run)]
+    if run.model.mamba:
+        notes.append(
+            "the flags assume rotary positions, and SwiGLU or GELU. Mamba hybrids often have neither: "
+            "for Nemotron-H, add --position-embedding-type none --squared-relu"
+        )
     return FlagList(script, flags, choices.environment(run), notes, recompute)
 
 

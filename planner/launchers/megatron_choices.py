@@ -46,6 +46,11 @@ def limits(scenario: Scenario) -> Iterator[str]:
         yield "job.activation_offload: it excludes CUDA graphs"
     if job.activation_offload and model.layers == 1:
         yield "job.activation_offload: it never offloads the last layer"
+    yield from position_limits(scenario)
+
+
+def position_limits(scenario: Scenario) -> Iterator[str]:
+    model, job = scenario.model, scenario.job
     if 0 < model.learned_positions < job.seq_len:
         yield f"job.seq_len: {job.seq_len} exceeds the model's {model.learned_positions} learned positions"
 

@@ -12,7 +12,7 @@ from searchspaces.rules.rules import parts_of
 from simulator.scenario import Scenario
 
 CP_ALGORITHMS = {"ring": "megatron_cp_algo", "a2a": "ulysses_cp_algo"}
-NEWER_KEYS = {"attention_sinks", "attention_gate", "sliding_window", "mamba", "linear_attention"}
+UNEXPORTED_KEYS = {"attention_sinks", "attention_gate", "sliding_window", "mamba", "linear_attention"}
 
 
 def flag_list(run: Run) -> FlagList:
@@ -70,13 +70,12 @@ def _limits(scenario: Scenario) -> Iterator[str]:
     if is_hybrid(model) or parts_of(model) - {"attention", "window", "mlp", "moe"}:
         yield "model.layer_pattern: it is exported only with attention and an MLP or experts in each layer"
     if model.moe and model.moe.shared_gate:
-        yield "model.moe.shared_gate: Megatron 0.12.1 has no flag for it"
+        yield "model.moe.shared_gate: this export has no flag for it"
     if job.precision == "fp8":
         yield "job.precision: it is exported in bf16 or fp16 only"
     if job.attention == "flash1":
         yield "job.attention: Ascend has no FlashAttention 1"
-    if 0 < model.learned_positions < job.seq_len:
-        yield f"job.seq_len: {job.seq_len} exceeds the model's {model.learned_positions} learned positions"
+    yield from megatron_choices.position_limits(scenario)
 
 
 TARGET = Target(
@@ -88,8 +87,8 @@ TARGET = Target(
             *("fused_cross_entropy", "moe_routing"),
         }
     ),
-    model_keys=megatron_model.KEYS - NEWER_KEYS,
-    reasons={f"model.{key}": "Megatron 0.12.1 has no flag for it" for key in NEWER_KEYS}
+    model_keys=megatron_model.KEYS - UNEXPORTED_KEYS,
+    reasons={f"model.{key}": "this export has no flag for it" for key in UNEXPORTED_KEYS}
     | {"model.encoders": "sub-models are MindSpeed-MM's, which is not exported"}
     | dict.fromkeys(
         ("job.lora_rank", "job.optimizer_offload", "job.activation_offload"),

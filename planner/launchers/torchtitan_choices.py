@@ -61,8 +61,10 @@ def flavor_of(model: Model) -> Flavor | None:
     flavor = FLAVORS.get((model.layers, model.hidden, model.heads, width, experts, model.vocab))
     if flavor is None or model.encoders or model.mamba or model.linear_attention:
         return None
-    latent = flavor.family == "deepseek_v3"
-    return flavor if latent == (model.mla is not None) and (latent or not model.mtp_layers) else None
+    if flavor.family == "deepseek_v3":
+        return flavor if model.mla and not model.mla.index_heads else None
+    kv_heads = 4 if flavor.family == "qwen3" and model.moe else 8
+    return flavor if model.kv_heads == kv_heads and not (model.mla or model.mtp_layers) else None
 
 
 def flavor_note(run: Run, flavor: Flavor | None, remedy: str) -> str:

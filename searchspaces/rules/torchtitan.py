@@ -35,6 +35,8 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield f"CP ranks always share shards, so cp {s.cp} must divide zero_group {shards}"
     if not s.overlap_dp and s.dp * s.cp > 1:
         yield "FSDP always has overlap_dp"
+    if s.overlap_tp and s.tp > 1 and job.lora_rank:
+        yield "overlap_tp excludes LoRA"
     if not scenario.model.moe:
         return
     yield from check_experts(scenario, s)

@@ -79,11 +79,11 @@ def _split(rng, layers, stages):
     return [end - start for start, end in zip([0, *cuts], [*cuts, layers], strict=True)]
 
 
-def _strategy(rng, rules, model, gpus):
+def _strategy(rng, rules, model, gpus, pp):
     def degree(name, values):
         return rng.choice(values) if name in rules.degrees else 1
 
-    tp, pp, cp = degree("tp", [1, 1, 2, 4, 8]), degree("pp", [1, 1, 2, 3, 4]), degree("cp", [1, 1, 2])
+    tp, cp = degree("tp", [1, 1, 2, 4, 8]), degree("cp", [1, 1, 2])
     schedule = rng.choice(rules.schedules) if pp > 1 else "1f1b"
     vpp = {"interleaved": rng.choice([1, 2, 3]), "zbv": 2, "dualpipev": 2}.get(schedule, 1)
     by_rank = [rng.choice([0, 1, 2, 3]) for _ in range(pp)]
@@ -128,9 +128,11 @@ def legal_plans(framework, count, seed=0, models=None):
         }
         plan = complete(gather(given, {}))
         scenario = scenario_of(plan)
+        # Drawn once, or the retries would favour plans without a pipeline.
+        pp = rng.choice([1, 1, 2, 3, 4]) if "pp" in RULES[framework].degrees else 1
         for _ in range(200):
             try:
-                strategy = settle(scenario, plan.strategy.parse(_strategy(rng, RULES[framework], plan.model, 96)))
+                strategy = settle(scenario, plan.strategy.parse(_strategy(rng, RULES[framework], plan.model, 96, pp)))
             except InputError:
                 continue
             if not objections(scenario, strategy):
