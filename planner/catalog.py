@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -69,25 +69,23 @@ def _inherit(values: Any) -> Device:
     return Device.parse(values, "device")
 
 
+class Fitted(NamedTuple):
+    """What the refit wrote: what real runs covered, and factors on the priors by scope."""
+
+    measured_devices: list[str]
+    measured_frameworks: list[str]
+    factors: dict[str, dict[str, float]]
+
+    def constants(self, own: Device, framework_name: str) -> Constants:
+        """A device that nothing has measured takes the factors of its nearest relative."""
+        while own.like and f"device {own.name}" not in self.factors:
+            own = device(own.like)
+        values = Constants()
+        for scope in ("shared", f"generation {own.generation}", f"device {own.name}", f"framework {framework_name}"):
+            values = values.scaled(self.factors.get(scope, {}))
+        return values
+
+
 @cache
-def fitted() -> dict[str, Any]:
-    """What the refit wrote: factors on the priors by scope, and what real runs covered."""
-    return dict(yaml.load((ROOT / "constants.yaml").read_bytes(), yaml.CSafeLoader))
-
-
-def scopes(own: Device, framework_name: str) -> list[str]:
-    """The groups whose factors apply. A device that no run measured takes its nearest relative's."""
-    while own.like and own.name not in fitted()["measured_devices"]:
-        own = device(own.like)
-    return ["shared", f"generation {own.generation}", f"device {own.name}", f"framework {framework_name}"]
-
-
-def scaled(constants: Constants, factors: Mapping[str, float]) -> Constants:
-    return constants._replace(**{name: getattr(constants, name) * factor for name, factor in factors.items()})
-
-
-def constants(own: Device, framework_name: str) -> Constants:
-    values = Constants()
-    for scope in scopes(own, framework_name):
-        values = scaled(values, fitted()["factors"].get(scope, {}))
-    return values
+def fitted() -> Fitted:
+    return Fitted(**yaml.load((ROOT / "constants.yaml").read_bytes(), yaml.CSafeLoader))

@@ -10,25 +10,24 @@ from simulator.scenario import Scenario
 from simulator.soundness import settle
 
 
-def scenario_of(plan: Plan, hook: Hook | None = None) -> Scenario:
+def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | None = None) -> Scenario:
     if plan.hook and (hook is None or hook.name != plan.hook):
         raise InputError(f"the plan was made with the hook {plan.hook!r}; give its file with --hook")
-    given = plan.cluster.device
+    given, fitted = plan.cluster.device, fitted or catalog.fitted()
     device = catalog.device(given) if isinstance(given, str) else given
-    constants = catalog.constants(device, plan.framework)
-    calibrated = plan.calibration is not None and plan.calibration.device == device.name
-    return Scenario(
+    scenario = Scenario(
         plan.model,
         plan.job,
         plan.cluster,
         device,
         catalog.framework(plan.framework),
-        catalog.scaled(constants, plan.calibration.factors) if plan.calibration else constants,
+        fitted.constants(device, plan.framework),
         hook or Hook(),
-        device_validated=calibrated or given in catalog.fitted()["measured_devices"],
-        framework_validated=plan.framework in catalog.fitted()["measured_frameworks"],
+        device_validated=given in fitted.measured_devices,
+        framework_validated=plan.framework in fitted.measured_frameworks,
         margin_gib=plan.margin_gib,
     )
+    return scenario.calibrated(plan.calibration.factors) if plan.calibration else scenario
 
 
 def priced(plan: Plan, hook: Hook | None = None) -> Plan:

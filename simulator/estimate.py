@@ -81,9 +81,6 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     by_rank = peaks(step.table, step.stages)
     memory = tuple(_rank_memory(step, rank, peak) for rank, peak in enumerate(by_rank))
     worst = max(memory, key=lambda rank: rank.allocated_gib)
-    # The allocator caches what it can, and gives it back before it fails.
-    tight_gib = worst.allocated_gib * (1 + scenario.constants.fragmentation)
-    room_gib = device.memory_gib - (worst.needed_gib - tight_gib)
     untested = unvalidated(scenario)
     spread = math.exp(math.hypot(scenario.constants.time_spread, UNVALIDATED_SPREAD * math.sqrt(len(untested))))
     flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
@@ -97,7 +94,7 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
         tokens_per_s=job.global_batch * job.seq_len / step_s,
         mfu=flops / (step_s * scenario.cluster.gpus * 1e12 * device.bf16_tflops),
         peak_allocated_gib=worst.allocated_gib,
-        peak_reserved_gib=max(tight_gib, min(room_gib, worst.allocated_gib * (1 + scenario.constants.cache_slack))),
+        peak_reserved_gib=reserved_gib(scenario, worst.allocated_gib, worst.needed_gib),
         capacity_gib=device.memory_gib,
         host_memory_gib=max(on_host) * min(scenario.cluster.gpus, scenario.cluster.gpus_per_node) / GIB,
         fits=worst.needed_gib <= device.memory_gib,
@@ -107,6 +104,13 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
         memory_by_rank=memory,
         unvalidated=untested,
     )
+
+
+def reserved_gib(scenario: Scenario, allocated_gib: float, needed_gib: float) -> float:
+    """The allocator caches what it has room for, and gives it back before it fails."""
+    tight_gib = allocated_gib * (1 + scenario.constants.fragmentation)
+    room_gib = scenario.device.memory_gib - (needed_gib - tight_gib)
+    return max(tight_gib, min(room_gib, allocated_gib * (1 + scenario.constants.cache_slack)))
 
 
 def _rank_memory(step: Step, rank: int, peak: Peak) -> RankMemory:

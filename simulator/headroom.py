@@ -8,7 +8,7 @@ from simulator.spec import GIB
 
 # The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
 BASE_MARGIN_GIB = 0.5
-COMMUNICATOR_MARGIN_GIB = 0.5
+COMMUNICATOR_MARGIN_GIB = 0.25
 ALLOCATED_MARGIN = 0.02
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
 UNVALIDATED_MARGIN = 0.05
@@ -56,7 +56,8 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
 def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
     constants, model, job = scenario.constants, scenario.model, scenario.job
     replicas = scenario.cluster.gpus // (grid.tp * pp)  # gradients are summed over DP and CP together
-    communicators = (grid.tp > 1) + (pp > 1) + (replicas > 1) + (grid.cp > 1) + (grid.ep > 1)
+    # A pipeline adds groups for each neighbour and for the gradient norm; CP and EP also regroup the replicas.
+    communicators = (grid.tp > 1) + 3 * (pp > 1) + (replicas > 1) + 2 * (grid.cp > 1) + 2 * (grid.ep > 1)
     overhead = GIB * (constants.context_gib + constants.communicator_gib * communicators)
     physical = GIB * scenario.device.memory_gib, constants.fragmentation, overhead
     if scenario.margin_gib is not None:

@@ -1,6 +1,7 @@
 """Everything that a prediction depends on, but for the strategy."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from simulator.layers.hook import Hook
 from simulator.spec import Cluster, Constants, Device, Framework, Job, Model
@@ -18,3 +19,6 @@ class Scenario:
     device_validated: bool = False  # real runs on this device went into the constants
     framework_validated: bool = False
     margin_gib: float | None = None  # replaces the margin that is sized to the estimate's uncertainty
+
+    def calibrated(self, factors: Mapping[str, float]) -> "Scenario":
+        return replace(self, constants=self.constants.scaled(factors))

@@ -1,5 +1,6 @@
 """Every fitted number of the simulator. The defaults are the priors that the fit starts from."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -53,8 +54,11 @@ class Constants(NamedTuple):
     # Memory
     cache_slack: float = 0.05  # reserved above allocated, when there is room
     fragmentation: float = 0.02  # what the allocator cannot give back, when there is none
-    context_gib: float = 1.5
-    communicator_gib: float = 1.0  # for each parallel dimension in use
+    context_gib: float = 1.0
+    communicator_gib: float = 1.0  # for each group of ranks that exchange data
     memory_scale: float = 1  # as time_scale, for allocated memory
     # The 80% interval of the step time, as a log ratio, for a cluster that the fit has not seen
     time_spread: float = 0.11
+
+    def scaled(self, factors: Mapping[str, float]) -> "Constants":
+        return self._replace(**{name: getattr(self, name) * factor for name, factor in factors.items()})

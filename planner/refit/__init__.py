@@ -1,0 +1,1 @@
+"""Refits the shipped constants from published runs and kernel timings: `python -m planner.refit DATA`."""

@@ -1,0 +1,104 @@
+"""Refits every shipped constant, and reports the error with each source left out of the fit."""
+
+import argparse
+import json
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+
+from planner import catalog
+from planner.evidence.fit import Factors, Fit, Observation
+from planner.evidence.observations import run_observations
+from planner.files import to_yaml, write_text
+from planner.loading import complete, gather
+from planner.plan import Plan
+from planner.refit.benchmarks import benchmark_observations
+from planner.refit.priors import SOURCE_WEIGHT, SPREADS
+from planner.refit.scoring import Scores, score, scores_table
+from planner.scenarios import scenario_of
+from simulator.spec import Constants
+
+HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
+
+
+def _read_runs(folder: Path) -> list[Plan]:
+    lines = (line for path in sorted(folder.glob("*.jsonl")) for line in path.read_text("utf-8").splitlines())
+    return [complete(gather(json.loads(line), {})) for line in lines]
+
+
+def _observe(runs: list[Plan]) -> list[tuple[str, Observation]]:
+    """Each with its source."""
+    found = []
+    for run in runs:
+        scenario = replace(scenario_of(run), constants=Constants())
+        device, source = scenario.device, run.meta["source"]
+        scopes = (
+            "shared",
+            f"generation {device.generation}",
+            f"device {device.name}",
+            f"framework {run.framework}",
+            f"source {source}",
+        )
+        found += [(run.meta["tier"], source, key, seen) for key, seen in run_observations(run, scenario, scopes)]
+    sizes = Counter((source, key) for _, source, key, _ in found)
+    # Most verdicts are far from the limit and say nothing, so the few near it keep their whole weight.
+    return [
+        (source, seen._replace(weight=min(1, SOURCE_WEIGHT[tier] / (16 if key == "oom" else sizes[source, key]))))
+        for tier, source, key, seen in found
+    ]
+
+
+def _shipped(runs: list[Plan], factors: Factors) -> catalog.Fitted:
+    devices = sorted({run.cluster.device_name for run in runs})
+    kept = {scope: values for scope, values in factors.items() if not scope.startswith("source")}
+    return catalog.Fitted(devices, sorted({run.framework for run in runs}), kept)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m planner.refit", description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with measured/*.jsonl and kernels/*.csv")
+    parser.add_argument("--output", "-o", type=Path, default=catalog.ROOT / "constants.yaml")
+    parser.add_argument("--left-out", type=Path, help="also save each source's fit without it in this folder")
+    args = parser.parse_args()
+
+    runs = _read_runs(args.data / "measured")
+    sources, observations = zip(
+        *_observe(runs), *(("", seen) for seen in benchmark_observations(args.data / "kernels")), strict=True
+    )
+    scopes = dict.fromkeys(scope for seen in observations for scope in seen.scopes)
+    fit = Fit(
+        observations, {(scope, name): spread for scope in scopes for name, spread in SPREADS[scope.split()[0]].items()}
+    )
+    logs = fit.solve(passes=3)
+    left_out = {}
+    for source in dict.fromkeys(filter(None, sources)):
+        others = [run for run in runs if run.meta["source"] != source]
+        left_out[source] = _shipped(
+            others, fit.factors(fit.refine(logs, fit.weights * (np.array(sources) != source), rounds=4))
+        )
+    fitted = _shipped(runs, fit.factors(logs))
+    own = {source: [run for run in runs if run.meta["source"] == source] for source in left_out}
+    unseen = {source: score(own[source], left_out[source], calibrate=True) for source in own}
+    fitted.factors["shared"]["time_spread"] = round(_spread(unseen) / Constants().time_spread, 3)
+    write_text(args.output, HEADER + to_yaml(fitted._asdict()))
+    for source, fitted_without in left_out.items() if args.left_out else ():
+        write_text(args.left_out / f"{source}.yaml", to_yaml(fitted_without._asdict()))
+    print(scores_table({source: score(own[source], fitted) for source in own}, unseen))
+
+
+def _spread(unseen: dict[str, Scores]) -> float:
+    """The log ratio that 80% of the well-specified runs stay within, with each source weighing the same."""
+    main = [scores.log_errors for scores in unseen.values() if scores.tier == "main"]
+    low, high = 0.0, 1.0
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        inside = mean(mean(abs(error) <= middle for error in errors) for errors in main)
+        low, high = (low, middle) if inside >= 0.8 else (middle, high)
+    return high
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""How far the fit may move each constant: the standard deviation of its log factor, by kind of scope."""
+
+SHARED = {
+    "matmul_efficiency": 0.1,
+    "sustained_share": 0.07,
+    "fp8_share": 0.1,
+    "block_fp8_share": 0.07,
+    "grouped_share": 0.1,
+    "matmul_ramp_depth": 0.5,
+    "idle_tile_weight": 0.5,
+    "vendor_attention_efficiency": 0.15,
+    "flash2_efficiency": 0.15,
+    "flash1_share": 0.2,
+    "attention_ramp_tokens": 0.4,
+    "attention_backward_factor": 0.1,
+    "narrow_head_power": 0.4,
+    "memory_efficiency": 0.05,
+    "elementwise_factor": 0.3,
+    "compile_share": 0.3,
+    "score_bytes": 0.25,
+    "unaligned_factor": 0.3,
+    "loss_factor": 0.4,
+    "fp8_cast_factor": 0.5,
+    "optimizer_factor": 0.3,
+    "link_efficiency": 0.15,
+    "link_latency_s": 0.4,
+    "network_efficiency": 0.1,
+    "network_latency_s": 0.7,
+    "p2p_efficiency": 0.3,
+    "all_to_all_share": 0.15,
+    "tp_exposed": 0.3,
+    "cp_exposed": 0.4,
+    "ep_exposed": 0.3,
+    "dp_exposed": 0.4,
+    "fsdp_exposed": 0.4,
+    "launch_s": 0.4,
+    "graph_share": 0.4,
+    "expert_launch_s": 0.7,
+    "pass_s": 0.7,
+    "step_s": 0.7,
+    "routing_imbalance": 0.5,
+    "straggler_share": 0.7,
+    "cache_slack": 0.3,
+    "fragmentation": 0.4,
+    "context_gib": 0.3,
+    "communicator_gib": 0.4,
+}
+GENERATION = {
+    "matmul_efficiency": 0.1,
+    "fp8_share": 0.1,
+    "vendor_attention_efficiency": 0.2,
+    "flash2_efficiency": 0.4,
+    "link_efficiency": 0.15,
+    "launch_s": 0.3,
+}
+DEVICE = {"matmul_efficiency": 0.06, "sustained_share": 0.04, "fp8_share": 0.08, "vendor_attention_efficiency": 0.12}
+FRAMEWORK = {
+    "elementwise_factor": 0.4,
+    "loss_factor": 0.4,
+    "flash2_efficiency": 0.15,
+    "tp_exposed": 0.3,
+    "dp_exposed": 0.4,
+    "fsdp_exposed": 0.4,
+    "p2p_efficiency": 0.4,
+    "launch_s": 0.4,
+    "pass_s": 0.7,
+    "step_s": 0.7,
+    "cache_slack": 0.4,
+    "fragmentation": 0.7,
+    "communicator_gib": 0.4,
+}
+# Each source's cluster is a little faster or slower for reasons that no field records. The fit allows for that,
+# so that it does not bend the physics to it, and then drops these factors.
+SOURCE = {"time_scale": 0.02}
+SPREADS = {"shared": SHARED, "generation": GENERATION, "device": DEVICE, "framework": FRAMEWORK, "source": SOURCE}
+# The runs of one source share their errors, so together they count as at most this many independent ones.
+SOURCE_WEIGHT = {"main": 16, "extra": 6}
