@@ -48,7 +48,7 @@ def _read(path: Path, context: Reading, progress: streams.Progress | None, colle
         return _read_trace(path, context, progress)
     if re.search(rf'(?m)^{timings.KEY}:|"{timings.KEY}"\s*:', head):
         return timings.as_evidence(path, plan_records.document(path))
-    if suffix in (".jsonl", ".ndjson") or _RECORD_LINES.search(head):
+    if (suffix in (".jsonl", ".ndjson") and not head.lstrip().startswith("[")) or _RECORD_LINES.search(head):
         return plan_records.read_lines(path, context, progress)
     if suffix in (".yaml", ".yml", ".json") or _PLAN.search(head):
         return plan_records.read_document(path, context)

@@ -32,7 +32,7 @@ def read(lines: Iterable[str], journal: Journal) -> int:
             continue
         pieces = line.split(_MARK)
         if len(pieces) == 1:
-            journal.skipped_lines += "sendbuff" in line
+            journal.skipped_lines += "sendbuff" in line or "nranks" in line
         for before, text in pairwise(pieces):
             if ": opCount" in text or ("COMPLETE" in text and "nranks" in text):
                 process = _process(before[-_PREFIX_LENGTH:], journal)
@@ -70,10 +70,10 @@ def _call(process: Process, text: str, journal: Journal) -> bool:
     # Grouped calls share an opCount. Some versions leave it at 0, which then says nothing about collectives.
     mark = (member, op_count, kind in PAIRED) if op_count or kind in PAIRED else None
     if mark is None or mark != log.last_mark:
-        journal.launch(log, None)
+        journal.launch(log)
     log.last_mark = mark
     buffers = zip((_address(source), _address(target)), call.buffer_bytes(size), strict=True)
-    journal.add(member, call, op_count, stream, buffers, None)
+    journal.add(member, call, op_count, stream, buffers)
     return True
 
 

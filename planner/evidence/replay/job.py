@@ -2,8 +2,9 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from planner.evidence.replay.calls import Call, Process
 from planner.evidence.replay.communicators import Communicator, join, natural
 from planner.evidence.replay.journal import Journal, Member
 from simulator.errors import InputError
+
+MOST_NAMED = 8
 
 
 class Issued(NamedTuple):
@@ -111,8 +114,13 @@ class Job:
         return ((issued, uses) for group, uses in zip(self.groups, self.uses, strict=True) for issued in group.calls)
 
     def _note_doubts(self) -> None:
-        if partial := sum(not communicator.is_whole for communicator in self.communicators):
-            self.notes.append(f"the logs lack some ranks of {partial} of the {len(self.communicators)} communicators")
+        if partial := [communicator for communicator in self.communicators if not communicator.is_whole]:
+            absent = (rank for rank in range(partial[0].size) if rank not in partial[0].members)
+            self.notes.append(f"communicator {partial[0].number} has no log of rank {_some(absent)}")
+        if len(partial) > 1:
+            self.notes.append(f"{len(partial)} of the {len(self.communicators)} communicators lack some ranks' logs")
+        if self.groups and (silent := [worker.name for worker in self.workers if not worker.program]):
+            self.notes.append(f"no call is logged by {_some(silent)}: it never got that far, or was not asked to log")
         guessed = any(
             member.rank is None and not member.from_start and member.size > 1 for member in self.journal.members
         )
@@ -123,6 +131,11 @@ class Job:
             )
         if skipped := self.journal.skipped_lines:
             self.notes.append(f"skipped {skipped:,} cut or garbled lines; a call lost with one shows as a mismatch")
+
+
+def _some(items: Iterable[object]) -> str:
+    first = [str(item) for item in islice(items, MOST_NAMED + 1)]
+    return ", ".join(first[:MOST_NAMED]) + " and more" * (len(first) > MOST_NAMED)
 
 
 def read_job(paths: Sequence[Path], progress: streams.Progress | None = None) -> Job:

@@ -46,7 +46,7 @@ class ProcessLog:
     exact: bool = False  # `used` holds whole allocations, not the ranges that calls touched
     allocated: dict[str | int, tuple[int, Lifetime]] = field(default_factory=dict)  # by the library, and not yet freed
     freed: list[tuple[int, Lifetime]] = field(default_factory=list)
-    pending: dict[Hashable, list[tuple[Member, int, Hashable]]] = field(default_factory=dict)  # open groups, by thread
+    pending: list[tuple[Member, int, Hashable]] = field(default_factory=list)  # the open group, with its streams
     last_mark: Hashable = None
     captured: Counter[int] = field(default_factory=Counter)  # calls, by graph
     launched: Counter[int] = field(default_factory=Counter)
@@ -81,13 +81,11 @@ class Journal:
             known.rank = rank
         return known
 
-    def add(
-        self, member: Member, call: Call, op_count: int, stream: Hashable, buffers: Iterable[Buffer], thread: Hashable
-    ) -> None:
-        """The call joins its thread's open group, until `launch`."""
+    def add(self, member: Member, call: Call, op_count: int, stream: Hashable, buffers: Iterable[Buffer]) -> None:
+        """The call joins its process's open group, until `launch`."""
         log = self.processes[member.process]
         index = self.calls.setdefault(call, len(self.calls))
-        log.pending.setdefault(thread, []).append((member, index, stream))
+        log.pending.append((member, index, stream))
         if call.kind not in PAIRED:
             member.collectives.append(index)
             if len(member.opening) < OPENING_CALLS:
@@ -100,8 +98,9 @@ class Journal:
                 else:
                     log.used[buffer] = Lifetime(log.clock, log.clock, member)
 
-    def launch(self, log: ProcessLog, thread: Hashable) -> None:
-        if group := log.pending.pop(thread, None):
+    def launch(self, log: ProcessLog) -> None:
+        if group := log.pending:
+            log.pending = []
             key = tuple([entry[:2] for entry in group]), frozenset([entry[2] for entry in group])
             log.launches.append(self.launches.setdefault(key, len(self.launches)))
 
@@ -119,5 +118,4 @@ class Journal:
 
     def close(self) -> None:
         for log in self.processes.values():
-            for thread in list(log.pending):
-                self.launch(log, thread)
+            self.launch(log)

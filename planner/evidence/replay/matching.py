@@ -42,7 +42,7 @@ class Matching:
         self.skipped: dict[tuple[Communicator, int], int] = {}  # collectives from before every log had begun
         self.collectives: dict[Communicator, int] = {}  # that match, after those
         self.messages: dict[Pair, int] = {}
-        # A process that logs no call at all was not asked to, and is not at fault.
+        # A process that logs no call at all may not have been asked to; the job's notes name it.
         self.active = {
             communicator: {rank for rank, member in communicator.members.items() if job.worker_of[member].program}
             for communicator in job.communicators

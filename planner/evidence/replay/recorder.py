@@ -34,7 +34,6 @@ class _Entry(NamedTuple):
     """One call, from either form."""
 
     name: str
-    thread: int | str = 0
     device: int = 0
     captured: int = -1
     graph: int = 0
@@ -54,8 +53,8 @@ def is_text(head: bytes) -> bool:
 
 
 def is_binary(head: bytes) -> bool:
-    """A record's first numbers are small. A text log may hold zeros too, but not there."""
-    return len(head) >= 16 and head[3] == head[7] == 0 and any(head[:16])
+    """A record starts with two small numbers. UTF-16 text has zeros there too, but in every other byte."""
+    return len(head) >= 40 and {head[3], head[7]} <= {0, 255} and any(head[3:40:2])
 
 
 def process_of(path: Path, head: bytes) -> Process:
@@ -78,16 +77,18 @@ def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> 
     number = first_pid = 0
     while len(record := stream.read(RECORD.size)) == RECORD.size:
         values = RECORD.unpack(record)
-        pid, thread, device, _, time_ms, graph, captured, kind, op_count, source, target = values[:11]
+        pid, _, device, _, time_ms, graph, captured, kind, op_count, source, target = values[:11]
         source_base, target_base, source_bytes, target_bytes, count, datatype, op, root, size = values[12:21]
         comm, queue, _, rank, identity = values[21:]
-        number, first_pid = number + 1, first_pid or pid
         name = TYPES[kind] if 0 <= kind < len(TYPES) else ""
+        # The text form shows no context for a group's marks, so their pid and time may be unset.
+        unset = name.startswith("Group") and pid in (0, -1)
+        number, first_pid = number + 1, first_pid or (0 if unset else pid)
         joins = name.lower() in KINDS or name == "CommInitDev"
         senseless = {
             "call type": not name or captured not in (-1, 0, 1),
-            "pid": not 0 < pid <= MAX_PID or pid != first_pid,
-            "time": not SANE_TIMES_MS[0] < time_ms < SANE_TIMES_MS[1],
+            "pid": not unset and not (0 < pid <= MAX_PID and pid == first_pid),
+            "time": not name.startswith("Group") and not SANE_TIMES_MS[0] < time_ms < SANE_TIMES_MS[1],
             "rank count": joins and not 0 <= rank < size <= MAX_GPUS,
             "device count": name == "CommInitAll" and not 0 <= root <= MAX_DEVICES,
         }
@@ -108,7 +109,7 @@ def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> 
             buffers = ((target, count),)
         own = root if name == "CommInitDev" else device
         numbers = count, datatype, op, root
-        context = name, thread, own, captured, graph
+        context = name, own, captured, graph
         yield _Entry(*context, comm, size, rank, identity, op_count, numbers, queue, buffers, counts)
     if record:
         journal.skipped_lines += 1
@@ -137,7 +138,7 @@ def _text_entry(name: str, line: str) -> _Entry:
         raise ValueError("cut off")
     values = dict(_VALUE.findall(line))
     context = int(values.get("device", 0)), int(values.get("captured", -1)), int(values.get("graphID", 0))
-    entry = _Entry(name, 0, *context, values.get("comm", ""))
+    entry = _Entry(name, *context, values.get("comm", ""))
     if name == "CommInitDev":
         size, rank, device = (int(values[key]) for key in ("size", "rank", "dev"))
         return entry._replace(size=size, rank=rank, device=device, identity=values["uniqueID"])
@@ -160,21 +161,21 @@ def _text_entry(name: str, line: str) -> _Entry:
 
 def _apply(entries: Iterable[_Entry], process: Process, journal: Journal) -> int:
     """Returns how many entries there were."""
-    log, depths, count = journal.log(process), dict[int | str, int](), 0
+    log, depth, count = journal.log(process), 0, 0
     log.exact = True
     for entry in entries:
-        name, thread, count = entry.name, entry.thread, count + 1
+        name, count = entry.name, count + 1
         kind = KINDS.get(name.lower())
         if not _makes_sense(entry, is_call=bool(kind)):
             journal.skipped_lines += 1
         elif kind:
             _add_call(kind, entry, process, journal)
         elif name.startswith("Group"):
-            depths[thread] = max(0, depths.get(thread, 0) + (1 if name == "GroupStart" else -1))
+            depth = max(0, depth + (1 if name == "GroupStart" else -1))
         else:
             _set_up(entry, process, journal)
-        if not depths.get(thread):
-            journal.launch(log, thread)
+        if not depth:
+            journal.launch(log)
     return count
 
 
@@ -215,4 +216,4 @@ def _add_call(kind: str, entry: _Entry, process: Process, journal: Journal) -> N
         if not member.from_start:  # the recorder runs from the start of the process
             member.from_start, member.identity = True, str(entry.identity) if entry.identity else None
             member.current_device = entry.device
-        journal.add(member, call, entry.op_count, entry.stream, entry.buffers, entry.thread)
+        journal.add(member, call, entry.op_count, entry.stream, entry.buffers)

@@ -4,7 +4,9 @@ import gzip
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +20,24 @@ Event = dict[str, Any]
 MAX_NESTING = 2000  # the parser's memory grows with the square of the depth
 MAX_DIGITS = 1000  # the parser crashes on a whole number that Python refuses, from 4,300 digits
 MAX_HEADER_VALUES = 2_000_000
+_NOT_FINITE = re.compile(r'": -?(?:nan|inf|NaN|Infinity)\b')
 _DAMAGE = (ijson.JSONError, ValueError, ArithmeticError)
 _encode = json.JSONEncoder(separators=(",", ":"), default=float, check_circular=False).encode
 
 
 class _Utf8:
-    """The profiler writes kernel names unchecked, and the parser stops at a byte that is not UTF-8."""
+    """The parser stops at a byte that is not UTF-8 and at a number that is not finite. Neither should cost a trace."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
         self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace", newline="")
 
     def read(self, size: int) -> bytes:
-        text = self._text.read(size)
+        text = self._text.read(size) + self._text.readline(size)  # whole lines, so that no value is split
         if text.count("[") + text.count("{") - text.count("]") - text.count("}") > MAX_NESTING:
             raise ValueError("nested too deeply")
         if any(text[at : at + MAX_DIGITS].isdigit() for at in range(0, len(text) - MAX_DIGITS, MAX_DIGITS)):
             raise ValueError("a number is too long")
-        return text.encode()
+        return _NOT_FINITE.sub('": null', text).encode()
 
 
 def is_array(head: bytes) -> bool:
@@ -103,15 +106,13 @@ def span(name: str, pid: int, tid: int, start_s: float, end_s: float, **args: An
 def write(path: Path, trace: Iterable[Event], top: Mapping[str, Any] | None = None) -> int:
     """A bare array, or an object that starts with the keys of `top`. Gzipped if the name says so. Returns the count."""
     count = 0
-    with replacing(path, binary=True) as file:
-        packed = gzip.GzipFile("", "wb", 3, file, mtime=0) if path.suffix.lower() == ".gz" else None
-        text = io.TextIOWrapper(packed or file, encoding="utf-8")
-        with text:
-            text.write("[" if top is None else _encode({**top, "traceEvents": []})[:-2])
-            try:
-                for count, event in enumerate(trace, 1):
-                    text.write(("\n" if count == 1 else ",\n") + _encode(event))
-            except RecursionError:
-                raise InputError("an event is nested too deeply") from None
-            text.write("\n]\n" if top is None else "\n]}\n")
+    packs = path.suffix.lower() == ".gz"
+    with replacing(path, binary=True) as raw, gzip.GzipFile("", "wb", 3, raw, 0) if packs else nullcontext(raw) as file:
+        file.write(("[" if top is None else _encode({**top, "traceEvents": []})[:-2]).encode())
+        try:
+            for count, event in enumerate(trace, 1):
+                file.write((("\n" if count == 1 else ",\n") + _encode(event)).encode())
+        except RecursionError:
+            raise InputError("an event is nested too deeply") from None
+        file.write(b"\n]\n" if top is None else b"\n]}\n")
     return count

@@ -86,7 +86,7 @@ def _coarse(spans: list[Span]) -> list[Span]:
 def measure(events: Iterable[chrome.Event], top: dict[str, Any], notes: list[str]) -> Measurement:
     """For a trace that `trace merge` wrote, whose keys ahead of the events are `top`."""
     ranks: dict[int, _Rank] = defaultdict(_Rank)
-    origin_us = None  # seconds since 1970 would leave a float too few digits for a kernel
+    skipped, origin_us = 0, None  # seconds since 1970 would leave a float too few digits for a kernel
     for event in events:
         if event.get("ph") == "X":
             pid = chrome.index(event.get("pid"))
@@ -95,6 +95,10 @@ def measure(events: Iterable[chrome.Event], top: dict[str, Any], notes: list[str
                 origin_us = start_us if origin_us is None else origin_us
                 start_s = (start_us - origin_us) / 1e6
                 ranks[pid // profiler.PIDS_PER_RANK].add(event, start_s, start_s + length_us / 1e6)
+            else:
+                skipped += 1
+    if skipped:
+        notes.append(f"skipped {skipped:,} events that lack a time or a duration")
     if idle := [number for number, rank in ranks.items() if not (rank.steps and rank.kernels)]:
         notes.append(f"left out for want of steps or kernels: rank {', '.join(map(str, sorted(idle)[:16]))}")
     stepped = {number: rank for number, rank in sorted(ranks.items()) if number not in idle}

@@ -12,12 +12,14 @@ from simulator.spec import Strategy
 
 
 def measure(path: Path, progress: streams.Progress | None = None) -> Measurement:
+    notes: list[str] = []
     try:
-        measurement = _measure(path, [], progress)
+        measurement = _measure(path, notes, progress)
         if not median(measurement.steps_s.values()) > 1e-6:
             raise InputError("its steps take no time")
     except InputError as error:
-        raise InputError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from None
+        causes = "; ".join([str(error), *(note for note in notes[:3] if note not in str(error))])
+        raise InputError(causes if causes.startswith(str(path)) else f"{path}: {causes}") from None
     return measurement
 
 

@@ -108,6 +108,12 @@ def test_a_rank_that_stops_is_named(cli, synthetic):
     assert "Call 2 of communicator 0 is missing" in text and "rank 1 (n0:1 device 1): no such call" in text
 
 
+def test_absent_and_silent_ranks_are_named(replay, synthetic):
+    lines = [synthetic.init(rank, rank, 4) for rank in range(3)] + [synthetic.call(r, "Reduce", 8, 4) for r in (0, 1)]
+    absent, silent = replay(lines)["notes"]
+    assert "no log of rank 3" in absent and "no call is logged by n0:2 device 2" in silent
+
+
 def test_logs_that_begin_at_different_calls_are_lined_up(replay, synthetic):
     lines = [
         synthetic.call(rank, "AllReduce", number, 2, number, tail=f" task 0 globalrank {rank}")
@@ -191,7 +197,7 @@ def binary_job(synthetic):
             *[record("AllGather", count=5, captured=1, graph=3)] * 2,
             *[record("AllGather", count=5, captured=0, graph=3, recv_base=0xC000, recv_extent=5600)] * 6,
             record("AllToAllv") + struct.pack("<8Q", *counts[0], 0, 0, *counts[1], 0, 0),
-            record("GroupStart"),
+            record("GroupStart", pid=-1, tid=-1, time=-1),
             record("Send", count=4, root=1 - rank),
             record("Recv", count=4, root=1 - rank),
             record("GroupEnd"),

@@ -81,6 +81,12 @@ def test_a_cut_profile_keeps_its_place_in_time(cli, synthetic, tmp_path):
     assert [event["ts"] for event in events if event["name"] == "adam"] == [1_006_000, 1_016_000, 1_006_000]
 
 
+def test_a_number_that_is_not_finite_costs_nothing_else(cli, synthetic, tmp_path):
+    text = json.dumps(synthetic.profile(0)).replace('"correlation": 1}', '"correlation": 1, "rate": inf}')
+    done = cli("trace", "merge", synthetic.write("run/a.json", text).parent, "-o", tmp_path / "all.json")
+    assert "cut off" not in done.err and (tmp_path / "all.json").read_text().count('"adam"') == 2
+
+
 def test_real_profiles(cli, shared, tmp_path):
     assert "a folder of its own" in cli("trace", "merge", shared / "samples/kineto", "-o", tmp_path / "x.json").err
     for path in (shared / "samples/kineto").glob("sampled*"):
@@ -91,6 +97,7 @@ def test_real_profiles(cli, shared, tmp_path):
     assert sum(event.get("cat") == "kernel" and event["pid"] < 1000 for event in events) == 1154
 
 
-def test_deep_nesting_is_refused(cli, synthetic, tmp_path):
-    own = rank_file(synthetic, 0, "[" * 1_000_000)
+@pytest.mark.parametrize("text", ["[" * 1_000_000, "[" + "9" * 5000 + "]"], ids=["deep", "long"])
+def test_what_would_sink_the_parser_is_refused(cli, synthetic, tmp_path, text):
+    own = rank_file(synthetic, 0, text)
     assert cli("trace", "merge", own.parent, "-o", tmp_path / "out.json").status == 2
