@@ -122,5 +122,6 @@ def _plan(
     found = balance(problem_of(before, hook), options)
     plan = balanced_plan(before, found.split, hook)
     warn(f"{plan.framework} would refuse this: {objection}" for objection in plan.objections)
-    answer = found.to_dict() | ({"mindformers": None} if plan.chosen.recompute_modules else {})
-    return {"plan": plan.to_dict(), "balance": answer}, plan_text(found, plan, before)
+    with_lists = not (plan.chosen.recompute_modules or plan.model.encoders)  # MindFormers' lists cannot hold these
+    answer = found.to_dict() | ({} if with_lists else {"mindformers": None})
+    return {"plan": plan.to_dict(), "balance": answer}, plan_text(found, plan, before, with_lists=with_lists)

@@ -80,7 +80,7 @@ def command(
     if longest_sequence and (sizing or "seq_len" in settings):
         raise InputError("--longest-sequence chooses the length for one cluster, so it takes no --seq-len or sizing")
     read = [*input_files(inputs, settings), *settings.get("device", "").split(",")]
-    _check_outputs(output, report, storage, [*read, *filter(None, (space, hook_file))])
+    _check_outputs(output, report, storage, [*read, *(str(path) for path in (space, hook_file) if path)])
     choices, hook = _choices(why or []), load_hook(hook_file)
     if sizing:
         from planner.cli.sizing import goal_of, grid_of
@@ -110,7 +110,7 @@ def command(
         print(f"\n{_next_step(answer.plan, output, hook_file)}")
 
 
-def _check_outputs(output: Path | None, report: Path | None, storage: str | None, read: list[str | Path]) -> None:
+def _check_outputs(output: Path | None, report: Path | None, storage: str | None, read: list[str]) -> None:
     written = [Path(path) for path in (output, report, storage and storage.removeprefix("sqlite:///")) if path]
     if len({path.resolve() for path in written}) < len(written):
         raise InputError("--output, --report and --storage each need a file of their own")

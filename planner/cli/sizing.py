@@ -24,7 +24,7 @@ def grid_of(inputs: list[str], settings: Settings, space: Space) -> list[Plan]:
     """Every device at every count and batch. They all train the same job, but for a batch that is listed."""
     gpus = counts("--gpus", settings["gpus"]) if "gpus" in settings else []
     batches = counts("--global-batch", settings["global_batch"]) if "global_batch" in settings else []
-    devices = device_names(settings) or [settings.get("device")]
+    devices: Sequence[str | None] = device_names(settings) or [settings.get("device")]
     if len(devices) * max(1, len(gpus)) * max(1, len(batches)) > MAX_POINTS:
         raise InputError(f"devices x GPU counts x batches pass the limit of {MAX_POINTS} points")
     fixed = settings | ({"gpus": gpus[-1]} if gpus else {}) | ({"global_batch": batches[0]} if batches else {})

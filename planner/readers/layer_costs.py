@@ -27,6 +27,7 @@ from simulator.table import Pass, Row, Table
 MB = 2**20
 MS = 1e-3
 MAX_KINDS = 128
+WIDEST_RATIO = 1000
 
 
 class Keys(NamedTuple):
@@ -58,7 +59,7 @@ class OptionExtras(Record):
 class LayerExtras(Record):
     """Under an entry's key `planner`."""
 
-    update_time: _Signed = 0
+    update_time: NonNegative = 0
     memory_update: _Signed = 0
     options: dict[OptionName, OptionExtras] = Field(default_factory=dict)
 
@@ -141,8 +142,22 @@ def read_problem(
         unit * stated.step_time,
         MB * stated.memory_buffers,
     )
+    _check_scale(table, max(limits))
     granularity = stated.recompute, stated.finest_recompute
     return Problem(table, limits, options, *granularity, stated.empty_ends, bool(stated.time_unit)), notes
+
+
+def _check_scale(table: Table, limit_bytes: float) -> None:
+    """The solver works in whole numbers, which hold only so wide a range."""
+    for row in (table.first, *table.rows, table.last):
+        costs, plain = list(filter(None, row.options)), row.under(-1)
+        sizes = [row.static_bytes, row.update_bytes, *(size for cost in costs for size in cost[2:4])]
+        if max(map(abs, sizes)) > WIDEST_RATIO * limit_bytes > 0:
+            raise InputError(f"{row.name!r} takes over {WIDEST_RATIO:,} times a device's memory; both are in MB")
+        if max(cost.forward_s + cost.backward_s for cost in costs) > WIDEST_RATIO * (
+            plain.forward_s + plain.backward_s
+        ):
+            raise InputError(f"recompute makes {row.name!r} over {WIDEST_RATIO:,} times slower; use one unit of time")
 
 
 def _each(key: str, values: tuple[float, ...], count: int, owner: str) -> tuple[float, ...]:
@@ -177,8 +192,8 @@ def _row(given: Any, where: str, unit: float, notes: list[str]) -> tuple[_Entry,
         raise InputError(f"{where} should be an object with a type, nb_layer, time and memory_parameter")
     known = [*_Entry.model_fields, *_OPTION_KEYS]
     notes += [f"{where}: {key!r} is ignored; {suggest(str(key), known)}" for key in given if key not in known]
-    entry = _Entry.parse({key: given[key] for key in _Entry.model_fields if key in given}, where)
     try:
+        entry = _Entry.parse({key: given[key] for key in _Entry.model_fields if key in given}, "values")
         costs = _Costs.parse({"values": {key: given[key] for key in _OPTION_KEYS if given.get(key) is not None}}).values
     except InputError as error:
         raise InputError(str(error).replace("values.", f"{where}.")) from None
@@ -225,7 +240,7 @@ def _body(entries: list[tuple[Row, int]]) -> tuple[tuple[Row, ...], tuple[int, .
 
 def _end(name: str, entries: list[tuple[Row, int]]) -> Row:
     """All HEAD or all TAIL entries as one row."""
-    costs = [(*row.under(-1), *row[2:]) for row, _ in entries] or [(0.0,) * (len(Pass._fields) + 3)]
-    counts = [count for _, count in entries] or [0]
-    totals = [sum(n * value for n, value in zip(counts, column, strict=True)) for column in zip(*costs, strict=True)]
+    totals = [0.0] * (len(Pass._fields) + 3)
+    for row, count in entries:
+        totals = [total + count * value for total, value in zip(totals, (*row.under(-1), *row[2:]), strict=True)]
     return Row(name, (Pass(*totals[:-3]),), *totals[-3:])

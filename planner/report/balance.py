@@ -24,7 +24,7 @@ def description_text(found: "Balance") -> str:
     return "\n\n".join([head, _ranks(found), f"Step time: {time}\n{_proof(found)}", *_mindformers(found)])
 
 
-def plan_text(found: "Balance", plan: Plan, before: Plan) -> str:
+def plan_text(found: "Balance", plan: Plan, before: Plan, *, with_lists: bool) -> str:
     assert before.predicted
     gain = step_s(before) / step_s(plan) - 1
     change = (
@@ -32,7 +32,7 @@ def plan_text(found: "Balance", plan: Plan, before: Plan) -> str:
         f"{abs(gain):.1%} {'less' if gain < -5e-4 else 'more'} throughput."
     )
     sections = [terminal.job_lines(plan), terminal.plan_lines(plan), _ranks(found), f"{change}\n{_proof(found)}"]
-    return "\n\n".join(sections + ([] if plan.chosen.recompute_modules else _mindformers(found)))
+    return "\n\n".join(sections + (_mindformers(found) if with_lists else []))
 
 
 def _ranks(found: "Balance") -> str:

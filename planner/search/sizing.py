@@ -198,9 +198,11 @@ def _front(points: Sequence[Point], options: Options) -> set[int]:
 
     from planner.search.storage import quiet
 
-    grid = [{"device": point.device, "gpus": point.gpus, "global_batch": point.batch} for point in points]
+    grid: list[dict[str, Any]] = [
+        {"device": point.device, "gpus": point.gpus, "global_batch": point.batch} for point in points
+    ]
     space: dict[str, optuna.distributions.BaseDistribution] = {
-        name: optuna.distributions.CategoricalDistribution(list(dict.fromkeys(values[name] for values in grid)))  # type: ignore[arg-type]
+        name: optuna.distributions.CategoricalDistribution(list(dict.fromkeys(values[name] for values in grid)))
         for name in grid[0]
     }
     # Other tokens or prices give other figures, which must not join these in one study.
