@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ MAX_FILE_BYTES = 4 * 2**20
 MAX_NESTING = 64
 MAX_VALUES = 200_000  # with YAML aliases expanded
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
+_read: ContextVar[set[Path]] = ContextVar("read")
 
 
 def read_text(path: Path) -> str:
@@ -29,6 +31,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except ValueError:
         raise InputError(f"{str(path)!r} cannot be a file's name") from None
+    _read.get(set()).add(path)
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a config file")
     return text
@@ -94,6 +97,9 @@ class _Loader(yaml.CSafeLoader):
         # YAML 1.1 reads 010 as eight and 1:30 as ninety. As text, the first becomes ten and the second an error.
         return node.value if re.match(r"[-+]?0\d|.*:|.{100}", node.value) else self.construct_yaml_int(node)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node))
+
     def construct_fraction(self, node: yaml.ScalarNode) -> float | str:
         return node.value if ":" in node.value else self.construct_yaml_float(node)
 
@@ -101,7 +107,7 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_fraction)
 for _tag in ("timestamp", "binary"):  # no key takes these, and a name may look like a date
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_text)
 
 
 def parse_yaml(text: str) -> Any:
@@ -109,9 +115,10 @@ def parse_yaml(text: str) -> Any:
         _check_size(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:  # the last three from tags such as !!bool
-        raise InputError(
-            f"not valid YAML: {' '.join(str(error).split())}".replace('"<unicode string>", ', "")
-        ) from None
+        cause = " ".join(str(error).split()).replace('"<unicode string>", ', "")
+        if mark := getattr(error, "problem_mark", None):  # quoted, so that a tab or an odd space shows
+            cause += "".join(f": {line[:80]!r}" for line in text.split("\n")[mark.line : mark.line + 1] if line)
+        raise InputError(f"not valid YAML: {cause}") from None
 
 
 def _check_size(events: Iterable[yaml.Event]) -> None:
@@ -147,6 +154,16 @@ def refuse_overwrite(output: Path, inputs: Iterable[str | Path]) -> None:
 
 
 @contextmanager
+def guarding_inputs() -> Iterator[None]:
+    """Within this, no file that was read is replaced. That covers those that an input names, such as its model."""
+    token = _read.set(set())
+    try:
+        yield
+    finally:
+        _read.reset(token)
+
+
+@contextmanager
 def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
     """Write a file that takes the place of `path` only once it is whole."""
     mode, encoding = ("wb", None) if binary else ("w", "utf-8")
@@ -155,6 +172,7 @@ def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
             with path.open(mode, encoding=encoding) as file:
                 yield file
             return
+        refuse_overwrite(path, _read.get(set()))
         target = path.resolve()
         draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
         try:
@@ -178,6 +196,13 @@ def write_text(path: Path, text: str) -> None:
         file.write(text)
 
 
+def write_json(path: Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=2) + "\n")
+
+
 def write_data(path: Path, data: Any) -> None:
     """JSON if the name says so, else YAML."""
-    write_text(path, json.dumps(data, indent=2) + "\n" if path.suffix.lower() == ".json" else to_yaml(data))
+    if path.suffix.lower() == ".json":
+        write_json(path, data)
+    else:
+        write_text(path, to_yaml(data))

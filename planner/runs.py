@@ -13,7 +13,7 @@ from planner.plan import Plan
 from planner.scenarios import priced
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.spec.record import parse_value
+from simulator.spec.record import Record, parse_value
 
 
 class Outcome(NamedTuple):
@@ -61,7 +61,8 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     resolved = {**settings, **{key: values[key] for key in ("model", "calibration") if key in settings}}
     if "device" in settings:
         resolved["device"] = catalog.cluster_device(settings["device"])
-    for record in {**SECTIONS, "plan": Plan}.values():
+    records: list[type[Record]] = [Plan, *SECTIONS.values()]
+    for record in records:
         for key in record.model_fields.keys() & settings.keys() - {"model", "device", "calibration"}:
             parse_value(record.model_fields[key].rebuild_annotation(), settings[key], key)
     if "framework" in settings:
@@ -69,30 +70,31 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The lines that hold a record, cut just past the limit. Bytes, so that a bad one spoils only its line."""
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold a record, cut just past the limit. A byte that is not UTF-8 spoils only its line."""
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
             for number in count(1):
                 line = rest = file.readline(MAX_FILE_BYTES + 1)
                 if not line:
                     return
-                if line.removeprefix(b"\xef\xbb\xbf").strip()[:1] not in (b"", b"#"):
+                line = line.removeprefix("\ufeff")  # on any line, as files get joined
+                if line.strip()[:1] not in ("", "#"):
                     yield number, line
-                while len(rest) > MAX_FILE_BYTES and not rest.endswith(b"\n"):
+                while len(rest) > MAX_FILE_BYTES and not rest.endswith("\n"):
                     rest = file.readline(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _record(line: bytes) -> dict[str, Any]:
+def _record(line: str) -> dict[str, Any]:
     if len(line) > MAX_FILE_BYTES:
         raise InputError(f"longer than the limit of {MAX_FILE_BYTES // 2**20} MiB for a record")
     try:
-        record = parse_json(line.decode("utf-8-sig"))
-    except UnicodeDecodeError:
+        line.encode()
+    except UnicodeEncodeError:
         raise InputError("not UTF-8 text") from None
-    if not isinstance(record, dict):
+    if not isinstance(record := parse_json(line), dict):
         raise InputError("expected a plan, as one JSON object on the line")
     return record
 

@@ -42,7 +42,7 @@ def plan_schema() -> dict[str, Any]:
 
 def _as_typed(schema: dict[str, Any], *, optional: bool = False) -> dict[str, Any]:
     """Also accept null for an absent key, a number in quotes or as 4e3, and a list as text with commas."""
-    notes = {key: schema[key] for key in ("description", "default", "examples") if key in schema}
+    notes: dict[str, Any] = {key: schema[key] for key in ("description", "default", "examples") if key in schema}
     forms = _forms(schema) + [{"type": "null"}] * optional
     if {} in forms:
         return notes

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from planner.cli.options import INPUT_HELP, HookFile, Json, Settings, input_files, print_json, warn, with_settings
-from planner.files import refuse_overwrite, write_data
+from planner.files import refuse_overwrite, write_json
 from planner.hooks import load_hook
 from planner.loading import SECTION_OF, complete, gather
 from planner.report import runs as runs_table
@@ -69,7 +69,7 @@ def command(
     explained = explanation.explain(plan, hook, stage, op) if explain else None
 
     if layer_costs:
-        write_data(layer_costs, describe_plan(plan, hook))
+        write_json(layer_costs, describe_plan(plan, hook))
     if output and explained:
         explanation.save_explanation(explained, output)
     elif output:

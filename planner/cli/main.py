@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from planner.files import guarding_inputs
 from simulator.errors import NothingFitsError, PlannerError
 
 # Each is a module of this package with a `command`: a function, or a Typer of subcommands.
@@ -61,7 +62,8 @@ def run(arguments: list[str]) -> int:
     from planner.cli.options import spell_out_switches
 
     try:
-        _app(arguments)(spell_out_switches(arguments), prog_name="planner")
+        with guarding_inputs():
+            _app(arguments)(spell_out_switches(arguments), prog_name="planner")
     except SystemExit as stop:
         # Typer ends with 1 on a closed pipe, which here would say that nothing fits.
         return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)

@@ -116,6 +116,8 @@ def _explain(error: ValidationError, where: str) -> str:
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if problem["type"] == "missing":
             cause = "is missing"
+        elif problem["type"] == "model_type":
+            cause = "expected keys and values"
         elif problem["type"] != "value_error":
             cause = f"{cause}, not {problem['input']!r:.40}"
         key = ".".join(path)
