@@ -66,6 +66,8 @@ def _model_of(reading: Reading) -> Reading:
 def _override(key: str, value: Any) -> Reading:
     if key in SECTION_OF:
         return Reading({SECTION_OF[key]: {key: value}})
+    if key == "vocab":  # launchers leave it to the tokenizer
+        return Reading({"model": {key: value}})
     if key == "model":
         named = _read({"model": value} if isinstance(value, Mapping) else value)
         if "model" not in named.values:
@@ -79,7 +81,7 @@ def _override(key: str, value: Any) -> Reading:
             raise InputError(f"{value}: {error}") from None
     others = ("framework", "margin_gib", "calibration")
     if key not in others:
-        raise InputError(f"unknown setting {key!r}; {suggest(key, [*SECTION_OF, *others, 'model'])}")
+        raise InputError(f"unknown setting {key!r}; {suggest(key, [*SECTION_OF, *others, 'model', 'vocab'])}")
     return Reading({key: value})
 
 

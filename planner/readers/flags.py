@@ -24,6 +24,7 @@ TELLING = {
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
 }
+LAUNCH_FLAG = re.compile(r"--(num-layers|micro-batch-size|[a-z]+-model-parallel-size)\b")
 
 
 def read_text(source: Source) -> Reading | None:

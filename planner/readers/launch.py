@@ -21,6 +21,7 @@ from simulator.errors import InputError
 
 _CONFIG_READERS = (torchtitan.read, mindformers.read, mindspeed.read, bridge.read, nemo.read, deepspeed.read)
 _CONFIG = re.compile(r"(?:^|=)([^=]+\.(?:toml|ya?ml|json))$")
+_ASCEND = re.compile(r"(?m)^(export )?(NPUS_PER_NODE|HCCL_\w+|PYTORCH_NPU_\w+)=")
 _OVERRIDE = re.compile(r"[+]{0,2}(\w+(?:\.\w+)+)=(.*)", re.S)
 
 
@@ -35,7 +36,7 @@ def read_script(source: Source) -> Reading:
                     for why, _, commands in found
                     for words in commands
                 ]
-                return _agreed(runs), found
+                return _agreed(runs) | {"on_ascend": bool(_ASCEND.search(source.text)) or None}, found
         raise InputError("no command in the script has Megatron's flags or names a launcher's config file")
 
     arguments, found = follow({})

@@ -30,7 +30,7 @@ _MINDSPEED = (
     "reuse_fp32_param use_ascend_mc2 use_ascend_coc use_mc2 swap_optimizer swap_attention schedules_method "
     "recompute_activation_function recompute_norm enable_recompute_layers_per_pp_rank moe_tp_extend_ep "
     "pipeline_num_transformer_layers moe_permutation_async_comm moe_alltoall_overlap_comm moe_fb_overlap "
-    "first_k_dense_replace npu_deterministic"
+    "first_k_dense_replace npu_deterministic on_ascend"
 )
 _FLASH = ("use_flash_attn", "use_flash_attn_v2", "use_flash_attn_triton")
 _DTYPES = {"fp32": "fp32", "float32": "fp32"} | dict.fromkeys(
@@ -160,8 +160,10 @@ def _cp_mode(args: Settings, mindspeed: bool) -> str:
     if args.has("ds_sequence_parallel_size"):
         return "a2a"
     if mindspeed and (args.has("context_parallel_algo") or not args.has("cp_comm_type")):
-        algorithm = args.word("context_parallel_algo", default="ulysses_cp_algo")
-        return {"ulysses_cp_algo": "a2a", "kvallgather_cp_algo": "all_gather"}.get(algorithm, "ring")
+        modes = {"ulysses": "a2a", "kvallgather": "all_gather"}
+        modes |= dict.fromkeys(("megatron", "hybrid", "adaptive", "hybrid_adaptive"), "ring")
+        names = {f"{name}_cp_algo": mode for name, mode in modes.items()}
+        return str(args.choice("context_parallel_algo", names, "ulysses_cp_algo"))
     kind = "".join(args.items("cp_comm_type")[:1])
     return {"a2a": "a2a", "all_gather": "all_gather", "allgather": "all_gather"}.get(kind, "ring")
 

@@ -22,6 +22,7 @@ _CELLS = {
     "feed_forward": "mlp",
     "mlp.shared_experts": "shared_experts",
 }
+_PRECISIONS = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "float32": None}
 _UNMODELLED = {
     "recompute_config.select_comm_recompute swap_config.swap model.model_config.cpu_offloading": LESS_MEMORY,
     "model.model_config.fp32_residual_connection": MORE_MEMORY,
@@ -99,7 +100,7 @@ def _read(file: Settings, given: Mapping[str, Any]) -> Reading:
         "job",
         seq_len=lambda: file.need("model.model_config.seq_length", "train_dataset.data_loader.config.seq_length"),
         global_batch=lambda: (count := replicas()) and count * micro_batch() * micro_batches(),
-        precision=lambda: "fp16" if model.word("compute_dtype") in ("float16", "fp16") else "bf16",
+        precision=lambda: model.choice("compute_dtype", _PRECISIONS, "float16" if model.has("type") else "bfloat16"),
         attention=lambda: "flash" if model.on("use_flash_attention", default=not model.has("type")) else "unfused",
         grad_dtype=lambda: "bf16" if "16" in model.word("params_dtype", "param_init_type") else "fp32",
         lora_rank=lambda: file.count("model.model_config.pet_config.lora_rank", "model.pet_config.lora_rank"),
@@ -181,7 +182,7 @@ class _Stages:
             return "all" if self.file.on(name) else 0
         words = [{"true": MAX_LAYERS, "false": 0}.get(word.lower(), word) for word in self.file.items(name)]
         counts, stages = [whole(word, name) for word in words], stage_count(self.pp, self.vpp)
-        sizes = self._table() or [MAX_LAYERS] * stages
+        sizes = self._table() or [MAX_LAYERS // stages] * stages
         if self.file.on("swap_config.swap"):
             raise Unknown("with swap, recompute lists name layers, which is not modelled")
         if len(counts) == self.pp and "[" not in str(given)[1:]:  # totals, dealt in turn to the chunks with room
@@ -230,6 +231,7 @@ def _notes(file: Settings, stages: _Stages) -> list[str]:
         and file.count("model.model_config.pp_interleave_num", default=1) > stages.vpp,
         f"not modelled: hybrid context parallelism ({DIFFERS})": file.word("parallel_config.context_parallel_algo")
         == "hybrid_cp",
+        "fp32 is not modelled, so 16 bits are assumed": file.word("model.model_config.compute_dtype") == "float32",
         "offset auto is priced as the most even split": file.word("model.model_config.offset") == "auto",
         "the optimizer is priced as Adam": "adam" not in file.word("optimizer.type", default="adam"),
     }

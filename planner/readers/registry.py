@@ -49,6 +49,8 @@ def read(name: str | Path) -> Reading:
     source = Source(path)
     try:
         return next(filter(None, (reader(source) for reader in READERS)), None) or native.read(source)
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply") from None
     except InputError as error:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
 

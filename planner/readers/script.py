@@ -1,7 +1,6 @@
 """Launch scripts. The parser is imported only once a file is known to be one."""
 
-import re
-
+from planner.readers.flags import LAUNCH_FLAG
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
 
@@ -13,7 +12,7 @@ def read(source: Source) -> Reading | None:
         return None
     if source.suffix == ".py":
         raise InputError("a Python recipe is never run; give its settings as flags, or as the launcher's YAML or TOML")
-    flagged = re.search(r"(?m)^[^#\n]*--(num-layers|micro-batch-size|\w+-model-parallel-size)\b", source.text)
+    flagged = any(LAUNCH_FLAG.search(line.partition("#")[0]) for line in source.text.splitlines())
     if not (source.suffix in _SUFFIXES or source.text.startswith("#!") or flagged):
         return None
     from planner.readers.launch import read_script

@@ -146,7 +146,7 @@ class Settings:
         """What a word means to us. An enum's or a dtype's prefix, as in `torch.bfloat16`, is left off."""
         word = self.word(name, default=default).rpartition(".")[2]
         if word not in meanings:
-            raise InputError(f"{self.spell(name)}: expected one of {', '.join(meanings)}, not {word[:40]!r}")
+            raise InputError(f"{self.spell(name)}: expected one of {', '.join(meanings)}, not {self.word(name)[:40]!r}")
         return meanings[word]
 
     def items(self, *names: str) -> list[str]:

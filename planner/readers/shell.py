@@ -8,7 +8,9 @@ from pathlib import Path
 from tree_sitter import Node
 
 from planner.files import read_text
+from planner.readers.flags import LAUNCH_FLAG
 from planner.readers.shell_statements import Jump, Statements, Verdict
+from planner.readers.shell_syntax import Unparsed
 from planner.readers.shell_values import holds, known_part, origin, shown, unknown
 from planner.readers.shell_words import Budget, Value, text_of
 from simulator.errors import InputError
@@ -67,7 +69,7 @@ class Shell(Statements):
             case ["test", *_]:
                 return holds(rest, self._operand)
             case ["eval", *_]:
-                return self.follow(" ".join(rest))
+                return self._follow_line(" ".join(rest))
             case ["source" | ".", file, *_]:
                 self._source(file)
             case ["set", "--", *arguments]:
@@ -84,6 +86,7 @@ class Shell(Statements):
                 for variable in filter(str.isidentifier, rest):
                     whole = name == "read" and "-d" in rest and self._input is not None
                     self.variables[variable] = str(self._input) if whole else unknown(f"{name} {variable}")
+                return None
             case ["echo", *_]:
                 self._printed.append(" ".join(rest[rest[:1] in (["-n"], ["-e"]) :]) + "\n" * (rest[:1] != ["-n"]))
             case ["expr", *_] | ["bc"] | ["cat"] | ["seq", *_] | ["printf", *_]:
@@ -132,8 +135,18 @@ class Shell(Statements):
             return
         saved = self._outer, dict(self.variables), self._input, self.arguments
         self._outer, self._input, self.arguments = self._outer + words[:at], None, arguments
-        self.follow(line, "exit")
+        self._follow_line(line, "exit")
         self._outer, self.variables, self._input, self.arguments = saved
+
+    def _follow_line(self, line: str, *ends: str) -> Verdict:
+        try:
+            return self.follow(line, *ends)
+        except Unparsed:
+            if LAUNCH_FLAG.search(line):
+                raise InputError(
+                    f"a command line that the script builds is not valid shell: {shown(line)[:60]}"
+                ) from None
+            return None  # it may be a message, or another language
 
     def _inner_line(self, words: list[str]) -> tuple[int, str | None, list[str]]:
         for at, word in enumerate(words):

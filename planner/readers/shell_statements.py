@@ -236,7 +236,7 @@ class Statements(Words):
             array["0"] = array.get("0", "") * adds + self.text(given)
         self.budget.spend(0, "".join(array.values()))
         self.variables[name] = array["0"] if list(array) == ["0"] and not (given and given.type == "array") else array
-        return True
+        return None if given and given.type == "command_substitution" else True
 
     def _on_redirected_statement(self, node: Node) -> Verdict:
         redirects = [child for child in node.children if child.type.endswith("redirect")]

@@ -10,20 +10,36 @@ from planner.readers.shell_words import text_of
 from simulator.errors import InputError
 
 MAX_SCRIPT_BYTES = 2**18
+MAX_BARS = 5000  # the time to parse a pipeline grows with the square of its length
+# Text that cannot be parsed is passed over, unless it may hold a flag, an assignment or a branch.
+_MATTERS = r"""--[a-z]|\w=|["']|\b(if|then|else|elif|fi|case|esac|do|done)\b"""
+# Forms that tree-sitter-bash 0.25 misreads, each with one that means the same.
+_MISREAD = (
+    (r"`#[^`\n]*`", ""),  # a comment among continued lines
+    (r"(?<=[\w,/.:=}-])\$([A-Za-z_]\w*|\d)", r"${\1}"),  # $a,$b,1
+    (r"(:[-=])(\$\(\([^\n\"]{1,200}?\)\))}", r'\1"\2"}'),  # ${a:-$((b*2))}
+)
+
+
+class Unparsed(InputError):
+    """The grammar cannot make sense of a text."""
 
 
 @lru_cache(maxsize=8)
 def parse(text: str) -> Node:
     if len(text) > MAX_SCRIPT_BYTES:
         raise InputError(f"larger than the limit of {MAX_SCRIPT_BYTES // 1024} KiB for a script")
-    text = re.sub(r"`#[^`\n]*`", "", text)  # a comment among continued lines, which the grammar misreads
+    if text.count("|") > MAX_BARS:
+        raise InputError(f"more than the limit of {MAX_BARS:,} vertical bars in a script")
+    for pattern, plainer in _MISREAD:
+        text = re.sub(pattern, plainer, text)
     root = Parser(Language(tree_sitter_bash.language())).parse(text.encode() + b"\n").root_node
     pending = [root]
     while pending:
         node = pending.pop()
-        if node.is_missing or (node.is_error and re.search(r"""--[a-z]|\w=|["']""", text_of(node))):
+        if node.is_missing or (node.is_error and re.search(_MATTERS, text_of(node))):
             line = text.splitlines()[node.start_point[0] :][:1]
-            raise InputError(f"line {node.start_point[0] + 1}: cannot be read as shell: {''.join(line).strip()[:60]}")
+            raise Unparsed(f"line {node.start_point[0] + 1}: cannot be read as shell: {''.join(line).strip()[:60]}")
         pending += [child for child in reversed(node.children) if child.has_error and not _only_prints(child)]
     return root
 

@@ -66,7 +66,7 @@ def calculate(text: str, lookup: Callable[[str], str]) -> str:
         text = re.sub(r"\b0+(\d+)\b", r"0o\1", " ".join(text.replace('"', "").split()))
         text = re.sub(r"\b10#(?:0o)?0*(\d)", r"\1", text).replace("&&", " and ").replace("||", " or ")
         text = re.sub(r"!(?!=)", "~", text)  # Python's `not` binds too loosely
-        text = re.sub(r"^(.+?)\?(.+?):(.+)$", r"(\2) if (\1) else (\3)", text)
+        text = re.sub(r"^([^?]+)\?([^:]+):(.+)$", r"(\2) if (\1) else (\3)", text)
         return value(ast.parse(text or "0", mode="eval").body)
 
     def value(node: ast.expr) -> int:

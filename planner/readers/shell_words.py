@@ -183,6 +183,9 @@ class Words(ABC):
             return str(len(found) if index in ("@", "*") else len(value))
         if sign.lstrip(":") in ("-", "=", "?") or not (sign or length):
             return value
+        if sign == ":" and found is not None and index == "@":
+            ends = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", "".join(map(self.text, rest)))
+            return _BREAK.join(found[int(ends[1]) :][: int(ends[2]) if ends[2] else None]) if ends else unknown(written)
         if cause := origin(value):
             return unknown(cause)
         self.budget.spend(len(value))

@@ -1,5 +1,6 @@
 """Exporting a plan and reading it back gives the same plan, as far as the format carries it."""
 
+import itertools
 import json
 import random
 
@@ -64,7 +65,7 @@ def draw(rng, framework):
         "zero_group": pick([None, None, 2 * cp]) if titan or megatron else None,
         "cp_mode": "all_gather" if titan else pick(["ring", "a2a", "all_gather"]),
         "sequence_parallel": not flat and (titan or routed or pick([True, False])),
-        "layers_per_stage": pick([None, [b - a for a, b in zip(cuts, cuts[1:], strict=False)]]),
+        "layers_per_stage": pick([None, [b - a for a, b in itertools.pairwise(cuts)]]),
         "recompute_layers": recompute,
         "recompute_modules": pick([[], modules.get(framework, [])]) if recompute == 0 else [],
         "overlap_dp": titan or framework == "mindformers" or pick([True, False]),

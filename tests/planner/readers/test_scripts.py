@@ -64,6 +64,8 @@ def test_a_script_saved_on_windows(name, tmp_path):
 
 
 SNIPPETS = [
+    "a=3; set -- 4 5; run $a,$a,1 $1,$2,3 --x=$a ${b:-$((a*(a+1)))} ${c:-$((${a} * 2))}; d=${d:-$(($a*2))}; run $d",
+    'a=(p q r s); run "${a[@]:2}" ${a[@]:1:2} $([ ${#a[@]} -gt 1 ] && echo --p)',
     'a=3; b="$a $a"; run $b "$b" \'$b\' x${a}y "" \\$a',
     'a=(1 "2 3"); a+=(4); b=("${a[@]}" 5); run "${b[@]}" ${b[@]} "${b[*]}" ${#b[@]} ${b[1]} $b ${b[-1]}',
     'a=; run ${a:-x} ${a-y} "${u:-"p q"}" ${a:+z}; : ${n:=7}; run $n ${n:+--n $n} "${u:-${v:-deep}}"',
@@ -72,7 +74,8 @@ SNIPPETS = [
     "run $(expr 6 \\* 7) `echo hi` $(echo $((1+1))) $(seq 2 4) {1..3}",
     "p=/a/b/c.tar.gz; run ${p##*/} ${p%.*} ${p%%.*} ${p#*/} ${p//a/x} ${p/a/x} ${p:1:3} ${#p} ${p^^} ${p//./}",
     'for i in 1 2 3; do [ $i = 2 ] && continue; s="${s:-}$i"; done; for ((i=0;i<3;i++)); do s+=$i; done; run $s',
-    "i=0; while [ $i -lt 5 ]; do i=$((i+1)); if ((i==3)); then break; fi; done; until [[ $i -ge 4 ]]; do ((i++)); done; run $i",
+    "i=0; while [ $i -lt 5 ]; do i=$((i+1)); if ((i==3)); then break; fi; done; run $i",
+    "i=0; until [[ $i -ge 4 ]]; do ((i++)); done; run $i",
     'f() { local x=$1; shift; y="$x-$#"; run "$@"; return 1; }; x=out; f a b "c d" || run $x $y',
     'a=5; if [ $a -lt 3 ]; then run a; elif [ "$a" != 5 -o $a -eq 5 ]; then run b; else run c; fi',
     "a=7b; if [[ $a == 13* || ! ( $a == 7* && -n $a ) ]]; then run a; elif test $a = 8; then run b; else run c; fi",
@@ -223,6 +226,8 @@ def test_nothing_is_run(script, tmp_path):
         ("for a in {1..999}; do for b in {1..999}; do x=1; done; done", "limit"),
         ("# x\n" * 100_000, "limit"),
         (f'X="--a 1\n{RUN}', "cannot be read as shell"),
+        ("a | " * 6000, "limit"),
+        (f"if [ -f x ]; then\n{RUN}", "cannot be read as shell"),
         ("echo hello", "no command"),
     ],
     ids=lambda value: value[:12],
@@ -235,3 +240,18 @@ def test_bad_scripts_are_refused(script, text, message):
 @pytest.mark.parametrize("formula", ["9**9**9**9", "1<<99999999999", "1/0", "x", "(" * 400 + "1" + ")" * 400])
 def test_arithmetic_that_fails_is_unknown(script, formula):
     assert "job.global_batch" in gather(script(f"x=x+x\n{RUN} --global-batch-size $(({formula}))"), {}).unknown
+
+
+def test_a_script_that_asks_the_cluster_for_its_size():
+    assert list(gather(SCRIPTS / "generated_config.sh", {}).unknown) == ["cluster.gpus"]
+    read = plan(SCRIPTS / "generated_config.sh", gpus=16)
+    m, s = read.model, read.strategy
+    assert (m.layers, m.kv_heads, m.moe, read.job.attention) == (24, 4, None, "flash")
+    assert (s.tp, s.dp, s.micro_batch, s.zero, s.sequence_parallel) == (2, 8, 4, 2, True)
+    assert any("DeepSpeed config was not found" in note for note in read.notes)
+
+
+def test_recompute_that_differs_by_node(script):
+    text = "if [ $NODE_RANK -lt 1 ]; then N=3; else N=1; fi\n" + RUN.replace("8", "8 --nnodes 2", 1)
+    text += " --pipeline-model-parallel-size 2 --recompute-granularity full --recompute-method block"
+    assert plan(script(text + " --recompute-num-layers $N")).strategy.recompute_layers == (3, 1)
