@@ -31,7 +31,7 @@ from llm_analysis.analysis import train
 for tp, pp, micro_batch in json.loads(sys.argv[1]):
     train("megatron-lm-175b", "a100-sxm-80gb", log_level="ERROR", seq_len=2048, global_batch_size=1536,
           total_num_gpus=1024, tp_size=tp, pp_size=pp, batch_size_per_gpu=micro_batch, ds_zero=1,
-          activation_recomputation=4)
+          activation_recomputation=2)  # full
 """
 
 
