@@ -13,7 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-PLANNER = [sys.executable, "-m", "planner"]
+READ = (  # what `planner calibrate` does before it fits
+    "import sys, pathlib; from planner.evidence.sources import read_evidence; from planner.loading import gather; "
+    "read_evidence(pathlib.Path(sys.argv[2]), gather([], {'device': 'mi300x'}))"
+)
 TRACED = "llama3-8b --device rtx-4090 --gpus 4 --pp 4 --vpp 4 --micro-batch 2 --global-batch 16"
 PROFILED = "llama3-8b --device a100 --gpus 2 --tp 1"
 DEBUG_LINES = 100_000  # no whole debug log is among the samples
@@ -46,17 +49,15 @@ def write_inputs(samples: Path, folder: Path, factor: int) -> None:
 
 
 def report(name: str, factor: int, command: str, given: Path, folder: Path) -> None:
-    process = subprocess.Popen(
-        [*PLANNER, *command.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
+    program = [sys.executable, *(("-c", READ) if command.startswith("read ") else ("-m", "planner")), *command.split()]
+    process = subprocess.Popen(program, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     errors = process.stderr.read().decode() if process.stderr else ""
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(errors)
     size = sum(path.stat().st_size for path in (given.iterdir() if given.is_dir() else [given]))
-    print(
-        f"{name:24}{factor:5}x{size / 1e6:9.1f} MB{usage.ru_utime + usage.ru_stime:7.1f} s{usage.ru_maxrss / 1024:6.0f} MiB"
-    )
+    time_s = usage.ru_utime + usage.ru_stime
+    print(f"{name:24}{factor:5}x{size / 1e6:9.1f} MB{time_s:7.1f} s{usage.ru_maxrss / 1024:6.0f} MiB")
 
 
 def main() -> None:
@@ -68,8 +69,8 @@ def main() -> None:
         ("merge, profiler", "trace merge profile -o profile.json", "profile"),
         ("compare, profiler", "trace compare {} profile.json {}".format(*PROFILED.split(" ", 1)), "profile.json"),
         ("replay, debug lines", "replay debug.log --device mi300x", "debug.log"),
-        ("calibrate, Megatron log", "calibrate train.log --device mi300x -o out.yaml", "train.log"),
-        ("calibrate, nccl-tests", "calibrate tests.log -o out.yaml", "tests.log"),
+        ("read, Megatron log", "read train.log", "train.log"),
+        ("read, nccl-tests", "read tests.log", "tests.log"),
     ]
     for factor in sys.argv[2:] or ["1", "10"]:
         with tempfile.TemporaryDirectory() as name:

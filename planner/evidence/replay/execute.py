@@ -152,10 +152,13 @@ class _Runner:
         at_root = [call.elements] * communicator.size if rank == call.root else None
         order = sorted(range(communicator.size), key=ranks.__getitem__)  # torch numbers a group by global rank
         splits = [[counts[peer] for peer in order] if counts else None for counts in (call.received, call.sent)]
+        # Newer releases of torch rename these two, and warn about the old names.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return {
             "all_reduce": lambda: dist.all_reduce(source, reduction, group),
-            "all_gather": lambda: dist.all_gather_into_tensor(target, source, group),
-            "reduce_scatter": lambda: dist.reduce_scatter_tensor(target, source, reduction, group),
+            "all_gather": lambda: gather(target, source, group),
+            "reduce_scatter": lambda: scatter(target, source, reduction, group),
             "all_to_all": lambda: dist.all_to_all_single(target, source, *splits, group=group),
             "broadcast": lambda: dist.broadcast(source, root, group),
             "reduce": lambda: dist.reduce(source, root, reduction, group),

@@ -15,7 +15,8 @@ from simulator.table import Run
 Key = tuple[str, int | None]  # the kind and the communicator's size, which for messages is None
 SENDS: Key = ("send", None)
 TOLERANCE = 0.1
-NEGLIGIBLE = 0.01  # of all the bytes: the loss, gradient norms and set-up
+# Shares of all the bytes. Logs also hold the loss, gradient norms and set-up, which no plan expects.
+NEGLIGIBLE_EXPECTED, NEGLIGIBLE_UNEXPECTED = 0.001, 0.01
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,13 @@ def check(job: Job, step: Step, steps: int | None) -> PlanCheck:
             if kind != "recv" and communicator.size > 1:
                 logged[SENDS if kind == "send" else (kind, communicator.size)] += uses * size_bytes / devices
     count = steps or _likely_steps(logged, expected)
-    floor = NEGLIGIBLE * max(sum(expected.values()), sum(logged.values()) / count)
+    total = max(sum(expected.values()), sum(logged.values()) / count)
     rows = []
     for key in {**expected, **logged}:
         seen, wanted = logged.get(key, 0) / count, expected.get(key, 0)
         if abs(seen - wanted) <= TOLERANCE * wanted:
             verdict = "agrees"
-        elif max(seen, wanted) < floor and not (seen and wanted):
+        elif max(seen, wanted) < total * (NEGLIGIBLE_EXPECTED if wanted else NEGLIGIBLE_UNEXPECTED):
             verdict = "negligible"
         else:
             verdict = "differs" if seen and wanted else "unexpected" if seen else "absent"

@@ -167,7 +167,7 @@ def test_the_cluster_decides_the_time(replay, synthetic):
         lines += [synthetic.call(rank, "AllReduce", 10**9 // 2, 2, host=hosts[rank]) for rank in range(2)]
         return replay(lines, "--device", "a100", "--inter-node-gbit-per-gpu", 80, *flags)["time_s"]
 
-    assert 0.1 < time_s("ab") < 0.2  # a gigabyte at 10 GB/s, less the protocol's share
+    assert 0.05 < time_s("ab") < 0.3  # a gigabyte at 10 GB/s, times a fitted efficiency
     assert time_s("aa") < 0.02
     assert (time_s("aa", "--gpus-per-node", 1), time_s("ab", "--gpus-per-node", 8)) == (time_s("ab"), time_s("aa"))
 

@@ -155,6 +155,7 @@ def test_layer_costs_are_written_as_a_layer_description(cli, synthetic, tmp_path
     entries = json.loads((tmp_path / "costs.json").read_text())["layers_description"]
     times = {entry["type"]: entry["time"] for entry in entries}
     assert (2 * times["BODY"] + times["TAIL"]) / (2 * times["BODY"] + times["HEAD"]) == pytest.approx(1.4, rel=1e-2)
+    assert cli("balance", tmp_path / "costs.json", "--pp", 2, "--micro-batches", 2, "--memory", "80GiB").status == 0
 
 
 @pytest.mark.parametrize(
