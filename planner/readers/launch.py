@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from planner.readers import bridge, deepspeed, mindformers, mindspeed, nemo, torchtitan
+from planner.readers import bridge, deepspeed, mindformers, mindformers_pynative, mindspeed, nemo, torchtitan
 from planner.readers.branches import ways
 from planner.readers.flags import MAX_RANKS, TELLING, arguments_of, from_ranks
 from planner.readers.launch_size import directives, launch_size, slurm_variables
@@ -19,7 +19,15 @@ from planner.readers.shell_values import known_part, origin, shown
 from planner.readers.shell_words import Budget, Value
 from simulator.errors import InputError
 
-_CONFIG_READERS = (torchtitan.read, mindformers.read, mindspeed.read, bridge.read, nemo.read, deepspeed.read)
+_CONFIG_READERS = (
+    torchtitan.read,
+    mindformers.read,
+    mindformers_pynative.read,
+    mindspeed.read,
+    bridge.read,
+    nemo.read,
+    deepspeed.read,
+)
 _CONFIG = re.compile(r"(?:^|=)([^=]+\.(?:toml|ya?ml|json))$")
 _ASCEND = re.compile(r"(?m)^(export )?(NPUS_PER_NODE|HCCL_\w+|PYTORCH_NPU_\w+)=")
 _OVERRIDE = re.compile(r"[+]{0,2}(\w+(?:\.\w+)+)=(.*)", re.S)

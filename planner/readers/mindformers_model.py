@@ -45,10 +45,11 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def fill_shape(reading: Reading, file: Settings) -> None:
-    own = file.section("model.model_config")
+def fill_shape(reading: Reading, file: Settings, section: str = "model.model_config") -> None:
+    own = file.section(section)
     family = re.sub(r"_|config$", "", own.word("model_type", "type"))
-    if not own.has("hidden_size") and (file.has("pretrained_model_dir") or family not in _FAMILIES):
+    borrows = file.has("pretrained_model_dir") and not (family and own.has("hidden_size"))
+    if borrows or not (own.has("hidden_size") or family in _FAMILIES):
         reading.unknown["model"] = "the file leaves the model's sizes to a Hugging Face config or its class"
         return
     legacy_moe = file.section("moe_config").values

@@ -77,6 +77,8 @@ class Shell(Statements):
             case ["exec", _, *_]:
                 self._start(rest, environment)
                 raise Jump("exit", [])
+            case ["mv" | "cp", *_, old, new] if old in self.files:
+                self.files[new] = self.files[old]
             case ["let", *_]:
                 for expression in rest:
                     self.calculate(expression)

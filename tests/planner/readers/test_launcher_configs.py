@@ -37,6 +37,7 @@ def check(folder, names, overrides, expected):
             {"dp": 8, "zero": 3, "zero_group": 4, "micro_batch": 2, "global_batch": 64, "precision": "fp8"},
         ),
         ("titan.toml", {"gpus": 8, "model": "llama3-70b"}, {"layers_per_stage": (20, 21, 20, 19)}),
+        ("pynative.yaml", {"gpus": 8}, {"layers_per_stage": (2, 3, 4, 1), "recompute_layers": (2, 1, 0, 1), "zero": 3}),
         ("mindformers.yaml", {}, {"gpus": 8, "global_batch": 32, "zero": 1, "ffn_hidden": 11008, "vocab": 32000}),
         ("mindformers.yaml", {}, {"layers_per_stage": (1, 3, 4, 2), "recompute_layers": (1, 1, 2, 0)}),
         (
