@@ -17,7 +17,8 @@ PROGRESS_EVERY_S = 2.0
 MAX_LINE = 2**20  # characters; a longer line is read as several
 HEAD_BYTES = 2**16
 # Some log collectors drop the escape byte, or spell it out, and keep the rest.
-_COLOUR = re.compile(r"(?:\x1b|\^\[|#033)?\[\d[\d;]*m")
+_BARE_COLOUR = re.compile(r"\[\d[\d;]*m")  # much faster to rule out, since it starts with one fixed character
+_COLOUR = re.compile(rf"(?:\x1b|\^\[|#033)?{_BARE_COLOUR.pattern}")
 
 
 class _Counted(io.RawIOBase):
@@ -69,4 +70,4 @@ def lines(path: Path, notes: list[str], progress: Progress | None = None) -> Ite
     with contents(path, notes, progress) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
         while line := text.readline(MAX_LINE):
-            yield _COLOUR.sub("", line)
+            yield _COLOUR.sub("", line) if _BARE_COLOUR.search(line) else line

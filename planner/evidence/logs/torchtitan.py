@@ -138,7 +138,7 @@ class TorchtitanLog:
             )
         if "step_tokens" in run.sizes and not known.keys() & {"recompute_layers", "recompute_modules"}:
             notes.append(
-                f"{self._path}: this release does not log checkpointing or compiling; give its config with --plan"
+                f"{self._path}: checkpointing and compiling are unknown for this release; give them with --plan"
             )
         plan = run_plan(found, self._context, run.device)
         counted = stored_parameters(plan.model)
