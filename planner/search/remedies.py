@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 from typing import Any, Literal, NamedTuple
 
 from planner.plan import Plan
+from searchspaces.layouts import divisors
 from searchspaces.rules import RULES
 from simulator.schedules import SCHEDULES
 from simulator.spec.record import MAX_GPUS
@@ -55,18 +56,13 @@ def within_rules(plan: Plan) -> Plan:
     return changed(plan, **changes)
 
 
-def _divisors(number: int) -> list[int]:
-    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
-    return sorted({*small, *(number // factor for factor in small)})
-
-
 def _larger(degree: int, of: int, most: int) -> Iterator[int]:
-    return islice((value for value in _divisors(of) if degree < value <= most), MOST_STEPS)
+    return islice((value for value in divisors(of) if degree < value <= most), MOST_STEPS)
 
 
 def _micro_batch(plan: Plan) -> Iterator[Plan]:
     s = plan.chosen
-    sizes = [size for size in _divisors(plan.job.global_batch // s.dp) if size < s.micro_batch]
+    sizes = [size for size in divisors(plan.job.global_batch // s.dp) if size < s.micro_batch]
     return (changed(plan, micro_batch=size) for size in reversed(sizes))
 
 
@@ -102,7 +98,7 @@ def _ep(plan: Plan) -> Iterator[Plan]:
     s = plan.chosen
     if moe := plan.model.moe:
         room = math.gcd(moe.experts, plan.cluster.gpus // (s.pp * s.etp))
-        yield from (changed(plan, ep=ep) for ep in _divisors(room) if ep > s.ep)
+        yield from (changed(plan, ep=ep) for ep in divisors(room) if ep > s.ep)
 
 
 def _etp(plan: Plan) -> Iterator[Plan]:
@@ -125,7 +121,7 @@ def _schedule(plan: Plan) -> Iterator[Plan]:
     """Fewer chunks, or plain 1F1B, keep fewer micro-batches in flight."""
     s = plan.chosen
     if s.schedule == "interleaved":
-        yield from (changed(plan, vpp=vpp) for vpp in reversed(_divisors(s.vpp)[1:-1]))
+        yield from (changed(plan, vpp=vpp) for vpp in reversed(divisors(s.vpp)[1:-1]))
     if s.vpp > 1 or s.schedule != "1f1b":
         yield changed(plan, vpp=1, schedule="1f1b", overlap_ep=s.overlap_ep and s.pp == 1)
 
