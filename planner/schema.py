@@ -54,7 +54,8 @@ def _forms(schema: dict[str, Any]) -> list[dict[str, Any]]:
     if members := schema.get("anyOf") or schema.get("oneOf"):
         return [form for member in members for form in _forms(member)]
     dropped = ("title", "description", "default", "examples")
-    form = {_BOUNDS.get(key, key): value for key, value in schema.items() if key not in dropped}
+    form = {key: value for key, value in schema.items() if key not in (*dropped, *_BOUNDS)}
+    form |= {name: schema[key] for key, name in _BOUNDS.items() if key in schema}  # a field's own, narrower bounds
     if form.get("type") in ("integer", "number"):
         return [form, {"$ref": "#/$defs/NumberAsText"}]
     if form.get("type") == "array":
