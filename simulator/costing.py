@@ -6,7 +6,7 @@ from simulator.layers import ends
 from simulator.layers.shard import WORD
 from simulator.layers.stack import LayerKind
 from simulator.passes import Grid, Passes, Totals, exposed, selective
-from simulator.schedules import Shape, stages_by_rank
+from simulator.schedules import SCHEDULES, Shape, stages_by_rank
 from simulator.sharding import Replicas, State, layer_state
 from simulator.spec import GIB, Strategy
 from simulator.table import Pass, Row, Split, Table
@@ -24,12 +24,15 @@ class Layer(NamedTuple):
 
 
 class Costing:
-    """A layout up to its schedule and recompute, which a search varies last."""
+    """A layout up to its vpp and recompute, which a search varies last."""
 
-    def __init__(self, passes: Passes, grid: Grid, replicas: Replicas, *, overlap_dp: bool, folded: bool) -> None:
+    def __init__(self, passes: Passes, grid: Grid, replicas: Replicas, *, overlap_dp: bool, schedule: str) -> None:
         self.passes, self.grid, self.replicas, self.overlap_dp = passes, grid, replicas, overlap_dp
         self._scenario = passes.scenario
-        self._ends_meet = replicas.pp == 1 or folded
+        self._ends_meet = replicas.pp == 1 or SCHEDULES[schedule].folded
+        stalls = grid.cp > 1 and grid.cp_mode == "ring" and replicas.pp > 1 and SCHEDULES[schedule].chunks == 1
+        # What waiting for other ranks does to a pass.
+        self.straggling = passes.straggling * (1 + stalls * passes.scenario.constants.ring_stall_share)
         self.body = [self._layer(kind) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
@@ -37,8 +40,7 @@ class Costing:
     @classmethod
     def of(cls, passes: Passes, s: Strategy) -> "Costing":
         replicas = Replicas(s.tp, s.ep * s.etp, s.pp, s.zero, s.zero_group)
-        folded = s.stages - 1 in stages_by_rank(s.schedule, s.pp, s.vpp)[0]
-        return cls(passes, Grid.of(s), replicas, overlap_dp=s.overlap_dp, folded=folded)
+        return cls(passes, Grid.of(s), replicas, overlap_dp=s.overlap_dp, schedule=s.schedule)
 
     def _layer(self, kind: LayerKind, extra_parameters: float = 0) -> Layer:
         totals = self.passes.layer(kind, self.grid)
@@ -71,6 +73,7 @@ class Costing:
             forward_s += self._hide(state.gather_s, forward_s, each_pass=True)
             traffic_s = state.gather_s + state.scatter_s if backward_s else 0
             backward_s += self._hide(traffic_s, backward_s + (rerun_s if modules is None else 0), each_pass=True)
+            forward_s, backward_s = forward_s + state.copy_s / 3, backward_s + 2 * state.copy_s / 3 * bool(backward_s)
         workspace = totals.saved_bytes - saved + totals.workspace_bytes
         on_host = (
             saved if self._scenario.job.activation_offload and layer is not self.first and layer is not self.last else 0
@@ -78,7 +81,7 @@ class Costing:
         if on_host:
             copy_s = on_host / (1e9 * self._scenario.device.host_gb_per_s)
             forward_s, backward_s = max(forward_s, copy_s), max(backward_s, copy_s - rerun_s)
-        slow, scale = self.passes.slowdown, self._scenario.constants.memory_scale
+        slow, scale = self.straggling * self._scenario.constants.time_scale, self._scenario.constants.memory_scale
         # Offloaded bytes come back for the backward, and the next layer's are fetched meanwhile.
         memory = scale * (saved - on_host), scale * (workspace + 2 * on_host)
         return Pass(slow * forward_s, slow * (backward_s + rerun_s), *memory, slow * totals.weight_s, on_host)

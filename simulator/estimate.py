@@ -42,15 +42,15 @@ class Step:
 
     def pass_causes(self, run: Run) -> dict[str, float]:
         """Where the time of one layer's forward and backward goes."""
-        totals, passes, modules = self.layer(run).totals, self.costing.passes, self.modules(run)
+        totals, modules = self.layer(run).totals, self.modules(run)
         scale = self.scenario.constants.time_scale
         causes = {name: scale * (a + b) for name, a, b in zip(CAUSES, totals.forward_s, totals.backward_s, strict=True)}
         rerun_s = sum(totals.forward_s) * any(totals.backward_s) if modules is None else selective(totals, modules)[0]
         causes["recompute"] = scale * rerun_s
         whole_s = run.cost.forward_s + run.cost.backward_s
         waits = "offload" if run.cost.host_bytes and self.strategy.zero < 2 else "dp"
-        causes[waits] = whole_s / passes.straggling - sum(causes.values())
-        causes["imbalance"] += whole_s * (1 - 1 / passes.straggling)
+        causes[waits] = whole_s / self.costing.straggling - sum(causes.values())
+        causes["imbalance"] += whole_s * (1 - 1 / self.costing.straggling)
         return causes
 
     def time_by_cause(self) -> dict[str, float]:

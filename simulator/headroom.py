@@ -7,9 +7,8 @@ from simulator.scenario import Scenario
 from simulator.spec import GIB
 
 # The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
-BASE_MARGIN_GIB = 0.5
-COMMUNICATOR_MARGIN_GIB = 0.25
-ALLOCATED_MARGIN = 0.02
+COMMUNICATOR_MARGIN_GIB = 0.5  # for each after the first
+UNKNOWN_FRAMEWORK_MARGIN_GIB = 0.5
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
 UNVALIDATED_MARGIN = 0.05
 LOGIT_MARGIN_BYTES = 1  # frameworks differ most in how many copies of the logits they make
@@ -56,16 +55,17 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
 def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
     constants, model, job = scenario.constants, scenario.model, scenario.job
     replicas = scenario.cluster.gpus // (grid.tp * pp)  # gradients are summed over DP and CP together
-    # A pipeline adds groups for each neighbour and for the gradient norm; CP and EP also regroup the replicas.
-    communicators = (grid.tp > 1) + 3 * (pp > 1) + (replicas > 1) + 2 * (grid.cp > 1) + 2 * (grid.ep > 1)
+    # A pipeline rank has two neighbours. CP and EP each add their own group, and regroup the replicas.
+    communicators = (grid.tp > 1) + 2 * (pp > 1) + (replicas > 1) + 2 * (grid.cp > 1) + 2 * (grid.ep > 1)
     overhead = GIB * (constants.context_gib + constants.communicator_gib * communicators)
     physical = GIB * scenario.device.memory_gib, constants.fragmentation, overhead
     if scenario.margin_gib is not None:
         return Headroom(*physical, 0, GIB * scenario.margin_gib, 0)
-    share = ALLOCATED_MARGIN + UNVALIDATED_MARGIN * (
-        bool(unvalidated(scenario)) or scenario.framework.name == "generic"
-    )
+    share = constants.margin_share + UNVALIDATED_MARGIN * bool(unvalidated(scenario))
     share += DROPLESS_MARGIN * (grid.ep > 1 and job.moe_routing == "dropless")
     logits = grid.micro_batch * job.seq_len / grid.cp * model.vocab / grid.tp / job.cross_entropy_chunks
-    fixed = GIB * (BASE_MARGIN_GIB + COMMUNICATOR_MARGIN_GIB * communicators)
+    fixed = GIB * (
+        UNKNOWN_FRAMEWORK_MARGIN_GIB * (not scenario.framework.known)
+        + COMMUNICATOR_MARGIN_GIB * max(0, communicators - 1)
+    )
     return Headroom(*physical, share, fixed, LOGIT_MARGIN_BYTES * logits)

@@ -13,7 +13,7 @@ from simulator.spec import Strategy
 
 CAUSES = ("matmul", "attention", "elementwise", "tp", "cp", "ep", "host", "imbalance")
 TP, CP, EP, HOST, IMBALANCE = range(3, 8)
-_CAUSE_OF = {"matmul": 0, "measured": 0, "attention": 1, "scores": 1, "elementwise": 2, "loss": 2}
+_CAUSE_OF = {"matmul": 0, "measured": 0, "attention": 1, "scores": 1, "elementwise": 2, "permute": 2, "loss": 2}
 _CAUSE_OF |= {"tp": TP, "etp": TP, "cp": CP, "ep": EP}
 
 
@@ -140,9 +140,7 @@ class Passes:
         forward, backward = [0.0] * len(CAUSES), [0.0] * len(CAUSES)
         weight_s = saved = workspace = parameters = trainable = 0.0
         reruns, matrices = [], set()
-        skew = 0.0
-        if part.routed and self.scenario.job.moe_routing == "dropless":  # all wait for the rank with the most tokens
-            skew = self.scenario.constants.routing_imbalance * math.log2(grid.ep)
+        skew = self.skew(part, grid)
         for op, kernel, forward_comm, backward_comm, launch_s in self.priced_ops(part, grid):
             cause, rerun_s = _CAUSE_OF[op.kernel], kernel.forward_s
             forward[cause] += kernel.forward_s
@@ -158,11 +156,11 @@ class Passes:
             saved += op.saved_bytes
             workspace = max(workspace - op.saved_bytes, op.temp_bytes)
             parameters += op.parameters
-            trainable += op.trainable
+            trainable += min(op.trainable, op.parameters)  # an operator may train weights that it shares
             if op.kernel == "matmul" and op.trainable >= op.shape[1] * op.shape[2] and op.parameters:
                 matrices.add((op.shape[1], op.shape[2]))
             if part.has_backward:
-                reruns += _reruns(op, max(rerun_s * (1 + skew), launch_s), kernel.forward_s)
+                reruns += reruns_of(op, max(rerun_s * (1 + skew), launch_s), kernel.forward_s)
         if skew:
             forward[IMBALANCE], backward[IMBALANCE] = skew * sum(forward[:HOST]), skew * sum(backward[:HOST])
         counts = [0, 0, parameters, trainable] if part.routed else [parameters, trainable, 0, 0]
@@ -170,6 +168,13 @@ class Passes:
         return Totals(
             forward, backward, weight_s, saved, workspace, entry, counts, _merged(reruns), frozenset(matrices)
         )
+
+    def skew(self, part: Part, grid: Grid) -> float:
+        """Under real routing all wait for the rank with the most tokens. Many small experts are the least even."""
+        moe = self.scenario.model.moe
+        if not (part.routed and moe and self.scenario.job.moe_routing == "dropless"):
+            return 0
+        return self.scenario.constants.routing_imbalance * 2 * moe.experts / (moe.experts + 128) * (1 - 1 / grid.ep)
 
     def layer(self, kind: LayerKind, grid: Grid) -> Totals:
         """Here HOST is the time that the device waits for the host, where a part has the host's whole time."""
@@ -208,7 +213,7 @@ def exposed(traffic_s: float, compute_s: float, share: float) -> float:
     return max(min(share, 1) * traffic_s, traffic_s - compute_s)
 
 
-def _reruns(op: Op, rerun_s: float, kernel_s: float) -> list[Rerun]:
+def reruns_of(op: Op, rerun_s: float, kernel_s: float) -> list[Rerun]:
     reruns = [Rerun(op.rerun_by, rerun_s, 0), Rerun(op.dropped_by, 0, op.saved_bytes)]
     # torchtitan's policy keeps the outputs of attention and of every other matmul, and reruns all the rest.
     if op.kernel == "matmul":

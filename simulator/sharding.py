@@ -36,6 +36,7 @@ class State(NamedTuple):
     reduce_s: float  # once a step, after the last backward
     broadcast_s: float  # once a step, for the updated weights
     optimizer_s: float
+    copy_s: float  # in each pass, FSDP copies weights out of its gather buffer and gradients into its reduce buffer
 
     @property
     def static_bytes(self) -> float:
@@ -62,7 +63,7 @@ def _state(
     gradient = 4.0 if job.grad_dtype == "fp32" else 2.0
     moments = 8 if job.optimizer_dtype == "fp32" else 4
     own = trained / shards
-    whole = zero == 3 and replicas.pp > 1 and framework.unsharded_in_pipeline
+    whole = zero >= 2 and replicas.pp > 1 and framework.unsharded_in_pipeline
     weights = WORD * (stored / shards if zero == 3 else float(stored))
     if zero == 3 and framework.master_is_weight and not job.optimizer_offload:
         weights -= WORD * own
@@ -83,8 +84,13 @@ def _state(
     if job.optimizer_offload:
         optimizer_s = (gradient + WORD) * own / (1e9 * scenario.device.host_gb_per_s)
         optimizer_s += step_bytes * scenario.cluster.gpus_per_node / HOST_MEMORY_BYTES_PER_S
+    copy_s = 0.0
+    if each_gather and framework.master_is_weight:
+        copy_s = (2 * 2 * WORD * stored + (WORD + gradient) * trained) / memory_rate(
+            scenario.device, scenario.constants
+        )
     return State(
-        weight_bytes=weights + whole * WORD * stored,
+        weight_bytes=weights + (whole and zero == 3) * WORD * stored,
         gradient_bytes=gradients + whole * gradient * trained,
         optimizer_bytes=0.0 if job.optimizer_offload else state,
         update_bytes=4 * own if gradient < 4 and zero < 3 and not job.optimizer_offload else 0.0,  # an fp32 copy
@@ -96,4 +102,5 @@ def _state(
         reduce_s=float(across_s + (not each_scatter) * scatter_s),
         broadcast_s=float((not each_gather) * gather_s),
         optimizer_s=optimizer_s,
+        copy_s=copy_s,
     )

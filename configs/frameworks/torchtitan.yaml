@@ -1,4 +1,5 @@
 version: torchtitan 0.4.0
+plain_loss_bytes: 13
 fp32_norm_input: true
 saves_gathered_input: true
 master_is_weight: true

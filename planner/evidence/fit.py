@@ -37,7 +37,7 @@ class Fit:
     ) -> None:
         self.observations, self._tail = observations, tail  # Student's degrees of freedom
         self.unknowns = list(spreads)
-        self._precision = np.array([spread**-2 for spread in spreads.values()])
+        self._precision: Array = np.array([spread**-2 for spread in spreads.values()])
         self._columns = [
             [
                 (i, name)
@@ -46,10 +46,10 @@ class Fit:
             ]
             for seen in observations
         ]
-        self._noise = np.array([seen.noise for seen in observations])
+        self._noise: Array = np.array([seen.noise for seen in observations])
         self._sign = np.array([{"equal": 0, "at least": -1, "at most": 1}[seen.side] for seen in observations])
-        self.weights = np.array([seen.weight for seen in observations])
-        self._jacobian = np.zeros((len(observations), len(self.unknowns)))
+        self.weights: Array = np.array([seen.weight for seen in observations])
+        self._jacobian: Array = np.zeros((len(observations), len(self.unknowns)))
 
     def _constants(self, row: int, logs: Array) -> Constants:
         factors: dict[str, float] = {}
@@ -73,10 +73,12 @@ class Fit:
                 if name not in slopes:
                     slopes[name] = math.log(seen.predict(constants.scaled({name: math.exp(PROBE)})) / here) / PROBE
                 self._jacobian[row, column] = slopes[name]
+            if seen.side == "equal":  # it does not depend on these at all
+                self._columns[row] = [(column, name) for column, name in self._columns[row] if slopes[name]]
 
     def _excess(self, errors: Array) -> Array:
         """A one-sided observation that is met has no error."""
-        return np.where(errors * self._sign >= 0, errors, 0) / self._noise
+        return np.asarray(np.where(errors * self._sign >= 0, errors, 0) / self._noise)
 
     def cost(self, logs: Array, errors: Array, weights: Array) -> float:
         """The negative log of the posterior, up to a constant."""

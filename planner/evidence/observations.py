@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -18,9 +19,10 @@ from simulator.spec import GIB, Cluster, Constants, Device, Record
 from simulator.spec.record import Gib, Positive
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
-TIME = tuple(name for name in Constants._fields if name not in (*MEMORY, "time_spread"))
+TIME = tuple(name for name in Constants._fields if name not in (*MEMORY, "margin_share", "time_spread"))
 LINKS = ("link_efficiency", "link_latency_s", "network_efficiency", "network_latency_s")
 STEP_NOISE = 0.035
+FINISHED_WEIGHT = 2  # a run that finished did fit, while a failure may have had another cause
 VERDICT_NOISE = 0.01
 VERDICT_CLEARANCE = 1.005  # a verdict is asked to hold by this much
 
@@ -52,9 +54,10 @@ def run_observations(run: Plan, scenario: Scenario, scopes: tuple[str, ...]) -> 
     def reserved(constants: Constants) -> float:
         return reserved_gib(replace(scenario, constants=constants), allocated(constants), needed(constants))
 
-    def needed(constants: Constants) -> float:
-        room = headroom(replace(scenario, constants=constants), grid, strategy.pp)
-        return room.needed_bytes(GIB * allocated(constants)) / GIB
+    def needed(constants: Constants, *, margin: bool = False) -> float:
+        room = headroom(replace(scenario, constants=constants, margin_gib=None), grid, strategy.pp)
+        size = GIB * allocated(constants)
+        return (room.needed_bytes(size) + margin * room.margin(size, has_head=strategy.pp == 1)) / GIB
 
     capacity = scenario.device.memory_gib
     if measured.oom:
@@ -62,8 +65,16 @@ def run_observations(run: Plan, scenario: Scenario, scopes: tuple[str, ...]) -> 
             "oom",
             Observation(needed, capacity * VERDICT_CLEARANCE, base, scopes, MEMORY, VERDICT_NOISE, side="at least"),
         )
+        # What the physical terms cannot explain must at least fall inside the margin.
+        unsafe = partial(needed, margin=True)
+        yield "oom", Observation(unsafe, capacity, base, scopes, ("margin_share",), 3 * VERDICT_NOISE, side="at least")
         return
-    yield "oom", Observation(needed, capacity / VERDICT_CLEARANCE, base, scopes, MEMORY, VERDICT_NOISE, side="at most")
+    yield (
+        "oom",
+        Observation(
+            needed, capacity / VERDICT_CLEARANCE, base, scopes, MEMORY, VERDICT_NOISE, FINISHED_WEIGHT, "at most"
+        ),
+    )
     if measured.step_time_s:
         yield "step_time_s", Observation(step_s, measured.step_time_s, base, scopes, TIME, STEP_NOISE)
     if measured.peak_allocated_gib:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from planner.refit.scoring import Scores, score, scores_table
 from planner.scenarios import scenario_of
 from simulator.spec import Constants
 
+MOST_TIMED_RUNS = 60
+TAIL = 5  # Student's degrees of freedom; some runs are known to be mislabelled
 HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
 
 
@@ -43,10 +46,19 @@ def _observe(runs: list[Plan]) -> list[tuple[str, Observation]]:
             f"source {source}",
         )
         found += [(run.meta["tier"], source, key, seen) for key, seen in run_observations(run, scenario, scopes)]
+    # A source's weight is capped, so a sample of its timed runs says as much, in less time.
+    sizes = Counter((source, key) for _, source, key, _ in found)
+    drawn = random.Random(0)
+    found = [row for row in found if row[2] == "oom" or drawn.random() < MOST_TIMED_RUNS / sizes[row[1:3]]]
     sizes = Counter((source, key) for _, source, key, _ in found)
     # Most verdicts are far from the limit and say nothing, so the few near it keep their whole weight.
     return [
-        (source, seen._replace(weight=min(1, SOURCE_WEIGHT[tier] / (16 if key == "oom" else sizes[source, key]))))
+        (
+            source,
+            seen._replace(
+                weight=seen.weight * min(1, SOURCE_WEIGHT[tier] / (16 if key == "oom" else sizes[source, key]))
+            ),
+        )
         for tier, source, key, seen in found
     ]
 
@@ -70,7 +82,9 @@ def main() -> None:
     )
     scopes = dict.fromkeys(scope for seen in observations for scope in seen.scopes)
     fit = Fit(
-        observations, {(scope, name): spread for scope in scopes for name, spread in SPREADS[scope.split()[0]].items()}
+        observations,
+        tail=TAIL,
+        spreads={(scope, name): spread for scope in scopes for name, spread in SPREADS[scope.split()[0]].items()},
     )
     logs = fit.solve(passes=3)
     left_out = {}

@@ -16,30 +16,42 @@ Predict = Callable[[Constants], float]
 ROWS_A_GROUP = 48  # a group is one table, device, source and kernel
 GROUP_WEIGHT = 3  # its rows share one machine and one method, so they count as only this many
 SHORTEST_S = 1e-4  # below this, benchmarks time the launch
-MATMUL = ("matmul_efficiency", "fp8_share", "block_fp8_share", "grouped_share", "matmul_ramp_depth", "idle_tile_weight")
+SUSTAINED_SOURCES = ("azure", "simumax")  # timed over a long loop; the others are short bursts
+MATMUL = (
+    "matmul_efficiency",
+    "sustained_share",
+    "fp8_sustained_share",
+    "fp8_share",
+    "block_fp8_share",
+    "grouped_share",
+    "matmul_ramp_depth",
+    "idle_tile_weight",
+)
 ATTENTION = (
     "vendor_attention_efficiency",
     "flash2_efficiency",
-    "flash1_share",
+    "flash1_efficiency",
     "attention_ramp_tokens",
     "attention_backward_factor",
     "narrow_head_power",
 )
 KERNEL_NAMES = {"te": "vendor", "cudnn": "vendor", "flash3": "vendor", "flash2": "flash2", "flash1": "flash1"}
-RECIPES = {"fp8": "tensorwise", "fp8_block": "blockwise"}
 
 
 def _matmul(device: Device, row: Row) -> Predict | None:
     if row["kind"] == "moe_fwd":  # a whole fused layer, timed without real weights
         return None
     m, n, k, groups = (int(row.get(key, 1)) for key in ("m", "n", "k", "groups"))
-    recipe, weight_gradient = RECIPES.get(row["dtype"]), row["kind"].startswith("wgrad")
+    # Block scaling costs training its extra casts and transposes, which these forward kernels do not have.
+    recipe, weight_gradient = "tensorwise" if row["dtype"].startswith("fp8") else None, row["kind"].startswith("wgrad")
     shape = (n, k, m, groups) if groups > 1 and weight_gradient else (m, n, k, groups)
     moved = groups * ((1 if recipe else 2) * (m + n) * k + 2 * m * n)
     cast_bytes = 3 * m * k if recipe and row["source"].startswith("aic") else 0  # these include the cast
 
     def predict(constants: Constants) -> float:
         rate = kernels.matmul_rate(device, constants, recipe) * (constants.grouped_share if groups > 1 else 1)
+        if row["source"] in SUSTAINED_SOURCES:
+            rate *= kernels.sustained_share(device, constants, fp8=bool(recipe))
         return kernels.matmul_s(device, constants, shape, rate, moved) + cast_bytes / kernels.memory_rate(
             device, constants
         )

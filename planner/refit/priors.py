@@ -3,6 +3,9 @@
 SHARED = {
     "matmul_efficiency": 0.1,
     "sustained_share": 0.07,
+    "fp8_sustained_share": 0.07,
+    "power_exponent": 0.3,
+    "permute_factor": 0.3,
     "fp8_share": 0.1,
     "block_fp8_share": 0.07,
     "grouped_share": 0.1,
@@ -10,7 +13,7 @@ SHARED = {
     "idle_tile_weight": 0.5,
     "vendor_attention_efficiency": 0.15,
     "flash2_efficiency": 0.15,
-    "flash1_share": 0.2,
+    "flash1_efficiency": 0.3,
     "attention_ramp_tokens": 0.4,
     "attention_backward_factor": 0.1,
     "narrow_head_power": 0.4,
@@ -24,10 +27,11 @@ SHARED = {
     "optimizer_factor": 0.3,
     "link_efficiency": 0.15,
     "link_latency_s": 0.4,
-    "network_efficiency": 0.1,
+    "network_efficiency": 0.04,
     "network_latency_s": 0.7,
     "p2p_efficiency": 0.3,
-    "all_to_all_share": 0.15,
+    "all_to_all_share": 0.1,
+    "dispatcher_share": 0.3,
     "tp_exposed": 0.3,
     "cp_exposed": 0.4,
     "ep_exposed": 0.3,
@@ -39,25 +43,39 @@ SHARED = {
     "pass_s": 0.7,
     "step_s": 0.7,
     "routing_imbalance": 0.5,
+    "ring_stall_share": 1.0,
     "straggler_share": 0.7,
     "cache_slack": 0.3,
     "fragmentation": 0.4,
-    "context_gib": 0.3,
-    "communicator_gib": 0.4,
+    "context_gib": 0.2,
+    "communicator_gib": 0.1,
 }
 GENERATION = {
     "matmul_efficiency": 0.1,
     "fp8_share": 0.1,
+    "fp8_cast_factor": 0.4,
     "vendor_attention_efficiency": 0.2,
     "flash2_efficiency": 0.4,
+    "flash1_efficiency": 0.4,
     "link_efficiency": 0.15,
-    "launch_s": 0.3,
+    "permute_factor": 0.3,
+    "expert_launch_s": 0.7,
 }
-DEVICE = {"matmul_efficiency": 0.06, "sustained_share": 0.04, "fp8_share": 0.08, "vendor_attention_efficiency": 0.12}
+DEVICE = {
+    "matmul_efficiency": 0.04,
+    "sustained_share": 0.1,
+    "fp8_sustained_share": 0.06,
+    "fp8_share": 0.04,
+    "vendor_attention_efficiency": 0.12,
+    "permute_factor": 0.3,
+    "link_efficiency": 0.1,
+    "launch_s": 0.2,  # a device comes with its host
+    "expert_launch_s": 0.7,
+}
 FRAMEWORK = {
     "elementwise_factor": 0.4,
     "loss_factor": 0.4,
-    "flash2_efficiency": 0.15,
+    "flash2_efficiency": 0.1,
     "tp_exposed": 0.3,
     "dp_exposed": 0.4,
     "fsdp_exposed": 0.4,
@@ -67,11 +85,12 @@ FRAMEWORK = {
     "step_s": 0.7,
     "cache_slack": 0.4,
     "fragmentation": 0.7,
-    "communicator_gib": 0.4,
+    "margin_share": 0.7,
+    "communicator_gib": 0.07,
 }
 # Each source's cluster is a little faster or slower for reasons that no field records. The fit allows for that,
 # so that it does not bend the physics to it, and then drops these factors.
-SOURCE = {"time_scale": 0.02}
+SOURCE = {"time_scale": 0.01}
 SPREADS = {"shared": SHARED, "generation": GENERATION, "device": DEVICE, "framework": FRAMEWORK, "source": SOURCE}
 # The runs of one source share their errors, so together they count as at most this many independent ones.
-SOURCE_WEIGHT = {"main": 16, "extra": 6}
+SOURCE_WEIGHT = {"main": 20, "extra": 6}

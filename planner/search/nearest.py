@@ -31,7 +31,7 @@ def nearest_miss(objective: Objective, examine: int = 8) -> tuple[float, Strateg
     if not smallest:
         raise InputError(layouts.refusal())
     misses = []
-    for layout in sorted(smallest.values(), key=lambda some: _rough_bytes(objective, objective.costing(*some[:2])))[
+    for layout in sorted(smallest.values(), key=lambda some: _rough_bytes(objective, objective.costing(*some[:3])))[
         :examine
     ]:
         freedom = objective.freedom(layout)

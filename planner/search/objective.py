@@ -17,7 +17,7 @@ from simulator.costing import Costing, shape_of, split_of
 from simulator.headroom import headroom
 from simulator.memory import peaks
 from simulator.passes import Grid, Passes
-from simulator.schedules import SCHEDULES, Shape, stages_by_rank
+from simulator.schedules import Shape, stages_by_rank
 from simulator.sharding import Replicas
 from simulator.spec import GIB, Strategy
 from simulator.spec.record import MAX_LAYERS
@@ -50,14 +50,12 @@ class Objective:
         self.chooses_sizes = sizes is None
         self._freedom = Freedom(granularity, allowed, layouts.rules.empty_ends, sizes)
 
-    def _costing(self, grid: Grid, sharding: Sharding, folded: bool = False) -> Costing:
+    def _costing(self, grid: Grid, sharding: Sharding, schedule: str) -> Costing:
         replicas = Replicas(grid.tp, grid.ep * grid.etp, sharding.pp, sharding.zero, sharding.zero_group)
-        return Costing(self.passes, grid, replicas, overlap_dp=sharding.overlap_dp, folded=folded)
+        return Costing(self.passes, grid, replicas, overlap_dp=sharding.overlap_dp, schedule=schedule)
 
     def _costing_of(self, layout: Layout) -> Costing:
-        if SCHEDULES[layout.schedule].folded:
-            return self.costing(layout.grid, layout.sharding, True)
-        return self.costing(layout.grid, layout.sharding)
+        return self.costing(*layout[:3])
 
     def shape(self, layout: Layout) -> Shape:
         return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)

@@ -95,7 +95,7 @@ class Journal:
                 "give another --study or --storage"
             )
         # Times depend on the constants, the calibration and the formulas too. Trials priced otherwise stay, unused.
-        probe = objective.costing(objective.layouts.dense_grids[0], Sharding(1, 1, None, True))
+        probe = objective.costing(objective.layouts.dense_grids[0], Sharding(1, 1, None, True), "1f1b")
         self._pricing = _digest(
             [scenario.constants, scenario.device.to_dict(), [probe.cost(layer, ()) for layer in probe.body]]
         )

@@ -29,12 +29,21 @@ def matmul_rate(device: Device, constants: Constants, fp8_recipe: str | None = N
 
 def attention_rate(device: Device, constants: Constants, kernel: str, span: int, width: int) -> float:
     """Forward FLOP/s of a fused kernel: vendor, flash2 or flash1."""
-    efficiency = constants.vendor_attention_efficiency if kernel == "vendor" else constants.flash2_efficiency
-    efficiency *= constants.flash1_share if kernel == "flash1" else 1
+    efficiency = {
+        "vendor": constants.vendor_attention_efficiency,
+        "flash2": constants.flash2_efficiency,
+        "flash1": constants.flash1_efficiency,
+    }[kernel]
     # Softmax costs the same for a narrow head as for a wide one, and kernels pad the width to a multiple of 32.
     padded = -(-width // 32) * 32
     efficiency *= width / padded * math.pow(min(1, padded / 128), constants.narrow_head_power)
     return 1e12 * device.bf16_tflops * efficiency * span / (span + constants.attention_ramp_tokens)
+
+
+def sustained_share(device: Device, constants: Constants, *, fp8: bool = False) -> float:
+    """Of the rate of a short burst on an uncapped device."""
+    share = constants.fp8_sustained_share if fp8 else constants.sustained_share
+    return share * math.pow(device.power_share, constants.power_exponent)
 
 
 def memory_rate(device: Device, constants: Constants) -> float:
@@ -52,14 +61,16 @@ class Kernels:
 
     def __init__(self, device: Device, constants: Constants, framework: Framework, job: Job) -> None:
         self._device, self._constants = device, constants
-        self._rate = constants.sustained_share * matmul_rate(device, constants)
-        self._fp8_rate = constants.sustained_share * matmul_rate(device, constants, job.fp8_recipe)
+        self._sustained = sustained_share(device, constants)
+        self._rate = self._sustained * matmul_rate(device, constants)
+        self._fp8_rate = sustained_share(device, constants, fp8=True) * matmul_rate(device, constants, job.fp8_recipe)
         self._attention = framework.attention_kernel if job.attention == "flash" else job.attention
         self._gradient_bytes = WEIGHT_GRADIENT_BYTES[job.grad_dtype]
         self._byte_s = 1 / memory_rate(device, constants)
         self._traffic = {
             "elementwise": constants.elementwise_factor * (constants.compile_share if job.compile else 1),
             "scores": constants.score_bytes,
+            "permute": constants.permute_factor,
             "loss": constants.loss_factor,
         }
 
@@ -101,6 +112,6 @@ class Kernels:
         if self._attention == "unfused":
             forward = op.flops / self._rate * (1 + constants.matmul_ramp_depth / (2 * width))
             return KernelTimes(forward, 2 * forward)
-        rate = constants.sustained_share * attention_rate(self._device, constants, self._attention, span, width)
+        rate = self._sustained * attention_rate(self._device, constants, self._attention, span, width)
         forward = constants.kernel_floor_s + max(op.flops / rate, op.moved_bytes * self._byte_s)
         return KernelTimes(forward, constants.attention_backward_factor * forward)

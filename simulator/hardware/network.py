@@ -44,13 +44,14 @@ class Network:
         constants, nodes = self._constants, ranks / local
         passes = 2 if kind == "all_reduce" else 1
         wire_bytes = passes * size_bytes * (ranks - 1) / ranks
+        if kind == "all_to_all" and copies > 1:
+            wire_bytes = _remote_bytes(size_bytes, ranks, copies) / constants.dispatcher_share
         inside_s = wire_bytes / self._link_rate(local) if local > 1 else 0
         if nodes == 1:
             return constants.link_latency_s * math.sqrt(passes) + inside_s
         nic_rate = self._nic_rate * constants.network_efficiency
         if kind == "all_to_all":
-            remote_bytes = size_bytes * (nodes - 1) * (1 - (1 - 1 / nodes) ** copies) / copies
-            between_s = remote_bytes / (nic_rate * constants.all_to_all_share)
+            between_s = _remote_bytes(size_bytes, nodes, copies) / (nic_rate * constants.all_to_all_share)
         else:  # NCCL runs one ring through each member's NIC, so the members of a node pool them
             between_s = wire_bytes / (nic_rate * local)
         return (
@@ -68,3 +69,8 @@ class Network:
                 + size_bytes / (self._nic_rate * constants.p2p_efficiency)
             )
         return constants.link_latency_s + size_bytes / self._link_rate(2)
+
+
+def _remote_bytes(size_bytes: float, places: float, copies: int) -> float:
+    """What leaves one of `places`, if a row's copies go to random ones and each place gets the row at most once."""
+    return size_bytes * (places - 1) * (1 - math.pow(1 - 1 / places, copies)) / copies

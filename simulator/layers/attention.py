@@ -60,7 +60,9 @@ def _grouped_qkv(shard: Shard, window: int) -> list[Op]:
                 shard.norm(name, model.head_dim * (1 if per_head else count), tokens * (count if per_head else 1))
             )
     if not model.learned_positions:
-        ops.append(Op("rotary", moved_bytes=2 * WORD * tokens * (heads + kv_heads) * model.head_dim))
+        ops.append(
+            Op("rotary", moved_bytes=2 * WORD * tokens * (heads + kv_heads) * model.head_dim * shard.eager_traffic)
+        )
     return [*ops, *_core(shard, shard.seq_len, window, kv_heads, model.head_dim, model.head_dim)]
 
 

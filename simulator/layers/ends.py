@@ -60,6 +60,10 @@ def head(shard: Shard) -> list[Op]:
         exchange = (Collective("all_gather", "tp", WORD * logits),)
     # A plain loss keeps fp32 probabilities, and makes further copies on the way back.
     kept, peak = (WORD, WORD) if job.fused_cross_entropy else (4, shard.framework.plain_loss_bytes)
+    if (
+        logits > own_logits
+    ):  # the gathered pieces, their concatenation, and the gradient; and this rank's own piece with its gradient
+        peak += 3 * WORD + 2 * WORD / shard.tp
     if chunks > 1:  # each piece's gradient is taken at once, and its logits are dropped
         kept = 0
     temp = project.temp_bytes - WORD * own_logits * (1 - 1 / chunks) + shard.hidden_bytes * shard.sequence_parallel

@@ -55,6 +55,7 @@ def experts(shard: Shard) -> list[Op]:
     def exchange(name: str, forward: tuple[Collective, ...], backward: tuple[Collective, ...]) -> Op:
         return Op(
             name,
+            "permute",
             moved_bytes=sorted_bytes,
             temp_bytes=2 * sent_bytes * shard.etp,
             forward_comm=forward,

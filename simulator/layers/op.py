@@ -12,14 +12,14 @@ class Collective(NamedTuple):
     size_bytes: float  # as nccl-tests counts it: the whole tensor
     overlapped: bool = False  # runs beside its operator's kernel
     calls: int = 1
-    copies: int = 1  # of each row in the tensor; a dispatcher that knows this sends one to each node
+    copies: int = 1  # of each row in the tensor; a dispatcher that knows this sends one to each destination
 
 
 class Op(NamedTuple):
     """One operator, on one rank, for one micro-batch."""
 
     name: str
-    kernel: Literal["matmul", "attention", "scores", "elementwise", "loss", "measured"] = "elementwise"
+    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "loss", "measured"] = "elementwise"
     flops: float = 0  # forward
     moved_bytes: float = 0  # forward traffic to device memory, were the kernel perfectly fused
     backward_factor: float = 1  # work of the input gradient against the forward

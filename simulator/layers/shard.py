@@ -40,6 +40,11 @@ class Shard(NamedTuple):
         """This rank's part of the residual stream."""
         return WORD * self.own_tokens * self.model.hidden
 
+    @property
+    def eager_traffic(self) -> int:
+        """A norm or a rotation written as plain fp32 tensor operations makes several passes of twice the bytes."""
+        return 3 if self.framework.fp32_norm_input and not self.job.compile else 1
+
     def trained(self, parameters: float) -> float:
         return 0 if self.frozen or self.lora_rank else parameters
 
@@ -108,14 +113,13 @@ class Shard(NamedTuple):
         """Its weights are replicated over TP."""
         size = WORD * (self.own_tokens if rows is None else rows) * width
         weights = width * (2 if self.model.norm == "layernorm" else 1)
-        eager_copy = self.framework.fp32_norm_input and not self.job.compile
         return Op(
             name,
-            moved_bytes=2 * size,
+            moved_bytes=2 * size * self.eager_traffic,
             backward_factor=2,
             parameters=weights,
             trainable=self.trained(weights),
-            saved_bytes=size * (3 if eager_copy else 1),
+            saved_bytes=size * (3 if self.eager_traffic > 1 else 1),
             temp_bytes=size,
             **more,
         )

@@ -8,6 +8,8 @@ class Constants(NamedTuple):
     # Kernels. An efficiency is a share of the datasheet's rate.
     matmul_efficiency: float = 0.75
     sustained_share: float = 0.95  # of a benchmark's rate, that hours of training keep up
+    fp8_sustained_share: float = 0.95
+    power_exponent: float = 0.45  # the clock follows a power cap to this power, as voltage falls with it
     fp8_share: float = 0.9  # of the 16-bit efficiency
     block_fp8_share: float = 0.92  # of the per-tensor efficiency
     grouped_share: float = 0.9
@@ -16,7 +18,7 @@ class Constants(NamedTuple):
     kernel_floor_s: float = 4e-6
     vendor_attention_efficiency: float = 0.6
     flash2_efficiency: float = 0.45
-    flash1_share: float = 0.55  # of FlashAttention-2
+    flash1_efficiency: float = 0.28
     attention_ramp_tokens: float = 800  # the span at which attention reaches half its rate
     attention_backward_factor: float = 2.9
     narrow_head_power: float = 0.5  # the rate falls as (width / 128) to this power
@@ -25,6 +27,7 @@ class Constants(NamedTuple):
     compile_share: float = 0.6  # of that traffic, left after compiling
     score_bytes: float = 13  # forward traffic for each score of unfused attention
     unaligned_factor: float = 2  # on that traffic, when the head width is no multiple of 8
+    permute_factor: float = 1.2  # as elementwise_factor, for sorting tokens to their experts
     loss_factor: float = 1
     fp8_cast_factor: float = 1
     optimizer_factor: float = 1.3
@@ -35,6 +38,7 @@ class Constants(NamedTuple):
     network_latency_s: float = 20e-6  # grows with the root of the nodes, between a tree and a ring
     p2p_efficiency: float = 0.6
     all_to_all_share: float = 0.8  # of a ring's efficiency between nodes
+    dispatcher_share: float = 0.8  # of the link's rate, for a fused dispatcher on its few compute units
     # The share of overlapped traffic that still costs time, mostly by taking compute units
     tp_exposed: float = 0.55
     cp_exposed: float = 0.4
@@ -48,14 +52,16 @@ class Constants(NamedTuple):
     pass_s: float = 5e-4  # for each stage's forward or backward
     step_s: float = 0.01
     # Waiting for the slowest rank
-    routing_imbalance: float = 0.08  # for each doubling of the expert group
+    routing_imbalance: float = 0.4  # on the routed experts' time, with 128 experts on many ranks
     straggler_share: float = 0.004  # for each doubling of the nodes
+    ring_stall_share: float = 0.05  # ring CP in a pipeline whose sends block; measured, and its cause is not known
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory
     cache_slack: float = 0.05  # reserved above allocated, when there is room
     fragmentation: float = 0.02  # what the allocator cannot give back, when there is none
-    context_gib: float = 1.0
-    communicator_gib: float = 1.0  # for each group of ranks that exchange data
+    context_gib: float = 0.7
+    communicator_gib: float = 1.4  # for each group of ranks that exchange data
+    margin_share: float = 0.01  # of allocated memory, in the margin of `safe`
     memory_scale: float = 1  # as time_scale, for allocated memory
     # The 80% interval of the step time, as a log ratio, for a cluster that the fit has not seen
     time_spread: float = 0.11

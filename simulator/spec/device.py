@@ -16,6 +16,7 @@ class Device(Record):
     generation: str = Field(default="unknown", description="Devices of one generation share kernels, and so constants")
     bf16_tflops: Positive = Field(description="Peak 16-bit rate")
     fp8_tflops: NonNegative = Field(default=0, description="0: no fp8")
+    power_share: Annotated[Positive, Field(le=1)] = Field(default=1, description="Power cap over rated power")
     has_bf16: bool = True
     memory_gib: Annotated[Gib, Field(gt=0)] = Field(description="The total that the runtime reports")
     memory_gb_per_s: Positive

@@ -10,6 +10,7 @@ from simulator.spec.record import Record
 class Framework(Record):
     name: str
     version: str = Field(description="The release whose rules and flags are assumed")
+    known: bool = Field(default=True, description="These settings were read from its source")
     attention_kernel: Literal["vendor", "flash2"] = Field(default="flash2", description="What `attention: flash` runs")
     vocab_multiple: int = Field(
         default=1, description="Each TP shard of the vocabulary is padded to a multiple of this"
@@ -28,7 +29,7 @@ class Framework(Record):
     master_is_weight: bool = Field(
         default=False, description="Under ZeRO-3 fp32 shards are the only copy of the weights"
     )
-    unsharded_in_pipeline: bool = Field(default=False, description="With PP, ZeRO-3 keeps weights and gradients whole")
+    unsharded_in_pipeline: bool = Field(default=False, description="With PP, ZeRO keeps weights and gradients whole")
     all_reduces_gradients: bool = Field(
         default=False, description="ZeRO-1 all-reduces, where a reduce-scatter would do"
     )

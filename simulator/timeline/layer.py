@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from simulator.estimate import Step
-from simulator.passes import EP, HOST, IMBALANCE, PricedOp, Totals, Transfer, _reruns, selective
+from simulator.passes import EP, HOST, IMBALANCE, PricedOp, Totals, Transfer, reruns_of, selective
 from simulator.schedules import SCHEDULES
 from simulator.table import Run, slot_times
 from simulator.timeline.script import EP_TRAFFIC, FSDP_TRAFFIC, HOST_TRAFFIC, TRAFFIC, Draft, Phase, Script
@@ -30,7 +30,7 @@ def entries(step: Step, run: Run) -> list[Entry]:
             op, forward_s = priced.op, priced.kernel.forward_s
             rerun_s, kept = forward_s + sum(transfer.exposed_s for transfer in priced.forward_comm), 0.0
             if modules is not None:
-                reruns = _reruns(op, rerun_s, forward_s)
+                reruns = reruns_of(op, rerun_s, forward_s)
                 alone = layer.totals._replace(reruns=reruns, saved_bytes=op.saved_bytes, input_bytes=0)
                 rerun_s, kept = selective(alone, modules)
             rows.append((priced, part.routed, 0 if run.cost.host_bytes else scale * kept, rerun_s * part.has_backward))
@@ -158,7 +158,7 @@ class LayerScripts:
         """What the pass takes beyond its operators goes to sharded weights or to offloading, and to stragglers."""
         step, phase = self._step, body.phase
         state, host_bytes, draft = step.layer(self._run).state, self._run.cost.host_bytes, Draft(phase)
-        own_s = time_s / step.costing.passes.straggling
+        own_s = time_s / step.costing.straggling
         if phase != "weight" and body.now_s:
             gather_s, scatter_s = self._scale * state.gather_s, self._scale * state.scatter_s * (phase == "backward")
             draft.beside(FSDP_TRAFFIC, "all_gather", gather_s, 0, group="dp", bytes=round(state.gathered_bytes))
