@@ -45,27 +45,44 @@ def device(name: str) -> Device:
     return _inherit({"name": key, **entry("devices", key)})
 
 
+def usual_name(name: str) -> str:
+    """A shipped device's own name, for any spelling of it. Other names stay."""
+    try:
+        return device(name).name
+    except InputError:
+        return name
+
+
+def is_device_file(given: Any) -> bool:
+    return isinstance(given, str | Path) and Path(given).suffix.lower() in (".yaml", ".yml", ".json")
+
+
 def cluster_device(given: Any) -> str | Device:
     """What a plan stores for a device: the name of a shipped one, or all of a user's own."""
     if isinstance(given, Device):
         return given
     if isinstance(given, Mapping):
         return _inherit(given)
-    path = Path(str(given))
-    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+    if not is_device_file(given):
         return device(str(given)).name
+    path = Path(str(given))
     values = read_data(path)
     try:
-        return _inherit({"name": path.stem, **values} if isinstance(values, Mapping) else values)
+        return _inherit(values, path.stem)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _inherit(values: Any) -> Device:
-    if isinstance(values, Mapping) and values.get("like"):
-        relative = device(str(values["like"]))
-        own = {key: value for key, value in values.items() if value is not None}
-        values = {**relative.to_dict(), "aliases": (), **own, "like": relative.name}
+def _inherit(values: Any, default_name: str | None = None) -> Device:
+    """A relative lends every key but its names."""
+    if isinstance(values, Mapping):
+        values = {key: value for key, value in values.items() if value is not None}
+        if values.get("like"):
+            relative = device(str(values["like"]))
+            values = {**relative.to_dict(), "name": "", "aliases": (), **values, "like": relative.name}
+            default_name = default_name or f"custom {relative.name}"
+        if not str(values.get("name", "")).strip():
+            values["name"] = default_name
     return Device.parse(values, "device")
 
 

@@ -6,13 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from planner import catalog
 from planner.files import write_data
 from simulator.errors import InputError
 from simulator.prediction import Prediction
 from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
-from simulator.spec.record import AnyCase, Gib, Numeric, suggest
+from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, suggest
 
 Version = Annotated[Literal[1], Numeric]
+LARGEST_FACTOR = 1e3
+RUNS_THAT_VALIDATE = 3  # timed runs on a device, after which it no longer counts as unvalidated
 
 
 class Calibration(Record):
@@ -20,9 +23,23 @@ class Calibration(Record):
 
     version: Version = 1
     device: str
-    framework: str | None = None
+    framework: Annotated[str, AnyCase] | None = None
+    inter_node_gbit_per_gpu: Positive | None = Field(
+        default=None, description="The network rate that timed collectives were set against"
+    )
+    timed_runs: SizeOrZero = Field(default=0, description="Those that the fit agrees with")
     fitted_on: tuple[str, ...] = Field(default=(), description="The evidence, one line a file")
-    factors: dict[str, Annotated[float, Field(ge=1e-3, le=1e3), Numeric]] = Field(default_factory=dict)
+    factors: dict[str, Annotated[float, Field(ge=1 / LARGEST_FACTOR, le=LARGEST_FACTOR), Numeric]] = Field(
+        default_factory=dict
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _usual_name(cls, name: str) -> str:
+        return catalog.usual_name(name)
+
+    def is_for(self, device_name: str) -> bool:
+        return self.device == catalog.usual_name(device_name)
 
     @field_validator("factors")
     @classmethod
@@ -64,10 +81,13 @@ class Plan(Record):
     def cautions(self) -> list[str]:
         """What a user should hear before trusting the plan."""
         lines, device = list(self.notes), self.cluster.device_name
-        if self.calibration and self.calibration.device != device:
+        if self.calibration and not self.calibration.is_for(device):
             lines.append(f"the calibration was fitted on {self.calibration.device}, not on {device}")
         if self.calibration and self.calibration.framework not in (None, self.framework):
             lines.append(f"the calibration was fitted on {self.calibration.framework}, not on {self.framework}")
+        rate = self.cluster.inter_node_gbit_per_gpu
+        if self.calibration and (fitted := self.calibration.inter_node_gbit_per_gpu) and fitted != rate:
+            lines.append(f"the calibration's network was fitted at {fitted:g} Gbit/s a GPU, not at {rate:g}")
         return lines
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -1,7 +1,7 @@
 """From a plan to the simulator's input, and back to a plan with its prediction."""
 
 from planner import catalog
-from planner.plan import Plan
+from planner.plan import RUNS_THAT_VALIDATE, Plan
 from searchspaces.rules import objections
 from simulator.errors import InputError
 from simulator.estimate import predict
@@ -15,6 +15,8 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         raise InputError(f"the plan was made with the hook {plan.hook!r}; give its file with --hook")
     given, fitted = plan.cluster.device, fitted or catalog.fitted()
     device = catalog.device(given) if isinstance(given, str) else given
+    own = plan.calibration
+    tried = bool(own and own.is_for(device.name) and own.timed_runs >= RUNS_THAT_VALIDATE)
     scenario = Scenario(
         plan.model,
         plan.job,
@@ -23,11 +25,11 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         catalog.framework(plan.framework),
         fitted.constants(device, plan.framework),
         hook or Hook(),
-        device_validated=given in fitted.measured_devices,
+        device_validated=tried or given in fitted.measured_devices,
         framework_validated=plan.framework in fitted.measured_frameworks,
         margin_gib=plan.margin_gib,
     )
-    return scenario.calibrated(plan.calibration.factors) if plan.calibration else scenario
+    return scenario.calibrated(own.factors) if own else scenario
 
 
 def priced(plan: Plan, hook: Hook | None = None) -> Plan:

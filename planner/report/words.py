@@ -21,6 +21,11 @@ CAUSES = {
 }
 
 
+def printable(text: str) -> str:
+    """A user's text, without what would steer a terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def seconds(time_s: float) -> str:
     return f"{time_s:,.0f} s" if time_s >= 1000 else f"{time_s:#.3g}".rstrip(".") + " s"
 
