@@ -1,13 +1,7 @@
 """Finds how to split a model's training over GPUs. The names in `__all__` are the whole public API."""
 
-from planner.api import estimate, export, load, search
-from planner.launchers.registry import Export
-from planner.plan import Plan
-from planner.search.result import SearchResult
-from simulator.errors import InputError, NothingFitsError, PlannerError
-from simulator.layers.hook import Hook
-from simulator.layers.op import Collective, Op
-from simulator.layers.shard import Shard
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = [
     "Collective",
@@ -20,8 +14,45 @@ __all__ = [
     "PlannerError",
     "SearchResult",
     "Shard",
+    "Simulation",
     "estimate",
     "export",
     "load",
     "search",
+    "simulate",
 ]
+
+if TYPE_CHECKING:
+    from planner.api import estimate, export, load, search, simulate
+    from planner.launchers.target import Export
+    from planner.plan import Plan
+    from planner.report.simulation import Simulation
+    from planner.search.result import SearchResult
+    from simulator.errors import InputError, NothingFitsError, PlannerError
+    from simulator.layers.hook import Hook
+    from simulator.layers.op import Collective, Op
+    from simulator.layers.shard import Shard
+else:
+    # Every command imports this package, so each name is loaded on its first use.
+    _HOMES = {
+        **dict.fromkeys(("estimate", "export", "load", "search", "simulate"), "planner.api"),
+        **dict.fromkeys(("InputError", "NothingFitsError", "PlannerError"), "simulator.errors"),
+        **dict.fromkeys(("Collective", "Op"), "simulator.layers.op"),
+        "Export": "planner.launchers.target",
+        "Hook": "simulator.layers.hook",
+        "Plan": "planner.plan",
+        "SearchResult": "planner.search.result",
+        "Shard": "simulator.layers.shard",
+        "Simulation": "planner.report.simulation",
+    }
+    # Only its first import binds the subpackage to the name `search`, which belongs to the function.
+    import_module("planner.search")
+    globals().pop("search", None)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -4,19 +4,22 @@
 with underscores: `device="a100"`, `gpus=64`, `tp=4`, `margin_gib=2`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from planner.hooks import load_hook
 from planner.launchers import registry
-from planner.launchers.registry import Export
+from planner.launchers.target import Export
 from planner.loading import Input, complete, gather
 from planner.plan import Plan
 from planner.scenarios import priced
 from planner.search.request import SpaceInput, load_job, load_space
 from planner.search.result import Options, SearchResult
 from simulator.layers.hook import Hook
+
+if TYPE_CHECKING:
+    from planner.report.simulation import Simulation
 
 Source = Input | Sequence[Input]
 HookInput = Hook | str | PathLike[str] | None
@@ -48,6 +51,22 @@ def search(
 
     options = Options(load_space(space, settings), per_stage_recompute, gap, time_limit_s, alternatives=alternatives)
     return run(load_job(source, settings, options.space), options, load_hook(hook))
+
+
+def simulate(
+    source: Source,
+    folder: str | PathLike[str],
+    *,
+    ranks: str | Iterable[int] | None = None,
+    micro_batches: int | None = None,
+    hook: HookInput = None,
+    **settings: Any,
+) -> "Simulation":
+    """Write one step's trace and memory timeline into `folder`. `ranks` are global: numbers, "0,8-11" or "all"."""
+    from planner.report.simulation import write_simulation
+
+    plan = load(source, **settings)
+    return write_simulation(plan, folder, ranks=ranks, micro_batches=micro_batches, hook=load_hook(hook))
 
 
 def export(source: Source, to: str | None = None, *, hook: HookInput = None, **settings: Any) -> Export:

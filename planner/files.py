@@ -191,6 +191,14 @@ def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def make_folder(folder: str | os.PathLike[str]) -> Path:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    return Path(folder)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text)

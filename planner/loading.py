@@ -1,6 +1,7 @@
 """From files, names and overrides to one complete plan."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -46,8 +47,9 @@ def _read(given: Any) -> Reading:
     if isinstance(given, Plan):
         given = given.to_dict()
     reading = native.read_mapping(given) if isinstance(given, Mapping) else registry.read(str(given))
+    beside = Path() if isinstance(given, Mapping) else Path(given).parent
+    reading.values = with_device_beside(reading.values, beside)
     if isinstance(name := reading.values.get("model"), str):
-        beside = Path() if isinstance(given, Mapping) else Path(given).parent
         named = registry.read(beside / name if (beside / name).exists() else name)
         reading.values["model"] = named.values.get("model")
         if not isinstance(reading.values["model"], Mapping):
@@ -55,6 +57,15 @@ def _read(given: Any) -> Reading:
         reading.notes += _model_of(named).notes
         reading.unknown |= _model_of(named).unknown
     return reading
+
+
+def with_device_beside(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A device file that a plan names is looked for in the plan's folder, and only then in the working one."""
+    cluster = values.get("cluster")
+    if isinstance(cluster, Mapping) and catalog.is_device_file(name := cluster.get("device", "")):
+        cluster = {**cluster, "device": str(folder / name) if os.path.isfile(folder / name) else name}
+        return {**values, "cluster": cluster}
+    return dict(values)
 
 
 def _model_of(reading: Reading) -> Reading:
@@ -102,7 +113,9 @@ def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:
     for (of_model, why), keys in causes.items():
         names = [key.rpartition(".")[2] for key in keys]
         cure = ", ".join("--" + name.replace("_", "-") for name in names)
-        if of_model:
+        if keys == ["model.vocab"]:
+            cure += ", or --model with a preset or a config.json"
+        elif of_model:
             cure = "--model with a preset or a config.json"
             if keys != ["model"]:
                 cure += f", or add a YAML file that sets {', '.join(names)} as a further input"

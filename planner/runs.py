@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.files import MAX_FILE_BYTES, parse_json
-from planner.loading import SECTIONS, complete, gather
+from planner.loading import SECTIONS, complete, gather, with_device_beside
 from planner.plan import Plan
 from planner.scenarios import priced
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.spec.record import Record, parse_value
+from simulator.spec.record import Record, Size, parse_value
 
 
 class Outcome(NamedTuple):
@@ -43,7 +43,7 @@ def estimate_runs(path: Path, settings: Mapping[str, Any], hook: Hook | None = N
     for number, line in _lines(path):
         name: Any = number
         try:
-            record = _record(line)
+            record = with_device_beside(_record(line), path.parent)
             name = _id(record, number)
             if isinstance(model := record.get("model"), str) and (path.parent / model).is_file():
                 record["model"] = str(path.parent / model)
@@ -57,7 +57,7 @@ def estimate_runs(path: Path, settings: Mapping[str, Any], hook: Hook | None = N
 
 def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Read the files that flags name once, and refuse a bad flag before it fails every record."""
-    values = gather([], settings).values
+    values = gather([], {key: value for key, value in settings.items() if key != "vocab"}).values
     resolved = {**settings, **{key: values[key] for key in ("model", "calibration") if key in settings}}
     if "device" in settings:
         resolved["device"] = catalog.cluster_device(settings["device"])
@@ -65,6 +65,8 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     for record in records:
         for key in record.model_fields.keys() & settings.keys() - {"model", "device", "calibration"}:
             parse_value(record.model_fields[key].rebuild_annotation(), settings[key], key)
+    if "vocab" in settings:
+        parse_value(Size, settings["vocab"], "vocab")
     if "framework" in settings:
         catalog.framework(settings["framework"].strip().lower())
     return resolved

@@ -39,6 +39,6 @@ def priced(plan: Plan, hook: Hook | None = None) -> Plan:
     return plan.replace(
         strategy=strategy,
         predicted=predict(scenario, strategy),
-        objections=tuple(objections(scenario, strategy)),
+        objections=tuple(objections(scenario, strategy, to_export=False)),
         hook=hook.name if hook else None,
     )

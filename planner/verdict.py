@@ -11,7 +11,7 @@ from planner.scenarios import scenario_of
 from planner.search.advice import Fix, advise
 from planner.search.remedies import Alters
 from simulator.layers.hook import Hook
-from simulator.soundness import even_split
+from simulator.soundness import default_split
 from simulator.spec import Record
 
 _DEGREES = {"gpus", "tp", "pp", "dp", "cp", "ep", "etp", "micro_batch"}
@@ -75,12 +75,10 @@ def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> 
     if keys & _DEGREES:
         keys.update(derived)
     if keys & {"pp", "vpp"}:  # a split that the input gave would not suit the new stages
-        for key, default in (
-            ("layers_per_stage", even_split(plan.model.layers, s.stages)),
-            ("encoder_layers_per_stage", new["encoder_layers_per_stage"]),
-        ):
-            needed = getattr(given.chosen, key) is not None or new[key] != default
-            keys = keys | {key} if needed else keys - {key}
+        lists = {"layers_per_stage", *["encoder_layers_per_stage"][: plan.model.encoder_layers]}
+        usual = default_split(plan.model, s.stages) == (s.layers_per_stage, s.encoder_layers_per_stage)
+        needed = not usual or any(getattr(given.chosen, key) is not None for key in lists)
+        keys = keys | lists if needed else keys - lists
     return Suggestion(
         changes=tuple(remedy.name for remedy in fix.remedies),
         flags=tuple(word for key, value in new.items() if key in keys for word in _flag(key, value)),

@@ -1,9 +1,11 @@
 """The arithmetic that any strategy must satisfy, whatever the framework."""
 
+from itertools import accumulate
+
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
-from simulator.spec import Strategy
+from simulator.spec import Model, Strategy
 from simulator.spec.record import MAX_LAYERS, MAX_MICRO_BATCHES, suggest
 
 
@@ -12,6 +14,16 @@ def even_split(layers: int, stages: int) -> tuple[int, ...]:
     size, spare = divmod(layers, stages)
     favoured = [*range(stages - 2, -1, -1), stages - 1][:spare]
     return tuple(size + (stage in favoured) for stage in range(stages))
+
+
+def default_split(model: Model, stages: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The language model's layers on each stage, and the sub-models'."""
+    ahead = model.encoder_layers
+    if not ahead or any(encoder.kind != "text" for encoder in model.encoders):  # launchers keep a tower on the first
+        return even_split(model.layers, stages), (ahead,) + (0,) * (stages - 1) if ahead else None
+    sizes = even_split(ahead + model.layers, stages)  # an encoder-decoder is one stack of like layers
+    own = tuple(min(size, max(0, end - ahead)) for size, end in zip(sizes, accumulate(sizes), strict=True))
+    return own, tuple(map(int.__sub__, sizes, own))
 
 
 def check_job(scenario: Scenario) -> None:
@@ -27,6 +39,9 @@ def settle(scenario: Scenario, strategy: Strategy) -> Strategy:
     check_job(scenario)
     _check_degrees(scenario, strategy)
     model, stages = scenario.model, strategy.stages
+    if strategy.layers_per_stage is None and strategy.encoder_layers_per_stage is None:
+        own, ahead = default_split(model, stages)
+        strategy = strategy.replace(layers_per_stage=own, encoder_layers_per_stage=ahead)
     if strategy.layers_per_stage is None:
         strategy = strategy.replace(layers_per_stage=even_split(model.layers, stages))
     if model.encoders and strategy.encoder_layers_per_stage is None:

@@ -14,11 +14,16 @@ from simulator.layers.counts import count_parameters
 ModelName = Annotated[
     str | None, typer.Option("--model", help="The model, if the input lacks one: a preset or a file.")
 ]
+Vocab = Annotated[
+    str | None, typer.Option("--vocab", metavar="N", help="The vocabulary's size, if the input leaves it open.")
+]
 
 
-def command(inputs: Inputs, model_name: ModelName = None, hook_file: HookFile = None, as_json: Json = False) -> None:
+def command(
+    inputs: Inputs, model_name: ModelName = None, vocab: Vocab = None, hook_file: HookFile = None, as_json: Json = False
+) -> None:
     """Show a model's shape and count its parameters."""
-    reading, hook = gather(inputs, {"model": model_name}), load_hook(hook_file)
+    reading, hook = gather(inputs, {"model": model_name, "vocab": vocab}), load_hook(hook_file)
     if (needed := reading.values.get("hook")) and (hook is None or hook.name != needed):
         raise InputError(f"the plan was made with the hook {needed!r}; give its file with --hook")
     model = read_model(reading)

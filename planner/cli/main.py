@@ -4,12 +4,7 @@ import gc
 import io
 import os
 import sys
-from importlib import import_module
-from typing import Annotated
 
-import typer
-
-from planner.files import guarding_inputs
 from simulator.errors import NothingFitsError, PlannerError
 
 # Each is a module of this package with a `command`: a function, or a Typer of subcommands.
@@ -30,40 +25,15 @@ COMMANDS = (
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print("planner", import_module("importlib.metadata").version("parallel-planner"))
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Find how to split a model's training over GPUs. Start with: planner search llama3-8b --device a100"""
-
-
-def _app(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
-    # Building a command's flags takes time, so build only the one that is asked for.
-    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
-        command = import_module(f"planner.cli.{name}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
-    return app
-
-
 def run(arguments: list[str]) -> int:
     """Run one command line in this process, and return its exit status."""
-    from planner.cli.options import spell_out_switches
+    try:  # the imports too, as they take long enough to be interrupted
+        from planner.cli.app import build
+        from planner.cli.options import spell_out_switches
+        from planner.files import guarding_inputs
 
-    try:
         with guarding_inputs():
-            _app(arguments)(spell_out_switches(arguments), prog_name="planner")
+            build(COMMANDS, arguments)(spell_out_switches(arguments), prog_name="planner")
     except SystemExit as stop:
         # Typer ends with 1 on a closed pipe, which here would say that nothing fits.
         return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)

@@ -23,6 +23,7 @@ Settings = dict[str, Any]
 
 _GENERAL = {
     "model": ("--model", "The model, if the input lacks one: a preset or a file"),
+    "vocab": ("--vocab", "The vocabulary's size, if the input leaves it to the tokenizer"),
     "framework": (
         "--framework",
         "megatron (default), torchtitan, deepspeed, mindformers, mindspeed, fsdp, nanotron or generic",

@@ -11,6 +11,7 @@ from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, p
 from planner.cli.quantities import is_several
 from planner.files import refuse_overwrite
 from planner.hooks import load_hook
+from planner.launchers.registry import export_cautions
 from planner.plan import Plan
 from planner.search.request import load_job, load_space
 from planner.search.result import Options
@@ -87,19 +88,26 @@ def command(
 
         grid = grid_of(inputs, settings, options.space)
         warn(dict.fromkeys(line for plan in grid for line in plan.cautions()))
+        warn(dict.fromkeys(line for plan in grid for line in export_cautions(plan, hook)))
         answer = answers.sized(grid, goal_of(grid, *goal), options, hook)
     else:
         plan = load_job(inputs, settings, options.space)
-        warn(plan.cautions())
+        warn([*plan.cautions(), *export_cautions(plan, hook)])
         answer = (answers.longest if longest_sequence else answers.fastest)(plan, options, hook)
+    unsaved = None
+    if output and not answer.failure:  # first, since a closed pipe ends the command
+        try:
+            answer.plan.save(output)
+        except InputError as error:  # a long search's answer is still worth printing
+            unsaved = error
     if choices:
         answers.add_whys(answer, choices, options, hook)
     if as_json:
         print_json(answer.data)
     else:
         print(*answer.sections, sep="\n\n")
-    if output and not answer.failure:
-        answer.plan.save(output)
+    if unsaved:
+        raise unsaved
     if report:
         from planner.report.html import write_report
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,25 +14,44 @@ from simulator.scenario import Scenario
 
 T = TypeVar("T")
 SCOPE = "cluster"
-# How much clusters differ in each constant, as the standard deviation of its log factor.
-TIME_SPREADS = {
-    "sustained_share": 0.02,
-    "elementwise_factor": 0.15,
-    "vendor_attention_efficiency": 0.07,
-    "flash2_efficiency": 0.07,
-    "score_bytes": 0.1,
-    "fp8_share": 0.03,
-    "link_efficiency": 0.1,
-    "link_latency_s": 0.3,
-    "network_efficiency": 0.2,
-    "network_latency_s": 0.5,
-    "launch_s": 0.15,
-    "routing_imbalance": 0.4,
-}
-MEMORY_SPREADS = {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4}
-# Most clusters are near the shipped constants, and a few are far from them. The evidence picks between the two.
-FAMILIAR_SPREAD, UNFAMILIAR_SPREAD = 0.015, 0.3  # of time_scale, and of memory_scale
-FAMILIAR_SHARE, FAMILIAR_SHARE_IF_UNVALIDATED = 0.65, 0.2
+
+
+class _Prior(NamedTuple):
+    """Most clusters are near the shipped constants, and a few are far from them. The evidence picks between the two."""
+
+    scale: str  # the constant that multiplies the whole prediction
+    spreads: Mapping[str, float]  # how much a far cluster differs in others: the deviation of the log factor
+    familiar_narrowing: float  # of those, for a near one
+    tail: float  # Student's degrees of freedom
+
+
+_TIME = _Prior(
+    "time_scale",
+    {
+        "sustained_share": 0.06,
+        "elementwise_factor": 0.45,
+        "vendor_attention_efficiency": 0.2,
+        "flash2_efficiency": 0.2,
+        "score_bytes": 0.3,
+        "fp8_share": 0.1,
+        "link_efficiency": 0.3,
+        "link_latency_s": 0.9,
+        "network_efficiency": 0.6,
+        "network_latency_s": 1.5,
+        "launch_s": 0.45,
+        "routing_imbalance": 1.2,
+    },
+    familiar_narrowing=1 / 6,
+    tail=2,  # runs stall
+)
+_MEMORY = _Prior(
+    "memory_scale",
+    {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4},
+    familiar_narrowing=1,
+    tail=8,  # a reading of memory repeats itself, so even a lone one is believed
+)
+FAMILIAR_SPREAD, UNFAMILIAR_SPREAD = 0.01, 0.2  # of the scale
+FAMILIAR_SHARE, FAMILIAR_SHARE_IF_UNVALIDATED = 0.75, 0.2
 MOST_TIMED_RUNS = 20  # runs of one cluster share their errors, so more of them count only as this many
 MOST_RUNS_PRICED = 60
 
@@ -46,8 +65,8 @@ def fit_factors(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observat
     verdicts = [seen for key, seen in keyed if key == "oom" and seen.informs == MEMORY]
     validated = all(scenario.device_validated for _, scenario in runs)
     share = FAMILIAR_SHARE if validated else FAMILIAR_SHARE_IF_UNVALIDATED
-    time = _fit("time_scale", TIME_SPREADS, timed, others, share) if timed else {}
-    return time | (_fit("memory_scale", MEMORY_SPREADS, readings, verdicts, share) if runs else {})
+    time = _fit(_TIME, timed, others, share) if timed else {}
+    return time | (_fit(_MEMORY, readings, verdicts, share) if runs else {})
 
 
 def spread_over(items: list[T], most: int) -> list[T]:
@@ -56,20 +75,18 @@ def spread_over(items: list[T], most: int) -> list[T]:
 
 
 def _fit(
-    scale: str,
-    spreads: Mapping[str, float],
-    readings: list[Observation],
-    others: Sequence[Observation],
-    familiar_share: float,
+    prior: _Prior, readings: list[Observation], others: Sequence[Observation], familiar_share: float
 ) -> dict[str, float]:
-    cases = [(FAMILIAR_SPREAD, familiar_share, 0.0)]
+    cases = [(FAMILIAR_SPREAD, familiar_share, 0.0, prior.familiar_narrowing)]
     if readings:  # from the median, since a robust loss hardly pulls from afar
         typical = median(math.log(seen.measured / seen.predict(seen.base)) for seen in readings)
-        cases.append((UNFAMILIAR_SPREAD, 1 - familiar_share, typical))
+        spread = max(UNFAMILIAR_SPREAD, abs(typical) / 2)  # a heavy tail: a few clusters are several times off
+        cases.append((spread, 1 - familiar_share, typical, 1))
     scores, answers = [], []
-    for spread, probability, start in cases:
-        fit = Fit([*readings, *others], {(SCOPE, name): value for name, value in {scale: spread, **spreads}.items()})
-        answers.append(fit.solve(passes=2, start=np.array([start, *[0.0] * len(spreads)])))
+    for spread, probability, start, narrowing in cases:
+        spreads = {prior.scale: spread} | {name: narrowing * own for name, own in prior.spreads.items()}
+        fit = Fit([*readings, *others], {(SCOPE, name): own for name, own in spreads.items()}, prior.tail)
+        answers.append(fit.solve(passes=2, start=np.array([start, *[0.0] * len(prior.spreads)])))
         scores.append(fit.log_evidence(answers[-1]) + math.log(probability))
     # Average the two by their posterior probability, so that the answer does not jump with the evidence.
     odds = np.exp(np.array(scores) - max(scores))

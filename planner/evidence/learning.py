@@ -110,6 +110,8 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     if crossed and base.scaled(factors).network_efficiency > 1:
         rate = cluster.inter_node_gbit_per_gpu
         notes.append(f"the network is faster than {rate:g} Gbit/s a GPU; give its rate with --inter-node-gbit-per-gpu")
+    if far := sum(not 0.5 < seen.predict(base.scaled(factors)) / seen.measured < 2 for seen in collectives):
+        notes.append(f"{far} of {len(collectives)} collective timings are outliers, over twice or under half the fit's")
     calibration = Calibration(
         device=device.name,
         framework=framework,

@@ -8,7 +8,7 @@ from planner.evidence import streams
 from planner.evidence.records import Evidence
 from planner.evidence.runs import Measured, measured_plan
 from planner.files import MAX_FILE_BYTES, parse_json, parse_yaml
-from planner.loading import gather
+from planner.loading import gather, with_device_beside
 from planner.plan import Plan
 from planner.readers.reading import Reading
 from simulator.errors import InputError
@@ -70,7 +70,7 @@ def _run(path: Path, record: Any, context: Reading) -> Plan:
         Measured.parse({unread[0]: 0}, "measured")  # a misspelt measurement must not be dropped in silence
     if isinstance(name := record.get("model"), str) and (path.parent / name).is_file():
         record = {**record, "model": str(path.parent / name)}
-    found = gather(record, {})
+    found = gather(with_device_beside(record, path.parent), {})
     if found.values.get("strategy"):  # its missing keys mean the defaults
         context = Reading({**context.values, "strategy": {}}, unknown=context.unknown)
     return measured_plan(found, context, known)

@@ -1,8 +1,10 @@
 """The export formats, and the checks that a plan passes on its way to any of them."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from importlib import import_module
+from typing import ClassVar
 
-from planner.launchers import bridge, deepspeed, megatron, mindformers, mindspeed, scripts, torchtitan, torchtitan_toml
 from planner.launchers.target import Export, Run, Target, effective_job
 from planner.plan import Plan
 from planner.scenarios import scenario_of
@@ -15,17 +17,41 @@ from simulator.spec.record import suggest
 
 __all__ = ["TARGETS", "Export", "export"]
 
-FORMATS: dict[str, Target] = {
-    "megatron": megatron.TARGET,
-    "megatron-bridge": bridge.TARGET,
-    "torchtitan": torchtitan.TARGET,
-    "torchtitan-toml": torchtitan_toml.TARGET,
-    "deepspeed": deepspeed.TARGET,
-    "mindformers": mindformers.TARGET,
-    "mindspeed": mindspeed.TARGET,
-}
-SCRIPTS = {"torchrun": scripts.torchrun, "slurm": scripts.slurm}  # each wraps the format of the plan's framework
+
+class _Formats(Mapping[str, Target]):
+    """Each is the `TARGET` of a module here, which is imported when it is first asked for."""
+
+    MODULES: ClassVar = {
+        "megatron": "megatron",
+        "megatron-bridge": "bridge",
+        "torchtitan": "torchtitan",
+        "torchtitan-toml": "torchtitan_toml",
+        "deepspeed": "deepspeed",
+        "mindformers": "mindformers",
+        "mindspeed": "mindspeed",
+    }
+
+    def __getitem__(self, name: str) -> Target:
+        target: Target = import_module(f"planner.launchers.{self.MODULES[name]}").TARGET
+        return target
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.MODULES)
+
+    def __len__(self) -> int:
+        return len(self.MODULES)
+
+
+FORMATS = _Formats()
+SCRIPTS = ("torchrun", "slurm")  # each wraps the format of the plan's framework
 TARGETS = (*FORMATS, *SCRIPTS)
+
+
+def export_cautions(plan: Plan, hook: Hook | None = None) -> list[str]:
+    """What the framework's own export would refuse of the model or the job, whatever the strategy."""
+    if plan.framework not in FORMATS or not (reasons := FORMATS[plan.framework].refusals(scenario_of(plan, hook))):
+        return []
+    return [f"`planner export --to {plan.framework}` will refuse this job: {'; '.join(reasons)}"]
 
 
 def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
@@ -39,11 +65,13 @@ def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
         run, warnings = checked(plan, name, hook)
         written = FORMATS[name].write(run)
     else:
+        from planner.launchers import scripts
+
         inner = plan.framework if plan.framework in FORMATS else "megatron"
         if (start := FORMATS[inner].start) is None:
             raise InputError(f"{inner} does not run under torchrun; export its config with --to {inner}")
         run, warnings = checked(plan, inner, hook)
-        written = SCRIPTS[name](run, start(run))
+        written = (scripts.slurm if name == "slurm" else scripts.torchrun)(run, start(run))
     return replace(written, warnings=(*warnings, *written.warnings))
 
 

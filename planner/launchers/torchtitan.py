@@ -8,6 +8,7 @@ from typing import Any
 from planner.launchers import torchtitan_choices as choices
 from planner.launchers.target import Export, Run, Start, Target
 from planner.launchers.text import content_name, heading, routing_notes, shell_file
+from planner.readers.torchtitan_models import Flavor
 from searchspaces.rules.rules import parts_of
 from simulator.scenario import Scenario
 
@@ -107,7 +108,7 @@ def _training(run: Run) -> dict[str, Any]:
     }
 
 
-def _model(run: Run, flavor: choices.Flavor | None) -> str:
+def _model(run: Run, flavor: Flavor | None) -> str:
     arguments: dict[str, Any] = {"seq_len": run.job.seq_len, "parallelism": _Code("parallelism")}
     if run.strategy.cp > 1:
         arguments["attn_backend"] = "flex"
@@ -136,7 +137,7 @@ def _transforms(run: Run) -> Iterator[str]:
         yield f"LoRATransform(rank={job.lora_rank})"
 
 
-def _body(run: Run, flavor: choices.Flavor | None) -> str:
+def _body(run: Run, flavor: Flavor | None) -> str:
     s, job, parallelism = run.strategy, run.job, _parallelism(run)
     if s.cp > 1 and s.cp_mode == "all_gather":
         parallelism["context_parallel_load_balancer"] = _Code("HeadTailCPLoadBalancer.Config()")

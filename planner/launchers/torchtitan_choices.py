@@ -1,11 +1,12 @@
 """What both of torchtitan's formats need: the name of the model, the degrees and the stages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from planner.launchers.target import Run
 from planner.launchers.text import model_note
+from planner.readers.torchtitan_models import FLAVORS, Flavor
 from simulator.scenario import Scenario
 from simulator.spec import Model
 
@@ -26,45 +27,24 @@ OFFLOAD_NOTE = "its offload moves weights and gradients to the host too, so expe
 MAX_SEQ_LEN = {"llama3": 131072, "qwen3": 40960, "deepseek_v3": 16384, "gpt_oss": 131072}
 
 
-class Flavor(NamedTuple):
-    family: str
-    name: str
-    assets: str  # the folder that torchtitan's download script makes for the tokenizer
+def _main_sizes(model: Mapping[str, Any]) -> tuple[int, ...]:
+    """Layers, hidden, heads, the width of the MLP or of an expert, experts and vocabulary."""
+    moe = model.get("moe", {})
+    width = moe.get("expert_ffn_hidden", model["ffn_hidden"])
+    return model["layers"], model["hidden"], model["heads"], width, moe.get("experts", 0), model["vocab"]
 
 
-# By layers, hidden, heads, the width of the MLP or of an expert, experts and vocabulary.
-FLAVORS = {
-    (16, 2048, 32, 8192, 0, 128256): Flavor("llama3", "1B", "Llama-3.2-1B"),
-    (28, 3072, 24, 8192, 0, 128256): Flavor("llama3", "3B", "Llama-3.2-3B"),
-    (32, 4096, 32, 14336, 0, 128256): Flavor("llama3", "8B", "Llama-3.1-8B"),
-    (80, 8192, 64, 28672, 0, 128256): Flavor("llama3", "70B", "Llama-3.1-70B"),
-    (126, 16384, 128, 53248, 0, 128256): Flavor("llama3", "405B", "Llama-3.1-405B"),
-    (28, 1024, 16, 3072, 0, 151936): Flavor("qwen3", "0.6B", "Qwen3-0.6B"),
-    (28, 2048, 16, 6144, 0, 151936): Flavor("qwen3", "1.7B", "Qwen3-1.7B"),
-    (36, 2560, 32, 9728, 0, 151936): Flavor("qwen3", "4B", "Qwen3-4B"),
-    (36, 4096, 32, 12288, 0, 151936): Flavor("qwen3", "8B", "Qwen3-8B"),
-    (40, 5120, 40, 17408, 0, 151936): Flavor("qwen3", "14B", "Qwen3-14B"),
-    (64, 5120, 64, 25600, 0, 151936): Flavor("qwen3", "32B", "Qwen3-32B"),
-    (48, 2048, 32, 768, 128, 151936): Flavor("qwen3", "30B-A3B", "Qwen3-30B-A3B"),
-    (94, 4096, 64, 1536, 128, 151936): Flavor("qwen3", "235B-A22B", "Qwen3-235B-A22B"),
-    (27, 2048, 16, 1408, 64, 102400): Flavor("deepseek_v3", "16B", "deepseek-moe-16b-base"),
-    (60, 5120, 128, 1536, 160, 102400): Flavor("deepseek_v3", "236B", "DeepSeek-V2"),
-    (61, 7168, 128, 2048, 256, 129280): Flavor("deepseek_v3", "671B", "DeepSeek-V3.1-Base"),
-    (24, 2880, 64, 2880, 32, 201088): Flavor("gpt_oss", "20b", "gpt-oss-20b"),
-    (36, 2880, 64, 2880, 128, 201088): Flavor("gpt_oss", "120b", "gpt-oss-120b"),
-}
+BY_SIZES = {_main_sizes(flavor.model()): flavor for flavor in FLAVORS if flavor.assets}
 
 
 def flavor_of(model: Model) -> Flavor | None:
     """The stock model of these sizes, if there is one."""
-    width, experts = (model.moe.expert_ffn_hidden, model.moe.experts) if model.moe else (model.ffn_hidden, 0)
-    flavor = FLAVORS.get((model.layers, model.hidden, model.heads, width, experts, model.vocab))
+    flavor = BY_SIZES.get(_main_sizes(model.to_dict()))
     if flavor is None or model.encoders or model.mamba or model.linear_attention:
         return None
     if flavor.family == "deepseek_v3":
         return flavor if model.mla and not model.mla.index_heads else None
-    kv_heads = 4 if flavor.family == "qwen3" and model.moe else 8
-    return flavor if model.kv_heads == kv_heads and not (model.mla or model.mtp_layers) else None
+    return flavor if model.kv_heads == flavor.model()["kv_heads"] and not (model.mla or model.mtp_layers) else None
 
 
 def flavor_note(run: Run, flavor: Flavor | None, remedy: str) -> str:

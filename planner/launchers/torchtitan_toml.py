@@ -7,6 +7,7 @@ from typing import Any
 from planner.launchers import torchtitan_choices as choices
 from planner.launchers.target import Export, Run, Target
 from planner.launchers.text import heading, routing_notes
+from planner.readers.torchtitan_models import Flavor
 from simulator.scenario import Scenario
 from simulator.spec import Model
 
@@ -14,9 +15,9 @@ VERSION = "torchtitan 0.2.2"
 UNQUANTIZED = ["output", "router.gate"]
 
 
-def _flavor(model: Model) -> choices.Flavor | None:
+def _flavor(model: Model) -> Flavor | None:
     flavor = choices.flavor_of(model)
-    return None if flavor and flavor[:2] in (("llama3", "1B"), ("llama3", "3B")) else flavor  # these came later
+    return flavor if flavor and flavor.has_toml else None
 
 
 def _config(run: Run) -> dict[str, Any]:

@@ -13,6 +13,14 @@ from simulator.spec.record import suggest
 IGNORED = ("predicted", "objections", "advice", "explain", "$schema")
 
 
+def is_own(source: Source) -> bool:
+    """Whether the file has only our keys. Other tools have a `model` section too, so its keys count as well."""
+    if source.suffix not in (".yaml", ".yml", ".json"):
+        return False
+    known = {*Plan.model_fields, *Model.model_fields, *IGNORED}
+    return source.keys_at() <= known and source.keys_at("model") <= Model.model_fields.keys()
+
+
 def read(source: Source) -> Reading:
     return read_mapping(source.data)
 

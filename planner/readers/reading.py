@@ -1,6 +1,5 @@
 """The normal form that every reader ends in."""
 
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -68,6 +67,8 @@ class Source:
         """The file as YAML, JSON or TOML."""
         if self.suffix != ".toml":
             return parse_json(self.text) if self.suffix == ".json" else parse_yaml(self.text)
+        import tomllib
+
         try:
             return tomllib.loads(self.text)
         except RecursionError:

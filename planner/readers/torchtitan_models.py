@@ -1,7 +1,8 @@
-"""The shapes behind torchtitan 0.2.2's model names and flavors, from its `models/*/__init__.py`."""
+"""The shapes behind torchtitan's model names and flavors, from its `models/*/__init__.py`."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 _SIZES = ("layers", "hidden", "ffn_hidden", "heads", "kv_heads")
 _MOE = ("experts", "top_k", "expert_ffn_hidden", "shared_ffn_hidden", "dense_layers")
@@ -20,37 +21,75 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     | dict.fromkeys(("qkv_bias", "attention_out_bias", "attention_sinks"), True),
 }
 _TIED = {"tied_embeddings": True}
-_FLAVORS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
-    "llama3 debugmodel": ((6, 256, 768, 16, 16), (), {"vocab": 2048}),
-    "llama3 8b": ((32, 4096, 14336, 32, 8), (), {}),
-    "llama3 70b": ((80, 8192, 28672, 64, 8), (), {}),
-    "llama3 405b": ((126, 16384, 53248, 128, 8), (), {}),
-    "llama4 17bx16e": ((48, 5120, 16384, 40, 8), (16, 1, 8192, 8192, 0), {}),
-    "llama4 17bx128e": (
+
+
+class Flavor(NamedTuple):
+    family: str
+    name: str
+    assets: str  # the folder that torchtitan's download script makes for the tokenizer; empty if it is never exported
+    sizes: tuple[int, ...]
+    moe: tuple[int, ...] = ()
+    others: Mapping[str, Any] = {}
+
+    @property
+    def has_toml(self) -> bool:
+        """The small Llamas came after 0.2.2, the last release with TOML configs."""
+        return self[:2] not in (("llama3", "1B"), ("llama3", "3B"))
+
+    def model(self) -> dict[str, Any]:
+        model = dict(zip(_SIZES, self.sizes, strict=True)) | _FAMILIES[self.family] | dict(self.others)
+        if self.moe:
+            model["moe"] = dict(zip(_MOE, self.moe, strict=True), bias=self.family == "gpt_oss")
+        return {"name": f"{self.family}-{self.name.lower()}", **model}
+
+
+FLAVORS = (
+    Flavor("llama3", "debugmodel", "", (6, 256, 768, 16, 16), others={"vocab": 2048}),
+    Flavor("llama3", "1B", "Llama-3.2-1B", (16, 2048, 8192, 32, 8), others=_TIED),
+    Flavor("llama3", "3B", "Llama-3.2-3B", (28, 3072, 8192, 24, 8), others=_TIED),
+    Flavor("llama3", "8B", "Llama-3.1-8B", (32, 4096, 14336, 32, 8)),
+    Flavor("llama3", "70B", "Llama-3.1-70B", (80, 8192, 28672, 64, 8)),
+    Flavor("llama3", "405B", "Llama-3.1-405B", (126, 16384, 53248, 128, 8)),
+    Flavor("llama4", "17bx16e", "", (48, 5120, 16384, 40, 8), (16, 1, 8192, 8192, 0)),
+    Flavor(
+        "llama4",
+        "17bx128e",
+        "",
         (48, 5120, 16384, 40, 8),
         (128, 1, 8192, 8192, 0),
         {"layer_pattern": ["attention+mlp", "attention+moe"]},
     ),
-    "qwen3 0.6b": ((28, 1024, 3072, 16, 8), (), _TIED),
-    "qwen3 1.7b": ((28, 2048, 6144, 16, 8), (), _TIED),
-    "qwen3 4b": ((36, 2560, 9728, 32, 8), (), _TIED),
-    "qwen3 8b": ((36, 4096, 12288, 32, 8), (), {}),
-    "qwen3 14b": ((40, 5120, 17408, 40, 8), (), {}),
-    "qwen3 32b": ((64, 5120, 25600, 64, 8), (), {}),
-    "qwen3 30b-a3b": ((48, 2048, 6144, 32, 4), (128, 8, 768, 0, 0), {}),
-    "qwen3 235b-a22b": ((94, 4096, 12288, 64, 4), (128, 8, 1536, 0, 0), {}),
-    "deepseek_v3 16b": ((27, 2048, 10944, 16, 16), (64, 6, 1408, 2816, 1), {"mla": _LATENT}),
-    "deepseek_v3 236b": ((60, 5120, 12288, 128, 128), (160, 6, 1536, 3072, 1), {}),
-    "deepseek_v3 671b": ((61, 7168, 18432, 128, 128), (256, 8, 2048, 2048, 3), {"vocab": 129280}),
-    "gpt_oss 20b": ((24, 2880, 2880, 64, 8), (32, 4, 2880, 0, 0), {}),
-    "gpt_oss 120b": ((36, 2880, 2880, 64, 8), (128, 4, 2880, 0, 0), {}),
-}
+    Flavor("qwen3", "0.6B", "Qwen3-0.6B", (28, 1024, 3072, 16, 8), others=_TIED),
+    Flavor("qwen3", "1.7B", "Qwen3-1.7B", (28, 2048, 6144, 16, 8), others=_TIED),
+    Flavor("qwen3", "4B", "Qwen3-4B", (36, 2560, 9728, 32, 8), others=_TIED),
+    Flavor("qwen3", "8B", "Qwen3-8B", (36, 4096, 12288, 32, 8)),
+    Flavor("qwen3", "14B", "Qwen3-14B", (40, 5120, 17408, 40, 8)),
+    Flavor("qwen3", "32B", "Qwen3-32B", (64, 5120, 25600, 64, 8)),
+    Flavor("qwen3", "30B-A3B", "Qwen3-30B-A3B", (48, 2048, 6144, 32, 4), (128, 8, 768, 0, 0)),
+    Flavor("qwen3", "235B-A22B", "Qwen3-235B-A22B", (94, 4096, 12288, 64, 4), (128, 8, 1536, 0, 0)),
+    Flavor(
+        "deepseek_v3",
+        "16B",
+        "deepseek-moe-16b-base",
+        (27, 2048, 10944, 16, 16),
+        (64, 6, 1408, 2816, 1),
+        {"mla": _LATENT},
+    ),
+    Flavor("deepseek_v3", "236B", "DeepSeek-V2", (60, 5120, 12288, 128, 128), (160, 6, 1536, 3072, 1)),
+    Flavor(
+        "deepseek_v3",
+        "671B",
+        "DeepSeek-V3.1-Base",
+        (61, 7168, 18432, 128, 128),
+        (256, 8, 2048, 2048, 3),
+        {"vocab": 129280},
+    ),
+    Flavor("gpt_oss", "20b", "gpt-oss-20b", (24, 2880, 2880, 64, 8), (32, 4, 2880, 0, 0)),
+    Flavor("gpt_oss", "120b", "gpt-oss-120b", (36, 2880, 2880, 64, 8), (128, 4, 2880, 0, 0)),
+)
 
 
 def shape(name: str, flavor: str) -> dict[str, Any] | None:
     plain = re.sub(r"_(flex|varlen)(_attn)?$", "", flavor)  # these change only the attention kernel
-    if (found := _FLAVORS.get(f"{name} {plain}")) is None:
-        return None
-    sizes, moe, others = found
-    model = {"name": f"{name}-{plain}", **dict(zip(_SIZES, sizes, strict=True)), **_FAMILIES[name], **others}
-    return model | ({"moe": dict(zip(_MOE, moe, strict=True), bias=name == "gpt_oss")} if moe else {})
+    known = {(own.family, own.name.lower()): own for own in FLAVORS if own.has_toml}
+    return known[name, plain].model() if (name, plain) in known else None

@@ -8,6 +8,7 @@ from planner.plan import Plan
 from planner.readers.layer_costs import MB
 from planner.report import terminal, words
 from planner.report.search import step_s
+from planner.report.words import printable
 from simulator.table import stage_runs
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _ranks(found: "Balance") -> str:
     for rank, (own, peak) in enumerate(zip(table.stages_by_rank, found.peaks, strict=True)):
         kinds = Counter[str]()
         for run in (run for stage in own for run in stages[stage] if mixed and run.option >= 0):
-            kinds["".join(filter(str.isprintable, run.row.name))] += run.layers
+            kinds[printable(run.row.name)] += run.layers
         rows.append(
             [
                 f"rank {rank}",

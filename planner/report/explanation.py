@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
-from planner.files import write_data
+from planner.files import make_folder, write_data
 from planner.plan import Plan
 from planner.report import words
-from planner.report.folder import make_folder
 from planner.report.terminal import table
+from planner.report.words import printable
 from planner.scenarios import scenario_of
 from simulator.estimate import Step
 from simulator.explain import Data, Explanation
@@ -60,10 +60,6 @@ def _mib(size_bytes: float) -> str:
 
 def _ms(time_s: float) -> str:
     return f"{1e3 * time_s:,.3f}" if time_s else "-"
-
-
-def printable(name: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in name)
 
 
 def _label(kind: Data) -> str:

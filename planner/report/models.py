@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from planner.report import words
 from planner.report.terminal import table
+from planner.report.words import printable
 from simulator.layers.counts import Counts
 from simulator.spec import Device, Encoder, Framework, Model
 
@@ -31,12 +32,8 @@ def description(model: Model, counts: Counts) -> str:
         ("Shared", moe and moe.shared_ffn_hidden and f"experts {moe.shared_ffn_hidden:,} wide in all"),
         ("Vocabulary", f"{model.vocab:,}, {'tied' if model.tied_embeddings else 'untied'} head"),
     ]
-    shown = table([(label, _printable(text)) for label, text in rows if text], left=(0, 1))
-    return f"{_printable(model.name)}\n{shown}"
-
-
-def _printable(text: object) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in str(text))
+    shown = table([(label, printable(text)) for label, text in rows if text], left=(0, 1))
+    return f"{printable(model.name)}\n{shown}"
 
 
 def _attention(model: Model) -> str:

@@ -1,20 +1,17 @@
 """A table of priced records, row by row. Its columns have fixed widths, as later rows are not yet known."""
 
 from planner.report import words
+from planner.report.words import printable
 from planner.runs import Outcome
 
 _ROW = "{:<24} {:>9} {:>9} {:>6} {:>9} {:>9}  {}"
 HEADER = _ROW.format("id", "step", "tokens/s", "MFU", "alloc GiB", "resv GiB", "memory")
 
 
-def _printable(text: object) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in str(text))
-
-
 def row(outcome: Outcome) -> str:
-    name = _printable(outcome.id)
+    name = printable(outcome.id)
     if not outcome.plan or not (p := outcome.plan.predicted):
-        return f"{name:<24} error on line {outcome.line}: {_printable(outcome.error)}"
+        return f"{name:<24} error on line {outcome.line}: {printable(outcome.error)}"
     verdict = "safe" if p.safe else "fits, inside the margin" if p.fits else "does not fit"
     return _ROW.format(
         name,

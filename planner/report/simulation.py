@@ -7,12 +7,10 @@ from os import PathLike
 
 from pydantic import Field
 
-from planner.files import replacing, write_data
+from planner.files import make_folder, replacing, write_data
 from planner.plan import Plan
 from planner.report import terminal, words
 from planner.report.chrome_trace import TraceWriter
-from planner.report.explanation import printable
-from planner.report.folder import make_folder
 from planner.report.memory_files import MemoryWriter, RankPeak
 from planner.report.torch_snapshot import write_snapshot
 from planner.scenarios import scenario_of
@@ -137,7 +135,7 @@ def _detail(timeline: Timeline, copies: Counter[int], wanted: int | None) -> int
 
 def simulation_text(summary: Simulation) -> str:
     peak = max(summary.ranks, key=lambda rank: rank.peak_allocated_gib)
-    during = printable(peak.op + (f" in {peak.layer}" if peak.layer else ""))
+    during = words.printable(peak.op + (f" in {peak.layer}" if peak.layer else ""))
     if peak.stage is not None:
         during += f", stage {peak.stage}, micro-batch {peak.micro_batch}"
     ranks = f"{len(summary.ranks):,} {'rank' if len(summary.ranks) == 1 else 'ranks'}"

@@ -2,6 +2,7 @@
 
 from planner.report import terminal, words
 from planner.report.search import step_s
+from planner.report.words import printable
 from planner.search.sizing import Point, Sizing
 
 
@@ -12,7 +13,7 @@ def figure(number: float | None) -> str:
 
 def sizing_text(sizing: Sizing) -> str:
     job = sizing.plan.job
-    name = "".join(filter(str.isprintable, sizing.plan.model.name))
+    name = printable(sizing.plan.model.name)
     head = f"{name}: {words.count(sizing.tokens)} tokens, in sequences of {job.seq_len:,}"
     head += "" if sizing.goal.tokens else " (--tokens was not given)"
     rows = [["", "device", "GPUs", "batch", "step", "MFU", "days", "GPU-hours", "cost" * sizing.priced, ""]]

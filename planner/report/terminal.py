@@ -23,7 +23,7 @@ def table(rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> st
 def job_lines(plan: Plan) -> str:
     """The job, and what was assumed about it."""
     cluster, job = plan.cluster, plan.job
-    name = "".join(letter if letter.isprintable() else "?" for letter in plan.model.name)
+    name = words.printable(plan.model.name)
     lines = [
         f"{name} on {cluster.gpus:,} x {cluster.device_name}: "
         f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",

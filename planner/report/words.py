@@ -21,9 +21,9 @@ CAUSES = {
 }
 
 
-def printable(text: str) -> str:
+def printable(text: object) -> str:
     """A user's text, without what would steer a terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text))
 
 
 def seconds(time_s: float) -> str:

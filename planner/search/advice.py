@@ -58,7 +58,7 @@ def advise(plan: Plan, hook: Hook | None = None, accepts: Callable[[Plan], bool]
     """
     assert plan.predicted
     adviser, start = _Adviser(hook, accepts), Fix(plan, plan.predicted)
-    if plan.objections and (legal := adviser.tried(start, WITHIN_RULES)):
+    if objections(scenario_of(plan, hook), plan.chosen) and (legal := adviser.tried(start, WITHIN_RULES)):
         start = legal[0]
         if start.predicted.safe:
             return [start]

@@ -1,5 +1,7 @@
 """Each framework's rules."""
 
+from dataclasses import replace
+
 from searchspaces.rules import deepspeed, megatron, mindformers, mindspeed, torchtitan
 from searchspaces.rules.rules import Rules, check_experts, check_support, check_whole_kv_heads, check_widths
 from simulator.scenario import Scenario
@@ -30,9 +32,13 @@ RULES = {
 }
 
 
-def objections(scenario: Scenario, strategy: Strategy) -> list[str]:
-    """Why the scenario's framework would refuse an arithmetically sound strategy."""
+def objections(scenario: Scenario, strategy: Strategy, *, to_export: bool = True) -> list[str]:
+    """Why the scenario's framework would refuse an arithmetically sound strategy, or no export could write it."""
     rules = RULES[scenario.framework.name]
+    if not to_export and (rules.unexported_schedules or rules.unexported_zeros):
+        schedules, zeros = rules.schedules + rules.unexported_schedules, rules.zeros + rules.unexported_zeros
+        hybrid = rules.hybrid_sharding or strategy.zero in rules.unexported_zeros
+        rules = replace(rules, schedules=schedules, zeros=zeros, hybrid_sharding=hybrid)
     return [
         *rules.check_dense(scenario, strategy),
         *check_support(rules, scenario, strategy),

@@ -37,6 +37,8 @@ RULES = Rules(
     _check_rest,
     schedules=("1f1b", "interleaved"),
     zeros=(0, 1),
+    unexported_schedules=("zbv",),
+    unexported_zeros=(2, 3),
     cp_modes=("all_gather", "a2a", "ring"),
     modules=("core_attn", "mlp", "moe", "shared_experts"),
     overlaps=("dp",),

@@ -22,7 +22,9 @@ RULES = Rules(
     check_whole_kv_heads,
     _check_rest,
     schedules=("1f1b", "interleaved"),
+    unexported_schedules=("dualpipev",),
     zeros=(0, 1),
+    unexported_zeros=(3,),  # its FSDP2 back end
     cp_modes=("ring", "a2a"),
     modules=("layernorm", "moe_act"),  # they apply to the layers after those that are recomputed whole
     overlaps=("dp",),

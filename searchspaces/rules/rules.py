@@ -27,6 +27,9 @@ class Rules:
     check_rest: Check = nothing  # `layers_per_stage` may still be None
     schedules: tuple[str, ...] = tuple(SCHEDULES)
     zeros: tuple[int, ...] = (0, 1, 2, 3)
+    # The framework has these too, but no export writes them. So a search leaves them out, and an estimate accepts them.
+    unexported_schedules: tuple[str, ...] = ()
+    unexported_zeros: tuple[int, ...] = ()
     most_pipeline_zero: int = 3  # lets a search skip what `check_rest` would refuse in a pipeline
     cp_modes: tuple[str, ...] = ("ring", "a2a", "all_gather")
     modules: tuple[str, ...] = tuple(name for name in get_args(Module) if name != "per_op")
@@ -45,11 +48,12 @@ def check_support(rules: Rules, scenario: Scenario, s: Strategy) -> Iterator[str
         if getattr(s, degree) > 1 and degree not in rules.degrees:
             yield f"its config has no {degree}"
     if s.pp > 1 and s.schedule not in rules.schedules:
-        yield f"it has no {s.schedule} schedule"
+        yield f"{'the export' if s.schedule in rules.unexported_schedules else 'it'} has no {s.schedule} schedule"
     if s.vpp > 1 and s.pp == 1:
         yield "interleaving needs pp of 2 or more"
     if s.zero not in rules.zeros:
-        yield f"it has no zero {s.zero}, only {' or '.join(map(str, rules.zeros))}"
+        lacking = "the export" if s.zero in rules.unexported_zeros else "it"
+        yield f"{lacking} has no zero {s.zero}, only {' or '.join(map(str, rules.zeros))}"
     if s.cp > 1 and s.cp_mode not in rules.cp_modes:
         yield f"it has no cp_mode {s.cp_mode}"
     if s.zero_group not in (None, s.dp * s.cp) and not rules.hybrid_sharding:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from planner.launchers.registry import export
-from planner.launchers.torchtitan_choices import FLAVORS
+from planner.launchers.torchtitan_choices import BY_SIZES
 from planner.loading import complete, gather
 from simulator.errors import InputError
 
@@ -174,7 +174,7 @@ def test_torchtitan_builds_the_recipe(tmp_path):
 
 def test_every_flavor_has_the_sizes_that_we_list(tmp_path):
     plans = []
-    for (layers, hidden, heads, width, experts, vocab), flavor in FLAVORS.items():
+    for (layers, hidden, heads, width, experts, vocab), flavor in BY_SIZES.items():
         model = {
             "layers": layers,
             "hidden": hidden,

@@ -1,0 +1,229 @@
+"""Synthetic evidence: a cluster whose true constants are the shipped ones times known factors."""
+
+import json
+from statistics import mean
+
+import pytest
+import yaml
+
+import planner
+from planner.plan import Calibration
+
+JOB = {"device": "a100", "gpus": 32, "seq_len": 4096, "global_batch": 256}
+LAYOUTS = [(2, 2, 1), (4, 1, 2), (8, 1, 1), (2, 4, 1), (4, 2, 2), (1, 4, 1), (8, 2, 4), (4, 4, 1)]
+
+
+def plan_of(layout, model="llama3-8b", **settings):
+    return planner.load(model, **JOB | dict(zip(("tp", "pp", "micro_batch"), layout, strict=True)) | settings)
+
+
+def predicted(plan, factors=None):
+    calibration = {"device": plan.cluster.device_name, "factors": factors}
+    return planner.estimate(plan, calibration=calibration).predicted
+
+
+def record(plan, **measured):
+    return plan.to_dict() | {"measured": measured}
+
+
+def timed(truth, noise, **settings):
+    plans = [plan_of(layout, **settings) for layout in LAYOUTS[: len(noise)]]
+    return [record(p, step_time_s=predicted(p, truth).step_time_s * n) for p, n in zip(plans, noise, strict=True)]
+
+
+def error_on_other_runs(truth, factors):
+    plans = map(plan_of, LAYOUTS[3:])
+    return mean(abs(predicted(p, factors).step_time_s / predicted(p, truth).step_time_s - 1) for p in plans)
+
+
+def filling(share):
+    """A plan that needs this share of its device's memory."""
+    needed_gib = max(rank.needed_gib for rank in predicted(plan_of((2, 1, 1))).memory_by_rank)
+    return plan_of((2, 1, 1), device={"name": "mine", "like": "a100", "memory_gib": needed_gib / share})
+
+
+@pytest.fixture
+def calibrate(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(records, *arguments, status=0):
+        (tmp_path / "runs.jsonl").write_text("".join(json.dumps(run) + "\n" for run in records))
+        done = cli("calibrate", *["runs.jsonl"][: len(records)], *arguments, "-o", "c.yaml", "--json")
+        assert done.status == status, done.err
+        if not status:
+            done.saved = yaml.safe_load((tmp_path / "c.yaml").read_text())
+            done.factors = done.saved["factors"]
+            assert done.saved == done.json()["calibration"]
+        return done
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "truth", [{"time_scale": 1.3}, {"time_scale": 0.8}, {"time_scale": 3}, {"sustained_share": 0.7, "launch_s": 1.5}]
+)
+def test_three_runs_help_on_an_unfamiliar_cluster(calibrate, truth):
+    done = calibrate(timed(truth, (1.02, 0.97, 1.01)))
+    assert error_on_other_runs(truth, {}) > 0.15
+    assert error_on_other_runs(truth, done.factors) < 0.04
+    assert done.json()["errors"]["step_time_s"]["after"] < 0.04 < done.json()["errors"]["step_time_s"]["before"]
+
+
+def test_three_runs_do_less_harm_than_rescaling_on_a_familiar_cluster(calibrate):
+    noise = (1.05, 1.03, 0.99)
+    assert error_on_other_runs({}, calibrate(timed({}, noise)).factors) < 0.75 * (mean(noise) - 1)
+    assert calibrate(timed({}, (1, 1, 1))).factors == {}
+
+
+@pytest.mark.parametrize("truth", [{}, {"time_scale": 1.3}])
+@pytest.mark.parametrize("stall", [1.6, 10])
+def test_a_stalled_run_is_named_and_does_not_poison_the_fit(calibrate, truth, stall):
+    done = calibrate(timed(truth, (1, stall, 1)))
+    assert error_on_other_runs(truth, done.factors) < 0.025
+    assert [(outlier["run"], outlier["key"]) for outlier in done.json()["outliers"]] == [
+        ("runs.jsonl, run 2", "step_time_s")
+    ]
+
+
+@pytest.mark.parametrize("share", [0.99, 0.85, 0.8, 0.65])
+def test_a_run_that_ran_out_of_memory_no_longer_fits(calibrate, share):
+    plan = filling(share)
+    done = calibrate([record(plan, oom=True)])
+    before, after = predicted(plan), predicted(plan, done.factors)
+    assert before.fits and not after.fits
+    assert after.step_time_s == before.step_time_s
+    assert predicted(planner.load(plan, recompute_layers="all", tp=8), done.factors).fits
+    assert done.json()["errors"] == {"oom": {"readings": 1, "before": 1, "after": 0}}
+
+
+@pytest.mark.parametrize("share", [1.01, 1.1, 1.3])
+def test_a_run_that_finished_fits(calibrate, share):
+    plan = filling(share)
+    assert not predicted(plan).fits
+    assert predicted(plan, calibrate([record(plan, oom=False)]).factors).fits
+
+
+def test_a_plan_that_both_finished_and_failed_fits_but_is_not_safe(calibrate):
+    plan = filling(0.8)
+    after = predicted(plan, calibrate([record(plan, oom=False), record(plan, oom=True)]).factors)
+    assert predicted(plan).safe and after.fits and not after.safe
+
+
+def test_a_failure_far_below_the_limit_is_an_outlier(calibrate):
+    done = calibrate([record(filling(0.25), oom=True)])
+    assert [outlier["key"] for outlier in done.json()["outliers"]] == ["oom"]
+    assert predicted(filling(0.8), done.factors).fits
+
+
+@pytest.mark.parametrize("key", ["peak_allocated_gib", "peak_reserved_gib"])
+@pytest.mark.parametrize("ratio", [0.8, 1.06, 1.25])
+def test_a_memory_reading_moves_memory_alone(calibrate, key, ratio):
+    plan = plan_of(LAYOUTS[0])
+    reading = ratio * getattr(predicted(plan), key)
+    after = predicted(plan, calibrate([record(plan, **{key: reading})]).factors)
+    assert getattr(after, key) == pytest.approx(reading, rel=0.035)
+    assert after.step_time_s == predicted(plan).step_time_s
+
+
+def timings(path, nodes, bus_gb_per_s, small_s=0.0, device="NVIDIA A100-SXM4-80GB"):
+    """All-reduces by the ring's closed form. Those up to 16 MiB take `small_s` more."""
+    ranks, sizes = 8 * nodes, [2**power for power in range(3, 33)]
+    times = [6e-5 + small_s * (size <= 2**24) + 2 * size * (1 - 1 / ranks) / bus_gb_per_s / 1e9 for size in sizes]
+    rows = [
+        {"kind": "all_reduce", "ranks": ranks, "nodes": nodes, "size_bytes": size, "time_s": time_s}
+        for size, time_s in zip(sizes, times, strict=True)
+    ]
+    head = {"replay_timings": 1, "backend": "nccl", "device": device, "world_size": ranks, "calls": 1, "replay_s": 1}
+    path.write_text(json.dumps(head | {"collectives": rows}))
+    return path
+
+
+def constants_of(factors):
+    from planner.scenarios import scenario_of
+
+    return scenario_of(plan_of(LAYOUTS[0])).calibrated(factors).constants
+
+
+@pytest.mark.parametrize("small_s", [0, 2e-3, 0.5])
+@pytest.mark.parametrize(("bus_gb_per_s", "gbit"), [(100, 200), (8, 200), (40, 400)])
+def test_collectives_move_a_badly_wrong_network(calibrate, tmp_path, bus_gb_per_s, gbit, small_s):
+    done = calibrate([], timings(tmp_path / "t.json", 4, bus_gb_per_s, small_s), "--inter-node-gbit-per-gpu", gbit)
+    # Eight cards of `gbit` bits carry `gbit` bytes.
+    assert constants_of(done.factors).network_efficiency * gbit == pytest.approx(bus_gb_per_s, rel=0.08)
+    assert set(done.factors) <= {"network_efficiency", "p2p_efficiency", "network_latency_s", "link_latency_s"}
+    assert done.factors.get("link_latency_s", 1) < 1.5 and done.saved["inter_node_gbit_per_gpu"] == gbit
+
+
+def test_one_nodes_collectives_say_nothing_of_the_network(calibrate, tmp_path):
+    done = calibrate([], timings(tmp_path / "t.json", 1, 60))
+    assert set(done.factors) <= {"link_efficiency", "link_latency_s"} and "inter_node_gbit_per_gpu" not in done.saved
+    assert 300 * constants_of(done.factors).link_efficiency == pytest.approx(60, rel=0.08)
+
+
+def test_a_slow_network_is_not_counted_twice(calibrate, tmp_path):
+    network = timings(tmp_path / "t.json", 4, 10)
+    truth = calibrate([], network).factors
+    done = calibrate(timed(truth, (1, 1, 1)), network)
+    assert error_on_other_runs(truth, done.factors) < 0.01 < error_on_other_runs(truth, {})
+
+
+def test_real_collectives_with_unhealthy_small_sizes(calibrate, shared):
+    from planner import catalog
+
+    done = calibrate([], shared / "samples/nccl-tests/b200_2x8_all_gather.txt")
+    constants = catalog.fitted().constants(catalog.device("b200"), "megatron").scaled(done.factors)
+    assert 400 * constants.network_efficiency == pytest.approx(260, rel=0.1)  # its bus bandwidth from 2 GiB on
+    assert "outliers" in done.err
+
+
+def test_the_file_says_what_it_is_for_and_warns_elsewhere(calibrate, cli, tmp_path):
+    saved = calibrate(timed({"time_scale": 1.3}, (1, 1, 1)), timings(tmp_path / "t.json", 2, 100)).saved
+    assert (saved["version"], saved["device"], saved["framework"]) == (1, "a100-sxm-80gb", "megatron")
+    assert saved["fitted_on"] == ["runs.jsonl: 3 timed runs", "t.json: 30 timed collectives"]
+    estimate = ("estimate", "gpt2", "--tp", 1, "--calibration", "c.yaml", "--device")
+    assert cli(*estimate, "a100").err == ""
+    assert "not on h100-sxm" in cli(*estimate, "h100").err
+    assert "not at 400" in cli(*estimate, "a100", "--inter-node-gbit-per-gpu", 400).err
+    text = cli("calibrate", "runs.jsonl", "t.json", "-o", "c.yaml").out
+    assert all(word in text for word in ("before", "after", "step time", "collectives", "time_scale"))
+
+
+def test_names_are_read_in_any_spelling():
+    calibration = Calibration.parse({"device": "A100", "framework": " Megatron"})
+    assert (calibration.device, calibration.framework) == ("a100-sxm-80gb", "megatron")
+
+
+def test_a_records_own_calibration_and_margin_are_set_aside(calibrate):
+    runs = timed({"time_scale": 1.3}, (1, 1, 1))
+    carried = {"calibration": {"device": "a100", "factors": {"time_scale": 1.3}}, "margin_gib": 30}
+    assert calibrate([run | carried for run in runs]).factors == calibrate(runs).factors
+    assert "do not stack" in calibrate(runs, "--calibration", "c.yaml", status=2).err
+
+
+def test_several_devices_need_a_choice(calibrate, tmp_path):
+    own, others = timed({"time_scale": 1.3}, (1, 1, 1)), timed({}, (1, 1), device="h100")
+    assert "--device" in calibrate(own + others, status=2).err and not (tmp_path / "c.yaml").exists()
+    done = calibrate(own + others, timings(tmp_path / "t.json", 2, 5, device="NVIDIA H100"), "--device", "a100")
+    assert done.factors == calibrate(own).factors and done.err.count("left out") == 2
+    assert "nothing is left" in calibrate(others, "--device", "a100", status=2).err
+    assert "--device" in calibrate([], timings(tmp_path / "t.json", 2, 5, device="cpu"), status=2).err
+
+
+def test_three_timed_runs_validate_a_device_of_the_users_own(calibrate):
+    device = {"name": "mine", "like": "a100"}
+    for noise, marked in (((1, 1), True), ((1, 1, 1), False)):
+        calibrate(timed({"time_scale": 1.3}, noise, device=device))
+        plan = planner.estimate(plan_of(LAYOUTS[4], device=device), calibration="c.yaml")
+        assert ("device mine" in plan.predicted.unvalidated) == marked and not plan.cautions()
+    other = planner.estimate(plan_of(LAYOUTS[4], device=device | {"name": "other"}), calibration="c.yaml")
+    assert "device other" in other.predicted.unvalidated
+
+
+def test_an_error_log_with_its_plan(calibrate, cli, tmp_path):
+    filling(0.9).save(tmp_path / "plan.yaml")
+    (tmp_path / "job.err").write_text("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n")
+    assert "--plan" in calibrate([], "job.err", status=2).err
+    calibrate([], "job.err", "--plan", "plan.yaml")
+    assert cli("estimate", "plan.yaml", "--fit").status == 0
+    assert cli("estimate", "plan.yaml", "--fit", "--calibration", "c.yaml").status == 1
+    assert "also an input" in cli("calibrate", "job.err", "--plan", "plan.yaml", "-o", "job.err").err
