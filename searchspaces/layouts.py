@@ -23,6 +23,7 @@ MOST_MICRO_BATCH = 32
 MOST_MICRO_BATCH_TOKENS = 65536  # on one rank
 MOST_ETP = 8
 MOST_VPP = 16
+MOST_HYBRID_VPP = 2  # chunks of equal length suit layers of unlike cost badly, and sub-models not at all
 
 
 class Sharding(NamedTuple):
@@ -65,6 +66,9 @@ class Layouts:
         self.scenario, self.space, self.rules = scenario, space, RULES[scenario.framework.name]
         self.gpus, self._batch = scenario.cluster.gpus, scenario.job.global_batch
         self.layers = scenario.model.layers + scenario.model.encoder_layers
+        model = scenario.model
+        mixers = {kind.replace("window", "attention").split("+")[0] for kind in model.layer_kinds()}
+        self._most_vpp = 1 if model.encoders else MOST_HYBRID_VPP if len(mixers) > 1 else MOST_VPP
         self._shardings: dict[tuple[int, int, int], list[Sharding]] = {}
         self._schedules: dict[int, list[tuple[str, int]]] = {}
 
@@ -145,9 +149,10 @@ class Layouts:
         if pp not in self._schedules:
             names = self._pick("schedule", ["1f1b"] if pp == 1 else (n for n in self.rules.schedules if n != "gpipe"))
             pinned = self.space.values.get("layers_per_stage")
+            most_vpp = MOST_VPP if pinned or "schedule" in self.space.values else self._most_vpp
             self._schedules[pp] = [
                 (name, vpp)
-                for name, vpp in product(names, self._pick("vpp", range(1, MOST_VPP + 1)))
+                for name, vpp in product(names, self._pick("vpp", range(1, most_vpp + 1)))
                 if name in SCHEDULES
                 and (vpp > 1 if SCHEDULES[name].chunks is None else vpp == SCHEDULES[name].chunks)
                 and (pp * vpp == len(pinned[0]) if pinned else pp * vpp <= self.layers + 2 * self.rules.empty_ends)

@@ -1,5 +1,6 @@
 """Builds the balancer's table for one layout, from its layers' passes and their sharding."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from simulator.layers import ends
@@ -33,6 +34,7 @@ class Costing:
         stalls = grid.cp > 1 and grid.cp_mode == "ring" and replicas.pp > 1 and SCHEDULES[schedule].chunks == 1
         # What waiting for other ranks does to a pass.
         self.straggling = passes.straggling * (1 + stalls * passes.scenario.constants.ring_stall_share)
+        self._costs: dict[tuple[int, tuple[str, ...] | None], Pass] = {}
         self.body = [self._layer(kind) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
@@ -63,6 +65,13 @@ class Costing:
 
     def cost(self, layer: Layer, modules: tuple[str, ...] | None) -> Pass:
         """Under selective recompute of `modules`, or under full recompute if that is None."""
+        if layer is self.last and not self._scenario.model.mtp_layers:
+            modules = ()  # they apply to layers, and the head has none
+        if (known := self._costs.get((id(layer), modules))) is None:
+            known = self._costs[id(layer), modules] = self._price(layer, modules)
+        return known
+
+    def _price(self, layer: Layer, modules: tuple[str, ...] | None) -> Pass:
         totals, state = layer.totals, layer.state
         forward_s, backward_s = sum(totals.forward_s), sum(totals.backward_s)
         if modules is None:
@@ -72,7 +81,7 @@ class Costing:
         if state.gather_s or state.scatter_s:
             forward_s += self._hide(state.gather_s, forward_s, each_pass=True)
             traffic_s = state.gather_s + state.scatter_s if backward_s else 0
-            backward_s += self._hide(traffic_s, backward_s + (rerun_s if modules is None else 0), each_pass=True)
+            backward_s += self._hide(traffic_s, backward_s + rerun_s, each_pass=True)
             forward_s, backward_s = forward_s + state.copy_s / 3, backward_s + 2 * state.copy_s / 3 * bool(backward_s)
         workspace = totals.saved_bytes - saved + totals.workspace_bytes
         on_host = (
@@ -131,9 +140,7 @@ class Costing:
             self.row(layer, shape.vpp, (self.cost(layer, None), self.cost(layer, modules))) for layer in self.body
         )
         first = self.row(self.first, shape.vpp, (self.cost(self.first, ()),))
-        last = self.row(
-            self.last, shape.vpp, (self.cost(self.last, modules if self._scenario.model.mtp_layers else ()),)
-        )
+        last = self.row(self.last, shape.vpp, (self.cost(self.last, modules),))
         layers, fixed_s = self.passes.stack.layers, slow * (constants.step_s + self._tied_sync_s())
         return Table(
             shape, rows, layers, first, last, self._hops_s(shape), slow * constants.pass_s, fixed_s, self.buffer_bytes()
@@ -158,16 +165,19 @@ class Costing:
     def _hops_s(self, shape: Shape) -> tuple[float, ...]:
         cluster, size = self._scenario.cluster, self.hop_bytes()
         near, far = (self.passes.slowdown * self.passes.network.send_s(size, remote=remote) for remote in (False, True))
-        owned = stages_by_rank(*shape[:3])
-        rank_of = {stage: rank for rank, stages in enumerate(owned) for stage in stages}
-        width, domain = cluster.gpus // shape.pp, cluster.nvlink_domain
-        hops = []
-        for stage in range(shape.stages - 1):
-            low, high = sorted((rank_of[stage], rank_of[stage + 1]))
-            hops.append(
-                0 if low == high else near if low * width // domain == ((high + 1) * width - 1) // domain else far
-            )
-        return tuple(hops)
+        times = (0, near, far)
+        return tuple([times[reach] for reach in _hop_reaches(*shape[:3], cluster.gpus, cluster.nvlink_domain)])
+
+
+@lru_cache(maxsize=1024)
+def _hop_reaches(schedule: str, pp: int, vpp: int, gpus: int, domain: int) -> tuple[int, ...]:
+    """After each stage but the last: 0 if the next is on the same rank, 1 if on the same fabric, else 2."""
+    rank_of = {stage: rank for rank, stages in enumerate(stages_by_rank(schedule, pp, vpp)) for stage in stages}
+    width, reaches = gpus // pp, []
+    for stage in range(pp * vpp - 1):
+        low, high = sorted((rank_of[stage], rank_of[stage + 1]))
+        reaches.append(0 if low == high else 1 if low * width // domain == ((high + 1) * width - 1) // domain else 2)
+    return tuple(reaches)
 
 
 def shape_of(strategy: Strategy, global_batch: int) -> Shape:

@@ -10,6 +10,8 @@ from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT, Shape, sta
 
 MAX_OPERATIONS = 4_000_000
 STEADY_PERIODS = 4  # of pp micro-batches each; the warm-up and cool-down are among them
+MOST_PERIODS = 16
+TOLERANCE = 0.003  # of the step, that extrapolating may lose
 
 
 class Graph(NamedTuple):
@@ -20,6 +22,7 @@ class Graph(NamedTuple):
     link: list[int]  # the boundary between stages that this result crosses; `stages` for none
     slot: list[int]  # direction * stages + stage: the index of its duration
     micro_batch: list[int]
+    last_period: list[tuple[int, int]]  # for each stage: its last forward, and the one pp micro-batches before
 
 
 class Path(NamedTuple):
@@ -63,7 +66,9 @@ def graph(shape: Shape) -> Graph:
         if len(rows) > before:
             ready += (rank - 1) % shape.pp, (rank + 1) % shape.pp
     assert not any(queues), f"{shape} deadlocks"
-    return Graph(*map(list, zip(*rows, strict=True)))
+    previous, sources, links, slots, micro_batches = map(list, zip(*rows, strict=True))
+    last_period = [(own[-1], own[-1 - shape.pp]) for own in nodes[:stages] if len(own) > shape.pp]
+    return Graph(previous, sources, links, slots, micro_batches, last_period)
 
 
 def end_times(work: Graph, durations_s: Sequence[float], hops_s: Sequence[float]) -> list[float]:
@@ -77,21 +82,34 @@ def end_times(work: Graph, durations_s: Sequence[float], hops_s: Sequence[float]
     return ends
 
 
-def shortened(shape: Shape) -> Shape:
+def shortened(shape: Shape, periods: int = STEADY_PERIODS) -> Shape:
     """The same schedule with only enough micro-batches to show its steady state."""
     ramp = SCHEDULES[shape.schedule].ramp
     if ramp is None:
         return shape
-    enough = (STEADY_PERIODS + 2 * ramp) * shape.pp + shape.micro_batches % shape.pp
+    enough = (periods + 2 * ramp) * shape.pp + shape.micro_batches % shape.pp
     return shape._replace(micro_batches=min(enough, shape.micro_batches))
 
 
 def critical_path(shape: Shape, durations_s: Sequence[float], hops_s: Sequence[float]) -> Path:
-    """The longest path of the shortened schedule, with its slowest cycle repeated for the micro-batches left out."""
-    short = shortened(shape)
+    """The longest path of a shortened schedule, with its slowest cycle repeated for the micro-batches left out."""
+    periods = STEADY_PERIODS
+    while True:
+        path, ceiling_s = _extrapolate(shape, shortened(shape, periods), durations_s, hops_s)
+        if ceiling_s <= (1 + TOLERANCE) * path.length_s(durations_s, hops_s):
+            return path
+        # A cycle that is only slightly slower may not be critical yet in a short replay.
+        if (periods := 2 * periods) > MOST_PERIODS:
+            return max(path, _busiest(shape, durations_s, hops_s), key=lambda some: some.length_s(durations_s, hops_s))
+
+
+def _extrapolate(
+    shape: Shape, short: Shape, durations_s: Sequence[float], hops_s: Sequence[float]
+) -> tuple[Path, float]:
+    """The path, and the time if the stage that advanced most slowly in the last period set the pace."""
     work = graph(short)
     ends, delays = end_times(work, durations_s, hops_s), [*hops_s, 0.0, 0.0]
-    node = max(range(len(ends)), key=ends.__getitem__)
+    node = ends.index(ceiling_s := max(ends))
     chain = []  # from the end backwards, with the boundary by which each node was reached
     while node:
         waited = ends[work.source[node]] + delays[work.link[node]] > ends[work.previous[node]]
@@ -102,15 +120,12 @@ def critical_path(shape: Shape, durations_s: Sequence[float], hops_s: Sequence[f
     if left_out := shape.micro_batches - short.micro_batches:
         cycle, length = _slowest_cycle(short, work, ends, chain)
         pieces.append((cycle, left_out / length))
+        ceiling_s += left_out / shape.pp * max(ends[late] - ends[early] for late, early in work.last_period)
     for piece, repeats in pieces:
         for node, link in piece:
             slots[work.slot[node]] += repeats
             links[link] += repeats
-    path = Path(tuple(slots), tuple(links[: shape.stages - 1]))
-    if not left_out:
-        return path
-    # A rank that is only slightly slower may not be critical yet in a short replay.
-    return max(path, _busiest(shape, durations_s, hops_s), key=lambda other: other.length_s(durations_s, hops_s))
+    return Path(tuple(slots), tuple(links[: shape.stages - 1])), ceiling_s
 
 
 def _slowest_cycle(

@@ -9,7 +9,7 @@ from planner.search.splits import Freedom
 from simulator.memory import peaks, stage_workspace
 from simulator.pipeline import Path, busy_path
 from simulator.schedules import Shape
-from simulator.table import Split, Table, stage_runs, time_step
+from simulator.table import Row, Split, Table, stage_runs, time_step
 
 ROUNDING = 1e-6  # the model's whole numbers lose about this share of a step
 KEPT_PATHS = 40
@@ -17,7 +17,7 @@ KEPT_PATHS = 40
 
 class Effort(NamedTuple):
     rounds: int = 60
-    solver_s: float = 2  # deterministic seconds, for each round
+    solver_s: float = 0.5  # deterministic seconds, for each round
     deadline: float = math.inf  # on `time.monotonic`
 
 
@@ -42,9 +42,13 @@ class Balancer:
         gap: float,
         cutoff_s: float = math.inf,
         floor_s: float = 0,
+        enough_s: float = math.inf,
         effort: Effort | None = None,
     ) -> Balanced:
-        """Stops once no split can beat the best by `gap`, or be faster than `cutoff_s`. `floor_s` is a known bound."""
+        """Looks below `cutoff_s`, until no split can beat the best by `gap` or be faster than `enough_s`.
+
+        `floor_s` is a bound that is already known.
+        """
         shape, effort = table.shape, effort or Effort()
         ranges = freedom.size_ranges(shape, len(table.layers))
         if min(limits_bytes) <= table.buffer_bytes or any(least > most for least, most in ranges):
@@ -56,7 +60,7 @@ class Balancer:
         best, best_s, bound_s = None, math.inf, floor_s
         for _ in range(effort.rounds):
             target_s = min(cutoff_s, best_s / (1 + max(gap, ROUNDING)))
-            if bound_s >= target_s or time.monotonic() > effort.deadline:
+            if bound_s >= min(target_s, enough_s) or time.monotonic() > effort.deadline:
                 break
             split, proven_s = model.solve(target_s, gap / 4, effort.solver_s)
             bound_s = max(bound_s, proven_s)
@@ -88,6 +92,12 @@ def fits(table: Table, limits_bytes: list[float], split: Split) -> bool:
     return all(peak.allocated_bytes <= limit for peak, limit in zip(by_rank, limits_bytes, strict=True))
 
 
+def _slower_when_plain(row: Row, option: int) -> bool:
+    """As when recompute spares a copy to the host."""
+    cost, plain = row.options[option], row.under(-1)
+    return cost is not None and (cost.forward_s < plain.forward_s or cost.backward_s < plain.backward_s)
+
+
 def without_idle_recompute(table: Table, limits_bytes: list[float], freedom: Freedom, split: Split) -> Split:
     """Recompute off the critical path is free to the solver. Keep only what memory needs."""
     stages = list(range(len(split)))
@@ -103,6 +113,8 @@ def without_idle_recompute(table: Table, limits_bytes: list[float], freedom: Fre
                 )
                 # Moving a boundary shifts the later options onto other layers, which may lack them.
                 if (len(table.rows) > 1 and len(split[0]) > 2) or not fits(table, limits_bytes, lighter):
+                    break
+                if any(_slower_when_plain(row, option) for row in table.rows):
                     break
                 split = lighter
     return split

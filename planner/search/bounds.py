@@ -1,7 +1,8 @@
 """Lower bounds on the step time of every split of a layout, for all its recompute choices at once.
 
-Three facts give them. A rank must do its own work, after the first micro-batch reaches it. Layers are whole, and a
-rank holds only as many as fit. And under 1F1B the busiest rank also waits for a round trip at each end of the step.
+Four facts give them. A rank must do its own work, after the first micro-batch reaches it. Layers are whole, and a
+rank holds only as many as fit. All ranks together must hold, and work through, the whole model. And under 1F1B the
+busiest rank also waits for a round trip at each end of the step.
 """
 
 from collections.abc import Sequence
@@ -15,50 +16,43 @@ from simulator.schedules import SCHEDULES
 from simulator.table import Pass, Table
 
 
-class Choices(NamedTuple):
-    """Recompute choices side by side. Each array has the shape (choices, 1, 1)."""
+def pass_columns(cost: Pass) -> tuple[float, float, float]:
+    return cost.forward_s + cost.backward_s, cost.saved_bytes, cost.workspace_bytes
+
+
+class _Choices(NamedTuple):
+    """Recompute choices side by side: the first axis of each array."""
 
     full_layers: Array  # leading layers of each stage recomputed whole
-    layer_s: Array  # a plain layer of the commonest kind, forward and backward
-    least_layer_s: Array  # of any kind
-    saved_bytes: Array
-    least_saved_bytes: Array
+    layer_s: Array  # by kind; the least that a layer takes
+    saved_bytes: Array  # by kind, when it is not recomputed whole
+    rerun_s: Array  # the least that recomputing a layer adds
+    kept_bytes: Array  # the least that any layer saves
     workspace_bytes: Array
-    all_layers_s: Array
     last_s: Array
     last_saved_bytes: Array
     last_workspace_bytes: Array
 
 
-def choice_row(plain: Sequence[Pass], last: Pass, counts: Sequence[int]) -> list[float]:
-    """The fields of `Choices` after the first. `plain` and `counts` are by kind."""
-    times = [cost.forward_s + cost.backward_s for cost in plain]
-    saved = [cost.saved_bytes for cost in plain]
-    common = counts.index(max(counts))
-    return [
-        times[common],
-        min(times),
-        saved[common],
-        min(saved),
-        min(cost.workspace_bytes for cost in plain),
-        sum(count * time_s for count, time_s in zip(counts, times, strict=True)),
-        last.forward_s + last.backward_s,
-        last.saved_bytes,
-        last.workspace_bytes,
-    ]
+def _choices(table: Table, costs: Array, counts: Sequence[Sequence[int]]) -> _Choices:
+    full_layers = np.concatenate(counts).astype(float)[:, None, None]
+    costs = np.repeat(costs, [len(some) for some in counts], axis=0)
+    plain, full = costs[:, :-1], np.array([pass_columns(row.under(0)) for row in table.rows])
+    # Recompute can be the faster way, as when it spares a copy to the host.
+    least = np.where(full_layers > 0, np.minimum(plain, full), plain)
+    by_choice = [(full[:, 0] - least[..., 0]).min(1), *least[..., 1:].min(1).T, *costs[:, -1].T]
+    return _Choices(full_layers, least[..., 0], plain[..., 1], *np.array(by_choice)[:, :, None, None])
 
 
 def layout_bounds(
-    table: Table, rows: Array, counts: Sequence[Sequence[int]], limits_bytes: Array, freedom: Freedom
+    table: Table, costs: Array, counts: Sequence[Sequence[int]], limits_bytes: Array, freedom: Freedom
 ) -> list[list[float]]:
     """For each set of modules, a bound for each of its counts of recomputed layers; infinite where nothing fits.
 
-    `rows` has a `choice_row` for each set. `table` gives the rest, and its first option is full recompute.
+    `costs` has `pass_columns` by set of modules and by kind, with the head last. `table` gives all the rest.
     """
     total, shape, lengths = len(table.layers), table.shape, [len(some) for some in counts]
-    starts = np.cumsum([0, *lengths[:-1]])
-    columns = np.vstack([np.concatenate(counts), np.repeat(rows, lengths, axis=0).T])
-    choices = Choices(*columns[:, :, None, None])
+    starts, choices = np.cumsum([0, *lengths[:-1]]), _choices(table, costs, counts)
     pooled = freedom.granularity in ("rank", "stage")  # each rank takes the count that suits it
     # Beyond two periods, more micro-batches change nothing that is counted.
     short = shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))
@@ -66,16 +60,16 @@ def layout_bounds(
         counted = geometry(short, table.layers, freedom, width)
         loads, steps = _rank_times(table, choices, limits_bytes, freedom, counted)
         if pooled:
-            loads, steps = np.minimum.reduceat(loads, starts), np.minimum.reduceat(steps, starts)
+            loads, steps = (np.repeat(np.minimum.reduceat(times, starts), lengths, axis=0) for times in (loads, steps))
         dealt, bounds = _deal(steps, counted, total)
         if np.all(np.isfinite(dealt) | np.isinf(bounds)):
             break
-    if shape.schedule == "1f1b" and shape.pp > 1:
-        least = Choices(*(column[starts] for column in choices)) if pooled else choices
-        busiest = _deal(loads, counted, total)[1]
-        bounds = np.maximum(bounds, _round_trips(table, least, busiest))
-    if pooled:
-        bounds = np.repeat(bounds, lengths)
+    if shape.pp > 1 and bounds.min() < np.inf:
+        recomputing = choices._replace(rerun_s=0 * choices.rerun_s) if pooled else choices
+        if len(table.rows) > 1:
+            bounds = np.maximum(bounds, _together(table, recomputing, limits_bytes, counted, pooled=pooled))
+        if shape.schedule == "1f1b":
+            bounds = np.maximum(bounds, _round_trips(table, recomputing, counted, _deal(loads, counted, total)[1]))
     flat = bounds.tolist()
     return [flat[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
@@ -91,102 +85,112 @@ def _deal(times: Array, counted: Geometry, total: int) -> tuple[Array, Array]:
     return dealt, np.maximum(sure, times[:, np.arange(times.shape[1]), counted.fewest].max(1))
 
 
-class _Spread(NamedTuple):
-    """A quantity of the commonest kind, and the least of any."""
-
-    common: float
-    least: float
-
-    @classmethod
-    def of(cls, values: Sequence[float], table: Table) -> "_Spread":
-        return cls(values[max(range(len(values)), key=table.layers.count)], min(values))
-
-    def total(self, counted: Geometry) -> Array:
-        return counted.layers * self.common - counted.odd_layers * (self.common - self.least)
+def _least_sum(values: Array, layers: Array, most_by_kind: Array) -> Array:
+    """The least that `values`, by choice and kind, add up to over so many layers with at most so many of each kind."""
+    if values.shape[1] == 1:
+        return values[:, :, None] * layers
+    # Charge every layer as one kind, and refund all the cheaper ones that there may be. The best charge is exact.
+    refunds = (values[:, :, None] - values[:, None, :]).clip(0) @ most_by_kind.reshape(len(most_by_kind), -1)
+    charged = values.T[:, :, None, None] * layers
+    least: Array = (charged - refunds.swapaxes(0, 1).reshape(*values.T.shape, *most_by_kind.shape[1:])).max(0)
+    return least
 
 
-def _rerun_s(table: Table, choices: Choices) -> Array:
-    """The least that recomputing a layer whole adds to it."""
-    added = min(_pass_s(row.under(0)) - _pass_s(row.under(-1)) for row in table.rows)
-    plain_s = sum(_pass_s(table.rows[kind].under(-1)) for kind in table.layers)
-    return np.where(choices.all_layers_s > plain_s * (1 + 1e-9), 0, max(0, added))  # modules may cost as much
-
-
-def _pass_s(cost: Pass) -> float:
-    return cost.forward_s + cost.backward_s
-
-
-def _rank_times(table: Table, c: Choices, limits_bytes: Array, freedom: Freedom, g: Geometry) -> tuple[Array, Array]:
+def _rank_times(table: Table, c: _Choices, limits_bytes: Array, freedom: Freedom, g: Geometry) -> tuple[Array, Array]:
     """By choice, rank and layers held: a micro-batch's time on the rank, and the step that this forces."""
-    shape, first, rows = table.shape, table.first.under(-1), table.rows
-    kept = min(row.under(0).saved_bytes for row in rows)
-    by_stage = freedom.granularity == "stage" and freedom.counts is None
-    if by_stage:  # the count is then a rank's total, wherever it helps most
-        recomputed = np.minimum(c.full_layers, g.layers)
+    shape, first, last, entry = table.shape, table.first, table.last, table.first.under(-1)
+    recomputed, spared = np.minimum(c.full_layers, g.layers), c.full_layers * g.held
+    if freedom.granularity == "stage" and freedom.counts is None:  # the count is a rank's total, wherever it helps most
         spared = c.full_layers * g.most_held
-    else:
-        recomputed = np.maximum(
-            np.minimum(c.full_layers, g.least_inner) * g.sure_chunks, np.minimum(c.full_layers, g.layers)
-        )
-        recomputed = np.minimum(
-            g.layers, np.maximum(recomputed, g.layers - shape.vpp * (g.largest_chunk - c.full_layers).clip(0))
-        )
-        spared = c.full_layers * g.held
-    above = (g.in_flight - spared).clip(0) * (c.saved_bytes - kept) - g.odd_layers * g.most_held * (
-        c.saved_bytes - c.least_saved_bytes
+    elif shape.vpp > 1:
+        in_each = np.minimum(c.full_layers, g.least_inner) * g.sure_chunks
+        beyond = g.layers - shape.vpp * (g.largest_chunk - c.full_layers).clip(0)
+        recomputed = np.minimum(g.layers, np.maximum(np.maximum(recomputed, in_each), beyond))
+    above = c.saved_bytes - c.kept_bytes[:, 0]
+    plain = _least_sum(above, (g.in_flight - spared).clip(0), g.most_by_kind * g.most_held)
+    in_flight = g.in_flight * c.kept_bytes + plain
+    static, tail = _least_sum(
+        np.array([(row.static_bytes, row.tail_s) for row in table.rows]).T, g.layers, g.most_by_kind
     )
-    workspace = np.maximum(
-        g.workspace_counts * c.workspace_bytes * (g.layers > 0), g.head_runs * c.last_workspace_bytes
-    )
-    fixed = g.has_first * table.first.static_bytes + g.has_last * table.last.static_bytes + table.buffer_bytes
-    static = _Spread.of([row.static_bytes for row in rows], table).total(g) + fixed + g.first_held * first.saved_bytes
-    memory = static + g.in_flight * kept + above.clip(0) + workspace + g.last_held * c.last_saved_bytes
-    ends_s = g.has_first * _pass_s(first) + g.has_last * c.last_s + 2 * shape.vpp * table.pass_s
-    load = (
-        g.layers * c.layer_s - g.odd_layers * (c.layer_s - c.least_layer_s) + recomputed * _rerun_s(table, c) + ends_s
-    )
-    load = np.where(memory <= limits_bytes[:, None], load + g.possible, np.inf)
-    tail = (
-        _Spread.of([row.tail_s for row in rows], table).total(g)
-        + g.has_first * table.first.tail_s
-        + g.has_last * table.last.tail_s
-    )
-    hops = np.cumsum([0, *table.hops_s[: shape.pp - 1]])[:, None]
+    fixed = g.has_first * first.static_bytes + g.has_last * last.static_bytes + g.first_held * entry.saved_bytes
+    workspace = np.maximum(g.workspace_counts * c.workspace_bytes, g.head_runs * c.last_workspace_bytes)
+    room = limits_bytes[:, None] - table.buffer_bytes - fixed - workspace - g.last_held * c.last_saved_bytes
+    ends_s = g.has_first * pass_columns(entry)[0] + g.has_last * c.last_s + 2 * shape.vpp * table.pass_s
+    load = _least_sum(c.layer_s, g.layers, g.most_by_kind) + recomputed * c.rerun_s + ends_s + g.possible
+    load[in_flight + static > room] = np.inf
+    tail = np.maximum(tail + (g.has_first * first.tail_s + g.has_last * last.tail_s), _mean_tail_s(table, g))
+    idle_s = _lead_s(table, c, g)
+    if shape.schedule == "interleaved" and shape.vpp > 1:
+        idle_s = np.maximum(idle_s, _first_gradient_wait_s(table, g))
+    return load, shape.micro_batches * load + (idle_s + table.step_s + tail)
+
+
+def _first_gradient_wait_s(table: Table, g: Geometry) -> Array:
+    """A rank's first gradient comes after a whole forward, of which its warm-up fills only a part. Then it drains."""
+    pp, first, last = table.shape.pp, table.first.under(-1).forward_s, table.last.under(-1).forward_s
+    forwards = np.array([[cost.forward_s for cost in row.options if cost] for row in table.rows])
+    backward_s = min(cost.backward_s for row in table.rows for cost in row.options if cost)
+    if forwards.max() > forwards.min() + backward_s:  # then one more layer might lower the bound
+        return np.zeros(1)
+    whole_s = forwards.min(1) @ g.kind_counts + first + last + table.shape.stages * table.pass_s + sum(table.hops_s)
+    warm_up_s = -_least_sum(-forwards.max(1)[None], g.most_in_flight, g.most_by_kind * g.most_held)[0]
+    warm_up_s += g.held * table.pass_s + g.first_held * first + g.last_held * last
+    # On its way it passes the later ranks' last chunks, and the last gradient the earlier ranks' first.
+    chunks = (pp - 2 - g.ranks).clip(0) * g.least_inner + g.earlier_layers
+    wait_s: Array = whole_s - warm_up_s + chunks * backward_s + (pp - 1) * table.pass_s
+    return wait_s
+
+
+def _lead_s(table: Table, c: _Choices, g: Geometry) -> Array:
+    """The first micro-batch's way to each rank, and the last one's way back."""
+    shape = table.shape
+    hops: Array = np.cumsum([0, *table.hops_s[: shape.pp - 1]])[:, None]
     if SCHEDULES[shape.schedule].splits_backward:  # the way back overlaps the weight gradients
-        lead = g.earlier_layers * min(row.under(-1).forward_s for row in rows) + hops
-    else:
-        lead = g.earlier_layers * c.least_layer_s + 2 * hops + 2 * table.pass_s * np.arange(shape.pp)[:, None]
-    return load, shape.micro_batches * load + lead + np.maximum(tail, _mean_tail_s(table)) + table.step_s
+        return g.earlier_layers * min(cost.forward_s for row in table.rows for cost in row.options if cost) + hops
+    return g.earlier_layers * c.layer_s.min(1)[:, None, None] + 2 * (hops + table.pass_s * g.ranks)
 
 
-def _mean_tail_s(table: Table) -> float:
-    body_s = sum(row.tail_s * table.layers.count(kind) for kind, row in enumerate(table.rows))
-    return (body_s + table.first.tail_s + table.last.tail_s) / table.shape.pp
+def _mean_tail_s(table: Table, g: Geometry) -> float:
+    body_s = sum(row.tail_s * count for row, count in zip(table.rows, g.kind_counts.tolist(), strict=True))
+    return float(body_s + table.first.tail_s + table.last.tail_s) / table.shape.pp
 
 
-def _round_trips(table: Table, c: Choices, busiest_s: Array) -> Array:
+def _whole_s(table: Table, c: _Choices, g: Geometry, fullest: Array | int) -> Array:
+    """A micro-batch's time through all stages, by choice and by the layers of the fullest stage."""
+    recomputed = len(table.layers) * np.minimum(c.full_layers[:, 0] / fullest, 1)
+    fixed_s = pass_columns(table.first.under(-1))[0] + 2 * table.shape.stages * table.pass_s
+    return (c.layer_s @ g.kind_counts + fixed_s)[:, None] + c.last_s[:, 0] + recomputed * c.rerun_s[:, 0]
+
+
+def _together(table: Table, c: _Choices, limits_bytes: Array, g: Geometry, *, pooled: bool) -> Array:
+    """With several kinds, each rank alone might hold only cheap ones. All ranks together hold every layer."""
+    shape = table.shape
+    lead_s = np.mean(_lead_s(table, c, g), axis=(-2, -1))
+    step_s = shape.micro_batches * _whole_s(table, c, g, g.largest_chunk)[:, 0] / shape.pp + lead_s
+    static = np.array([row.static_bytes for row in table.rows]) @ g.kind_counts
+    room = (
+        limits_bytes.sum() - shape.pp * table.buffer_bytes - static - table.first.static_bytes - table.last.static_bytes
+    )
+    kept, above = c.kept_bytes[:, 0, 0], c.saved_bytes - c.kept_bytes[:, 0]
+    spared = np.inf if pooled else c.full_layers[:, 0, 0] * g.held.sum() * above.max(1)
+    saved = kept * g.kind_held.sum() + (above @ g.kind_held - spared).clip(0) + c.last_saved_bytes[:, 0, 0]
+    return np.where(saved > room, np.inf, step_s + _mean_tail_s(table, g) + table.step_s)
+
+
+def _round_trips(table: Table, c: _Choices, g: Geometry, busiest_s: Array) -> Array:
     """With W a micro-batch's time through all ranks and t its time on the busiest, 1F1B takes 2W + (M - pp - 1) t.
 
     The path goes down and back up to that rank, along it to its last forward, and down and back up again.
     """
     pp, count, total = table.shape.pp, table.shape.micro_batches, len(table.layers)
-    most = np.arange(-(-total // pp), total + 1.0)  # layers on the fullest rank
-    recomputed = total * np.minimum(c.full_layers[:, 0] / most, 1)
-    rerun_s = _rerun_s(table, c)[:, 0]
-    whole = (
-        (c.all_layers_s + c.last_s)[:, 0]
-        + _pass_s(table.first.under(-1))
-        + 2 * pp * table.pass_s
-        + recomputed * rerun_s
-    )
-    busiest = np.maximum(
-        busiest_s[:, None], most * c.least_layer_s[:, 0] + np.minimum(c.full_layers[:, 0], most) * rerun_s
-    )
-    hops = 2 * sum(table.hops_s)
-    if count > pp:
-        pipeline = 2 * whole + hops + ((count - pp - 1) * np.maximum(busiest, whole / pp) if count > pp + 1 else 0)
+    fullest = np.arange(-(-total // pp), total + 1.0)
+    whole, hops = _whole_s(table, c, g, fullest), 2 * sum(table.hops_s)
+    pipeline = -(-count // pp) * (whole + hops)
+    if count > pp + 1:
+        load = fullest * c.layer_s.min(1)[:, None] + np.minimum(c.full_layers[:, 0], fullest) * c.rerun_s[:, 0]
+        busiest = np.maximum(np.maximum(busiest_s[:, None], load), whole / pp)
+        pipeline = np.maximum(pipeline, 2 * whole + hops + (count - pp - 1) * busiest)
     else:  # a busier rank shortens that path, but lengthens its own
-        pipeline = np.maximum(2 * whole * count / (pp + 1), whole + hops)
-    pipeline = np.maximum(pipeline, -(-count // pp) * (whole + hops))
-    bounds: Array = pipeline.min(1) + _mean_tail_s(table) + table.step_s
+        pipeline = np.maximum(pipeline, 2 * whole * count / (pp + 1))
+    bounds: Array = pipeline.min(1) + _mean_tail_s(table, g) + table.step_s
     return bounds

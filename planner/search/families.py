@@ -1,10 +1,10 @@
 """Rough lower bounds for all expert grids, shardings and schedules of one dense grid at once.
 
-They count perfectly overlapped work, the part of the bubble that no split avoids, and the recompute that the first
-half of the ranks cannot do without. All but the work is counted for the commonest layer kind only.
+They count the work with all the overlap that it could have, the part of the bubble that no split avoids, and the
+recompute that the first half of the ranks cannot do without. Memory is counted for the model's main layer kinds only.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -15,176 +15,229 @@ from planner.search.objective import Objective
 from searchspaces.layouts import Sharding
 from simulator.headroom import headroom
 from simulator.layers.stack import LayerKind
-from simulator.passes import EP, HOST, Grid, Totals, selective
+from simulator.passes import EP, HOST, TP, Grid, Totals, selective
 from simulator.pipeline import first_backward
 from simulator.schedules import SCHEDULES, Shape
-from simulator.sharding import Replicas, layer_state
+from simulator.sharding import Replicas, State, layer_state
 
 # Layers on the later ranks, against an even split, at which the early ranks' memory is tested.
 SHIFTS = np.array([1, 1.1, 1.25, 1.6])[:, None, None]
+# The columns of a part. Each time has two, for forward and backward; each module has its time and spared bytes.
+DEVICE, LAUNCHES, TRAFFIC, KERNELS = (slice(start, start + 2) for start in (0, 2, 4, 6))
+SAVED, MODULES = 8, 9
+BODY = slice(0, -2)  # of the kinds; the embedding and the head come last
 
 
 class Family(NamedTuple):
-    bound_s: float
     grid: Grid
     sharding: Sharding
     schedule: str
-    work_s: float  # the bound if there were no bubble and the work were spread evenly
-    layer_s: float  # the least that a layer of any kind takes
+    bound_s: float
+    pipeline_s: float  # a bound without the tail
+    work_s: float  # the same without any bubble
+    layer_s: float  # the least by which a layer on an earlier rank delays a later one
+    tail_s: float  # with one micro-batch to hide traffic behind
+    deep_tail_s: float  # with pp of them, as all chunks but one have
+
+    def bound_at_s(self, vpp: int, least_chunk: int) -> float:
+        pp = self.sharding.pp
+        lead_s = (
+            (pp - 1) * (pp - 2) / (2 * pp) * least_chunk * self.layer_s
+        )  # rank r waits for r chunks; one may be empty
+        return max(self.pipeline_s, self.work_s + lead_s) + self.tail_s / vpp + self.deep_tail_s * (1 - 1 / vpp)
+
+
+class _Options(NamedTuple):
+    """One row for each sharding and schedule."""
+
+    pp: Array
+    micro_batches: Array
+    held: Array  # passes of each layer in flight on the early ranks
+    limit_bytes: Array
+    overlap: Array
+    chunked: Array
+    splits_backward: Array
+    plain_1f1b: Array
 
 
 class Families:
     def __init__(self, objective: Objective) -> None:
         self._layouts, self._passes, self._scenario = objective.layouts, objective.passes, objective.scenario
-        stack, counts = self._passes.stack, objective.kind_counts
+        stack = self._passes.stack
         self._kinds: list[LayerKind] = [*stack.kinds, stack.first, stack.last]
-        self._counts = np.array([*counts, 1, 1], dtype=float)
-        self._common = counts.index(max(counts))
+        self._counts = np.array([*objective.kind_counts, 1, 1], dtype=float)
+        self._parameters = cache(
+            lambda kind, tp, ep, etp: self._passes.layer(kind, Grid(tp, ep=ep, etp=etp)).parameters
+        )
+        sizes = np.array([sum(self._parameters(kind, 1, 1, 1)) for kind in stack.kinds])
+        self._main = np.flatnonzero(np.isclose(sizes, sizes[np.argmax(sizes * self._counts[BODY])], rtol=0.2))
         self._modules = sorted({(name,) for modules in self._layouts.module_sets for name in modules})
         self._experts = self._layouts.expert_grids
         self._widths = np.array([ep * etp for ep, etp, _ in self._experts])
-        hidden = 1 - min(1, self._scenario.constants.ep_exposed)
-        self._hidden_ep = np.array([hidden * overlap for _, _, overlap in self._experts])
+        self._overlaps_ep = np.array([overlap for _, _, overlap in self._experts])[:, None, None]
+        self._state = cache(self._state_of)
         self._routed, self._states = cache(self._routed_columns), cache(self._state_columns)
 
-    def _columns(self, totals: Totals) -> list[float]:
-        """Device time, host time, EP traffic, forward time, saved bytes, then each module's time and spared bytes."""
-        forward, backward = totals.forward_s, totals.backward_s
-        host_s = forward[HOST] + backward[HOST]
-        columns = [sum(forward) + sum(backward) - host_s, host_s, forward[EP] + backward[EP]]
-        columns += sum(forward) - forward[HOST] - forward[EP], totals.saved_bytes
+    def _columns(self, totals: Totals) -> Array:
+        sides = totals.forward_s, totals.backward_s
+        columns = [sum(side) - side[HOST] for side in sides] + [side[HOST] for side in sides]
+        columns += [side[EP] for side in sides] + [sum(side[:TP]) for side in sides] + [totals.saved_bytes]
+        bare = totals._replace(input_bytes=0)
         for modules in self._modules:
-            time_s, saved = selective(totals._replace(input_bytes=0), modules)
+            time_s, saved = selective(bare, modules)
             columns += time_s, totals.saved_bytes - saved
-        return columns
+        return np.array(columns)
 
     def _sum(self, grid: Grid, routed: bool) -> list[Array]:
         """By kind."""
-        blank = np.zeros(5 + 2 * len(self._modules))
-        parts = ([part for part in kind.parts if part.routed == routed] for kind in self._kinds)
-        return [sum((np.array(self._columns(self._passes.part(part, grid))) for part in some), blank) for some in parts]
+        blank = np.zeros(MODULES + 2 * len(self._modules))
+        by_kind = [[part for part in kind.parts if part.routed == routed] for kind in self._kinds]
+        columns = {part: self._columns(self._passes.part(part, grid)) for part in set().union(*by_kind)}
+        return [sum(map(columns.__getitem__, parts), blank) for parts in by_kind]
 
-    def _routed_columns(self, micro_batch: int, cp: int, split_by: int) -> Array:
-        base = Grid(split_by, cp, micro_batch, split_by > 1)
+    def _routed_columns(self, base: Grid) -> Array:
         sums = cache(lambda ep, etp: self._sum(base._replace(ep=ep, etp=etp), True))
         return np.array([sums(ep, etp) for ep, etp, _ in self._experts])
 
+    def _state_of(self, replicas: Replicas, parameters: tuple[float, ...]) -> Array:
+        return np.array(layer_state(self._scenario, self._passes.network, replicas, list(parameters)))
+
     def _state_columns(self, tp: int, sharding: Sharding) -> Array:
-        """By expert grid and kind: static bytes, traffic in each pass, traffic once a step, the optimizer's time."""
-
-        @cache
-        def state(ep: int, etp: int, parameters: tuple[float, ...]) -> tuple[float, ...]:
-            replicas = Replicas(tp, ep * etp, sharding.pp, sharding.zero, sharding.zero_group)
-            s = layer_state(self._scenario, self._passes.network, replicas, list(parameters))
-            return s.static_bytes, 2 * s.gather_s + s.scatter_s, s.reduce_s + s.broadcast_s, s.optimizer_s
-
-        def columns(kind: LayerKind, ep: int, etp: int) -> tuple[float, ...]:
-            dense = state(1, 1, (*self._parameters(kind, tp, 1, 1)[:2], 0, 0))
-            routed = self._parameters(kind, 1, ep, etp)[2:]
-            return tuple(map(float.__add__, dense, state(ep, etp, (0, 0, *routed)))) if routed[0] else dense
-
-        return np.array([[columns(kind, ep, etp) for kind in self._kinds[:-2]] for ep, etp, _ in self._experts])
-
-    @cache  # noqa: B019 (the object lives as long as its search)
-    def _parameters(self, kind: LayerKind, tp: int, ep: int, etp: int) -> list[float]:
-        return self._passes.layer(kind, Grid(tp, ep=ep, etp=etp)).parameters
+        """The fields of `State` by expert grid and kind. A tied head has its weights in the embedding."""
+        rest = sharding.pp, sharding.zero, sharding.zero_group
+        dense = np.array(
+            [self._state(Replicas(tp, 1, *rest), (*self._parameters(kind, tp, 1, 1)[:2], 0, 0)) for kind in self._kinds]
+        )
+        dense[-1] *= not self._scenario.model.tied_embeddings
+        columns = np.tile(dense, (len(self._experts), 1, 1))
+        for index, kind in enumerate(self._kinds):
+            for row, (ep, etp, _) in enumerate(self._experts) if any(part.routed for part in kind.parts) else ():
+                replicas = Replicas(tp if sharding.zero_group else 1, ep * etp, *rest)
+                columns[row, index] += self._state(replicas, (0, 0, *self._parameters(kind, 1, ep, etp)[2:]))
+        return columns
 
     def dense_bound_s(self, grid: Grid) -> float:
         """The work outside the routed experts, spread over all devices."""
-        parts = (
-            (self._passes.part(part, grid), n)
-            for kind, n in zip(self._kinds, self._counts.tolist(), strict=True)
-            for part in kind.parts
-            if not part.routed
-        )
-        work_s = sum(
-            n * (sum(t.forward_s) - t.forward_s[HOST] + sum(t.backward_s) - t.backward_s[HOST]) for t, n in parts
-        )
-        ranks = grid.tp * grid.cp / self._scenario.cluster.gpus
-        return float(self._passes.slowdown * work_s * ranks * self._scenario.job.global_batch / grid.micro_batch)
+        work_s = 0.0
+        for kind, count in zip(self._kinds, self._counts.tolist(), strict=True):
+            for totals in (self._passes.part(part, grid) for part in kind.parts if not part.routed):
+                work_s += count * sum(sum(side) - side[HOST] for side in (totals.forward_s, totals.backward_s))
+        share = grid.tp * grid.cp * self._scenario.job.global_batch / (self._scenario.cluster.gpus * grid.micro_batch)
+        return self._passes.slowdown * work_s * share
 
     def of(self, dense: Grid) -> Iterator[Family]:
-        """Those that may fit, best bound first."""
-        layouts, constants, common = self._layouts, self._scenario.constants, self._common
-        options = [
-            (s, name, vpp)
-            for s in layouts.shardings(dense)
-            for name, vpp in dict(layouts.schedules(s.pp)[::-1]).items()
-        ]
-        if not options or not self._experts:
+        """Those that may fit, best bound first. Arrays are by option, expert grid, kind and direction."""
+        layouts, slow = self._layouts, self._passes.slowdown
+        named = [(s, *pair) for s in layouts.shardings(dense) for pair in dict(layouts.schedules(s.pp)[::-1]).items()]
+        if not named or not self._experts:
             return
-        # Arrays are by option, expert grid and kind.
-        sums = np.array(self._sum(dense, False)) + self._routed(
-            dense.micro_batch, dense.cp, dense.tp if dense.sequence_parallel else 1
+        o = _Options(*np.array([self._option_row(dense, *option) for option in named]).T[..., None])
+        sums = np.array(self._sum(dense, False)) + self._routed(self._routed_key(dense))
+        state = State(*np.moveaxis(np.array([self._states(dense.tp, sharding) for sharding, _, _ in named]), -1, 0))
+        passes_s = self._passes_s(sums)
+        overlap, constants = o.overlap[..., None, None], self._scenario.constants
+        each_s = np.stack([state.gather_s, (state.gather_s + state.scatter_s) * (passes_s[..., 1] > 0)], -1)
+        least_exposed_s = each_s * np.where(overlap, min(1, constants.fsdp_exposed), 1)
+        # With recompute there is more to hide behind, but the pass is no shorter for that.
+        sides_s = np.maximum(passes_s + least_exposed_s, each_s)
+        layer_s, once_s = sides_s.sum(-1), np.stack([state.broadcast_s, state.reduce_s], -1)
+        least_once_s = once_s * np.where(overlap, min(1, constants.dp_exposed), 1)
+        tails_s = [
+            slow
+            * (np.maximum(least_once_s, once_s - cover * overlap * passes_s).sum(-1) + state.optimizer_s)
+            @ self._counts
+            / o.pp
+            for cover in (1, o.pp[..., None, None])
+        ]
+        whole_s, main = layer_s @ self._counts, self._main
+        spare_s = (sides_s - passes_s - least_exposed_s)[:, :, main, 1].max(
+            -1
+        )  # of the backward's wait, free for recompute
+        room = self._room_bytes(o, dense, state)
+        busiest_s = np.maximum(
+            self._busiest_s(
+                o, sums[:, main], layer_s, spare_s, np.asarray(state.static_bytes)[..., main].min(-1), room
+            ),
+            whole_s / o.pp,
         )
-        device_s = sums[..., 0] - self._hidden_ep[:, None] * sums[..., 2]
-        plain_s = (device_s**4 + sums[..., 1] ** 4) ** 0.25
-        static, each_s, once_s, optimizer_s = np.moveaxis(
-            np.array([self._states(dense.tp, s) for s, _, _ in options]), -1, 0
+        count, pp = o.micro_batches, o.pp
+        with np.errstate(invalid="ignore"):  # see `bounds._round_trips`
+            trips_s = np.where(count > pp, 2 * whole_s + (count - pp - 1) * busiest_s, 2 * whole_s * count / (pp + 1))
+        pipeline_s = slow * np.fmax(
+            np.maximum(count * busiest_s, whole_s * (1 - o.splits_backward)), np.where(o.plain_1f1b, trips_s, 0)
         )
-        pp, count, window, held, limit, overlap = np.array(
-            [self._option_columns(dense, *option) for option in options]
-        ).T[..., None]
-        each_s = each_s * np.array([all(part.has_backward for part in kind.parts) for kind in self._kinds[:-2]])
-        body, layers = self._counts[:-2], self._counts[common]
-        exposed_s = each_s * np.where(overlap, min(1, constants.fsdp_exposed), 1)[..., None]
-        layer_s = np.maximum(plain_s[:, :-2] + exposed_s, each_s)
-        whole_s = layer_s @ body + plain_s[:, -2:].sum(1)
-        # An upper bound on the compute that can hide traffic: device and host time added up.
-        cover_s = (window * overlap)[..., None] * (sums[:, :-2, 0] + sums[:, :-2, 1])
-        sync_s = np.maximum(once_s * np.where(overlap, min(1, constants.dp_exposed), 1)[..., None], once_s - cover_s)
-        tail_s = (sync_s + optimizer_s) @ body / pp
-        early, late = np.ceil(pp / 2), np.floor(pp / 2)
-        on_late = np.ceil(np.ceil(layers / pp) * SHIFTS)
-        on_early = np.ceil((layers - late * on_late) / early).clip(1e-9)
-        room = (limit / on_early - static[..., common]) / held
-        rerun_s = self._least_rerun_s(sums[:, common], room)
-        early_s = on_early * np.maximum(plain_s[:, common] + exposed_s[..., common] + rerun_s, each_s[..., common])
-        above = (
-            np.concatenate([np.broadcast_to(np.ceil(layers / pp), (1, *pp.shape)), on_late + 1]) * layer_s[..., common]
+        bounds = pipeline_s + np.where(o.chunked, tails_s[1], tails_s[0])
+        possible = (np.asarray(state.static_bytes) @ self._counts <= pp * o.limit_bytes) & (
+            layouts.gpus // pp % self._widths == 0
         )
-        busiest_s = np.minimum(
-            np.maximum(above[:-1], np.where(on_early < 1, 0, early_s)).min(0), np.where(late, above[-1], np.inf)
-        )
-        busiest_s = np.maximum(busiest_s, whole_s / pp)
-        least_s = layer_s.min(-1)
-        plain, split = (np.array([[test(name)] for _, name, _ in options]) for test in _TESTS)
-        spread_s = count * whole_s / pp
-        with np.errstate(invalid="ignore"):
-            round_trips_s = np.where(
-                count > pp, 2 * whole_s + (count - pp - 1) * busiest_s, 2 * whole_s * count / (pp + 1)
+        possible &= np.isfinite(bounds)
+        work_s, least_s = slow * count * whole_s / pp, slow * layer_s[..., BODY].min(-1) * (1 - o.splits_backward)
+        columns = np.stack([bounds, pipeline_s, work_s, least_s, *tails_s], -1)
+        for flat in np.argsort(np.where(possible, bounds, np.inf), axis=None, kind="stable")[: possible.sum()]:
+            option, experts = divmod(int(flat), len(self._experts))
+            yield Family(
+                Grid(*dense[:6], *self._experts[experts]), *named[option][:2], *columns[option, experts].tolist()
             )
-        pipeline_s = np.fmax(
-            np.maximum(count * busiest_s, whole_s * ~split), np.where(plain & (pp > 1), round_trips_s, 0)
-        )
-        bounds = self._passes.slowdown * (pipeline_s + tail_s)
-        possible = (static @ body <= pp * limit) & (layouts.gpus // pp % self._widths == 0) & np.isfinite(bounds)
-        order = np.argsort(np.where(possible, bounds, np.inf), axis=None, kind="stable")[: possible.sum()]
-        work_s, least_s = self._passes.slowdown * (spread_s + tail_s), self._passes.slowdown * least_s * ~split
-        for flat in order:
-            at = divmod(int(flat), len(self._experts))
-            grid = Grid(*dense[:6], *self._experts[at[1]])
-            yield Family(float(bounds[at]), grid, *options[at[0]][:2], float(work_s[at]), float(least_s[at]))
 
-    def _option_columns(self, dense: Grid, sharding: Sharding, schedule: str, fewest_chunks: int) -> list[float]:
-        pp, count = sharding.pp, self._layouts.micro_batches(dense, sharding.pp)
-        shape = Shape(schedule, pp, fewest_chunks, min(count, 2 * pp + 2))
+    def _routed_key(self, dense: Grid) -> Grid:
+        """Routed experts see only a rank's own tokens."""
+        if self._scenario.hook.name:
+            return dense
+        return Grid(dense.tp if dense.sequence_parallel else 1, dense.cp, dense.micro_batch, dense.sequence_parallel)
+
+    def _passes_s(self, sums: Array) -> Array:
+        """As `Passes.layer` settles them."""
+        traffic_s, share = sums[..., TRAFFIC], min(1, self._scenario.constants.ep_exposed)
+        hidden_s = self._overlaps_ep * np.minimum((1 - share) * traffic_s, sums[..., KERNELS])
+        passes_s: Array = ((sums[..., DEVICE] - hidden_s) ** 4 + sums[..., LAUNCHES] ** 4) ** 0.25
+        return passes_s
+
+    def _option_row(self, dense: Grid, sharding: Sharding, name: str, fewest_chunks: int) -> list[float]:
+        pp, count, schedule = sharding.pp, self._layouts.micro_batches(dense, sharding.pp), SCHEDULES[name]
+        shape = Shape(name, pp, fewest_chunks, min(count, 2 * pp + 2))
         held = max(1, min(min(first_backward(shape, rank).held) for rank in (0, (pp - 1) // 2)))
         limit = (
-            headroom(self._scenario, dense, pp).safe_limit_bytes(has_head=False) / self._scenario.constants.memory_scale
+            headroom(self._scenario, dense, pp).safe_limit_bytes(has_head=pp == 1)
+            / self._scenario.constants.memory_scale
         )
-        return [pp, count, 1 if SCHEDULES[schedule].chunks == 1 else pp, held, limit, sharding.overlap_dp]
+        return [
+            pp,
+            count,
+            held,
+            limit,
+            sharding.overlap_dp,
+            schedule.chunks != 1,
+            schedule.splits_backward,
+            name == "1f1b" and pp > 1,
+        ]
+
+    def _room_bytes(self, o: _Options, dense: Grid, state: State) -> Array:
+        """What an early rank has left for its layers. Without a pipeline it also holds both ends and the logits."""
+        buffers = 2 * (np.asarray(state.gathered_bytes).max(-1) + np.asarray(state.scattered_bytes).max(-1))
+        head = self._passes.part(self._kinds[-1].parts[-1], dense)
+        logits = head.saved_bytes + head.workspace_bytes
+        ends = np.asarray(state.static_bytes)[..., -2:].sum(-1) + logits
+        return np.where(logits > o.limit_bytes, -1, o.limit_bytes - buffers - (o.pp == 1) * ends)
+
+    def _busiest_s(self, o: _Options, sums: Array, layer_s: Array, spare_s: Array, static: Array, room: Array) -> Array:
+        """The later ranks take more layers and are slower for it, or the early ones recompute to hold the rest."""
+        layers, main_s = self._counts[self._main].sum(), layer_s[..., self._main].min(-1)
+        early, late, even = np.ceil(o.pp / 2), np.floor(o.pp / 2), np.ceil(layers / o.pp)
+        on_late = np.ceil(even * SHIFTS)
+        on_early = np.ceil((layers - late * on_late) / early)
+        rerun_s = self._least_rerun_s(sums, (room / on_early.clip(1) - static) / o.held)
+        early_s = np.where(on_early < 1, 0, on_early.clip(1) * (main_s + (rerun_s - spare_s).clip(0)))
+        late_s = np.concatenate([even[None], on_late + 1]) * main_s
+        least: Array = np.minimum(np.maximum(late_s[:-1], early_s).min(0), np.where(late, late_s[-1], np.inf))
+        return least
 
     def _least_rerun_s(self, sums: Array, room_bytes: Array) -> Array:
-        """The cheapest way to make a layer save only `room_bytes`, if modules and layers could be had by the fraction."""
-        saved = sums[:, 4] * (not self._scenario.job.activation_offload)
-        times = np.column_stack([sums[:, 5::2], sums[:, 3]])
-        spared = np.column_stack([sums[:, 6::2], saved]).clip(1)
+        """The cheapest way to make a layer save only `room_bytes`, if recompute could be had by the fraction."""
+        saved = sums[..., SAVED].min(1) * (not self._scenario.job.activation_offload)
+        times = np.column_stack([sums[..., MODULES::2].min(1), self._passes_s(sums)[..., 0].min(1)])
+        spared = np.column_stack([sums[..., MODULES + 1 :: 2].max(1), sums[..., SAVED].max(1)]).clip(1)
         # By duality, each price of a byte gives a bound, and the best price is one of the items' own.
         prices = times / spared
         rebates = (prices[:, :, None] * spared[:, None, :] - times[:, None, :]).clip(0).sum(-1)
         least: Array = ((saved - room_bytes)[..., None] * prices - rebates).max(-1).clip(0)
         return np.where(room_bytes < 0, np.inf, least)
-
-
-_TESTS: tuple[Callable[[str], bool], ...] = (lambda name: name == "1f1b", lambda name: SCHEDULES[name].splits_backward)

@@ -42,7 +42,7 @@ class Frontier:
             if not isinstance(entry, Layout):
                 entry()  # members go in before their family comes out, so that an interrupt never loses a bound
                 self.expanded += 1
-            elif self.wanted(entry):
+            elif self.wanted(entry) and self._objective.freedom(entry):
                 return entry
             heapq.heappop(heap)
         return None
@@ -63,19 +63,15 @@ class Frontier:
 
     def _push_depths(self, family: Family, rest: Iterator[Family]) -> None:
         self._push_next(rest)
-        pp, layers = family.sharding.pp, self._layouts.layers
+        pp = family.sharding.pp
         layouts = [
             Layout(family.grid, family.sharding, *pair)
             for pair in self._layouts.schedules(pp)
             if pair[0] == family.schedule
         ]
         for layout in layouts if self.wanted(layouts[0]) else ():
-            # Rank r waits for r chunks, of which the first may be empty.
-            chunk = (
-                max(1, -(-layers // (pp * layout.vpp)) - 1) if layout.vpp > 1 and self._objective.chooses_sizes else 0
-            )
-            lead_s = (pp - 1) * (pp - 2) / (2 * pp) * chunk * family.layer_s
-            self.push(family.work_s + lead_s, partial(self._push_leaves, layout))
+            chunk = self._objective.least_chunk(pp, layout.vpp)
+            self.push(family.bound_at_s(layout.vpp, chunk), partial(self._push_leaves, layout))
 
     def _push_leaves(self, layout: Layout) -> None:
         for bound_s, leaf in self._objective.leaves(layout) if self.wanted(layout) else ():

@@ -22,8 +22,12 @@ class Geometry(NamedTuple):
     fewest: NDArray[np.intp]
     most: int  # layers on any rank
     largest_chunk: int
-    odd_layers: Array  # at most this many are not of the commonest kind
+    ranks: Array
+    kind_counts: Array
+    most_by_kind: Array  # by kind first: at most this many of its layers are of that kind
+    kind_held: Array  # by kind: its layer passes in flight on all ranks together, at least
     in_flight: Array  # layer passes held when its first backward starts, at least
+    most_in_flight: Array  # and at most
     held: Array  # chunk passes held then
     most_held: Array  # of any one chunk
     first_held: Array  # of the first stage
@@ -48,17 +52,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int)
     layers = np.arange(width + 1.0)
     moments = [first_backward(shape, rank) for rank in range(shape.pp)]
     held = np.array([moment.held for moment in moments], dtype=float)
-    # The cheapest way to hold n layers fills the chunks with the fewest passes in flight first.
-    order = np.argsort(held, axis=1, kind="stable")
-    room, weight = np.take_along_axis(most - least, order, 1), np.take_along_axis(held, order, 1)
-    spare = layers[None, None, :] - (least.sum(1, keepdims=True) + room.cumsum(1) - room)[:, :, None]
-    in_flight = (held * least).sum(1, keepdims=True) + (weight[:, :, None] * spare.clip(0, room[:, :, None])).sum(1)
-    odd = np.concatenate([[0], np.cumsum(np.array(kinds) != max(sorted(set(kinds)), key=kinds.count))])
-    odd_layers = np.zeros((shape.pp, width + 1))
-    for stage in range(stages) if odd[-1] else ():
-        starts = np.arange(cuts[stage][0], cuts[stage][1] + 1)[:, None]
-        ends = np.minimum(starts + np.minimum(layers.astype(int), sizes[stage][1]), cuts[stage + 1][1])
-        odd_layers[np.nonzero(owned == stage)[0][0]] += (odd[ends] - odd[starts]).max(0, initial=0)
+    most_by_kind, kind_held = _kind_limits(kinds, sizes, owned, held, width)
     active = [own[moment.chunk] for own, moment in zip(owned, moments, strict=True)]
     least_inner = min((low for low, _ in sizes if low), default=0)
 
@@ -71,8 +65,12 @@ def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int)
         fewest=np.minimum(least.sum(1), width),
         most=int(min(total, most.sum(1).max())),
         largest_chunk=int(most.max()),
-        odd_layers=np.minimum(odd_layers, np.minimum(layers, odd[-1])),
-        in_flight=in_flight,
+        ranks=column(range(shape.pp)),
+        kind_counts=np.bincount(kinds).astype(float),
+        most_by_kind=most_by_kind,
+        kind_held=kind_held,
+        in_flight=_in_flight(held, least, most, layers, 1),
+        most_in_flight=_in_flight(held, least, most, layers, -1),
         held=column(held.sum(1)),
         most_held=column(held.max(1)),
         first_held=column((held * (owned == 0)).sum(1)),
@@ -85,3 +83,31 @@ def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int)
         sure_chunks=column((least > 0).sum(1)),
         least_inner=least_inner,
     )
+
+
+def _in_flight(held: Array, least: Array, most: Array, layers: Array, direction: int) -> Array:
+    """Layers beyond each chunk's least go to the chunks with the fewest passes in flight first, or with -1 last."""
+    order = np.argsort(direction * held, axis=1, kind="stable")
+    room, weight = np.take_along_axis(most - least, order, 1), np.take_along_axis(held, order, 1)
+    spare = layers - (least.sum(1, keepdims=True) + room.cumsum(1) - room)[:, :, None]
+    total: Array = (held * least).sum(1, keepdims=True) + (weight[:, :, None] * spare.clip(0, room[:, :, None])).sum(1)
+    return total
+
+
+def _kind_limits(
+    kinds: tuple[int, ...], sizes: list[tuple[int, int]], owned: NDArray[np.intp], held: Array, width: int
+) -> tuple[Array, Array]:
+    """`most_by_kind` and `kind_held`, from the stretch of the model that each stage may cover."""
+    count, layers = max(kinds) + 1, np.arange(width + 1)
+    most, least_held = np.zeros((count, len(owned), width + 1)), np.full(len(kinds), np.inf)
+    if count == 1:
+        return most + layers, np.zeros(1)
+    cuts = cut_ranges(sizes, len(kinds))
+    before = np.cumsum(np.array([-1, *kinds]) == np.arange(count)[:, None], axis=1)
+    for (rank, chunk), stage in np.ndenumerate(owned):
+        (first, last), end = cuts[stage], cuts[stage + 1][1]
+        starts = np.arange(first, last + 1)[:, None]
+        ends = np.minimum(starts + np.minimum(layers, sizes[stage][1]), end)
+        most[:, rank] += (before[:, ends] - before[:, starts]).max(1, initial=0)
+        least_held[first:end] = np.minimum(least_held[first:end], held[rank, chunk])
+    return np.minimum(most, before[:, -1, None, None]), np.bincount(kinds, np.where(least_held < np.inf, least_held, 0))

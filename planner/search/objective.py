@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.search.balance import Balancer, Effort, without_idle_recompute
-from planner.search.bounds import choice_row, layout_bounds
+from planner.search.bounds import layout_bounds, pass_columns
 from planner.search.geometry import Array
 from planner.search.splits import Freedom
 from searchspaces.layouts import Layout, Layouts, Sharding
@@ -19,7 +19,7 @@ from simulator.memory import peaks
 from simulator.passes import Grid, Passes
 from simulator.schedules import Shape, stages_by_rank
 from simulator.sharding import Replicas
-from simulator.spec import GIB, Strategy
+from simulator.spec import GIB, Model, Strategy
 from simulator.spec.record import MAX_LAYERS
 from simulator.table import Split, Table, stage_runs
 
@@ -37,6 +37,7 @@ class Objective:
         self.passes = Passes(self.scenario)
         self.kind_counts = [self.passes.stack.layers.count(kind) for kind in range(len(self.passes.stack.kinds))]
         self._balancer = Balancer()
+        self._with_room: dict[Layout, float] = {}
         self.costing = lru_cache(maxsize=4096)(self._costing)
         self._choice_rows = lru_cache(maxsize=4096)(self._choices)
         self.bounds = lru_cache(maxsize=4096)(self._bounds)
@@ -47,7 +48,7 @@ class Objective:
             others = pinned.get("encoder_layers_per_stage", [(self.scenario.model.encoder_layers,)])[0]
             sizes = tuple(size + other for size, other in zip(sizes, (*others, *[0] * len(sizes)), strict=False))
         allowed = tuple(sorted(counts)) or ((0, MAX_LAYERS) if granularity == "all" else None)
-        self.chooses_sizes = sizes is None
+        self.least_chunk = cache(self._least_chunk)
         self._freedom = Freedom(granularity, allowed, layouts.rules.empty_ends, sizes)
 
     def _costing(self, grid: Grid, sharding: Sharding, schedule: str) -> Costing:
@@ -56,6 +57,11 @@ class Objective:
 
     def _costing_of(self, layout: Layout) -> Costing:
         return self.costing(*layout[:3])
+
+    def _least_chunk(self, pp: int, vpp: int) -> int:
+        """The fewest layers of any inner stage."""
+        ranges = self._freedom.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
+        return min((least for least, _ in ranges[1:-1]), default=0)
 
     def shape(self, layout: Layout) -> Shape:
         return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)
@@ -79,11 +85,11 @@ class Objective:
         return freedom._replace(counts=(0,)) if plain else None
 
     def _choices(self, costing: Costing) -> Array:
-        rows = []
-        for modules in self.layouts.module_sets:
-            last = costing.cost(costing.last, modules if self.scenario.model.mtp_layers else ())
-            rows.append(choice_row([costing.cost(layer, modules) for layer in costing.body], last, self.kind_counts))
-        return np.array(rows)
+        """`pass_columns` by set of modules and by kind, with the head last."""
+        layers = (*costing.body, costing.last)
+        return np.array(
+            [[pass_columns(costing.cost(layer, modules)) for layer in layers] for modules in self.layouts.module_sets]
+        )
 
     def _bounds(self, layout: Layout) -> dict[tuple[str, ...], dict[int, float]]:
         """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""
@@ -117,6 +123,7 @@ class Objective:
         effort: Effort | None = None,
         *,
         use_bounds: bool = True,
+        enough_s: float = math.inf,
     ) -> Solved:
         freedom = self.freedom(layout)
         if freedom is None:
@@ -125,6 +132,8 @@ class Objective:
         if use_bounds:
             by_count = self.bounds(layout._replace(recompute_modules=()))[layout.recompute_modules]
             floor_s = min(by_count.values())
+            if layout.recompute_modules and floor_s < cutoff_s < math.inf:
+                floor_s = max(floor_s, self._bound_with_room_s(layout, freedom, cutoff_s))
             if floor_s >= cutoff_s:
                 return Solved(layout, floor_s)
             if freedom.granularity in ("shared", "all"):  # leave out the counts that cannot win
@@ -132,10 +141,21 @@ class Objective:
                 freedom = freedom._replace(counts=tuple(n for n, bound in by_count.items() if bound < cutoff_s))
         table, limits = self.table(layout), self.limits_bytes(layout)
         split, step_s, bound_s = self._balancer.balance(
-            table, limits, freedom, gap=gap, cutoff_s=cutoff_s, floor_s=floor_s, effort=effort
+            table, limits, freedom, gap=gap, cutoff_s=cutoff_s, floor_s=floor_s, enough_s=enough_s, effort=effort
         )
         strategy = split and self._strategy(layout, without_idle_recompute(table, limits, freedom, split))
         return Solved(layout, min(bound_s, ceiling_s), step_s, strategy or None)
+
+    def _bound_with_room_s(self, layout: Layout, freedom: Freedom, cutoff_s: float) -> float:
+        """Recompute only adds time, so one bound without it, and without a limit on memory, serves every module."""
+        plain = layout._replace(recompute_modules=())
+        if plain not in self._with_room and not self.scenario.job.activation_offload:
+            table, roomy = self.table(plain), [1e6 * GIB] * layout.sharding.pp
+            found = self._balancer.balance(
+                table, roomy, freedom._replace(counts=(0,)), gap=0.005, cutoff_s=cutoff_s, effort=Effort(3, 0.1)
+            )
+            self._with_room[plain] = found.bound_s
+        return self._with_room.get(plain, 0)
 
     def allocated_bytes(self, layout: Layout, strategy: Strategy) -> list[float]:
         table = self.table(layout)
@@ -146,13 +166,13 @@ class Objective:
         return room.needed_bytes(max(self.allocated_bytes(layout, strategy))) / GIB
 
     def _strategy(self, layout: Layout, split: Split) -> Strategy:
-        return with_split(layout.strategy(self.layouts.gpus), split, self.scenario.model.encoder_layers)
+        return with_split(layout.strategy(self.layouts.gpus), split, self.scenario.model)
 
 
-def with_split(strategy: Strategy, split: Split, encoder_layers: int) -> Strategy:
+def with_split(strategy: Strategy, split: Split, model: Model) -> Strategy:
     """The strategy with the balancer's answer written into it, in its shortest form."""
     sizes, full = [sum(counts) for counts in split], tuple(counts[0] for counts in split)
-    others, left = [], encoder_layers
+    others, left = [], model.encoder_layers
     for size in sizes:
         others.append(min(size, left))
         left -= others[-1]
@@ -160,7 +180,7 @@ def with_split(strategy: Strategy, split: Split, encoder_layers: int) -> Strateg
     everything = list(full) == sizes
     return strategy.replace(
         layers_per_stage=tuple(map(int.__sub__, sizes, others)),
-        encoder_layers_per_stage=tuple(others) if encoder_layers else None,
+        encoder_layers_per_stage=tuple(others) if model.encoders else None,
         recompute_layers="all" if everything else max(full) if shared else full,
-        recompute_modules=() if everything else strategy.recompute_modules,
+        recompute_modules=() if everything and not model.mtp_layers else strategy.recompute_modules,
     )

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from searchspaces.rules.rules import Granularity
 from simulator.schedules import Shape
 
-# With more stages than this, the larger inner chunks are consecutive. Chunks of mixed sizes stall each other, and
-# there are too many other orders to prove that none is better.
+# With more stages than this, inner chunks are the even share rounded down or up, and the larger ones are consecutive.
+# Chunks of mixed sizes stall each other, and there are too many other orders to prove that none is better.
 MOST_FREELY_ORDERED = 16
 
 
 class Freedom(NamedTuple):
-    """With one chunk a rank, any split. With more, inner chunks differ by at most a layer and the ends may be lighter."""
+    """Any split with one chunk a rank. With more, inner chunks differ by at most a layer; the ends may be lighter."""
 
     granularity: Granularity = "stage"
     counts: tuple[int, ...] | None = None  # the allowed numbers of recomputed layers; None: any
@@ -30,7 +30,9 @@ class Freedom(NamedTuple):
         if stages == 1:
             return [(layers, layers)]
         least, most = 1, layers - (stages - 2) + (stages > 2)
-        if self.even(shape):
+        if self.even(shape) and stages > MOST_FREELY_ORDERED:
+            least, most = max(1, layers // stages), max(1, layers // stages) + 1
+        elif self.even(shape):
             least, most = max(1, -(-layers // stages) - 1), min(most, (layers - 2 * end) // (stages - 2) + 1)
         return [(end, most), *[(least, most)] * (stages - 2), (end, most)]
 

@@ -15,7 +15,7 @@ from searchspaces.layouts import Layout
 from simulator.errors import InputError
 
 # A trial need only show that its layout is this much slower than its bound. Then the layout queues again.
-PATIENCE = 1.04
+PATIENCE = 1.02
 TPE_TRIALS = 300
 TPE_BOUND_EXPANSIONS = 2000
 MOST_EXHAUSTIVE = 200_000
@@ -89,11 +89,8 @@ class Study:
             elif leave_to_others and layout in self._journal.running:
                 self._set_aside[layout] = bound_s
             else:
-                # The first plan is wanted at once, however poor.
-                hasty = not self.best and not known
-                target_s = math.inf if not self.best else min(self._cutoff_s, PATIENCE * bound_s)
-                solved = self._trial(layout, target_s, self._effort(1 if hasty else None))
-                if hasty or solved.bound_s >= min(target_s, self._cutoff_s):
+                solved = self._trial(layout, enough_s=PATIENCE * bound_s)
+                if solved.bound_s >= min(PATIENCE * bound_s, self._cutoff_s):
                     frontier.push(solved.bound_s, layout)
                 else:  # the solver gave up, so its bound stays in the gap
                     self._set_aside[layout] = max(bound_s, solved.bound_s)
@@ -110,7 +107,7 @@ class Study:
             if self.out_of_time or self.out_of_trials:
                 self.frontier.peek(self._cutoff_s, budget=TPE_BOUND_EXPANSIONS)
                 return
-            bound_s = min(bound_s, self._trial(layout, self._cutoff_s, self._effort(), use_bounds=False).bound_s)
+            bound_s = min(bound_s, self._trial(layout, use_bounds=False).bound_s)
         self._proven_s = bound_s
 
     def _sample(self) -> None:
@@ -123,18 +120,20 @@ class Study:
                 self.results.get(layout) or self.objective.solve(layout, self._gap, self._cutoff_s, self._effort()),
             )
         # Sampling proves nothing, so the gap comes from the bounds of the families that stand first.
-        while (layout := self.frontier.peek(self._cutoff_s, budget=TPE_BOUND_EXPANSIONS)) and layout in self.results:
-            self._set_aside[layout] = max(self.frontier.bound_s, self.results[layout].bound_s)
+        while (first := self.frontier.peek(self._cutoff_s, budget=TPE_BOUND_EXPANSIONS)) and first in self.results:
+            self._set_aside[first] = max(self.frontier.bound_s, self.results[first].bound_s)
             self.frontier.pop()
 
-    def _effort(self, rounds: int | None = None) -> Effort:
+    def _effort(self) -> Effort:
         usual = Effort() if self._gap > 0.002 else Effort(rounds=1000, solver_s=20)
-        return usual._replace(rounds=rounds or usual.rounds, deadline=self.deadline if self.best else math.inf)
+        return usual._replace(deadline=self.deadline if self.best else math.inf)
 
-    def _trial(self, layout: Layout, cutoff_s: float, effort: Effort, *, use_bounds: bool = True) -> Solved:
+    def _trial(self, layout: Layout, *, use_bounds: bool = True, enough_s: float = math.inf) -> Solved:
         self._ordered.upcoming = layout
         trial = self._journal.study.ask(self._space)
-        solved = self.objective.solve(layout, self._gap, cutoff_s, effort, use_bounds=use_bounds)
+        solved = self.objective.solve(
+            layout, self._gap, self._cutoff_s, self._effort(), use_bounds=use_bounds, enough_s=enough_s
+        )
         self._finish(trial, solved)
         return solved
 
