@@ -202,5 +202,5 @@ def _infeasible(problem: Problem, freedom: Freedom, *, proven: bool) -> NothingF
 
 
 def balanced_plan(plan: Plan, split: Split, hook: Hook | None) -> Plan:
-    strategy = with_split(plan.chosen, split, plan.model.encoder_layers)
+    strategy = with_split(plan.chosen, split, plan.model)
     return priced(plan.replace(strategy=strategy, id=None, measured=None, meta=None), hook)
