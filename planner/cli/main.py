@@ -51,6 +51,7 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     if sys.argv[1:2] != ["launch"]:  # which hands its environment on
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
     gc.set_threshold(200_000)  # imports and searches make many objects and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):  # as the files are, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -82,9 +82,12 @@ def _fit(
         typical = median(math.log(seen.measured / seen.predict(seen.base)) for seen in readings)
         spread = max(UNFAMILIAR_SPREAD, abs(typical) / 2)  # a heavy tail: a few clusters are several times off
         cases.append((spread, 1 - familiar_share, typical, 1))
+    # What timed collectives have settled is as well known in either case.
+    settled = {name: prior.familiar_narrowing for seen in others for name in seen.informs}
     scores, answers = [], []
     for spread, probability, start, narrowing in cases:
-        spreads = {prior.scale: spread} | {name: narrowing * own for name, own in prior.spreads.items()}
+        spreads = {prior.scale: spread}
+        spreads |= {name: settled.get(name, narrowing) * own for name, own in prior.spreads.items()}
         fit = Fit([*readings, *others], {(SCOPE, name): own for name, own in spreads.items()}, prior.tail)
         answers.append(fit.solve(passes=2, start=np.array([start, *[0.0] * len(prior.spreads)])))
         scores.append(fit.log_evidence(answers[-1]) + math.log(probability))

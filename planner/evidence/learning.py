@@ -27,6 +27,7 @@ from simulator.spec import Cluster, Constants, Device
 
 # A reading that stays this many times above or below its prediction was all but ignored by the robust loss.
 OUTLIER_RATIOS = {"step_time_s": 1.25, "peak_allocated_gib": 1.1, "peak_reserved_gib": 1.2}
+DOUBTFUL_RATIOS = {"time_scale": 2, "memory_scale": 1.3}  # more often a wrong plan or unit than a real difference
 WIRING = ("gpus_per_node", "nvlink_domain", "inter_node_gbit_per_gpu")
 Files = Sequence[tuple[Path, Evidence]]
 
@@ -110,6 +111,9 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     if crossed and base.scaled(factors).network_efficiency > 1:
         rate = cluster.inter_node_gbit_per_gpu
         notes.append(f"the network is faster than {rate:g} Gbit/s a GPU; give its rate with --inter-node-gbit-per-gpu")
+    for name, ratio in DOUBTFUL_RATIOS.items():
+        if not 1 / ratio < factors.get(name, 1) < ratio:
+            notes.append(f"{name} is {factors[name]:g}; check that each plan is its run's, in seconds and GiB")
     if far := sum(not 0.5 < seen.predict(base.scaled(factors)) / seen.measured < 2 for seen in collectives):
         notes.append(f"{far} of {len(collectives)} collective timings are outliers, over twice or under half the fit's")
     calibration = Calibration(

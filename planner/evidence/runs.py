@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
@@ -104,7 +105,13 @@ def _overlay(found: Reading, context: Reading) -> Reading:
         values[name] = other | own
     if "gpus" in found.values.get("cluster", {}) and "dp" not in found.values.get("strategy", {}):
         values["strategy"].pop("dp", None)
-    if "model" in given and any(key.startswith("model") for key in found.unknown):
+    if set(given.get("model", ())) == {"vocab"}:  # --vocab alone is no model, and only fills that gap
+        vocab = given.pop("model")
+        del values["model"]
+        if "model" in found.values:
+            values["model"] = vocab | found.values["model"]
+            found = replace(found, unknown={key: why for key, why in found.unknown.items() if key != "model.vocab"})
+    elif "model" in given and any(key.startswith("model") for key in found.unknown):
         values["model"] = given["model"]
 
     def is_open(key: str, others: Mapping[str, Any]) -> bool:

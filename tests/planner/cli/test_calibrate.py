@@ -65,6 +65,7 @@ def calibrate(cli, tmp_path, monkeypatch):
 def test_three_runs_help_on_an_unfamiliar_cluster(calibrate, truth):
     done = calibrate(timed(truth, (1.02, 0.97, 1.01)))
     assert error_on_other_runs(truth, {}) > 0.15
+    assert ("in seconds" in done.err) == (truth == {"time_scale": 3})
     assert error_on_other_runs(truth, done.factors) < 0.04
     assert done.json()["errors"]["step_time_s"]["after"] < 0.04 < done.json()["errors"]["step_time_s"]["before"]
 
@@ -167,6 +168,12 @@ def test_a_slow_network_is_not_counted_twice(calibrate, tmp_path):
     assert error_on_other_runs(truth, done.factors) < 0.01 < error_on_other_runs(truth, {})
 
 
+def test_collectives_do_not_hide_a_slow_run(calibrate, tmp_path):
+    network = timings(tmp_path / "t.json", 4, 100)
+    truth = calibrate([], network).factors | {"time_scale": 1.3}
+    assert error_on_other_runs(truth, calibrate(timed(truth, (1, 1)), network).factors) < 0.03
+
+
 def test_real_collectives_with_unhealthy_small_sizes(calibrate, shared):
     from planner import catalog
 
@@ -227,3 +234,15 @@ def test_an_error_log_with_its_plan(calibrate, cli, tmp_path):
     assert cli("estimate", "plan.yaml", "--fit").status == 0
     assert cli("estimate", "plan.yaml", "--fit", "--calibration", "c.yaml").status == 1
     assert "also an input" in cli("calibrate", "job.err", "--plan", "plan.yaml", "-o", "job.err").err
+
+
+def test_vocab_fills_the_gap_of_a_log():
+    from planner.evidence.runs import run_plan
+    from planner.loading import gather
+
+    found = gather(plan_of(LAYOUTS[0]), {})
+    context = gather([], {"vocab": 1000})
+    assert run_plan(found, context).model.vocab == 128256
+    del found.values["model"]["vocab"]
+    found.unknown["model.vocab"] = "left to the tokenizer"
+    assert run_plan(found, context).model == plan_of(LAYOUTS[0]).model.replace(vocab=1000)

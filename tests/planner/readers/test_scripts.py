@@ -134,7 +134,7 @@ def test_what_only_running_would_give_is_unknown(script, text, key, cause):
     assert list(unknown) == [key]
     assert cause in unknown[key]
     cure = "--model" if key.startswith("model") else "--" + key.split(".")[1].replace("_", "-")
-    with pytest.raises(InputError, match=f"give {cure}"):
+    with pytest.raises(InputError, match=f"give (--vocab, or )?{cure}"):
         plan(script(text))
 
 
