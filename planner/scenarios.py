@@ -5,7 +5,7 @@ from planner.plan import RUNS_THAT_VALIDATE, Plan
 from searchspaces.rules import objections
 from simulator.errors import InputError
 from simulator.estimate import predict
-from simulator.layers.hook import Hook
+from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import settle
 
@@ -24,7 +24,7 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         device,
         catalog.framework(plan.framework),
         fitted.constants(device, plan.framework),
-        hook or Hook(),
+        hook or NO_HOOK,
         device_validated=tried or given in fitted.measured_devices,
         framework_validated=plan.framework in fitted.measured_frameworks,
         margin_gib=plan.margin_gib,

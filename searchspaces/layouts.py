@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from searchspaces.rules import RULES, objections
-from searchspaces.space import Space
+from searchspaces.space import SPLITS, Space
 from simulator.errors import InputError
 from simulator.passes import Grid
 from simulator.scenario import Scenario
@@ -69,8 +69,17 @@ class Layouts:
         model = scenario.model
         mixers = {kind.replace("window", "attention").split("+")[0] for kind in model.layer_kinds()}
         self._most_vpp = 1 if model.encoders else MOST_HYBRID_VPP if len(mixers) > 1 else MOST_VPP
+        self._check_splits()
         self._shardings: dict[tuple[int, int, int], list[Sharding]] = {}
         self._schedules: dict[int, list[tuple[str, int]]] = {}
+
+    def _check_splits(self) -> None:
+        model, pinned = self.scenario.model, [self.space.values.get(name, [None])[0] for name in SPLITS]
+        for name, counts, total in zip(SPLITS, pinned, (model.layers, model.encoder_layers), strict=True):
+            if counts is not None and sum(counts) != total:
+                raise InputError(f"{name} adds up to {sum(counts)}, but the model has {total} such layers")
+        if pinned[1] and len(pinned[1]) != len(pinned[0] or ()):
+            raise InputError("encoder_layers_per_stage needs a layers_per_stage of the same length")
 
     def _pick(self, name: str, auto: Iterable[Any]) -> Sequence[Any]:
         return self.space.values.get(name) or tuple(auto)
@@ -179,6 +188,7 @@ class Layouts:
 
     def legal(self, layout: Layout, **changes: Any) -> bool:
         strategy = layout.strategy(self.gpus)
+        changes |= {name: self.space.values[name][0] for name in SPLITS if name in self.space.values}
         return not objections(self.scenario, strategy.replace(**changes) if changes else strategy)
 
     def families(self) -> Iterator[tuple[Grid, Sharding]]:

@@ -9,7 +9,7 @@ from simulator.spec import Strategy
 from simulator.spec.record import suggest
 
 MAX_VALUES = 256  # of one dimension
-_ONE_LIST = ("layers_per_stage", "encoder_layers_per_stage")  # a list here is one value
+SPLITS = ("layers_per_stage", "encoder_layers_per_stage")  # a list here is one value
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Space:
         def plain(value: Any) -> Any:
             return list(map(plain, value)) if isinstance(value, tuple) else value
 
-        listed = {name: plain(values[0] if name in _ONE_LIST else values) for name, values in self.values.items()}
+        listed = {name: plain(values[0] if name in SPLITS else values) for name, values in self.values.items()}
         return {name: listed.get(name, "auto") for name in Strategy.model_fields}
 
 
 def _choices(name: str, value: Any) -> list[Any]:
     nested = isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value)
-    if name in _ONE_LIST or (name == "recompute_modules" and not nested):
+    if name in SPLITS or (name == "recompute_modules" and not nested):
         return [value]
     if isinstance(value, str):
         return [item for item in value.split(",") if item.strip()]

@@ -1,6 +1,7 @@
 """Step time and memory of one strategy."""
 
 import math
+from functools import lru_cache
 
 from simulator.costing import FULL, Costing, Layer, shape_of, split_of
 from simulator.headroom import headroom, unvalidated
@@ -14,13 +15,15 @@ from simulator.table import Run, stage_runs, time_step
 
 UNVALIDATED_SPREAD = 0.15  # added in quadrature to the 80% interval, for each untested part
 
+_passes = lru_cache(maxsize=256)(Passes)  # strategies of one job share most of their parts
+
 
 class Step:
     """A settled strategy laid out over its stages: what the estimate and every view of the step are read from."""
 
     def __init__(self, scenario: Scenario, strategy: Strategy) -> None:
         self.scenario, self.strategy = scenario, strategy
-        self.costing = costing = Costing.of(Passes(scenario), strategy)
+        self.costing = costing = Costing.of(_passes(scenario), strategy)
         self.table = table = costing.table(shape_of(strategy, scenario.job.global_batch), strategy.recompute_modules)
         self.stages = stage_runs(table, split_of(strategy))
         self.timing = time_step(table, self.stages)

@@ -125,7 +125,8 @@ class Explanation:
 
         for entry in rows:
             op = entry.priced.op
-            counts = [0, 0, op.parameters, op.trainable] if entry.routed else [op.parameters, op.trainable, 0, 0]
+            weights = op.parameters, min(op.trainable, op.parameters)  # it may train weights that it shares
+            counts = [0, 0, *weights] if entry.routed else [*weights, 0, 0]
             listed = [total + count for total, count in zip(listed, counts, strict=True)]
             if self._wanted(entry):
                 sizes = entry.kept_bytes, entry.rebuilt_bytes, entry.temp_bytes

@@ -1,8 +1,10 @@
 """Replays a schedule in its dependency order, to find when the last work ends and the path that decides it."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import mul
+from itertools import pairwise
+from operator import le, mul, sub
 from typing import NamedTuple
 
 from simulator.errors import InputError
@@ -50,10 +52,11 @@ def graph(shape: Shape) -> Graph:
     needs += [(stages + stage + 1, stage) for stage in range(stages - 1)] + [(stages - 1, stages)]
     needs += [(stages + stage, stages) for stage in range(stages)]
     nodes = [[-1] * shape.micro_batches for _ in range(3 * stages)] + [[0] * shape.micro_batches]
-    rows, latest, ready = [(0, 0, stages, 0, 0)], [0] * shape.pp, list(range(shape.pp))
+    work, latest, ready = Graph([0], [0], [stages], [0], [0], []), [0] * shape.pp, deque(range(shape.pp))
+    previous, sources, links, slots, micro_batches, last_period = work
     while ready:
-        rank = ready.pop()
-        queue, own, before = queues[rank], owned[rank], len(rows)
+        rank = ready.popleft()
+        queue, own, before = queues[rank], owned[rank], len(slots)
         while queue:
             direction, chunk, micro_batch = queue[-1]
             slot = direction * stages + own[chunk]
@@ -61,14 +64,17 @@ def graph(shape: Shape) -> Graph:
             if (source := nodes[needed][micro_batch]) < 0:
                 break
             queue.pop()
-            rows.append((latest[rank], source, link, slot, micro_batch))
-            nodes[slot][micro_batch] = latest[rank] = len(rows) - 1
-        if len(rows) > before:
+            previous.append(latest[rank])
+            nodes[slot][micro_batch] = latest[rank] = len(slots)
+            sources.append(source)
+            links.append(link)
+            slots.append(slot)
+            micro_batches.append(micro_batch)
+        if len(slots) > before:
             ready += (rank - 1) % shape.pp, (rank + 1) % shape.pp
     assert not any(queues), f"{shape} deadlocks"
-    previous, sources, links, slots, micro_batches = map(list, zip(*rows, strict=True))
-    last_period = [(own[-1], own[-1 - shape.pp]) for own in nodes[:stages] if len(own) > shape.pp]
-    return Graph(previous, sources, links, slots, micro_batches, last_period)
+    last_period += [(own[-1], own[-1 - shape.pp]) for own in nodes[:stages] if len(own) > shape.pp]
+    return work
 
 
 def end_times(work: Graph, durations_s: Sequence[float], hops_s: Sequence[float]) -> list[float]:
@@ -185,30 +191,30 @@ def _moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
     frees = WEIGHT if schedule.splits_backward else BACKWARD
     by_rank = []
     for rank in range(shape.pp):
-        held, found = [0] * shape.vpp, dict[int | None, set[tuple[int, ...]]]()
+        held, found = [0] * shape.vpp, dict[int | None, list[tuple[int, ...]]]()
         for direction, chunk, _ in schedule.order(shape, rank):
             if direction == FORWARD:
                 held[chunk] += 1
                 continue
-            found.setdefault(chunk if direction == BACKWARD else None, set()).add(tuple(held))
+            found.setdefault(chunk if direction == BACKWARD else None, []).append(tuple(held))
             held[chunk] -= direction == frees
         by_rank.append(tuple(Moment(counts, chunk) for chunk, seen in found.items() for counts in _corners(seen)))
     return tuple(by_rank)
 
 
-def _corners(points: set[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Drop each point that another exceeds, or that lies midway between two others."""
-    kept: list[tuple[int, ...]] = []
-    for point in sorted(points, key=lambda counts: (-sum(counts), counts)):
-        if not any(all(map(int.__le__, point, other)) for other in kept if sum(other) > sum(point)):
-            kept.append(point)
-    kept.sort()
-    middles = {
-        b
-        for a, b, c in zip(kept, kept[1:], kept[2:], strict=False)
-        if all(x + z == 2 * y for x, y, z in zip(a, b, c, strict=True))
+def _corners(points: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Of points in the order of time, drop those that lie midway between their neighbours, or that another exceeds."""
+    moves = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(points)]
+    turns = {
+        points[0],
+        points[-1],
+        *(point for point, (a, b) in zip(points[1:], pairwise(moves), strict=False) if a != b),
     }
-    return [point for point in kept if point not in middles]
+    kept: list[tuple[int, ...]] = []
+    for point in sorted(turns, key=lambda counts: (-sum(counts), counts)):
+        if not any(all(map(le, point, other)) for other in kept):
+            kept.append(point)
+    return kept
 
 
 @lru_cache(maxsize=65536)
@@ -224,4 +230,4 @@ def first_backward(shape: Shape, rank: int) -> Moment:
 
 def peak_moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
     """For each rank, the moments among which its memory peaks, whatever the stages hold."""
-    return _moments(shortened(shape))
+    return _moments(shortened(shape, 3 if shape.vpp > 1 else 2))  # the warm-up and one whole period

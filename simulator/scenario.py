@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from simulator.layers.hook import Hook
+from simulator.layers.hook import NO_HOOK, Hook
 from simulator.spec import Cluster, Constants, Device, Framework, Job, Model
 
 
@@ -15,7 +15,7 @@ class Scenario:
     device: Device
     framework: Framework
     constants: Constants = field(default_factory=Constants)
-    hook: Hook = field(default_factory=Hook)
+    hook: Hook = NO_HOOK
     device_validated: bool = False  # real runs on this device went into the constants
     framework_validated: bool = False
     margin_gib: float | None = None  # replaces the margin that is sized to the estimate's uncertainty

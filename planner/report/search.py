@@ -56,12 +56,15 @@ def search_text(result: SearchResult) -> str:
     if result.baseline:
         sections.append(_against(result.baseline, plan))
     tips = [proof]
+    if result.stopped == "effort limit":
+        tips.append("--time-limit SECONDS lets it go on.")
     if result.per_stage_gain:
         tips.append(f"--per-stage-recompute would make this layout {result.per_stage_gain:.1%} faster.")
     if result.better_batches:
         batches = " or ".join(map(str, result.better_batches))
         tips.append(
-            f"A batch of {plan.job.global_batch} limits data parallelism on {plan.cluster.gpus} GPUs; --global-batch {batches} would not."
+            f"A batch of {plan.job.global_batch} limits data parallelism on {plan.cluster.gpus} GPUs; "
+            f"--global-batch {batches} would not."
         )
     return "\n\n".join([*sections, "\n".join(tips)])
 
@@ -83,7 +86,8 @@ def _against(baseline: Plan, plan: Plan) -> str:
         "a tie" if abs(gain) < TIE else f"{gain:.0%} more throughput" if gain > 0 else f"{-gain:.0%} less throughput"
     )
     lines = [
-        f"Against the input's strategy ({words.seconds(step_s(baseline))}, {terminal.verdict(baseline.predicted)}): {outcome}"
+        f"Against the input's strategy ({words.seconds(step_s(baseline))}, "
+        f"{terminal.verdict(baseline.predicted)}): {outcome}"
     ]
     lines += [f"  {baseline.framework} would refuse it: {objection}" for objection in baseline.objections]
     changed = changes(baseline.chosen, plan.chosen)

@@ -13,6 +13,8 @@ from simulator.table import Row, Split, Table, stage_runs, time_step
 
 ROUNDING = 1e-6  # the model's whole numbers lose about this share of a step
 KEPT_PATHS = 40
+ROUND_EFFORT = 3e-4  # for each stage
+SOLVER_EFFORT = 3  # for each of CP-SAT's deterministic seconds
 
 
 class Effort(NamedTuple):
@@ -32,6 +34,7 @@ class Balancer:
 
     def __init__(self) -> None:
         self._paths: dict[Shape, list[Path]] = {}
+        self.effort = 0.0  # roughly CPU seconds, but the same in every run
 
     def balance(
         self,
@@ -64,6 +67,7 @@ class Balancer:
                 break
             split, proven_s = model.solve(target_s, gap / 4, effort.solver_s)
             bound_s = max(bound_s, proven_s)
+            self.effort += ROUND_EFFORT * shape.stages
             if split is None:
                 break
             stages = stage_runs(table, split)
@@ -77,6 +81,7 @@ class Balancer:
                     model.add_workspace_of(stage, run)
             if not over and timing.step_s < best_s:
                 best, best_s = split, timing.step_s
+        self.effort += SOLVER_EFFORT * model.effort
         return Balanced(best, best_s, min(bound_s, best_s))
 
 

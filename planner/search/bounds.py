@@ -6,6 +6,7 @@ busiest rank also waits for a round trip at each end of the step.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -51,27 +52,49 @@ def layout_bounds(
 
     `costs` has `pass_columns` by set of modules and by kind, with the head last. `table` gives all the rest.
     """
-    total, shape, lengths = len(table.layers), table.shape, [len(some) for some in counts]
-    starts, choices = np.cumsum([0, *lengths[:-1]]), _choices(table, costs, counts)
+    lengths, shape, layers = [len(some) for some in counts], table.shape, table.layers
+    starts = np.cumsum([0, *lengths[:-1]])
     pooled = freedom.granularity in ("rank", "stage")  # each rank takes the count that suits it
     # Beyond two periods, more micro-batches change nothing that is counted.
     short = shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))
-    for width in (min(total, 3 * total // (2 * shape.pp) + 3), total):
-        counted = geometry(short, table.layers, freedom, width)
-        loads, steps = _rank_times(table, choices, limits_bytes, freedom, counted)
-        if pooled:
-            loads, steps = (np.repeat(np.minimum.reduceat(times, starts), lengths, axis=0) for times in (loads, steps))
-        dealt, bounds = _deal(steps, counted, total)
-        if np.all(np.isfinite(dealt) | np.isinf(bounds)):
-            break
+
+    def by_rank(skip: int) -> tuple[Array, Array, _Choices, Geometry]:
+        kinds, total = sorted(set(layers[skip:])), len(layers) - skip
+        part = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
+        choices = _choices(part, costs[:, [*kinds, -1]], counts)
+        for width in (min(total, 3 * total // (2 * shape.pp) + 3), total):
+            counted = geometry(short, layers, freedom, width, skip)
+            times = np.array(_rank_times(part, choices, limits_bytes, freedom, counted))
+            if len(kinds) > 1:  # dealing needs times that never fall as a rank's layers grow
+                times = np.minimum.accumulate(times[..., ::-1], axis=-1)[..., ::-1]
+            if pooled:
+                times = np.repeat(np.minimum.reduceat(times, starts, axis=1), lengths, axis=1)
+            dealt, sure = _deal(times[1], counted, total)
+            if np.all(np.isfinite(dealt) | np.isinf(sure)):
+                break
+        return sure, _deal(times[0], counted, total)[1] if shape.schedule == "1f1b" else np.zeros(1), choices, counted
+
+    # Each of several ranks might count on holding the few light layers that open a model, so also try without them.
+    skip = _opening_layers(layers) * (shape.pp > 1)
+    bounds, busiest_s, choices, counted = by_rank(skip)
+    if skip and bounds.min() < np.inf:
+        all_bounds, all_busiest_s, choices, counted = by_rank(0)
+        bounds, busiest_s = np.maximum(bounds, all_bounds), np.maximum(busiest_s, all_busiest_s)
     if shape.pp > 1 and bounds.min() < np.inf:
         recomputing = choices._replace(rerun_s=0 * choices.rerun_s) if pooled else choices
         if len(table.rows) > 1:
             bounds = np.maximum(bounds, _together(table, recomputing, limits_bytes, counted, pooled=pooled))
         if shape.schedule == "1f1b":
-            bounds = np.maximum(bounds, _round_trips(table, recomputing, counted, _deal(loads, counted, total)[1]))
+            bounds = np.maximum(bounds, _round_trips(table, recomputing, counted, busiest_s))
     flat = bounds.tolist()
     return [flat[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+
+
+@lru_cache(maxsize=16)
+def _opening_layers(layers: tuple[int, ...]) -> int:
+    """The leading layers whose kinds are gone by the last quarter of the model, such as sub-models."""
+    lasting = set(layers[len(layers) * 3 // 4 :])
+    return next(index for index, kind in enumerate(layers) if kind in lasting)
 
 
 def _deal(times: Array, counted: Geometry, total: int) -> tuple[Array, Array]:
@@ -116,8 +139,8 @@ def _rank_times(table: Table, c: _Choices, limits_bytes: Array, freedom: Freedom
     workspace = np.maximum(g.workspace_counts * c.workspace_bytes, g.head_runs * c.last_workspace_bytes)
     room = limits_bytes[:, None] - table.buffer_bytes - fixed - workspace - g.last_held * c.last_saved_bytes
     ends_s = g.has_first * pass_columns(entry)[0] + g.has_last * c.last_s + 2 * shape.vpp * table.pass_s
-    load = _least_sum(c.layer_s, g.layers, g.most_by_kind) + recomputed * c.rerun_s + ends_s + g.possible
-    load[in_flight + static > room] = np.inf
+    load = _least_sum(c.layer_s, g.layers, g.most_by_kind) + recomputed * g.counts_all * c.rerun_s + ends_s + g.possible
+    load[(in_flight + static > room) & (g.layers >= g.fewest[:, None])] = np.inf
     tail = np.maximum(tail + (g.has_first * first.tail_s + g.has_last * last.tail_s), _mean_tail_s(table, g))
     idle_s = _lead_s(table, c, g)
     if shape.schedule == "interleaved" and shape.vpp > 1:
@@ -159,7 +182,8 @@ def _whole_s(table: Table, c: _Choices, g: Geometry, fullest: Array | int) -> Ar
     """A micro-batch's time through all stages, by choice and by the layers of the fullest stage."""
     recomputed = len(table.layers) * np.minimum(c.full_layers[:, 0] / fullest, 1)
     fixed_s = pass_columns(table.first.under(-1))[0] + 2 * table.shape.stages * table.pass_s
-    return (c.layer_s @ g.kind_counts + fixed_s)[:, None] + c.last_s[:, 0] + recomputed * c.rerun_s[:, 0]
+    whole_s: Array = (c.layer_s @ g.kind_counts + fixed_s)[:, None] + c.last_s[:, 0] + recomputed * c.rerun_s[:, 0]
+    return whole_s
 
 
 def _together(table: Table, c: _Choices, limits_bytes: Array, g: Geometry, *, pooled: bool) -> Array:

@@ -1,4 +1,4 @@
-"""A small face for CP-SAT's model proto. Importing `cp_model` pulls in pandas, which takes longer than most searches."""
+"""A small face for CP-SAT's model proto. `cp_model` imports pandas, which takes longer than most searches."""
 
 import math
 from collections import defaultdict
@@ -31,6 +31,7 @@ def constant(value: float) -> Linear:
 
 class Answer(NamedTuple):
     values: list[int] | None  # None if it found no solution
+    effort: float  # deterministic seconds spent
     bound: float  # on the objective; infinite if there is no solution
 
     def of(self, linear: Linear) -> int:
@@ -39,7 +40,9 @@ class Answer(NamedTuple):
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, *, relax: bool = True) -> None:
+        """`relax`: the linear relaxation is worth its time."""
+        self._relax = relax
         self._proto: Any = sat.CpModelProto()
 
     def integer(self, *domain: int) -> Linear:
@@ -77,6 +80,14 @@ class Program:
         """`table[index]`."""
         position, value = self.integer(0, len(table) - 1), self.integer(min(table), max(table))
         self.equal(position, index)
+        # The table lies in a band around a line. That helps the relaxation, and may even say all.
+        run, rise = len(table) - 1, table[-1] - table[0]
+        offsets = [run * entry - rise * at for at, entry in enumerate(table)]
+        offset = combine([(run, value), (-rise, position)])
+        self.at_most_zero(minus(offset, constant(max(offsets))))
+        self.at_most_zero(minus(constant(min(offsets)), offset))
+        if max(offsets) - min(offsets) < run:
+            return value
         body = self._proto.constraints.add().element
         _write(body.linear_index, position)
         _write(body.linear_target, value)
@@ -96,8 +107,9 @@ class Program:
         parameters.max_deterministic_time = effort
         parameters.relative_gap_limit = gap
         parameters.catch_sigint_signal = False
-        # The models are small: these steps cost more than they save.
-        parameters.symmetry_level = parameters.cp_model_probing_level = 0
+        # The models are small, so presolve is kept short. Without any probing the search can crawl.
+        parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
+        parameters.linearization_level, parameters.cut_level = int(self._relax), 0
         parameters.max_presolve_iterations = 1
         solver: Any = sat.SolveWrapper()
         solver.set_parameters(parameters)
@@ -105,8 +117,12 @@ class Program:
         status = response.status.name
         assert status != "MODEL_INVALID", response.solution_info
         if status == "INFEASIBLE":
-            return Answer(None, math.inf)
-        return Answer(None if status == "UNKNOWN" else list(response.solution), response.best_objective_bound)
+            return Answer(None, response.deterministic_time, math.inf)
+        return Answer(
+            None if status == "UNKNOWN" else list(response.solution),
+            response.deterministic_time,
+            response.best_objective_bound,
+        )
 
 
 def _write(expression: Any, linear: Linear) -> None:

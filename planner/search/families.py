@@ -76,7 +76,8 @@ class Families:
         self._widths = np.array([ep * etp for ep, etp, _ in self._experts])
         self._overlaps_ep = np.array([overlap for _, _, overlap in self._experts])[:, None, None]
         self._state = cache(self._state_of)
-        self._routed, self._states = cache(self._routed_columns), cache(self._state_columns)
+        self._states = cache(self._state_columns)
+        self._routed: dict[Grid | int, Array] = {}
 
     def _columns(self, totals: Totals) -> Array:
         sides = totals.forward_s, totals.backward_s
@@ -95,9 +96,13 @@ class Families:
         columns = {part: self._columns(self._passes.part(part, grid)) for part in set().union(*by_kind)}
         return [sum(map(columns.__getitem__, parts), blank) for parts in by_kind]
 
-    def _routed_columns(self, base: Grid) -> Array:
-        sums = cache(lambda ep, etp: self._sum(base._replace(ep=ep, etp=etp), True))
-        return np.array([sums(ep, etp) for ep, etp, _ in self._experts])
+    def _routed_columns(self, dense: Grid) -> Array:
+        """By expert grid and kind. Routed experts see only a rank's own tokens, unless a hook says otherwise."""
+        key = dense if self._scenario.hook.name else self._passes.shard(dense).own_tokens
+        if key not in self._routed:
+            sums = cache(lambda ep, etp: self._sum(dense._replace(ep=ep, etp=etp), True))
+            self._routed[key] = np.array([sums(ep, etp) for ep, etp, _ in self._experts])
+        return self._routed[key]
 
     def _state_of(self, replicas: Replicas, parameters: tuple[float, ...]) -> Array:
         return np.array(layer_state(self._scenario, self._passes.network, replicas, list(parameters)))
@@ -132,7 +137,7 @@ class Families:
         if not named or not self._experts:
             return
         o = _Options(*np.array([self._option_row(dense, *option) for option in named]).T[..., None])
-        sums = np.array(self._sum(dense, False)) + self._routed(self._routed_key(dense))
+        sums = np.array(self._sum(dense, False)) + self._routed_columns(dense)
         state = State(*np.moveaxis(np.array([self._states(dense.tp, sharding) for sharding, _, _ in named]), -1, 0))
         passes_s = self._passes_s(sums)
         overlap, constants = o.overlap[..., None, None], self._scenario.constants
@@ -178,12 +183,6 @@ class Families:
             yield Family(
                 Grid(*dense[:6], *self._experts[experts]), *named[option][:2], *columns[option, experts].tolist()
             )
-
-    def _routed_key(self, dense: Grid) -> Grid:
-        """Routed experts see only a rank's own tokens."""
-        if self._scenario.hook.name:
-            return dense
-        return Grid(dense.tp if dense.sequence_parallel else 1, dense.cp, dense.micro_batch, dense.sequence_parallel)
 
     def _passes_s(self, sums: Array) -> Array:
         """As `Passes.layer` settles them."""

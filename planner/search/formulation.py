@@ -16,7 +16,10 @@ MEMORY_UNITS = 1e8  # in a device
 
 class Formulation:
     def __init__(self, table: Table, limits_bytes: list[float], freedom: Freedom, typical_s: float) -> None:
-        self._table, self._freedom, self._program = table, freedom, Program()
+        # With the larger chunks consecutive there are few splits, and blends of them say little.
+        self._consecutive = freedom.even(table.shape) and table.shape.stages > MOST_FREELY_ORDERED
+        self._table, self._freedom, self._program = table, freedom, Program(relax=not self._consecutive)
+        self.effort = 0.0
         self._per_s, self._per_byte = TIME_UNITS / typical_s, MEMORY_UNITS / max(limits_bytes)
         self._frees = not SCHEDULES[table.shape.schedule].splits_backward
         self._options = len(table.rows[0].options)
@@ -49,7 +52,7 @@ class Formulation:
                 program.at_most_zero(minus(size, _plus(base, constant(1))))
                 if 0 < stage < shape.stages - 1:
                     program.at_most_zero(minus(base, size))
-            if shape.stages > MOST_FREELY_ORDERED and ONE not in sizes[1]:
+            if self._consecutive and ONE not in sizes[1]:
                 rises = [program.integer(0, 1) for _ in sizes[1:-1]]
                 for rise, before, size in zip(rises, [base, *sizes[1:-2]], sizes[1:-1], strict=True):
                     program.at_most_zero(combine([(1, size), (-1, before), (-1, rise)]))
@@ -210,6 +213,7 @@ class Formulation:
         """The best split under the cuts so far, if one is below the ceiling, and a bound on every split's time."""
         ceiling = int(min(ceiling_s * self._per_s, UNBOUNDED // 2**10))
         answer: Answer = self._program.minimise(self._step, ceiling, gap, effort)
+        self.effort += answer.effort
         bound_s = min(ceiling_s, answer.bound / self._per_s)
         if answer.values is None:
             return None, bound_s

@@ -47,6 +47,13 @@ class Frontier:
             heapq.heappop(heap)
         return None
 
+    def preview(self, budget: int) -> Iterator[tuple[float, Layout]]:
+        """Uses up the frontier: in order while the budget of expansions lasts, then the layouts met on the way."""
+        limit = self.expanded + budget
+        while layout := self.peek(math.inf, budget=limit - self.expanded):
+            yield heapq.heappop(self._heap)[0], layout
+        yield from ((bound_s, entry) for bound_s, _, entry in sorted(self._heap) if isinstance(entry, Layout))
+
     def pop(self) -> None:
         heapq.heappop(self._heap)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,14 +39,18 @@ class Geometry(NamedTuple):
     earlier_layers: Array  # on the way to it, at least
     sure_chunks: Array  # that have at least `least_inner` layers
     least_inner: int
+    counts_all: Array  # 1 where the rank can hold no skipped layer
 
 
 @lru_cache(maxsize=4096)
-def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int) -> Geometry:
-    """For ranks of up to `width` layers."""
-    total, stages = len(kinds), shape.stages
-    sizes = freedom.size_ranges(shape, total)
-    cuts = cut_ranges(sizes, total)
+def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int, skip: int = 0) -> Geometry:
+    """For ranks of up to `width` layers, not counting the model's first `skip`."""
+    stages, whole_sizes = shape.stages, freedom.size_ranges(shape, len(kinds))
+    skipped = [max(0, skip - start) for start, _ in cut_ranges(whole_sizes, len(kinds))[:-1]]
+    sizes = [(max(0, low - some), high) for (low, high), some in zip(whole_sizes, skipped, strict=True)]
+    order = sorted(set(kinds[skip:]))
+    kinds = tuple(map(order.index, kinds[skip:]))
+    total, cuts = len(kinds), cut_ranges(sizes, len(kinds))
     owned = np.array(stages_by_rank(*shape[:3]))
     least, most = np.array(sizes).T[:, owned]
     layers = np.arange(width + 1.0)
@@ -56,7 +60,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int)
     active = [own[moment.chunk] for own, moment in zip(owned, moments, strict=True)]
     least_inner = min((low for low, _ in sizes if low), default=0)
 
-    def column(values: Sequence[float] | Array) -> Array:
+    def column(values: Sequence[float] | NDArray[Any]) -> Array:
         return np.asarray(values, dtype=float)[:, None]
 
     return Geometry(
@@ -82,6 +86,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int)
         earlier_layers=column([cuts[rank][0] for rank in range(shape.pp)]),
         sure_chunks=column((least > 0).sum(1)),
         least_inner=least_inner,
+        counts_all=column(~np.array(skipped)[owned].any(1)),
     )
 
 

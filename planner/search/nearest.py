@@ -37,7 +37,9 @@ def nearest_miss(objective: Objective, examine: int = 8) -> tuple[float, Strateg
         freedom = objective.freedom(layout)
         most = freedom.counts[-1] if freedom and freedom.counts else layouts.layers
         modules = () if most else layouts.module_sets[-1]
-        strategy = layout.strategy(layouts.gpus).replace(recompute_layers=most, recompute_modules=modules)
+        strategy = layout.strategy(layouts.gpus).replace(
+            recompute_layers="all" if most >= layouts.layers else most, recompute_modules=modules
+        )
         strategy = settle(
             scenario, strategy.replace(layers_per_stage=layouts.space.values.get("layers_per_stage", [None])[0])
         )

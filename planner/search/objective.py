@@ -14,6 +14,7 @@ from planner.search.splits import Freedom
 from searchspaces.layouts import Layout, Layouts, Sharding
 from searchspaces.rules.rules import Granularity
 from simulator.costing import Costing, shape_of, split_of
+from simulator.errors import InputError
 from simulator.headroom import headroom
 from simulator.memory import peaks
 from simulator.passes import Grid, Passes
@@ -22,6 +23,8 @@ from simulator.sharding import Replicas
 from simulator.spec import GIB, Model, Strategy
 from simulator.spec.record import MAX_LAYERS
 from simulator.table import Split, Table, stage_runs
+
+BOUND_EFFORT = 6e-4
 
 
 class Solved(NamedTuple):
@@ -43,6 +46,8 @@ class Objective:
         self.bounds = lru_cache(maxsize=4096)(self._bounds)
         pinned = layouts.space.values
         counts = [MAX_LAYERS if count == "all" else count for count in pinned.get("recompute_layers", ())]
+        if granularity == "all" and any(0 < count < layouts.layers for count in counts):
+            raise InputError(f"{self.scenario.framework.name} recomputes all layers or none; give 0 or all")
         sizes = pinned.get("layers_per_stage", [None])[0]
         if sizes and self.scenario.model.encoders:
             others = pinned.get("encoder_layers_per_stage", [(self.scenario.model.encoder_layers,)])[0]
@@ -62,6 +67,11 @@ class Objective:
         """The fewest layers of any inner stage."""
         ranges = self._freedom.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
         return min((least for least, _ in ranges[1:-1]), default=0)
+
+    @property
+    def effort(self) -> float:
+        """Roughly the CPU seconds spent so far, but the same in every run."""
+        return self._balancer.effort + BOUND_EFFORT * self.bounds.cache_info().misses
 
     def shape(self, layout: Layout) -> Shape:
         return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)
@@ -132,7 +142,12 @@ class Objective:
         if use_bounds:
             by_count = self.bounds(layout._replace(recompute_modules=()))[layout.recompute_modules]
             floor_s = min(by_count.values())
-            if layout.recompute_modules and floor_s < cutoff_s < math.inf:
+            if (
+                layout.recompute_modules
+                and layout.sharding.pp > 1
+                and enough_s < math.inf
+                and floor_s < cutoff_s < math.inf
+            ):
                 floor_s = max(floor_s, self._bound_with_room_s(layout, freedom, cutoff_s))
             if floor_s >= cutoff_s:
                 return Solved(layout, floor_s)

@@ -10,6 +10,7 @@ from simulator.errors import InputError
 from simulator.spec import Strategy
 
 MAX_JOBS = 256
+Stop = Literal["time limit", "trial limit", "effort limit", "interrupt"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class SearchResult:
     layouts: int  # in the space
     space: Space
     candidates: tuple[Candidate, ...] = ()
-    stopped: Literal["time limit", "trial limit", "interrupt"] | None = None  # why it ended early
+    stopped: Stop | None = None  # why it ended early
     baseline: Plan | None = None  # the strategy that the input held
     per_stage_gain: float | None = None  # what a recompute count for each rank would gain, if 1% or more
     better_batches: tuple[int, ...] = ()  # nearby batches that would let more of the devices be data-parallel

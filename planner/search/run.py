@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,10 +14,10 @@ from typing import Literal
 
 from planner.plan import Plan
 from planner.scenarios import priced, scenario_of
-from planner.search.balance import Effort
+from planner.search.balance import ROUNDING, Effort
 from planner.search.nearest import nearest_miss
 from planner.search.objective import Objective, Solved
-from planner.search.result import Candidate, OnProgress, Options, SearchResult
+from planner.search.result import Candidate, OnProgress, Options, SearchResult, Stop
 from planner.search.storage import quiet
 from planner.search.study import Study
 from searchspaces.layouts import Layout, Layouts
@@ -26,7 +27,7 @@ from simulator.soundness import check_job
 from simulator.spec.record import MAX_GPUS
 
 POLISH_GAP = 0.001  # the winner's own split is worth a few more rounds
-RUNNER_UP_EXPANSIONS = 150  # for each one wanted
+RUNNER_UP_EXPANSIONS = 80  # for each one wanted
 MOST_DOUBLINGS = 10
 
 
@@ -54,7 +55,7 @@ def best_plan(plan: Plan, options: Options, hook: Hook | None = None) -> Plan | 
 def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
     """The plan's own strategy, if it has one, is only the baseline."""
     objective = objective_of(plan, options, hook)
-    stopped: Literal["time limit", "trial limit", "interrupt"] | None = None
+    stopped: Stop | None = None
     with quiet(), ExitStack() as stack:
         if options.jobs > 1 and options.storage is None:
             options = replace(
@@ -71,8 +72,8 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
     if study.best is None:
         raise _nothing_fits(plan, options, hook, study)
     bound_s = study.bound_s
-    if not stopped and study.best_s > bound_s * (1 + options.gap):
-        stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else None
+    if not stopped and study.best_s > bound_s * (1 + options.gap + 2 * ROUNDING):
+        stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else "effort limit"
     if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
         study.record(
             objective.solve(
@@ -116,18 +117,18 @@ def _distinct(study: Study) -> list[Solved]:
 
 
 def _find_runners_up(study: Study, wanted: int) -> None:
-    """Follow the frontier a little further, to the best-bound layouts with other degrees. They carry no proof."""
-    frontier, limit = study.frontier, study.frontier.expanded + RUNNER_UP_EXPANSIONS * wanted
-    good = {_signature(solved.layout) for solved in _distinct(study) if solved.step_s < 1.05 * study.best_s}
-    frontier.wanted = lambda layout: _signature(layout) not in good
-    for _ in range(3 * wanted):
-        if len(good) > wanted or not (layout := frontier.peek(math.inf, study.deadline, limit - frontier.expanded)):
+    """Follow the frontier a little further, and balance the best-bound layouts with other degrees. No proof."""
+    good = {_signature(solved.layout) for solved in _distinct(study) if solved.step_s < 1.03 * study.best_s}
+    study.frontier.wanted = lambda layout: _signature(layout) not in good
+    tries = Counter[tuple[int, ...]]()
+    for bound_s, layout in study.frontier.preview(RUNNER_UP_EXPANSIONS * wanted * (len(good) <= wanted)):
+        if len(good) > wanted or tries.total() >= 3 * wanted or time.monotonic() > study.deadline:
             return
-        target_s = 1.04 * frontier.bound_s
-        frontier.pop()
-        study.record(solved := study.objective.solve(layout, 0.02, target_s, Effort(2, 0.1)))
-        if solved.step_s < 1.04 * target_s:
-            good.add(_signature(layout))
+        if (signature := _signature(layout)) not in good and tries[signature] < 2:
+            tries[signature] += 1
+            study.record(solved := study.objective.solve(layout, 0.02, 1.06 * bound_s, Effort(2, 0.05)))
+            if solved.step_s < 1.1 * bound_s:
+                good.add(signature)
 
 
 def _result(
@@ -136,7 +137,7 @@ def _result(
     hook: Hook | None,
     study: Study,
     bound_s: float,
-    stopped: Literal["time limit", "trial limit", "interrupt"] | None,
+    stopped: Stop | None,
 ) -> SearchResult:
     objective, notes = study.objective, []
     ranked = _distinct(study)[: 1 + options.alternatives]
@@ -218,7 +219,8 @@ def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: Study)
         for name in ("tp", "pp", "cp", "ep", "zero")
         if name == "zero" or getattr(strategy, name) > 1
     )
-    message = f"nothing fits on {gpus:,} x {device}. The nearest plan ({degrees}) is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."
+    message = f"nothing fits on {gpus:,} x {device}. The nearest plan ({degrees}) "
+    message += f"is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."
     unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=10)
     for more in (gpus << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if gpus << doubling <= MAX_GPUS):
         try:

@@ -196,7 +196,7 @@ def _front(points: Sequence[Point], options: Options) -> set[int]:
     """The grid as a study with two objectives. Its best trials are the front."""
     import optuna
 
-    from planner.search.storage import quiet
+    from planner.search.storage import open_storage, quiet
 
     grid: list[dict[str, Any]] = [
         {"device": point.device, "gpus": point.gpus, "global_batch": point.batch} for point in points
@@ -220,18 +220,8 @@ def _front(points: Sequence[Point], options: Options) -> set[int]:
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
         if options.storage:
             with suppress(optuna.exceptions.DuplicatedStudyError):
-                optuna.copy_study(from_study_name=name, from_storage=memory, to_storage=_storage(options.storage))
+                optuna.copy_study(from_study_name=name, from_storage=memory, to_storage=open_storage(options.storage))
     return {trial.number for trial in study.best_trials}
-
-
-def _storage(given: str) -> Any:
-    from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
-
-    from planner.search.storage import STALE_LOCK_S
-
-    if "://" in given:
-        return given
-    return JournalStorage(JournalFileBackend(given, JournalFileOpenLock(given, grace_period=STALE_LOCK_S)))
 
 
 def _nothing_fits(points: Sequence[Point]) -> PlannerError:

@@ -91,7 +91,8 @@ class Journal:
             self.study.set_user_attr("inputs", made_for := inputs)
         if differing := [name for name, value in inputs.items() if (made_for or {}).get(name, "absent") != value]:
             raise InputError(
-                f"the study {options.study!r} in {options.storage} was made for other inputs ({', '.join(differing)} differ); "
+                f"the study {options.study!r} in {options.storage} was made for other inputs "
+                f"({', '.join(differing)} differ); "
                 "give another --study or --storage"
             )
         # Times depend on the constants, the calibration and the formulas too. Trials priced otherwise stay, unused.
@@ -135,12 +136,8 @@ def _solved(trial: FrozenTrial) -> Solved:
 
 
 def _open(options: Options, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-    storage: Any = options.storage
     try:
-        if storage is not None and "://" not in storage:
-            _check_journal(Path(storage))
-            lock = JournalFileOpenLock(storage, grace_period=STALE_LOCK_S)
-            storage = optuna.storages.JournalStorage(JournalFileBackend(storage, lock_obj=lock))
+        storage = options.storage and open_storage(options.storage)
         return optuna.create_study(storage=storage, sampler=sampler, study_name=options.study, load_if_exists=True)
     except InputError:
         raise
@@ -148,9 +145,24 @@ def _open(options: Options, sampler: optuna.samplers.BaseSampler) -> optuna.Stud
         raise InputError(f"cannot open the storage {options.storage}: {str(error).splitlines()[0]}") from error
 
 
-def _check_journal(path: Path) -> None:
-    """Optuna would append to any file that it is given."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if (start := file.read(10)) and start != b'{"op_code"':
-                raise InputError(f"{path} exists and is no Optuna journal; for SQLite write sqlite:///{path}")
+def open_storage(given: str) -> str | optuna.storages.BaseStorage:
+    """A database's URL as it is, or a journal file."""
+    if "://" in given:
+        return given
+    lock = JournalFileOpenLock(given, grace_period=STALE_LOCK_S)
+    if (path := Path(given)).is_file():
+        lock.acquire()
+        try:
+            _mend_journal(path)
+        finally:
+            lock.release()
+    return optuna.storages.JournalStorage(JournalFileBackend(given, lock_obj=lock))
+
+
+def _mend_journal(path: Path) -> None:
+    """Optuna would append to any file that it is given, and to a line that a kill cut short."""
+    with path.open("r+b") as file:
+        if not b'{"op_code"'.startswith(file.read(10)):
+            raise InputError(f"{path} exists and is no Optuna journal; for SQLite write sqlite:///{path}")
+        file.seek(0)
+        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))

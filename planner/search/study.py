@@ -16,6 +16,9 @@ from simulator.errors import InputError
 
 # A trial need only show that its layout is this much slower than its bound. Then the layout queues again.
 PATIENCE = 1.02
+# With no limit given and the usual gap, a search ends after about this many CPU seconds, counted deterministically.
+USUAL_EFFORT = 40
+RETRY_EFFORT = 8  # times the usual, for the layouts on which the solver gave up
 TPE_TRIALS = 300
 TPE_BOUND_EXPANSIONS = 2000
 MOST_EXHAUSTIVE = 200_000
@@ -33,7 +36,7 @@ class Study:
         self._gap = ROUNDING if options.exhaustive else max(ROUNDING, 0.999 * options.gap)
         self._most_trials = options.trials or (TPE_TRIALS if options.sampler == "tpe" else math.inf)
         self._set_aside: dict[Layout, float] = {}  # bounds of layouts that have left the frontier unsettled
-        self._proven_s = 0.0
+        self._proven_s, self._persistence = 0.0, 1
         self._space = distributions(objective.layouts)
         self._ordered = OrderedSampler(self._space)
         sampler = optuna.samplers.TPESampler(seed=seed) if options.sampler == "tpe" else self._ordered
@@ -61,6 +64,12 @@ class Study:
     def out_of_trials(self) -> bool:
         return self.trials >= self._most_trials
 
+    @property
+    def out_of_effort(self) -> bool:
+        options = self._options
+        limited = options.time_limit_s or options.trials or options.exhaustive or options.gap < Options.gap
+        return not limited and self.best is not None and self.objective.effort > USUAL_EFFORT
+
     def run(self) -> None:
         self._catch_up()
         if self._options.exhaustive:
@@ -70,16 +79,15 @@ class Study:
         else:
             self._best_bound_first(leave_to_others=True)
             # A journal has no heartbeat, so a trial that is still running may belong to a killed process.
-            for layout in [
-                layout for layout in self._set_aside if layout in self._journal.running or layout not in self.results
-            ]:
-                self.frontier.push(self._set_aside[layout], layout, inherit=False)
+            for layout, bound_s in list(self._set_aside.items()):
+                self.frontier.push(bound_s, layout, inherit=False)
                 del self._set_aside[layout]
+            self._persistence = RETRY_EFFORT
             self._best_bound_first(leave_to_others=False)
 
     def _best_bound_first(self, *, leave_to_others: bool) -> None:
         frontier = self.frontier
-        while not self.out_of_trials and (
+        while not (self.out_of_trials or self.out_of_effort) and (
             layout := frontier.peek(self._cutoff_s, self.deadline if self.best else math.inf)
         ):
             bound_s = frontier.bound_s
@@ -125,8 +133,10 @@ class Study:
             self.frontier.pop()
 
     def _effort(self) -> Effort:
-        usual = Effort() if self._gap > 0.002 else Effort(rounds=1000, solver_s=20)
-        return usual._replace(deadline=self.deadline if self.best else math.inf)
+        rounds, solver_s = (30, 0.15) if self._gap > 0.002 else (1000, 5)
+        return Effort(
+            rounds * self._persistence, solver_s * self._persistence, self.deadline if self.best else math.inf
+        )
 
     def _trial(self, layout: Layout, *, use_bounds: bool = True, enough_s: float = math.inf) -> Solved:
         self._ordered.upcoming = layout

@@ -52,6 +52,7 @@ class Network:
         nic_rate = self._nic_rate * constants.network_efficiency
         if kind == "all_to_all":
             between_s = _remote_bytes(size_bytes, nodes, copies) / (nic_rate * constants.all_to_all_share)
+            between_s += self.ring_s(group)
         else:  # NCCL runs one ring through each member's NIC, so the members of a node pool them
             between_s = wire_bytes / (nic_rate * local)
         return (
@@ -59,6 +60,10 @@ class Network:
             + passes * constants.network_latency_s * math.sqrt(nodes)
             + max(inside_s, between_s)
         )
+
+    def ring_s(self, group: Placement) -> float:
+        """The time to visit every node. Buckets that grow with the group hide it; a layer's own collective cannot."""
+        return self._constants.peer_latency_s * (group.ranks / group.local - 1)
 
     def send_s(self, size_bytes: float, *, remote: bool) -> float:
         constants = self._constants

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from simulator.layers.hook import Hook
+from simulator.layers.hook import NO_HOOK, Hook
 from simulator.layers.op import Op
 from simulator.layers.stack import PARTS, Part, Stack
 from simulator.spec import Job, Model
@@ -31,7 +32,7 @@ def _unsharded(model: Model, job: Job, hook: Hook) -> Iterator[tuple[int, Part, 
 def count_parameters(model: Model, hook: Hook | None = None) -> Counts:
     text = active = other = 0.0
     bare = model.replace(mtp_layers=0, frozen=False)
-    for count, part, op in _unsharded(bare, Job(seq_len=1, global_batch=1), hook or Hook()):
+    for count, part, op in _unsharded(bare, Job(seq_len=1, global_batch=1), hook or NO_HOOK):
         if op.name == "head" and model.tied_embeddings:
             continue
         if part.encoder is not None and model.encoders[part.encoder].kind != "text":
@@ -52,8 +53,13 @@ def stored_parameters(model: Model) -> int:
 
 def sequence_flops(model: Model, job: Job, hook: Hook) -> float:
     """Forward and backward FLOPs for one sequence: no recompute, and half of causal attention."""
+    return _sequence_flops(model, Job(seq_len=job.seq_len, global_batch=1, lora_rank=job.lora_rank), hook)
+
+
+@lru_cache(maxsize=256)
+def _sequence_flops(model: Model, job: Job, hook: Hook) -> float:
     total = 0.0
-    for count, part, op in _unsharded(model, job.replace(attention="flash"), hook):
+    for count, part, op in _unsharded(model, job, hook):
         # A matmul has a weight gradient only for what it trains: nothing, its adapters or all of it.
         trained = op.trainable / op.parameters if op.kernel == "matmul" and op.parameters else 1
         if op.name == "head" and (model.frozen or job.lora_rank):  # an MTP layer borrows it, and lists no weights

@@ -19,7 +19,7 @@ from simulator.spec.strategy import Module
 _AMOUNTS = ("flops", "moved_bytes", "backward_factor", "parameters", "trainable", "saved_bytes", "temp_bytes")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hook:
     """`layers` adds parts that `layer_pattern` can name. `operators` rewrites each operator of that name."""
 
@@ -98,3 +98,6 @@ def _fault(op: Op) -> str | None:
         if module not in get_args(Module):
             return f"unknown recompute module {module!r}; {suggest(module, get_args(Module))}"
     return None
+
+
+NO_HOOK = Hook()

@@ -36,6 +36,7 @@ class Constants(NamedTuple):
     link_latency_s: float = 16e-6
     network_efficiency: float = 0.8
     network_latency_s: float = 20e-6  # grows with the root of the nodes, between a tree and a ring
+    peer_latency_s: float = 3e-6  # for each remote node that a small message must visit in turn
     p2p_efficiency: float = 0.6
     all_to_all_share: float = 0.8  # of a ring's efficiency between nodes
     dispatcher_share: float = 0.8  # of the link's rate, for a fused dispatcher on its few compute units
