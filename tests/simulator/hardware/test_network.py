@@ -9,9 +9,8 @@ from planner import catalog
 from simulator.hardware.network import Network, Placement
 from simulator.spec import Cluster, Constants
 
-IDEAL = Constants(
-    link_efficiency=1, link_latency_s=0, network_efficiency=1, network_latency_s=0, p2p_efficiency=1, all_to_all_share=1
-)
+NO_LATENCY = {name: 0 for name in Constants._fields if name.endswith("_s")}
+IDEAL = Constants(link_efficiency=1, network_efficiency=1, p2p_efficiency=1, all_to_all_share=1, **NO_LATENCY)
 PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 SIZE = 4e9
 NIC_RATE = 50e9
