@@ -9,14 +9,14 @@ import typer
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, load_plan, warn, with_settings
 from planner.files import refuse_overwrite, write_text
 from planner.hooks import load_hook
+from planner.launchers.registry import FORMATS, SCRIPTS, export
 
 To = Annotated[
     str | None,
     typer.Option(
         "--to",
         metavar="TARGET",
-        help="megatron, megatron-bridge, torchtitan, torchtitan-toml, deepspeed, mindformers, mindspeed, "
-        "or a whole script: torchrun or slurm. Default: the plan's framework.",
+        help=f"{', '.join(FORMATS)}, or a whole script: {' or '.join(SCRIPTS)}. Default: the plan's framework.",
     ),
 ]
 Output = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Save it here instead.")]
@@ -32,8 +32,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a plan as a launcher's flags, config or script."""
-    from planner.launchers.registry import export
-
     if output:
         refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, [hook_file])])
     plan = load_plan(inputs, settings)

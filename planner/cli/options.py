@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from planner import catalog
 from planner.loading import SECTIONS, complete, gather
 from planner.plan import Plan
 
@@ -24,10 +25,7 @@ Settings = dict[str, Any]
 _GENERAL = {
     "model": ("--model", "The model, if the input lacks one: a preset or a file"),
     "vocab": ("--vocab", "The vocabulary's size, if the input leaves it to the tokenizer"),
-    "framework": (
-        "--framework",
-        "megatron (default), torchtitan, deepspeed, mindformers, mindspeed, fsdp, nanotron or generic",
-    ),
+    "framework": ("--framework", f"One of {', '.join(catalog.names('frameworks'))}. Default: megatron"),
     "margin_gib": ("--margin", "GiB to keep free, in place of the margin that is sized to the uncertainty"),
     "calibration": ("--calibration", "A file from `planner calibrate`"),
 }

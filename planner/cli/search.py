@@ -11,14 +11,13 @@ from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, p
 from planner.cli.quantities import is_several
 from planner.files import refuse_overwrite
 from planner.hooks import load_hook
-from planner.launchers.registry import export_cautions
+from planner.launchers.registry import FORMATS, export_cautions
 from planner.plan import Plan
 from planner.search.request import load_job, load_space
 from planner.search.result import Options
 from simulator.errors import InputError, NothingFitsError
 
 REPORT_ALTERNATIVES = 10  # so that its chart has candidates
-WITHOUT_EXPORT = ("fsdp", "nanotron", "generic")
 
 
 @with_settings
@@ -137,8 +136,9 @@ def _choices(asked: list[str]) -> list[dict[str, str]]:
 
 
 def _next_step(plan: Plan, output: Path | None, hook_file: Path | None) -> str:
-    words = ["planner", "report" if plan.framework in WITHOUT_EXPORT else "export", str(output or "plan.yaml")]
-    words += ["-o", "report.html"] * (plan.framework in WITHOUT_EXPORT) + ["--hook", str(hook_file)] * bool(hook_file)
+    saved = str(output or "plan.yaml")
+    words = ["planner", *(["export", saved] if plan.framework in FORMATS else ["report", saved, "-o", "report.html"])]
+    words += ["--hook", str(hook_file)] if hook_file else []
     return (
         f"Next: {shlex.join(words)}" if output else f"Next: save the plan with -o plan.yaml, then {shlex.join(words)}"
     )

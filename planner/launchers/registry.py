@@ -15,8 +15,6 @@ from simulator.layers.hook import Hook
 from simulator.soundness import settle
 from simulator.spec.record import suggest
 
-__all__ = ["TARGETS", "Export", "export"]
-
 
 class _Formats(Mapping[str, Target]):
     """Each is the `TARGET` of a module here, which is imported when it is first asked for."""

@@ -6,28 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from planner.readers import bridge, deepspeed, mindformers, mindformers_pynative, mindspeed, nemo, torchtitan
+from planner.readers import deepspeed
 from planner.readers.branches import ways
 from planner.readers.flags import MAX_RANKS, TELLING, arguments_of, from_ranks
 from planner.readers.launch_size import directives, launch_size, slurm_variables
 from planner.readers.megatron import from_arguments
 from planner.readers.merging import amended, merge
 from planner.readers.reading import Reading, Source, Unknown
+from planner.readers.registry import CONFIG_READERS, first_reading
 from planner.readers.settings import Settings, UnknownAfterFlag
 from planner.readers.shell import Shell, beside
 from planner.readers.shell_values import known_part, origin, shown
 from planner.readers.shell_words import Budget, Value
 from simulator.errors import InputError
 
-_CONFIG_READERS = (
-    torchtitan.read,
-    mindformers.read,
-    mindformers_pynative.read,
-    mindspeed.read,
-    bridge.read,
-    nemo.read,
-    deepspeed.read,
-)
 _CONFIG = re.compile(r"(?:^|=)([^=]+\.(?:toml|ya?ml|json))$")
 _ASCEND = re.compile(r"(?m)^(export )?(NPUS_PER_NODE|HCCL_\w+|PYTORCH_NPU_\w+)=")
 _OVERRIDE = re.compile(r"[+]{0,2}(\w+(?:\.\w+)+)=(.*)", re.S)
@@ -169,7 +161,7 @@ def _from_config(shell: Shell, words: list[str], arguments: Mapping[str, Any]) -
     for source in sources or [Source.of_text("overrides.json", "{}")]:
         for name, value in overrides.items():
             source.data = _overridden(source.data, name.split(".")[:16], value)
-        if reading := next(filter(None, (reader(source) for reader in _CONFIG_READERS)), None):
+        if reading := first_reading(source, CONFIG_READERS):
             size = _size(Settings(arguments, lambda _: "the launcher's process count"))
             if reading.values.get("framework") == "deepspeed":
                 size = merge([size, deepspeed.trainer_flags(Settings(arguments), source.data)])

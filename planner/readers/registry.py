@@ -1,7 +1,8 @@
 """Finds the reader for a file, a folder or a name."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
+from pkgutil import resolve_name
 
 from planner import catalog
 from planner.readers import native
@@ -9,39 +10,25 @@ from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
+# Each is `module:function` in this package, and returns None for a file that is not in its format. They are asked in
+# order, and imported only then. Those for plain text come first, as the others refuse what is not YAML, JSON or TOML.
+TEXT_READERS = ("flags:read_text", "script:read")
+DATA_READERS = ("huggingface:read", "mindspeed_mm:read", "flags:read_data", "simumax:read")
+# Like the data readers, but also asked about a config file that a launch script names.
+CONFIG_READERS = (
+    "torchtitan:read",
+    "deepspeed:read",
+    "mindformers:read",
+    "mindformers_pynative:read",
+    "mindspeed:read",
+    "bridge:read",
+    "nemo:read",
+)
 
-def _other_readers() -> list[Callable[[Source], Reading | None]]:
-    """Asked in order. A reader returns None for a file that is not in its format."""
-    from planner.readers import (
-        bridge,
-        deepspeed,
-        flags,
-        huggingface,
-        mindformers,
-        mindformers_pynative,
-        mindspeed,
-        mindspeed_mm,
-        nemo,
-        script,
-        simumax,
-        torchtitan,
-    )
 
-    return [
-        flags.read_text,
-        script.read,  # these two come first, as the others parse the file as YAML, JSON or TOML
-        torchtitan.read,
-        huggingface.read,
-        mindspeed_mm.read,
-        flags.read_data,
-        simumax.read,
-        deepspeed.read,
-        mindformers.read,
-        mindformers_pynative.read,
-        mindspeed.read,
-        bridge.read,
-        nemo.read,
-    ]
+def first_reading(source: Source, readers: Iterable[str]) -> Reading | None:
+    """What the first reader that knows the file's format makes of it."""
+    return next(filter(None, (resolve_name(f"{__package__}.{name}")(source) for name in readers)), None)
 
 
 def read(name: str | Path) -> Reading:
@@ -52,8 +39,8 @@ def read(name: str | Path) -> Reading:
         return _read_name(str(name))
     source = Source(path)
     try:
-        others = [] if native.is_own(source) else _other_readers()  # which take a while to import
-        return next(filter(None, (reader(source) for reader in others)), None) or native.read(source)
+        others = () if native.is_own(source) else (*TEXT_READERS, *DATA_READERS, *CONFIG_READERS)
+        return first_reading(source, others) or native.read(source)
     except RecursionError:
         raise InputError(f"{path}: nested too deeply") from None
     except InputError as error:
