@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from planner.files import read_data
+from planner.files import naming, read_data
 from simulator.errors import InputError
 from simulator.spec import Constants, Device, Framework
 from simulator.spec.record import suggest
@@ -67,10 +67,8 @@ def cluster_device(given: Any) -> str | Device:
         return device(str(given)).name
     path = Path(str(given))
     values = read_data(path)
-    try:
+    with naming(path):
         return _inherit(values, path.stem)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _inherit(values: Any, default_name: str | None = None) -> Device:

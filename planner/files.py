@@ -20,6 +20,15 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _read: ContextVar[set[Path]] = ContextVar("read")
 
 
+@contextmanager
+def naming(origin: object) -> Iterator[None]:
+    """An InputError from within starts with the name of the file that it is about, once."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None
+
+
 def read_text(path: Path) -> str:
     """A config file's text: UTF-8, with or without a byte-order mark."""
     try:
@@ -40,10 +49,8 @@ def read_text(path: Path) -> str:
 def read_data(path: Path) -> Any:
     """The contents of a YAML or JSON file."""
     text = read_text(path)
-    try:
+    with naming(path):
         return parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def parse_json(text: str) -> Any:

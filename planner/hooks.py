@@ -21,3 +21,9 @@ def load_hook(given: Hook | str | PathLike[str] | None) -> Hook | None:
     if not isinstance(hook, Hook):
         raise InputError(f"{path} must define `hook = planner.Hook(...)`")
     return replace(hook, name=hook.name or path.stem)
+
+
+def require_hook(name: object, hook: Hook | None) -> None:
+    """A plan that names a hook means nothing without it."""
+    if name and (hook is None or hook.name != name):
+        raise InputError(f"the plan was made with the hook {name!r}; give its file with --hook")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from planner import catalog
-from planner.files import read_data
+from planner.files import naming, read_data
 from planner.plan import Calibration, Plan
 from planner.readers import native, registry
 from planner.readers.merging import merge
@@ -48,7 +48,7 @@ def _read(given: Any) -> Reading:
         given = given.to_dict()
     reading = native.read_mapping(given) if isinstance(given, Mapping) else registry.read(str(given))
     beside = Path() if isinstance(given, Mapping) else Path(given).parent
-    reading.values = with_device_beside(reading.values, beside)
+    reading.values = _with_device_beside(reading.values, beside)
     if isinstance(name := reading.values.get("model"), str):
         named = registry.read(beside / name if (beside / name).exists() else name)
         reading.values["model"] = named.values.get("model")
@@ -59,13 +59,21 @@ def _read(given: Any) -> Reading:
     return reading
 
 
-def with_device_beside(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def _with_device_beside(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A device file that a plan names is looked for in the plan's folder, and only then in the working one."""
     cluster = values.get("cluster")
     if isinstance(cluster, Mapping) and catalog.is_device_file(name := cluster.get("device", "")):
         cluster = {**cluster, "device": str(folder / name) if os.path.isfile(folder / name) else name}
         return {**values, "cluster": cluster}
     return dict(values)
+
+
+def with_files_beside(record: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """One of a file's many records, with the device and model files that it names found in that file's folder."""
+    values = _with_device_beside(record, folder)
+    if isinstance(name := values.get("model"), str) and os.path.isfile(folder / name):
+        values["model"] = str(folder / name)
+    return values
 
 
 def _model_of(reading: Reading) -> Reading:
@@ -86,10 +94,8 @@ def _override(key: str, value: Any) -> Reading:
         return _model_of(named)
     if key == "calibration" and isinstance(value, str | PathLike):
         data = read_data(Path(value))
-        try:
+        with naming(value):
             value = Calibration.parse(data)
-        except InputError as error:
-            raise InputError(f"{value}: {error}") from None
     others = ("framework", "margin_gib", "calibration")
     if key not in others:
         raise InputError(f"unknown setting {key!r}; {suggest(key, [*SECTION_OF, *others, 'model', 'vocab'])}")

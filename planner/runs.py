@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.files import MAX_FILE_BYTES, parse_json
-from planner.loading import SECTIONS, complete, gather, with_device_beside
+from planner.loading import SECTIONS, complete, gather, with_files_beside
 from planner.plan import Plan
 from planner.scenarios import priced
 from simulator.errors import InputError
@@ -43,10 +43,8 @@ def estimate_runs(path: Path, settings: Mapping[str, Any], hook: Hook | None = N
     for number, line in _lines(path):
         name: Any = number
         try:
-            record = with_device_beside(_record(line), path.parent)
+            record = with_files_beside(_record(line), path.parent)
             name = _id(record, number)
-            if isinstance(model := record.get("model"), str) and (path.parent / model).is_file():
-                record["model"] = str(path.parent / model)
             outcome = Outcome(number, name, priced(complete(gather(record, settings)), hook))
         except InputError as error:
             outcome = Outcome(number, name, error=str(error))

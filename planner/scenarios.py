@@ -1,9 +1,9 @@
 """From a plan to the simulator's input, and back to a plan with its prediction."""
 
 from planner import catalog
+from planner.hooks import require_hook
 from planner.plan import RUNS_THAT_VALIDATE, Plan
 from searchspaces.rules import objections
-from simulator.errors import InputError
 from simulator.estimate import predict
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
@@ -11,8 +11,7 @@ from simulator.soundness import settle
 
 
 def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | None = None) -> Scenario:
-    if plan.hook and (hook is None or hook.name != plan.hook):
-        raise InputError(f"the plan was made with the hook {plan.hook!r}; give its file with --hook")
+    require_hook(plan.hook, hook)
     given, fitted = plan.cluster.device, fitted or catalog.fitted()
     device = catalog.device(given) if isinstance(given, str) else given
     own = plan.calibration

@@ -35,12 +35,12 @@ def fastest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
 
 
 def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
-    from planner.report.longest import longest_text
+    from planner.report.longest import longest_text, trying_text
     from planner.search.longest import longest_sequence
 
     start = time.monotonic()
     with ProgressLine() as line:
-        found = longest_sequence(plan, options, hook, lambda length: line.say(f"trying {length:,} tokens"))
+        found = longest_sequence(plan, options, hook, lambda length: line.say(trying_text(length)))
     interrupted = found.limited_by == "interrupt"
     if interrupted or options.time_limit_s:  # a search with no time left still gives its first plan
         left_s = 0 if interrupted else (options.time_limit_s or 0) - (time.monotonic() - start)
@@ -53,11 +53,11 @@ def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
 
 
 def sized(grid: list[Plan], goal: "Goal", options: Options, hook: Hook | None) -> Answer:
-    from planner.report.sizing import missed_deadline, sizing_text
+    from planner.report.sizing import missed_deadline, searched_text, sizing_text
     from planner.search.sizing import size
 
     with ProgressLine() as line:
-        sizing = size(grid, goal, options, hook, lambda done, total: line.say(f"searched {done} of {total} points"))
+        sizing = size(grid, goal, options, hook, lambda done, total: line.say(searched_text(done, total)))
     failure = None if sizing.cheapest else missed_deadline(sizing)
     return Answer(
         sizing.plan, sizing.to_dict(), [sizing_text(sizing)], sizing.stopped == "interrupt", None, sizing, failure

@@ -19,8 +19,9 @@ from planner.cli.options import (
     with_settings,
 )
 from planner.cli.quantities import BYTES, quantity
-from planner.files import refuse_overwrite, write_data
+from planner.files import naming, refuse_overwrite, write_data
 from planner.hooks import load_hook
+from planner.report import words
 from planner.scenarios import priced
 from planner.search.result import Options
 from searchspaces.space import Space
@@ -53,7 +54,7 @@ def command(
 
     options = Options(per_stage_recompute=per_stage_recompute, gap=gap, time_limit_s=time_limit)
     if output:
-        refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, [hook_file])])
+        refuse_overwrite(output, input_files(inputs, settings, hook_file))
     if description := next(filter(None, map(find_description, inputs)), None):
         if len(inputs) > 1 or hook_file:
             raise InputError("a layer description holds all the costs, so it takes no other input and no hook")
@@ -93,10 +94,8 @@ def _description(
             "which takes --pp, --vpp, --schedule, --micro-batches, --memory and --layers-per-stage"
         )
     memory_bytes = None if memory is None else quantity("--memory", memory, BYTES, "56000 (MB) or 80GiB")
-    try:
+    with naming(name):
         problem, notes = read_problem(data, settings, memory_bytes)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
     warn(notes)
     found = balance(problem, options)
     return {"plan": None, "balance": found.to_dict()}, description_text(found)
@@ -121,7 +120,7 @@ def _plan(
     )
     found = balance(problem_of(before, hook), options)
     plan = balanced_plan(before, found.split, hook)
-    warn(f"{plan.framework} would refuse this: {objection}" for objection in plan.objections)
+    warn(words.objections(plan))
     with_lists = not (plan.chosen.recompute_modules or plan.model.encoders)  # MindFormers' lists cannot hold these
     answer = found.to_dict() | ({} if with_lists else {"mindformers": None})
     return {"plan": plan.to_dict(), "balance": answer}, plan_text(found, plan, before, with_lists=with_lists)

@@ -32,18 +32,18 @@ def command(
     """Learn your cluster from its logs, traces and measured runs. The flags fill in what a file lacks."""
     from planner.evidence.learning import learn
     from planner.evidence.sources import read_evidence
-    from planner.report.calibration import calibration_text
+    from planner.report.calibration import calibration_text, skipped_text
 
     if "calibration" in settings:
         raise InputError("calibrations do not stack; leave out --calibration, and give the old evidence with the new")
-    refuse_overwrite(output, [*files, *input_files(plan_inputs or [], settings), *filter(None, [hook_file])])
+    refuse_overwrite(output, [*files, *input_files(plan_inputs or [], settings, hook_file)])
     context, hook = gather(plan_inputs or [], settings), load_hook(hook_file)
     warn(context.notes)
     found = []
     for path in {path.resolve(): path for path in files}.values():  # a file named twice is no more evidence
         evidence = read_evidence(path, context, show_progress, collective=collective)
         warn(evidence.notes)
-        warn([f"{path}: lines skipped: {evidence.skipped_lines:,}"] if evidence.skipped_lines else [])
+        warn([skipped_text(path, evidence.skipped_lines)] if evidence.skipped_lines else [])
         found.append((path, evidence))
     learnt = learn(found, context, hook)
     warn(learnt.notes)

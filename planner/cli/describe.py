@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import HookFile, Inputs, Json, print_json, warn
-from planner.hooks import load_hook
+from planner.hooks import load_hook, require_hook
 from planner.loading import gather, read_model
 from planner.report.models import description
-from simulator.errors import InputError
 from simulator.layers.counts import count_parameters
 
 ModelName = Annotated[
@@ -24,8 +23,7 @@ def command(
 ) -> None:
     """Show a model's shape and count its parameters."""
     reading, hook = gather(inputs, {"model": model_name, "vocab": vocab}), load_hook(hook_file)
-    if (needed := reading.values.get("hook")) and (hook is None or hook.name != needed):
-        raise InputError(f"the plan was made with the hook {needed!r}; give its file with --hook")
+    require_hook(reading.values.get("hook"), hook)
     model = read_model(reading)
     counts = count_parameters(model, hook)
     warn(reading.notes)

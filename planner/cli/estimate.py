@@ -11,7 +11,7 @@ from planner.files import refuse_overwrite, write_json
 from planner.hooks import load_hook
 from planner.loading import SECTION_OF, complete, gather
 from planner.report import runs as runs_table
-from planner.report import terminal
+from planner.report import terminal, words
 from planner.runs import estimate_runs
 from planner.scenarios import priced
 from simulator.errors import InputError
@@ -56,7 +56,7 @@ def command(
 
     written = [output / name for name in explanation.FILES] if output and explain else [output]
     for path in filter(None, [*written, layer_costs]):
-        refuse_overwrite(path, [*input_files(inputs, settings), *filter(None, [hook_file])])
+        refuse_overwrite(path, input_files(inputs, settings, hook_file))
     if output and layer_costs and output.resolve() == layer_costs.resolve():
         raise InputError(f"{output} is named for two outputs")
     reading = gather(inputs, settings)
@@ -64,7 +64,7 @@ def command(
     given, hook = complete(reading), load_hook(hook_file)
     warn(given.cautions())
     plan = priced(given, hook)
-    warn(f"{plan.framework} would refuse this: {objection}" for objection in plan.objections)
+    warn(words.objections(plan))
     judged = judge(given, plan, hook, tolerance_gib, derived)
     explained = explanation.explain(plan, hook, stage, op) if explain else None
 
@@ -103,5 +103,5 @@ def _price_runs(path: Path, settings: Settings, hook: Hook | None, tolerance_gib
     if failed == records:
         raise InputError(f"{path}: {'no record could be priced' if records else 'holds no records'}")
     if failed:
-        warn([f"{failed:,} of {records:,} records could not be priced"])
+        warn([runs_table.failures(failed, records)])
     return all_fit

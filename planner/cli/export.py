@@ -33,7 +33,7 @@ def command(
 ) -> None:
     """Write a plan as a launcher's flags, config or script."""
     if output:
-        refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, [hook_file])])
+        refuse_overwrite(output, input_files(inputs, settings, hook_file))
     plan = load_plan(inputs, settings)
     exported = export(plan, plan.framework if to is None else to, load_hook(hook_file))
     warn(exported.warnings)

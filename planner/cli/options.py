@@ -77,9 +77,10 @@ def load_plan(inputs: list[str], settings: Settings) -> Plan:
     return plan
 
 
-def input_files(inputs: Iterable[str], settings: Settings) -> list[str]:
+def input_files(inputs: Iterable[str], settings: Settings, hook_file: Path | None) -> list[str]:
     """All that a command reads, which its output must not replace."""
     named = [*inputs, *(settings[key] for key in ("model", "device", "calibration") if key in settings)]
+    named += [str(hook_file)] if hook_file else []
     return [str(Path(name, "config.json")) if Path(name).is_dir() else name for name in named]
 
 

@@ -42,12 +42,7 @@ def command(
     from planner.report import replay as text
 
     if output:
-        read: list[str | Path] = [
-            *jobs.log_files(logs),
-            *input_files(plans or [], settings),
-            *filter(None, [hook_file]),
-        ]
-        refuse_overwrite(output, read)
+        refuse_overwrite(output, [*jobs.log_files(logs), *input_files(plans or [], settings, hook_file)])
     if execute and (plans or settings or steps):
         raise InputError("--execute measures the cluster that it runs on; leave out --plan and the plan's flags")
     if execute:

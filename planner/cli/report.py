@@ -23,7 +23,7 @@ def command(
     """Write a plan as one HTML page with charts, which works offline."""
     from planner.report.html import write_report
 
-    refuse_overwrite(output, [*input_files(inputs, settings), *filter(None, [hook_file])])
+    refuse_overwrite(output, input_files(inputs, settings, hook_file))
     write_report(output, load_plan(inputs, settings), hook=load_hook(hook_file))
     if as_json:
         print_json({"report": str(output)})

@@ -55,7 +55,7 @@ def command(
     deadline: Annotated[str | None, Option(metavar="DAYS", help="For sizing: days, or 36h, or 4w.")] = None,
     hook_file: HookFile = None,
 ) -> None:
-    """Find the fastest strategy that fits. A strategy flag pins a value or lists several, as in --tp 4,8.
+    """Find the fastest strategy that fits. Strategy flags narrow the search, as --pp 4 and --tp 4,8 do.
 
     Several values of --gpus, --device or --global-batch (64,128 or 64..1024) give days against cost.
     """
@@ -79,8 +79,8 @@ def command(
     sizing |= "," in settings.get("device", "") and not Path(settings["device"]).is_file()
     if longest_sequence and (sizing or "seq_len" in settings):
         raise InputError("--longest-sequence chooses the length for one cluster, so it takes no --seq-len or sizing")
-    read = [*input_files(inputs, settings), *settings.get("device", "").split(",")]
-    _check_outputs(output, report, storage, [*read, *(str(path) for path in (space, hook_file) if path)])
+    read = [*input_files(inputs, settings, hook_file), *settings.get("device", "").split(","), *filter(None, [space])]
+    _check_outputs(output, report, storage, read)
     choices, hook = _choices(why or []), load_hook(hook_file)
     if sizing:
         from planner.cli.sizing import goal_of, grid_of

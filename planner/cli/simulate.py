@@ -43,7 +43,7 @@ def command(
     if all_ranks and ranks is not None:
         raise InputError("give --ranks or --all-ranks, not both")
     for name in FILES:
-        refuse_overwrite(output / name, [*input_files(inputs, settings), *filter(None, [hook_file])])
+        refuse_overwrite(output / name, input_files(inputs, settings, hook_file))
     plan, hook = load_plan(inputs, settings), load_hook(hook_file)
     summary = write_simulation(
         plan, output, ranks="all" if all_ranks else ranks, micro_batches=micro_batches, hook=hook

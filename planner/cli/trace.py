@@ -64,7 +64,7 @@ def compare(
         raise InputError("--output and --layer-costs name the same file")
     for path in filter(None, (output, layer_costs)):
         traces = find_ranks(trace, [], path)[1] if trace.is_dir() else [trace]
-        refuse_overwrite(path, [*input_files([plan_input], settings), *traces, *filter(None, [hook_file])])
+        refuse_overwrite(path, [*input_files([plan_input], settings, hook_file), *traces])
     plan = load_plan([plan_input], settings)
     scenario = scenario_of(plan, load_hook(hook_file))
     step = Step(scenario, settle(scenario, plan.chosen))

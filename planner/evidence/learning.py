@@ -14,6 +14,7 @@ from planner.evidence.fit import Observation
 from planner.evidence.observations import Measured, measured_of
 from planner.evidence.records import CollectiveTiming, Evidence
 from planner.evidence.verdicts import Verdict, margin_factor, verdict_factors
+from planner.files import naming
 from planner.plan import LARGEST_FACTOR, RUNS_THAT_VALIDATE, Calibration, Plan
 from planner.readers.reading import Reading
 from planner.scenarios import scenario_of
@@ -167,10 +168,8 @@ def _on_device(files: Files, device: Device, notes: list[str]) -> Files:
 def _run(path: Path, number: int, plan: Plan, among: int, hook: Hook | None) -> _Run:
     name = f"{path}, run {number if plan.id is None else plan.id}" if among > 1 else str(path)
     plan = plan.replace(calibration=None, margin_gib=None)
-    try:
+    with naming(name):
         return _Run(name, plan, scenario_of(plan, hook), measured_of(plan))
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
 
 
 def _cluster(device: Device, context: Reading, runs: list[_Run]) -> Cluster:

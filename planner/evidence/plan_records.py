@@ -8,7 +8,7 @@ from planner.evidence import streams
 from planner.evidence.records import Evidence
 from planner.evidence.runs import Measured, measured_plan
 from planner.files import MAX_FILE_BYTES, parse_json, parse_yaml
-from planner.loading import gather, with_device_beside
+from planner.loading import gather, with_files_beside
 from planner.plan import Plan
 from planner.readers.reading import Reading
 from simulator.errors import InputError
@@ -68,9 +68,7 @@ def _run(path: Path, record: Any, context: Reading) -> Plan:
         raise InputError(f"has no measurement; add `measured` with any of {', '.join(Measured.model_fields)}")
     if unread := [key for key in given or () if key not in known and str(key).startswith(("step_time", "peak_"))]:
         Measured.parse({unread[0]: 0}, "measured")  # a misspelt measurement must not be dropped in silence
-    if isinstance(name := record.get("model"), str) and (path.parent / name).is_file():
-        record = {**record, "model": str(path.parent / name)}
-    found = gather(with_device_beside(record, path.parent), {})
+    found = gather(with_files_beside(record, path.parent), {})
     if found.values.get("strategy"):  # its missing keys mean the defaults
         context = Reading({**context.values, "strategy": {}}, unknown=context.unknown)
     return measured_plan(found, context, known)

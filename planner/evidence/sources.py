@@ -8,10 +8,12 @@ from planner.evidence import plan_records, streams
 from planner.evidence.logs.megatron import MegatronLog
 from planner.evidence.logs.nccl_tests import NcclTestsLog
 from planner.evidence.logs.torchtitan import TorchtitanLog
+from planner.evidence.plan_records import MOST_ERRORS_SHOWN
 from planner.evidence.records import CollectiveTiming, Evidence
 from planner.evidence.replay import timings
 from planner.evidence.runs import OUT_OF_MEMORY, measured_plan
 from planner.evidence.traces.reading import by_pipeline_rank, measure
+from planner.files import naming
 from planner.readers.reading import Reading
 from simulator.costing import shape_of
 from simulator.errors import InputError
@@ -22,17 +24,14 @@ _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _TRACE = re.compile(r'"(?:traceEvents|schemaVersion|distributedInfo|deviceProperties|mergedRanks|ph)"\s*:')
 _PLAN = re.compile(r'(?m)^(?:- |  )?measured\s*:|"measured"\s*:')
 _RECORD_LINES = re.compile(r'(?m)^\{.*"measured".*\}\s*^\{')
-MOST_ERRORS_SHOWN = 5
 
 
 def read_evidence(
     path: Path, context: Reading, progress: streams.Progress | None = None, *, collective: str | None = None
 ) -> Evidence:
     """`context` fills in what the file lacks. `collective` names the test of nccl-tests output that does not."""
-    try:
+    with naming(path):
         evidence = _read(path, context, progress, collective)
-    except InputError as error:
-        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
     evidence.notes = list(dict.fromkeys(evidence.notes))
     return evidence
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from planner.files import read_data
+from planner.files import naming, read_data
 from planner.readers.huggingface import read_config
 from planner.readers.reading import Reading
 from simulator.errors import InputError
@@ -15,10 +15,8 @@ def is_repo_id(name: str) -> bool:
 
 
 def read(repo_id: str) -> Reading:
-    try:
+    with naming(repo_id):
         return read_config(read_data(_fetch(repo_id)), repo_id.partition("/")[2])
-    except InputError as error:
-        raise InputError(f"{repo_id}: {error}") from None
 
 
 def _fetch(repo_id: str) -> Path:

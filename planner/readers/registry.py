@@ -5,6 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from planner import catalog
+from planner.files import naming
 from planner.readers import native
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
@@ -38,13 +39,12 @@ def read(name: str | Path) -> Reading:
     elif not path.exists():
         return _read_name(str(name))
     source = Source(path)
-    try:
-        others = () if native.is_own(source) else (*TEXT_READERS, *DATA_READERS, *CONFIG_READERS)
-        return first_reading(source, others) or native.read(source)
-    except RecursionError:
-        raise InputError(f"{path}: nested too deeply") from None
-    except InputError as error:
-        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+    with naming(path):
+        try:
+            others = () if native.is_own(source) else (*TEXT_READERS, *DATA_READERS, *CONFIG_READERS)
+            return first_reading(source, others) or native.read(source)
+        except RecursionError:
+            raise InputError("nested too deeply") from None
 
 
 def _read_name(name: str) -> Reading:

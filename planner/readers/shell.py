@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from planner.files import read_text
+from planner.files import naming, read_text
 from planner.readers.flags import LAUNCH_FLAG
 from planner.readers.shell_statements import Jump, Statements, Verdict
 from planner.readers.shell_syntax import Unparsed
@@ -121,10 +121,8 @@ class Shell(Statements):
 
     def _source(self, name: str) -> None:
         if path := beside(self.path, name):
-            try:
+            with naming(path):
                 self.follow(read_text(path), "return")
-            except InputError as error:
-                raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
         elif not re.search(r"activate|conda|set_env|bashrc|profile", name):
             self.notes.append(f"the script sources {shown(name)}, which was not found beside it")
 

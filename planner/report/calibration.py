@@ -17,6 +17,10 @@ LABELS = {
 MOST_OUTLIERS_SHOWN = 10
 
 
+def skipped_text(path: Path, lines: int) -> str:
+    return f"{path}: lines skipped: {lines:,}"
+
+
 def calibration_text(learnt: Learnt, output: Path) -> str:
     calibration, outliers = learnt.calibration, learnt.outliers
     title = f"Calibrated {calibration.device}" + (f" with {calibration.framework}" if calibration.framework else "")

@@ -96,7 +96,7 @@ def _tiles(predicted: Prediction) -> Html:
 
 
 def _cautions(plan: Plan, predicted: Prediction) -> Html:
-    lines = [f"{plan.framework} would refuse this: {objection}" for objection in plan.objections] + plan.cautions()
+    lines = words.objections(plan) + plan.cautions()
     if predicted.unvalidated:
         lines.append(f"No real run has tested: {', '.join(predicted.unvalidated)}")
     if predicted.host_memory_gib:

@@ -11,5 +11,9 @@ LIMITS = {
 }
 
 
+def trying_text(seq_len: int) -> str:
+    return f"trying {seq_len:,} tokens"
+
+
 def longest_text(longest: Longest) -> str:
     return f"Longest sequence that fits: {longest.job.job.seq_len:,} tokens.{LIMITS[longest.limited_by]}"

@@ -22,3 +22,7 @@ def row(outcome: Outcome) -> str:
         f"{p.peak_reserved_gib:.1f}",
         verdict + (f"; {outcome.plan.framework} would refuse it" if outcome.plan.objections else ""),
     )
+
+
+def failures(failed: int, records: int) -> str:
+    return f"{failed:,} of {records:,} records could not be priced"

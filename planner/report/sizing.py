@@ -11,6 +11,10 @@ def figure(number: float | None) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}".rstrip(".")
 
 
+def searched_text(done: int, total: int) -> str:
+    return f"searched {done} of {total} points"
+
+
 def sizing_text(sizing: Sizing) -> str:
     job = sizing.plan.job
     name = printable(sizing.plan.model.name)

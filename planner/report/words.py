@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+from planner.plan import Plan
 from simulator.spec import Strategy
 
 CAUSES = {
@@ -24,6 +25,10 @@ CAUSES = {
 def printable(text: object) -> str:
     """A user's text, without what would steer a terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text))
+
+
+def objections(plan: Plan) -> list[str]:
+    return [f"{plan.framework} would refuse this: {objection}" for objection in plan.objections]
 
 
 def seconds(time_s: float) -> str:
