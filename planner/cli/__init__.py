@@ -1,1 +1,1 @@
-"""One thin file per command."""
+"""The command line. A module for each command parses its flags and calls the rest of the package."""

@@ -1,1 +1,1 @@
-"""One file per input format. Each ends in a `Reading`."""
+"""Turns the files of other tools, and our own, into a `Reading`. `registry` lists the readers."""

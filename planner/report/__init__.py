@@ -1,1 +1,1 @@
-"""Terminal and HTML: the only place where numbers become text."""
+"""Shows results to people. The rest of the code hands over numbers, and they are formatted here."""
