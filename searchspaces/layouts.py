@@ -214,6 +214,9 @@ class Layouts:
     def refusal(self) -> str:
         """Why there is no legal layout: what is wrong with the plainest strategy that has the pinned values."""
         pinned = {name: values[0] for name, values in self.space.values.items()}
+        if "layers_per_stage" in pinned:
+            stages = len(pinned["layers_per_stage"])
+            pinned.setdefault("vpp", max(1, stages // pinned.setdefault("pp", max(1, stages // pinned.get("vpp", 1)))))
         if "schedule" in pinned and pinned["schedule"] in SCHEDULES:
             pinned = {"pp": 2, "vpp": SCHEDULES[pinned["schedule"]].chunks or 2} | pinned
         plain = {"zero": self.rules.zeros[-1 if 1 not in self.rules.zeros else 1], "cp_mode": self.rules.cp_modes[0]}

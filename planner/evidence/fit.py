@@ -112,7 +112,8 @@ class Fit:
         return step
 
     def _pull(self, errors: Array, weights: Array) -> Array:
-        return weights * (self._tail + 1) / (self._tail + self._excess(errors) ** 2) / self._noise**2
+        pull: Array = weights * (self._tail + 1) / (self._tail + self._excess(errors) ** 2) / self._noise**2
+        return pull
 
     def _curvature(self, pull: Array) -> Array:
         return self._jacobian.T @ (pull[:, None] * self._jacobian) + np.diag(self._precision)

@@ -169,7 +169,8 @@ def _lead_s(table: Table, c: _Choices, g: Geometry) -> Array:
     shape = table.shape
     hops: Array = np.cumsum([0, *table.hops_s[: shape.pp - 1]])[:, None]
     if SCHEDULES[shape.schedule].splits_backward:  # the way back overlaps the weight gradients
-        return g.earlier_layers * min(cost.forward_s for row in table.rows for cost in row.options if cost) + hops
+        forward_s: float = min(cost.forward_s for row in table.rows for cost in row.options if cost)
+        return g.earlier_layers * forward_s + hops
     return g.earlier_layers * c.layer_s.min(1)[:, None, None] + 2 * (hops + table.pass_s * g.ranks)
 
 

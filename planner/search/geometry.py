@@ -115,4 +115,6 @@ def _kind_limits(
         ends = np.minimum(starts + np.minimum(layers, sizes[stage][1]), end)
         most[:, rank] += (before[:, ends] - before[:, starts]).max(1, initial=0)
         least_held[first:end] = np.minimum(least_held[first:end], held[rank, chunk])
-    return np.minimum(most, before[:, -1, None, None]), np.bincount(kinds, np.where(least_held < np.inf, least_held, 0))
+    return np.minimum(most, before[:, -1, None, None]), np.bincount(
+        kinds, np.where(least_held < np.inf, least_held, 0)
+    ).astype(float)
