@@ -58,7 +58,7 @@ def simulate(
     folder: str | PathLike[str],
     *,
     ranks: str | Iterable[int] | None = None,
-    micro_batches: int | None = None,
+    detailed_micro_batches: int | None = None,
     hook: HookInput = None,
     **settings: Any,
 ) -> "Simulation":
@@ -66,7 +66,7 @@ def simulate(
     from planner.report.simulation import write_simulation
 
     plan = load(source, **settings)
-    return write_simulation(plan, folder, ranks=ranks, micro_batches=micro_batches, hook=load_hook(hook))
+    return write_simulation(plan, folder, ranks=ranks, micro_batches=detailed_micro_batches, hook=load_hook(hook))
 
 
 def export(source: Source, to: str | None = None, *, hook: HookInput = None, **settings: Any) -> Export:

@@ -22,14 +22,14 @@ class Suggestion(Record):
     flags: tuple[str, ...]  # to add to the command line
     alters: Alters
     step_time_s: float
-    time_change: float  # as a share of the step time of the plan as it stands
+    slower_by: float  # as a share of the step time of the plan as it stands
     needed_gib: float  # on the fullest rank
 
 
 class Advice(Record):
     verdict: Literal["fits", "close", "over"]  # against the limit; close: within the tolerance of it
     limit_gib: float  # the capacity, less a margin that was given
-    rank: int  # the pipeline rank that is nearest to the limit, or furthest past it
+    fullest_rank: int  # the pipeline rank that is nearest to the limit, or furthest past it
     over_gib: float  # negative when there is room
     ranks_over: tuple[int, ...]
     state_overflows: bool  # weights, gradients and optimizer do not fit even with no activations
@@ -53,7 +53,7 @@ def judge(
     return Advice(
         verdict="close" if tolerance_gib and abs(over) <= tolerance_gib else "fits" if over <= 0 else "over",
         limit_gib=limit,
-        rank=worst,
+        fullest_rank=worst,
         over_gib=overs[worst],
         ranks_over=tuple(rank for rank, gib in enumerate(overs) if gib > 0),
         state_overflows=idle_gib > limit,
@@ -84,7 +84,7 @@ def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> 
         flags=tuple(word for key, value in new.items() if key in keys for word in _flag(key, value)),
         alters=fix.alters,
         step_time_s=fix.predicted.step_time_s,
-        time_change=fix.predicted.step_time_s / plan.predicted.step_time_s - 1,
+        slower_by=fix.predicted.step_time_s / plan.predicted.step_time_s - 1,
         needed_gib=max(rank.needed_gib for rank in fix.predicted.memory_by_rank),
     )
 

@@ -149,7 +149,7 @@ class Explanation:
         step, table, count = self._step, self._step.table, len(self._step.stages)
         times = durations(table, step.stages)
         return {
-            "step_s": step.timing.step_s,
+            "step_time_s": step.timing.step_s,
             "pipeline_s": step.timing.pipeline_s,
             "tail_s": max(step.timing.tails_s),
             "overhead_s": table.step_s,
@@ -213,7 +213,7 @@ class Explanation:
             ]
             if layers or name == "none":
                 peak, step_s = self._peak_bytes(step), step.timing.step_s
-                totals = {"peak_bytes": peak, "spared_bytes": base_peak - peak, "step_s": step_s}
+                totals = {"peak_bytes": peak, "spared_bytes": base_peak - peak, "step_time_s": step_s}
                 result.append({"switch": name, **totals, "added_s": step_s - base.timing.step_s, "layer_kinds": layers})
         return result
 

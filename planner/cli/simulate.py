@@ -30,7 +30,7 @@ def command(
         str | None, typer.Option(metavar="LIST", help="Global ranks, such as 0,8-11. Default: one a pipeline rank.")
     ] = None,
     all_ranks: Annotated[bool, typer.Option("--all-ranks", help="Write every rank.")] = False,
-    micro_batches: Annotated[
+    detailed_micro_batches: Annotated[
         int | None,
         typer.Option(metavar="N", help="Draw the first N operator by operator. Default: all that a viewer can take."),
     ] = None,
@@ -46,9 +46,9 @@ def command(
         refuse_overwrite(output / name, input_files(inputs, settings, hook_file))
     plan, hook = load_plan(inputs, settings), load_hook(hook_file)
     summary = write_simulation(
-        plan, output, ranks="all" if all_ranks else ranks, micro_batches=micro_batches, hook=hook
+        plan, output, ranks="all" if all_ranks else ranks, micro_batches=detailed_micro_batches, hook=hook
     )
-    warn(summary.notices)
+    warn(summary.notes)
     if as_json:
         print_json(summary.to_dict())
     else:

@@ -32,7 +32,10 @@ def document(path: Path) -> Any:
         raise InputError(damage[0])
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"larger than {MAX_FILE_BYTES // 2**20} MiB; write many runs as JSON Lines, one a line")
-    text = data.decode("utf-8-sig", "replace")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save it as UTF-8") from None
     return parse_json(text) if ".json" in path.name.lower() else parse_yaml(text)
 
 

@@ -41,8 +41,6 @@ def _read(path: Path, context: Reading, progress: streams.Progress | None, colle
         return _read_trace(path, context, progress)
     head = streams.head(path).decode("utf-8-sig", "replace")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if head.startswith("\ufffd\ufffd") and "\0" in head:
-        raise InputError("not UTF-8 text; save it as UTF-8")
     if _JSON.match(head) and _TRACE.search(head) and not _PLAN.search(head):
         return _read_trace(path, context, progress)
     if re.search(rf'(?m)^{timings.KEY}:|"{timings.KEY}"\s*:', head):
@@ -76,7 +74,7 @@ def _read_log(path: Path, context: Reading, progress: streams.Progress | None, c
         evidence.runs.append(measured_plan(Reading({}), context, {"oom": True}))
     if not evidence.runs and not evidence.collectives and (errors or not any(log.found for log in logs)):
         unknown = (
-            "holds nothing to learn from; expected plans with `measured`, a Megatron or torchtitan log, "
+            "holds nothing to learn from; expected, as UTF-8, plans with `measured`, a Megatron or torchtitan log, "
             "nccl-tests output with its header, a merged trace or replay timings"
         )
         raise InputError("; ".join([*(errors[:MOST_ERRORS_SHOWN] or [unknown]), *evidence.notes[:1]]))

@@ -50,11 +50,11 @@ def advice_text(plan: Plan, advice: Advice) -> str:
 
 def _verdict(plan: Plan, advice: Advice) -> str:
     assert plan.predicted
-    rank, capacity = plan.predicted.memory_by_rank[advice.rank], plan.predicted.capacity_gib
+    rank, capacity = plan.predicted.memory_by_rank[advice.fullest_rank], plan.predicted.capacity_gib
     limit = f"{advice.limit_gib:,.1f}"
     if plan.margin_gib:
         limit += f" ({capacity:,.1f} less the margin of {plan.margin_gib:g})"
-    who = f"pipeline rank {advice.rank}" if plan.chosen.pp > 1 else "each GPU"
+    who = f"pipeline rank {advice.fullest_rank}" if plan.chosen.pp > 1 else "each GPU"
     needs = f"{who} needs {rank.needed_gib:,.1f} GiB of {limit}"
     if advice.verdict == "over":
         others = len(advice.ranks_over) - 1
@@ -69,7 +69,7 @@ def _verdict(plan: Plan, advice: Advice) -> str:
 
 def _causes(plan: Plan, advice: Advice) -> list[str]:
     assert plan.predicted
-    rank = plan.predicted.memory_by_rank[advice.rank]
+    rank = plan.predicted.memory_by_rank[advice.fullest_rank]
     parts = {
         "activations": rank.activations_gib,
         "optimizer state": rank.optimizer_gib,
@@ -90,7 +90,7 @@ def _causes(plan: Plan, advice: Advice) -> list[str]:
 def _row(suggestion: Suggestion) -> tuple[str, ...]:
     return (
         words.seconds(suggestion.step_time_s),
-        f"{suggestion.time_change:+z.1%}",
+        f"{suggestion.slower_by:+z.1%}",
         f"{suggestion.needed_gib:.1f}",
         ", ".join(_CHANGES[name] for name in suggestion.changes),
         " ".join(suggestion.flags),

@@ -118,7 +118,7 @@ def _step_time(compute: Data) -> str:
         words.seconds(compute[f"{key}_s"]) for key in ("step", "pipeline", "tail", "overhead")
     )
     causes = sorted(compute["time_by_cause_s"].items(), key=lambda item: -item[1])
-    rows = [(words.CAUSES[name], f"{1e3 * s:,.1f} ms", f"{s / compute['step_s']:.1%}") for name, s in causes]
+    rows = [(words.CAUSES[name], f"{1e3 * s:,.1f} ms", f"{s / compute['step_time_s']:.1%}") for name, s in causes]
     return (
         f"Step time: {step} = {pipeline} for {compute['micro_batches']:,} micro-batches "
         f"+ {tail} of sync and optimizer + {rest} of overhead\n{table(rows)}"
@@ -162,10 +162,10 @@ def _recompute(switches: list[Data]) -> str:
             f"{printable(kind['kind'])}: {kind['spared_bytes'] / MIB:,.0f} MiB for {1e3 * kind['added_s']:,.2f} ms"
             for kind in switch["layer_kinds"]
         )
-        saves, costs = _gib(switch["spared_bytes"]), f"{switch['added_s'] / switches[0]['step_s']:+.1%}"
+        saves, costs = _gib(switch["spared_bytes"]), f"{switch['added_s'] / switches[0]['step_time_s']:+.1%}"
         saves, costs = (saves, costs) if layers else ("", "")
         rows.append(
-            (switch["switch"], _gib(switch["peak_bytes"]), saves, words.seconds(switch["step_s"]), costs, layers)
+            (switch["switch"], _gib(switch["peak_bytes"]), saves, words.seconds(switch["step_time_s"]), costs, layers)
         )
     return f"Each recompute switch alone\n{table(rows, left=(0, 5))}"
 

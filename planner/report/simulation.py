@@ -38,7 +38,7 @@ class Simulation(Record):
     micro_batches: int
     detailed_micro_batches: int = Field(description="Drawn operator by operator; the others are one slice a stage")
     ranks: tuple[RankPeak, ...]
-    notices: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def write_simulation(
@@ -59,11 +59,11 @@ def write_simulation(
     width, count = plan.cluster.gpus // timeline.shape.pp, timeline.shape.micro_batches
     chosen = _ranks(range(0, plan.cluster.gpus, width) if ranks is None else ranks, plan.cluster.gpus)
     detailed = _detail(timeline, Counter(rank // width for rank in chosen), micro_batches)
-    notices = []
+    notes = []
     if detailed < count and micro_batches is None:
-        notices.append(
+        notes.append(
             f"to keep the trace small, only the first {detailed:,} of {count:,} micro-batches are drawn operator by "
-            "operator, and the others as one slice a stage; change that with --micro-batches or --ranks"
+            "operator, and the others as one slice a stage; change that with --detailed-micro-batches or --ranks"
         )
     folder = make_folder(folder)
     paths = [folder / name for name in FILES]
@@ -86,7 +86,7 @@ def write_simulation(
         micro_batches=count,
         detailed_micro_batches=detailed,
         ranks=tuple(peaks),
-        notices=tuple(notices),
+        notes=tuple(notes),
     )
 
 
@@ -129,7 +129,9 @@ def _detail(timeline: Timeline, copies: Counter[int], wanted: int | None) -> int
     if wanted is None:
         return min(most, max(1, (USUAL_EVENTS - fixed) // each))
     if min(wanted, count) > most:
-        raise InputError(f"{wanted:,} micro-batches pass {limit}; give --micro-batches {most}, or fewer --ranks")
+        raise InputError(
+            f"{wanted:,} micro-batches pass {limit}; give --detailed-micro-batches {most}, or fewer --ranks"
+        )
     return min(wanted, count)
 
 

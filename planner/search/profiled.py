@@ -86,8 +86,8 @@ class Balance:
             "gap": self.gap,
             "even_chunks": self.even_chunks,
             "stopped": self.stopped,
-            "memory_by_rank_mb": [peak.allocated_bytes / MB for peak in self.peaks],
-            "limit_by_rank_mb": [limit / MB for limit in problem.limits_bytes],
+            "memory_by_rank_mib": [peak.allocated_bytes / MB for peak in self.peaks],
+            "limit_by_rank_mib": [limit / MB for limit in problem.limits_bytes],
             "mindformers": self.mindformers(),
         }
 

@@ -109,13 +109,13 @@ def test_equals_brute_force(cli, write, seed):
         assert (done.status, done.out) == (1, "")
     else:
         assert done.json()["balance"]["step_time"] == pytest.approx(expected, rel=1e-5)
-        assert max(done.json()["balance"]["memory_by_rank_mb"]) <= memory
+        assert max(done.json()["balance"]["memory_by_rank_mib"]) <= memory
 
 
 def test_interleaving_has_the_published_bubble(cli, write):
     found = cli("balance", write([entry(layers=8)]), *flags(2, 4, "1GiB"), "--vpp", 2, "--json").json()["balance"]
     assert found["step_time"] == pytest.approx(4 * 120 + 120 / 2)  # (pp - 1) / vpp of a rank's pass
-    assert found["limit_by_rank_mb"] == [1024, 1024]
+    assert found["limit_by_rank_mib"] == [1024, 1024]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_a_written_description_gives_the_plans_answer(cli, write, tmp_path, chan
     for key in ("layers_per_stage", "recompute_per_stage", "mindformers"):
         assert read[key] == direct["balance"][key]
     assert read["step_time"] == pytest.approx(predicted["step_time_s"])
-    assert read["memory_by_rank_mb"] == pytest.approx([1024 * r["allocated_gib"] for r in predicted["memory_by_rank"]])
+    assert read["memory_by_rank_mib"] == pytest.approx([1024 * r["allocated_gib"] for r in predicted["memory_by_rank"]])
     assert predicted["safe"] and not direct["plan"]["objections"]
 
 
@@ -234,4 +234,4 @@ def test_sapps_own_example(cli, shared):
     path = shared / "samples/layer-costs/test.json"
     found = cli("balance", path, *flags(16, 32, 56000), "--vpp", 2, "--json").json()["balance"]
     assert found["gap"] <= 0.01 and sum(found["layers_per_stage"]) == 96
-    assert max(found["memory_by_rank_mb"]) <= 56000
+    assert max(found["memory_by_rank_mib"]) <= 56000

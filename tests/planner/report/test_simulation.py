@@ -133,9 +133,9 @@ def test_ranks_can_be_chosen(cli, plan_file, tmp_path, flags, ranks, arrows):
         (["--ranks", "first"], "such as 0,8-11"),
         (["--ranks", ""], "such as 0,8-11"),
         (["--ranks", "0", "--all-ranks"], "not both"),
-        (["--micro-batches", "-1"], "from 0 up"),
+        (["--detailed-micro-batches", "-1"], "from 0 up"),
         (["--global-batch", "2000000"], "smaller --global-batch"),
-        (["--global-batch", "20000", "--micro-batches", "10000"], "give --micro-batches"),
+        (["--global-batch", "20000", "--detailed-micro-batches", "10000"], "give --detailed-micro-batches"),
         (["--gpus", "1048576", "--global-batch", "1048576", "--all-ranks"], "fewer with --ranks"),
     ],
 )
@@ -167,8 +167,8 @@ def test_a_large_trace_is_cut_with_a_notice_and_keeps_the_whole_step(cli, plan_f
 
 def test_the_advised_number_of_micro_batches_is_accepted_and_within_the_limit(cli, plan_file, tmp_path, monkeypatch):
     monkeypatch.setattr(simulation, "MAX_EVENTS", 4000)
-    flags = ["simulate", plan_file, "-o", tmp_path, "--global-batch", 40, "--micro-batches"]
-    advised = int(re.search(r"--micro-batches (\d+)", cli(*flags, 20).err)[1])
+    flags = ["simulate", plan_file, "-o", tmp_path, "--global-batch", 40, "--detailed-micro-batches"]
+    advised = int(re.search(r"--detailed-micro-batches (\d+)", cli(*flags, 20).err)[1])
     assert cli(*flags, advised + 1).status == 2
     assert cli(*flags, advised).status == 0
     assert 2000 < len(events(tmp_path)) <= 4000

@@ -43,13 +43,13 @@ def test_pasting_a_suggestions_flags_gives_the_safe_and_legal_plan_it_promised(e
     plan = estimate(line)
     advice = plan["advice"]
     assert advice["verdict"] == "over"
-    assert needed(plan)[advice["rank"]] == max(needed(plan))
+    assert needed(plan)[advice["fullest_rank"]] == max(needed(plan))
     assert advice["suggestions"]
     for some in advice["suggestions"]:
         fixed = estimate(line, *some["flags"])
         assert (fixed["predicted"]["safe"], fixed["objections"]) == (True, []), some
         assert fixed["predicted"]["step_time_s"] == pytest.approx(some["step_time_s"]), some
-        assert some["step_time_s"] == pytest.approx(plan["predicted"]["step_time_s"] * (1 + some["time_change"]))
+        assert some["step_time_s"] == pytest.approx(plan["predicted"]["step_time_s"] * (1 + some["slower_by"]))
         assert all(fixed["job"][key] == plan["job"][key] for key in ("seq_len", "global_batch"))
         if some["alters"] == "nothing":
             assert fixed["cluster"] == plan["cluster"]
