@@ -1,5 +1,6 @@
 """The shipped devices, frameworks, models and fitted constants."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
@@ -36,11 +37,14 @@ def framework(name: str) -> Framework:
 @cache
 def device(name: str) -> Device:
     """A shipped device, by name or alias."""
-    key = "-".join(name.lower().replace("_", " ").split())
+    key = re.sub("^(nvidia|amd|instinct|tesla|geforce|-)+", "", "-".join(name.lower().replace("_", " ").split()))
     if key not in names("devices"):
         aliases = {alias: own for own in names("devices") for alias in entry("devices", own).get("aliases", ())}
         if key not in aliases:
-            raise InputError(f"unknown device {name!r}; {suggest(key, [*names('devices'), *aliases])}")
+            # No nearest name is offered: an A10G is one letter from an A100, and nothing like it.
+            raise InputError(
+                f"unknown device {name!r}; give a YAML file that describes it, or one of {', '.join(names('devices'))}"
+            )
         key = aliases[key]
     return _inherit({"name": key, **entry("devices", key)})
 

@@ -8,21 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from planner import catalog
+from planner.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
 from planner.files import naming, read_data
 from planner.plan import Calibration, Plan
 from planner.readers import native, registry
 from planner.readers.merging import merge
 from planner.readers.reading import Reading
 from simulator.errors import InputError
-from simulator.layers.counts import stored_parameters
-from simulator.spec import GIB, Cluster, Device, Job, Model, Record, Strategy
+from simulator.spec import Cluster, Job, Model, Record, Strategy
 from simulator.spec.record import Ranks, Size, suggest
 
 Input = str | PathLike[str] | Mapping[str, Any] | Plan
 SECTIONS: dict[str, type[Record]] = {"cluster": Cluster, "job": Job, "strategy": Strategy}
 SECTION_OF = {key: section for section, record in SECTIONS.items() for key in record.model_fields}
-DEFAULT_SEQ_LEN = 4096
-DEFAULT_STEP_TOKENS = 2**22  # what most published pre-training runs use
 
 
 class _Sizes(Record):
@@ -46,7 +44,10 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
 def _read(given: Any) -> Reading:
     if isinstance(given, Plan):
         given = given.to_dict()
+    if not isinstance(given, str | PathLike | Mapping):
+        raise InputError(f"expected a name, a path, a mapping or a Plan, not a {type(given).__name__}")
     reading = native.read_mapping(given) if isinstance(given, Mapping) else registry.read(str(given))
+    _check_sections(reading.values)
     beside = Path() if isinstance(given, Mapping) else Path(given).parent
     reading.values = _with_device_beside(reading.values, beside)
     if isinstance(name := reading.values.get("model"), str):
@@ -57,6 +58,13 @@ def _read(given: Any) -> Reading:
         reading.notes += _model_of(named).notes
         reading.unknown |= _model_of(named).unknown
     return reading
+
+
+def _check_sections(values: Mapping[str, Any]) -> None:
+    for section in (*SECTIONS, "model"):
+        for key in keys if isinstance(keys := values.get(section), Mapping) else ():
+            if SECTION_OF.get(key, section) != section and key not in Model.model_fields:
+                raise InputError(f"{section}.{key} belongs in the `{SECTION_OF[key]}` section")
 
 
 def _with_device_beside(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -178,22 +186,15 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         gpus = sizes.gpus or cluster.setdefault("gpus", strategy.gpus)
     else:
         unit = math.lcm(strategy.gpus, strategy.ep * strategy.etp * strategy.pp) if strategy else 1
-        gpus = sizes.gpus or default(cluster, "gpus", -(-_ample_gpus(model, job, device, per_node) // unit) * unit)
+        gpus = sizes.gpus or default(cluster, "gpus", -(-ample_gpus(model, job, device, per_node) // unit) * unit)
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
-    step = strategy.dp * strategy.micro_batch if strategy else gpus
-    if reading.micro_batches and strategy:
-        job.setdefault("global_batch", reading.micro_batches * step)
-    default(job, "global_batch", step * max(DEFAULT_STEP_TOKENS // (seq_len * step), 1 if strategy else 2))
-    if not device.has_bf16:
-        default(job, "precision", "fp16")
     framework = catalog.framework(str(values.get("framework", "megatron")).strip().lower())
+    if strategy and reading.micro_batches:
+        job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
+    default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))
+    if not device.has_bf16:  # FlashAttention-2 needs Ampere too
+        default(job, "precision", "fp16")
+        default(job, "attention", "unfused")
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
     return Plan.parse({**values, "assumed": list(dict.fromkeys(assumed)), "notes": reading.notes})
-
-
-def _ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: int) -> int:
-    """Whole nodes, a power of two, on which the fully sharded training state takes at most a third of the memory."""
-    state_bytes = stored_parameters(model) * (3 if job.get("lora_rank") else 18)
-    nodes = 3 * state_bytes / (device.memory_gib * GIB * per_node)
-    return per_node << max(0, math.ceil(math.log2(nodes)))

@@ -15,6 +15,7 @@ from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, s
 
 Version = Annotated[Literal[1], Numeric]
 LARGEST_FACTOR = 1e3
+TOKEN_SIZED_BATCH = 250_000
 RUNS_THAT_VALIDATE = 3  # timed runs on a device, after which it no longer counts as unvalidated
 
 
@@ -81,6 +82,11 @@ class Plan(Record):
     def cautions(self) -> list[str]:
         """What a user should hear before trusting the plan."""
         lines, device = list(self.notes), self.cluster.device_name
+        if self.job.global_batch >= TOKEN_SIZED_BATCH and "job.global_batch" not in self.assumed:
+            lines.append(
+                f"global_batch counts sequences; if {self.job.global_batch:,} is tokens, "
+                f"give {max(1, self.job.global_batch // self.job.seq_len)}"
+            )
         if self.calibration and not self.calibration.is_for(device):
             lines.append(f"the calibration was fitted on {self.calibration.device}, not on {device}")
         if self.calibration and self.calibration.framework not in (None, self.framework):

@@ -64,7 +64,10 @@ def judge(
 def _launcher_objections(plan: Plan, hook: Hook | None) -> set[str]:
     if (target := FORMATS.get(plan.framework)) is None:
         return set()
-    scenario = scenario_of(plan, hook)
+    # Megatron's own scripts have no LoRA, but Bridge runs the same plan with it.
+    scenario = scenario_of(
+        plan.replace(job=plan.job.replace(lora_rank=0)) if plan.framework == "megatron" else plan, hook
+    )
     return {*target.refusals(scenario), *target.objections(Run(scenario, plan.chosen))}
 
 

@@ -85,6 +85,8 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     memory = tuple(_rank_memory(step, rank, peak) for rank, peak in enumerate(by_rank))
     worst = max(memory, key=lambda rank: rank.allocated_gib)
     untested = unvalidated(scenario)
+    if scenario.model.moe and strategy.ep == 1 and strategy.zero >= 2 and strategy.dp * strategy.cp > 1:
+        untested += ("experts under ZeRO-2 or 3 without EP",)
     spread = math.exp(math.hypot(scenario.constants.time_spread, UNVALIDATED_SPREAD * math.sqrt(len(untested))))
     flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
     on_host = [

@@ -1,5 +1,5 @@
 # NVIDIA A100 SXM, 80 GB.
-aliases: [a100, a100-80gb, a100-sxm]
+aliases: [a100, a100-80gb, a100-sxm, a100-sxm4-80gb]
 generation: ampere
 bf16_tflops: 312
 memory_gib: 79.15

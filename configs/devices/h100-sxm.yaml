@@ -1,4 +1,4 @@
-aliases: [h100, h100-80gb, h100-sxm-80gb]
+aliases: [h100, h100-80gb, h100-sxm-80gb, h100-80gb-hbm3]
 generation: hopper
 bf16_tflops: 989
 fp8_tflops: 1979

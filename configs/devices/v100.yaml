@@ -1,5 +1,5 @@
 # The 32 GB SXM2 part. The network is assumed.
-aliases: [v100-32gb]
+aliases: [v100-32gb, v100-sxm2-32gb]
 like: a100-sxm-40gb
 generation: volta
 bf16_tflops: 125

@@ -1,6 +1,7 @@
 """Flags that carry a unit or a range."""
 
 import math
+import re
 from collections.abc import Mapping
 
 from simulator.errors import InputError
@@ -31,6 +32,10 @@ def is_several(text: str | None) -> bool:
 
 def counts(flag: str, text: str) -> list[int]:
     """`64,128`, `64..1024` (doubling, with both ends) and `64..256:32` (in steps), or a list of these."""
+    if re.fullmatch(r"\d{1,3},\d{3}", text := text.strip()):
+        whole = int(text.replace(",", ""))
+        if whole and whole // (whole & -whole) <= 3:  # a power of two, or three times one
+            raise InputError(f"{flag} {text} could be one count or two; write {whole}, or put the larger one first")
     values: list[int] = []
     for item in filter(str.strip, text.split(",")):
         span, stepped, step = item.partition(":")

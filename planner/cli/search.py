@@ -83,12 +83,12 @@ def command(
     _check_outputs(output, report, storage, read)
     choices, hook = _choices(why or []), load_hook(hook_file)
     if sizing:
-        from planner.cli.sizing import goal_of, grid_of
+        from planner.cli.sizing import sizing_of
 
-        grid = grid_of(inputs, settings, options.space)
+        grid, target = sizing_of(inputs, settings, options.space, goal, hook)
         warn(dict.fromkeys(line for plan in grid for line in plan.cautions()))
         warn(dict.fromkeys(line for plan in grid for line in export_cautions(plan, hook)))
-        answer = answers.sized(grid, goal_of(grid, *goal), options, hook)
+        answer = answers.sized(grid, target, options, hook)
     else:
         plan = load_job(inputs, settings, options.space)
         warn([*plan.cautions(), *export_cautions(plan, hook)])

@@ -9,10 +9,13 @@ from planner.cli.options import Settings
 from planner.cli.quantities import DAYS, MAX_POINTS, TOKENS, counts, quantity
 from planner.plan import Plan
 from planner.search.request import load_job
-from planner.search.sizing import Goal
+from planner.search.sizing import Goal, counts_for_deadline
 from searchspaces.space import Space
 from simulator.errors import InputError
+from simulator.layers.hook import Hook
 from simulator.spec import Cluster, Job
+
+GoalFlags = tuple[str | None, str | None, str | None]  # tokens, price and deadline
 
 
 def device_names(settings: Settings) -> list[str]:
@@ -20,9 +23,19 @@ def device_names(settings: Settings) -> list[str]:
     return [given] if Path(given).is_file() else [name.strip() for name in given.split(",") if name.strip()]
 
 
-def grid_of(inputs: list[str], settings: Settings, space: Space) -> list[Plan]:
+def sizing_of(
+    inputs: list[str], settings: Settings, space: Space, asked: GoalFlags, hook: Hook | None
+) -> tuple[list[Plan], Goal]:
+    """With a deadline and no GPU count, the counts are those that might meet it."""
+    grid = _grid(inputs, settings, space, counts("--gpus", settings["gpus"]) if "gpus" in settings else [])
+    goal = _goal(grid, *asked)
+    if goal.deadline_days and "cluster.gpus" in grid[0].assumed:
+        grid = _grid(inputs, settings, space, counts_for_deadline(grid, goal, hook))
+    return grid, goal
+
+
+def _grid(inputs: list[str], settings: Settings, space: Space, gpus: list[int]) -> list[Plan]:
     """Every device at every count and batch. They all train the same job, but for a batch that is listed."""
-    gpus = counts("--gpus", settings["gpus"]) if "gpus" in settings else []
     batches = counts("--global-batch", settings["global_batch"]) if "global_batch" in settings else []
     devices: Sequence[str | None] = device_names(settings) or [settings.get("device")]
     if len(devices) * max(1, len(gpus)) * max(1, len(batches)) > MAX_POINTS:
@@ -59,7 +72,7 @@ def _batch(inputs: list[str], settings: Settings, space: Space, largest: Plan, g
     return round(batch / common) * common if common <= 1.5 * batch else batch
 
 
-def goal_of(grid: Sequence[Plan], tokens: str | None, price: str | None, deadline: str | None) -> Goal:
+def _goal(grid: Sequence[Plan], tokens: str | None, price: str | None, deadline: str | None) -> Goal:
     if deadline is not None and tokens is None:
         raise InputError("--deadline needs --tokens, the length of the training run, such as --tokens 15T")
     return Goal(

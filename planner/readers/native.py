@@ -6,7 +6,7 @@ from typing import Any
 from planner.plan import Plan
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
-from simulator.spec import Model
+from simulator.spec import Cluster, Job, Model, Strategy
 from simulator.spec.record import suggest
 
 # What the planner works out afresh, and an editor's pointer to the schema.
@@ -33,6 +33,9 @@ def read_mapping(data: Any) -> Reading:
     for key, value in data.items():
         if key in IGNORED:
             continue
+        for section, record in (("cluster", Cluster), ("job", Job), ("strategy", Strategy)):
+            if key in record.model_fields and key not in Model.model_fields:
+                raise InputError(f"{key} belongs in the `{section}` section")
         if key not in Plan.model_fields and key not in Model.model_fields:
             raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
         if value is not None:

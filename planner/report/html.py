@@ -170,6 +170,6 @@ def _step_sections(timeline: Timeline, predicted: Prediction) -> Iterator[Html]:
     yield section(
         "Where the time goes",
         "An average rank's step. Traffic counts only where it holds up compute. The pipeline bubble is time spent "
-        "waiting for other stages, and stragglers are the slowest devices, which all others wait for.",
+        "waiting for other stages, and uneven load is waiting for the slowest device or the busiest experts.",
         tag("div", id="time-by-cause"),
     )

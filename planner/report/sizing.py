@@ -1,5 +1,7 @@
 """A sizing's answer, as text."""
 
+import math
+
 from planner.report import terminal, words
 from planner.report.search import step_s
 from planner.report.words import printable
@@ -60,4 +62,9 @@ def _named(point: Point, sizing: Sizing) -> str:
 
 def missed_deadline(sizing: Sizing) -> str:
     fastest = _named(sizing.chosen, sizing)
-    return f"no point meets the deadline of {sizing.deadline_days:.4g} days; the fastest is {fastest}"
+    assert sizing.chosen.days and sizing.deadline_days
+    needed = math.ceil(sizing.chosen.gpus * sizing.chosen.days / sizing.deadline_days)
+    return (
+        f"no point meets the deadline of {sizing.deadline_days:.4g} days; the fastest is {fastest}. "
+        f"At that efficiency it takes {needed:,} GPUs."
+    )

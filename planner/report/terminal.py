@@ -55,16 +55,18 @@ def plan_lines(plan: Plan) -> str:
         for name, time_s in causes
         if (share := time_s / predicted.step_time_s) >= 0.015
     ]
+    fsdp = plan.framework == "megatron" and s.zero >= 2
+    peak = " of the 16-bit peak" * (plan.job.precision == "fp8")
     rows = [
         ("Layout", words.layout(s)),
-        ("With", words.features(s)),
+        ("With", ", ".join(filter(None, [fsdp and "Megatron FSDP", words.features(s)]))),
         ("Sub-models", s.pp > 1 and s.encoder_layers_per_stage and words.runs(s.encoder_layers_per_stage)),
         ("Layers", s.pp > 1 and words.runs(s.layers_per_stage)),
         ("Recompute", words.recompute(s)),
         (
             "Step",
             f"{words.seconds(predicted.step_time_s)} (80% range {low} to {high}), "
-            f"{words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}",
+            f"{words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}{peak}",
         ),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),

@@ -14,7 +14,7 @@ CAUSES = {
     "ep": "EP traffic",
     "dp": "DP traffic",
     "host": "kernel launches",
-    "imbalance": "stragglers",
+    "imbalance": "uneven load",
     "recompute": "recompute",
     "offload": "offload",
     "bubble": "pipeline bubble",

@@ -5,7 +5,6 @@ import multiprocessing
 import signal
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,18 +16,23 @@ from planner.scenarios import priced, scenario_of
 from planner.search.balance import ROUNDING, Effort
 from planner.search.nearest import nearest_miss
 from planner.search.objective import Objective, Solved
+from planner.search.remedies import LORA_RANK
 from planner.search.result import Candidate, OnProgress, Options, SearchResult, Stop
+from planner.search.runners_up import distinct, find_runners_up, shortlist
 from planner.search.storage import quiet
 from planner.search.study import Study
-from searchspaces.layouts import Layout, Layouts
+from searchspaces.layouts import Layouts
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
 from simulator.soundness import check_job
 from simulator.spec.record import MAX_GPUS
 
 POLISH_GAP = 0.001  # the winner's own split is worth a few more rounds
-RUNNER_UP_EXPANSIONS = 80  # for each one wanted
 MOST_DOUBLINGS = 10
+SAVERS = {
+    "--optimizer-offload": ("optimizer_offload", True),
+    f"--lora-rank {LORA_RANK}": ("lora_rank", LORA_RANK),
+}
 
 
 def objective_of(plan: Plan, options: Options, hook: Hook | None) -> Objective:
@@ -80,9 +84,12 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
                 study.best.layout, POLISH_GAP, study.best_s / (1 + POLISH_GAP), Effort(4, 0.2, study.deadline)
             )
         )
-    if stopped != "interrupt":
-        _find_runners_up(study, options.alternatives)
-    return _result(plan, options, hook, study, bound_s, stopped)
+    if stopped == "interrupt":
+        return _result(plan, options, hook, study, distinct(study)[: 1 + options.alternatives], bound_s, stopped)
+    find_runners_up(study, options.alternatives)
+    with quiet():
+        ranked = shortlist(study, options.alternatives)
+    return _result(plan, options, hook, study, ranked, bound_s, stopped)
 
 
 @contextmanager
@@ -103,44 +110,16 @@ def _helpers(objective: Objective, options: Options) -> Iterator[None]:
         worker.join()
 
 
-def _signature(layout: Layout) -> tuple[int, ...]:
-    return layout.grid.tp, layout.grid.cp, layout.grid.ep, layout.sharding.pp, layout.sharding.zero
-
-
-def _distinct(study: Study) -> list[Solved]:
-    """The fastest plan found for each signature, fastest first."""
-    found: dict[tuple[int, ...], Solved] = {}
-    for solved in sorted(study.results.values(), key=lambda some: some.step_s):
-        if solved.strategy:
-            found.setdefault(_signature(solved.layout), solved)
-    return list(found.values())
-
-
-def _find_runners_up(study: Study, wanted: int) -> None:
-    """Follow the frontier a little further, and balance the best-bound layouts with other degrees. No proof."""
-    good = {_signature(solved.layout) for solved in _distinct(study) if solved.step_s < 1.03 * study.best_s}
-    study.frontier.wanted = lambda layout: _signature(layout) not in good
-    tries = Counter[tuple[int, ...]]()
-    for bound_s, layout in study.frontier.preview(RUNNER_UP_EXPANSIONS * wanted * (len(good) <= wanted)):
-        if len(good) > wanted or tries.total() >= 3 * wanted or time.monotonic() > study.deadline:
-            return
-        if (signature := _signature(layout)) not in good and tries[signature] < 2:
-            tries[signature] += 1
-            study.record(solved := study.objective.solve(layout, 0.02, 1.06 * bound_s, Effort(2, 0.05)))
-            if solved.step_s < 1.1 * bound_s:
-                good.add(signature)
-
-
 def _result(
     plan: Plan,
     options: Options,
     hook: Hook | None,
     study: Study,
+    ranked: list[Solved],
     bound_s: float,
     stopped: Stop | None,
 ) -> SearchResult:
     objective, notes = study.objective, []
-    ranked = _distinct(study)[: 1 + options.alternatives]
     best, *others = (priced(plan.replace(strategy=s.strategy, id=None, measured=None, meta=None), hook) for s in ranked)
     baseline = None
     try:
@@ -222,12 +201,21 @@ def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: Study)
     message = f"nothing fits on {gpus:,} x {device}. The nearest plan ({degrees}) "
     message += f"is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."
     unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=10)
-    for more in (gpus << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if gpus << doubling <= MAX_GPUS):
+
+    def fits(other: Plan) -> bool:
         try:
-            if best_plan(plan.replace(cluster=plan.cluster.replace(gpus=more)), unpinned, hook):
-                return NothingFitsError(f"{message} It fits with --gpus {more}.")
+            return best_plan(other, unpinned, hook) is not None
         except InputError:
-            continue
-    return NothingFitsError(
-        f"{message} More GPUs alone do not help: free the pinned values, or raise the batch, or shorten the sequence."
-    )
+            return False
+
+    counts = (gpus << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if gpus << doubling <= MAX_GPUS)
+    if more := next((count for count in counts if fits(plan.replace(cluster=plan.cluster.replace(gpus=count)))), None):
+        message += f" It fits with --gpus {more}."
+    else:
+        message += " More GPUs alone do not help: free the pinned values, or raise the batch, or shorten the sequence."
+    savers = [
+        flag
+        for flag, (key, value) in SAVERS.items()
+        if not getattr(plan.job, key) and fits(plan.replace(job=plan.job.replace(**{key: value})))
+    ]
+    return NothingFitsError(message + (f" On these GPUs it fits with {' or '.join(savers)}." if savers else ""))

@@ -11,15 +11,19 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from planner.plan import Plan
+from planner.scenarios import scenario_of
 from planner.search.result import Options
 from simulator.errors import InputError, NothingFitsError, PlannerError
+from simulator.layers.counts import sequence_flops
 from simulator.layers.hook import Hook
+from simulator.spec.record import MAX_GPUS
 
 if TYPE_CHECKING:
     from planner.search.attempt import Attempt
 
 DAY_S = 86_400
 DEFAULT_TOKENS = 1e12
+MFU_RANGE = (0.15, 0.75)
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,20 @@ class Sizing:
             "stopped": self.stopped,
         }
         return {"plan": self.plan.to_dict() if self.cheapest else None, "sizing": sizing}
+
+
+def counts_for_deadline(plans: Sequence[Plan], goal: Goal, hook: Hook | None) -> list[int]:
+    """Doublings of a node, over all the efficiencies that these jobs could have, and up to their own device counts."""
+    assert goal.tokens and goal.deadline_days
+    ideal = []
+    for plan in plans:
+        scenario = scenario_of(plan, hook)
+        flops = sequence_flops(plan.model, plan.job, scenario.hook) * goal.tokens / plan.job.seq_len
+        ideal.append(flops / (goal.deadline_days * DAY_S * 1e12 * scenario.device.bf16_tflops))
+    low, high = min(ideal) / MFU_RANGE[1], max(max(ideal) / MFU_RANGE[0], *(plan.cluster.gpus for plan in plans))
+    node = max(plan.cluster.gpus_per_node for plan in plans)
+    doublings = [node << power for power in range((MAX_GPUS // node).bit_length())]
+    return [count for count in doublings if low <= count < 2 * high] or [node if high < node else doublings[-1]]
 
 
 def size(

@@ -19,7 +19,9 @@ MAX_SIZE = 2**26  # any width, vocabulary, sequence length or batch
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    # Other tools say num_layers and hidden_size, and by letters alone those are nearest to the wrong keys.
+    stem = re.sub(r"^(num_hidden|num_attention|num|n)_|_size$", "", word.lower())
+    nearest = [stem] if stem in names else difflib.get_close_matches(word.lower(), names, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(names)}"
 
 
