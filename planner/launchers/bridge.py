@@ -6,7 +6,8 @@ from typing import Any
 from planner.launchers import megatron_choices as choices
 from planner.launchers import megatron_model
 from planner.launchers.target import Export, Run, Target
-from planner.launchers.text import block_yaml, heading, model_note
+from planner.launchers.text import block_yaml, heading
+from planner.launchers.unplanned import source_note
 from searchspaces.rules.megatron import is_hybrid
 from searchspaces.rules.rules import recomputes_layers
 from simulator.scenario import Scenario
@@ -141,7 +142,7 @@ def _config(run: Run) -> dict[str, Any]:
 
 def _write(run: Run) -> Export:
     config = _config(run)
-    notes = [model_note(run, "your recipe"), *megatron_model.notes(run.model), *choices.notes(run)]
+    notes = [source_note(run.model, "your recipe"), *megatron_model.notes(run.model), *choices.notes(run)]
     usage = (
         f"Apply it with process_config_with_overrides(recipe, config_filepath=THIS_FILE), on {run.strategy.gpus} ranks."
     )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from planner.launchers.target import Export, Run, Start, Target
-from planner.launchers.text import content_name, model_note, routing_notes, shell_file
+from planner.launchers.text import content_name, routing_notes, shell_file
+from planner.launchers.unplanned import source_note
 from simulator.scenario import Scenario
 
 
@@ -51,7 +52,7 @@ def _left_to_code(run: Run) -> str:
 
 def _write(run: Run) -> Export:
     config = _config(run)
-    notes = (model_note(run, "your training code"), _left_to_code(run), *routing_notes(run))
+    notes = (source_note(run.model, "your training code"), _left_to_code(run), *routing_notes(run))
     return Export(json.dumps(config, indent=2) + "\n", config, notes)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from planner.launchers.target import Export, Run, Target
-from planner.launchers.text import block_yaml, heading, model_note, routing_notes
+from planner.launchers.text import block_yaml, heading, routing_notes
+from planner.launchers.unplanned import source_note
 from searchspaces.rules.rules import parts_of
 from simulator.scenario import Scenario
 from simulator.spec import Model
@@ -114,7 +115,7 @@ def _write(run: Run) -> Export:
     job, config = run.job, _config(run)
     loss = "a fused" if job.fused_cross_entropy else "the plain"
     notes = [
-        model_note(run, "the base config, but for the sizes given here"),
+        source_note(run.model, "the base config, but for the sizes given here"),
         f"the base config's dataset must have seq_length {job.seq_len}",
         f"the loss kernel is the model's own, and the figures assume {loss} one",
         *routing_notes(run),

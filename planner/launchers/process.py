@@ -1,11 +1,13 @@
 """One training process's command and environment, from its rank. This is how each stage gets its own recompute."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from planner.launchers import megatron, mindspeed
 from planner.launchers.registry import FORMATS, checked
 from planner.launchers.text import groups
+from planner.launchers.unplanned import missing_flags
 from planner.plan import Plan
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
@@ -21,6 +23,8 @@ OPEN_FLAGS = {
     "--ckpt-format",
     "--spec",
 }
+# Where a plan leaves these off, it is because they do not change its cost.
+FREE_FLAGS = {"--attention-dropout", "--hidden-dropout", "--moe-router-pre-softmax"}
 # Other ways to choose what a plan chooses, besides the flags that it has a use for.
 RIVAL_FLAGS = {
     "--fp16",
@@ -67,8 +71,12 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
         raise InputError(f"{REORDERING_FLAG} reorders the ranks, so they would get another stage's recompute")
     flags = listed.flags | (listed.by_pipeline_rank[pipeline_rank] if listed.by_pipeline_rank else {})
     planned = {flag: values for flag, *values in groups(flags)}
-    unwanted = (flags.keys() | RIVAL_FLAGS | {REORDERING_FLAG}) - planned.keys()
+    unwanted = (flags.keys() | RIVAL_FLAGS | {REORDERING_FLAG}) - planned.keys() - OPEN_FLAGS - FREE_FLAGS
     warnings += [*listed.notes, *_clashes(given, planned, unwanted)]
+    if missing := missing_flags(run.model, given):
+        warnings.append(f"neither the plan nor the command sets these, so check that the defaults are yours: {missing}")
+    if rank == 0:  # the only one that is sure to be on a full node
+        warnings += _other_nodes(environ, min(s.gpus, plan.cluster.gpus_per_node))
     warnings += [
         f"{key} was {environ[key]!r}, and the plan sets it to {value}"
         for key, value in listed.env.items()
@@ -98,6 +106,13 @@ def _place(environ: Mapping[str, str], gpus: int) -> tuple[int, dict[str, str]]:
     return rank, {
         ours: environ[theirs] for ours, theirs in zip(RANK_VARIABLES[0], names, strict=True) if theirs in environ
     }
+
+
+def _other_nodes(environ: Mapping[str, str], planned: int) -> Iterator[str]:
+    """Slurm lists each node's count, as in 8(x2),4."""
+    name = "LOCAL_WORLD_SIZE" if "RANK" in environ else "SLURM_STEP_TASKS_PER_NODE"
+    if (found := re.match(r"[0-9]+", environ.get(name, ""))) and found[0] != str(planned):
+        yield f"the first node runs {found[0]} ranks ({name}), and the plan's figures are for {planned}"
 
 
 def _whole_number(environ: Mapping[str, str], name: str) -> int:

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import ClassVar
 
 from planner.launchers.target import Export, Run, Target, effective_job
+from planner.launchers.text import uneven_nodes
 from planner.plan import Plan
 from planner.scenarios import scenario_of
 from searchspaces.rules import RULES, objections
@@ -83,7 +84,7 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     if reasons := [*writer.refusals(scenario), *ruled_out, *writer.objections(run)]:
         advice = f". `planner search --framework {writer.framework}` plans within its rules" if ruled_out else ""
         raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}")
-    warnings = []
+    warnings = [uneven] if (uneven := uneven_nodes(run)) else []
     if plan.framework != writer.framework:
         warnings.append(
             f"the plan's figures are for {plan.framework}; "

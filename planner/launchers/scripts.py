@@ -3,7 +3,8 @@
 import re
 
 from planner.launchers.target import Export, Run, Start
-from planner.launchers.text import heading
+from planner.launchers.text import heading, uneven_nodes
+from simulator.errors import InputError
 
 # torchrun reads --node_rank from PET_NODE_RANK. Slurm's order keeps ranks that are neighbours close on the network.
 _SRUN = r"""MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -43,21 +44,22 @@ def slurm(run: Run, start: Start) -> Export:
 
 
 def _shape(run: Run) -> tuple[int, int]:
-    """Nodes, and processes on each. Nodes must be alike, so a count that does not fill them is spread evenly."""
-    cluster = run.scenario.cluster
-    per_node = max(size for size in range(1, cluster.gpus_per_node + 1) if cluster.gpus % size == 0)
-    return cluster.gpus // per_node, per_node
+    """Nodes, and processes on each."""
+    gpus = run.scenario.cluster.gpus
+    per_node = min(gpus, run.scenario.cluster.gpus_per_node)
+    if gpus % per_node:
+        even = max(size for size in range(1, per_node) if gpus % size == 0)
+        raise InputError(
+            f"{uneven_nodes(run)}, but torchrun supports only the same number on every node. "
+            f"Plan for whole nodes, or with --gpus-per-node {even} for {gpus // even} nodes"
+        )
+    return gpus // per_node, per_node
 
 
 def _script(run: Run, start: Start, usage: str, directives: str, launcher: str, options: list[str]) -> Export:
-    cluster, (nodes, per_node), notes = run.scenario.cluster, _shape(run), list(start.notes)
-    if nodes > 1 and per_node != cluster.gpus_per_node:
-        notes.append(
-            f"{cluster.gpus} GPUs do not fill nodes of {cluster.gpus_per_node}, so the script takes {nodes} nodes "
-            f"with {per_node} each; `planner estimate --gpus-per-node {per_node}` gives the figures for that"
-        )
-    top = heading(run, run.scenario.framework.version, f"{usage}, which are {start.usage}.", notes)
+    nodes, per_node = _shape(run)
+    top = heading(run, run.scenario.framework.version, f"{usage}, which are {start.usage}.", start.notes)
     call = " \\\n  ".join([launcher, *options, start.program])
     text = f"#!/bin/bash\n{directives}{top}set -euo pipefail\n\n{start.setup}\n{call}\n"
-    data = {"world_size": cluster.gpus, "nodes": nodes, "gpus_per_node": per_node, "script": text}
-    return Export(text, data, tuple(notes))
+    data = {"world_size": nodes * per_node, "nodes": nodes, "gpus_per_node": per_node, "script": text}
+    return Export(text, data, tuple(start.notes))

@@ -23,6 +23,16 @@ def routing_notes(run: Run) -> list[str]:
     return [BALANCED] if run.model.moe and run.job.moe_routing == "balanced" else []
 
 
+def uneven_nodes(run: Run) -> str | None:
+    gpus, per_node = run.scenario.cluster.gpus, run.scenario.cluster.gpus_per_node
+    if gpus <= per_node or gpus % per_node == 0:
+        return None
+    return (
+        f"{gpus} GPUs do not fill nodes of {per_node}. "
+        f"The figures are for {per_node} ranks on each node and {gpus % per_node} on the last"
+    )
+
+
 def comments(lines: Iterable[str]) -> str:
     """Lines behind `#`, as shell, YAML, TOML and Python all have them."""
     printable = ("".join(letter if letter.isprintable() else " " for letter in line) for line in lines)
@@ -34,18 +44,8 @@ def heading(run: Run, version: str, usage: str, notes: Iterable[str] = ()) -> st
     """The comment at the top of an export."""
     cluster = run.scenario.cluster
     # Python reads an encoding out of a comment on the first two lines, so the user's names come after them.
-    names = f"Plan: {run.model.name} on {cluster.gpus} x {cluster.device_name}."
+    names = f"Plan: {run.model.name} on {cluster.gpus} x {cluster.device_name}, in nodes of {cluster.gpus_per_node}."
     return comments([f"Written by planner for {version}.", usage, names, *(f"Note: {note}." for note in notes)])
-
-
-def model_note(run: Run, source: str) -> str:
-    """For formats that name a model, or leave it to the user's code."""
-    model = run.model
-    frozen = ["the language model"] * model.frozen + [encoder.name for encoder in model.encoders if encoder.frozen]
-    return (
-        f"the model comes from {source}. Check that it is the plan's: {model.layers} layers of width {model.hidden}, "
-        f"a vocabulary of {model.vocab}" + (f", and frozen: {', '.join(frozen)}" if frozen else "")
-    )
 
 
 class _BlockDumper(yaml.SafeDumper):

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from planner.launchers.target import Run
-from planner.launchers.text import model_note
+from planner.launchers.unplanned import source_note
 from planner.readers.torchtitan_models import FLAVORS, Flavor
 from simulator.scenario import Scenario
 from simulator.spec import Model
@@ -49,8 +49,8 @@ def flavor_of(model: Model) -> Flavor | None:
 
 def flavor_note(run: Run, flavor: Flavor | None, remedy: str) -> str:
     if flavor:
-        return model_note(run, f"torchtitan's {flavor.family} {flavor.name}, which has the plan's main sizes")
-    return model_note(run, f"your own code, as torchtitan ships none of these sizes: {remedy}")
+        return source_note(run.model, f"torchtitan's {flavor.family} {flavor.name}, which has the plan's main sizes")
+    return source_note(run.model, f"your own code, as torchtitan ships none of these sizes: {remedy}")
 
 
 def limits(scenario: Scenario) -> Iterator[str]:

@@ -92,6 +92,9 @@ def _drop_outdated(base: Reading, section: str, new: Mapping[str, Any]) -> None:
         _settle(base, {"strategy.layers_per_stage"})
     if "vpp" in changed and strategy.get("schedule") in ("1f1b", "interleaved"):
         del strategy["schedule"]
+    assumed = base.values.get("assumed", ())
+    fabric_is_node = str(old.get("nvlink_domain")) == str(old.get("gpus_per_node"))
+    if "gpus_per_node" in changed and (fabric_is_node or "cluster.nvlink_domain" in assumed):
+        old.pop("nvlink_domain", None)
     if "device" in changed:
-        assumed = base.values.get("assumed", ())
         base.values[section] = {k: v for k, v in old.items() if k == "gpus" or f"cluster.{k}" not in assumed}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -84,6 +85,20 @@ def planned_for_megatron(plan):
         if len(set(mask := [int(part in kind.split("+")) for kind in kinds])) == 2:
             expected[name] = mask
     return expected
+
+
+def test_the_defaults_that_an_export_warns_of_are_megatrons():
+    sizes = {"layers": 2, "hidden": 512, "ffn_hidden": 1024, "heads": 8, "vocab": 1024, "dropout": True}
+    model = sizes | {"moe": {"experts": 4, "top_k": 2, "expert_ffn_hidden": 256}}
+    exported = export(complete(gather(model, {"device": "h100", "gpus": 8, "tp": 1})), "megatron")
+    stated = dict(re.findall(r"\((--[a-z-]+), by default ([^)]+)\)", " ".join(exported.warnings)))
+    explicit = exported.data["args"] + [word for pair in stated.items() for word in pair]
+    requests = [exported.data | {"args": args, "blackwell": False} for args in (exported.data["args"], explicit)]
+    silent, spelt = ask("megatron", requests)
+    assert len(stated) == 6 and "error" not in silent and "error" not in spelt
+    for flag in stated:
+        name = flag[2:].replace("-", "_").replace("norm_epsilon", "layernorm_epsilon")
+        assert spelt[name] in (silent[name], [silent[name]]), flag
 
 
 def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan():

@@ -159,8 +159,19 @@ def test_what_the_rules_allow_exports(legal_plans, framework):
         assert export(plan, framework).text
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_export_names_the_settings_that_a_plan_lacks(make_plan, target):
+    for shape in ({}, MOE):
+        exported = export(make_plan(shape, zero=3 if "titan" in target else 1), target)
+        header = " ".join(line[2:] for line in exported.text.splitlines() if line.startswith("# "))
+        for said in [" ".join(exported.warnings)] + [header] * (target != "deepspeed"):  # JSON has no comments
+            assert all(kind in said for kind in ("rotary base", "rotary scaling", "epsilon", "learning rate"))
+            assert ("score function" in said, "balancing loss" in said) == (bool(shape), bool(shape))
+
+
 def test_warnings(make_plan):
-    assert export(make_plan(tp=2), "megatron").warnings == ()
+    (only,) = export(make_plan({"learned_positions": 4096, "dropout": True}, tp=4), "megatron").warnings
+    assert "--hidden-dropout" in only and "rotary" not in only
     assert "figures are for megatron" in export(make_plan(tp=2), "mindspeed").warnings[0]
     assert "does not fit" in export(make_plan(zero=0), "megatron").warnings[0]
 

@@ -59,6 +59,27 @@ def test_flags_that_the_command_already_sets_are_reported(make_plan):
     assert "rope" not in process.command
 
 
+def test_settings_that_the_plan_lacks_are_asked_for_until_they_are_given(make_plan):
+    plan = make_plan({"moe": {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}, "dropout": True}, tp=4, ep=2)
+    own = "--norm-epsilon 1e-6 --moe-router-score-function sigmoid --moe-aux-loss-coeff 0 --moe-router-pre-softmax "
+    own += "--moe-router-dtype fp32 --hidden-dropout 0.2 --attention-dropout 0.2"
+    (only,) = prepare(plan, [*COMMAND, *own.split()], torchrun(0)).warnings
+    assert "--rotary-base" in only and "--norm-epsilon" not in only
+    assert prepare(plan, [*COMMAND, *own.split(), "--rotary-base=500000"], torchrun(0)).warnings == []
+
+
+def test_other_nodes_than_the_plans_are_reported(make_plan):
+    slurm = {"SLURM_PROCID": "0", "SLURM_NTASKS": "12"}
+    for environ, differs in (
+        (torchrun(0, 12) | {"LOCAL_WORLD_SIZE": "6"}, True),
+        (torchrun(0, 12) | {"LOCAL_WORLD_SIZE": "8", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, False),
+        (slurm | {"SLURM_STEP_TASKS_PER_NODE": "6(x2)"}, True),
+        (slurm | {"SLURM_STEP_TASKS_PER_NODE": "8,4"}, False),
+    ):
+        said = " ".join(prepare(make_plan(gpus=12, global_batch=12), COMMAND, environ).warnings)
+        assert ("the first node runs" in said) == differs
+
+
 def test_other_rank_orders_and_frameworks_are_refused(make_plan):
     with pytest.raises(InputError, match="reorders the ranks"):
         prepare(make_plan(pp=2, recompute_layers=[2, 0]), [*COMMAND, "--use-tp-pp-dp-mapping"], torchrun(0))

@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
+import planner
 from planner.launchers.registry import export
+from simulator.errors import InputError
 
 STAND_INS = {
     "torchrun": 'printf "%s\\n" "node=${PET_NODE_RANK:-}" "$@"',
@@ -60,10 +62,24 @@ def test_slurm(make_plan, bash, tmp_path):
     assert not (tmp_path / "hit").exists()
 
 
-def test_gpus_that_do_not_fill_nodes_are_spread_evenly(make_plan):
-    script = export(make_plan(gpus=12, global_batch=12), "slurm")
-    assert (script.data["nodes"], script.data["gpus_per_node"]) == (2, 6)
-    assert any("do not fill nodes" in warning for warning in script.warnings)
+@pytest.mark.parametrize("target", ["torchrun", "slurm"])
+def test_a_script_has_the_nodes_that_were_priced(make_plan, target):
+    plan = make_plan(gpus=12, global_batch=12)
+    with pytest.raises(InputError, match=r"8 ranks on each node and 4 on the last.*--gpus-per-node 6 for 2 nodes"):
+        export(plan, target)
+    assert any("4 on the last" in warning for warning in export(plan, "megatron").warnings)
+    spread = planner.load(plan, gpus_per_node=6)
+    assert spread.cluster == make_plan(gpus=12, global_batch=12, gpus_per_node=6).cluster
+    assert spread.cluster.nvlink_domain == 6
+    for own, shape in ((spread, (2, 6)), (make_plan(gpus=6, global_batch=12), (1, 6))):
+        script = export(own, target)
+        assert (script.data["nodes"], script.data["gpus_per_node"]) == shape
+        assert not any("do not fill" in warning for warning in script.warnings)
+
+
+def test_a_rack_keeps_its_fabric_on_other_nodes(make_plan):
+    assert planner.load(make_plan(nvlink_domain=32), gpus_per_node=4).cluster.nvlink_domain == 32
+    assert planner.load(make_plan(device="gb200"), gpus_per_node=2).cluster.nvlink_domain == 72
 
 
 def test_a_script_carries_the_recipe_or_config(make_plan, bash, tmp_path):
