@@ -11,7 +11,9 @@ from planner import catalog
 from planner.evidence import links
 from planner.evidence.calibration import fit_factors
 from planner.evidence.fit import Observation
-from planner.evidence.observations import Measured, measured_of
+from planner.evidence.measured_run import MeasuredRun
+from planner.evidence.observations import measured_of
+from planner.evidence.plausibility import believable, memory_doubts
 from planner.evidence.records import CollectiveTiming, Evidence
 from planner.evidence.verdicts import Verdict, margin_factor, verdict_factors
 from planner.files import naming
@@ -19,11 +21,8 @@ from planner.plan import LARGEST_FACTOR, RUNS_THAT_VALIDATE, Calibration, Plan
 from planner.readers.reading import Reading
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.estimate import predict
 from simulator.layers.hook import Hook
 from simulator.prediction import Prediction
-from simulator.scenario import Scenario
-from simulator.soundness import settle
 from simulator.spec import Cluster, Constants, Device
 
 # A reading that stays this many times above or below its prediction was all but ignored by the robust loss.
@@ -64,16 +63,6 @@ class Learnt:
         }
 
 
-class _Run(NamedTuple):
-    name: str
-    plan: Plan
-    scenario: Scenario
-    measured: Measured
-
-    def predicted(self, factors: Mapping[str, float]) -> Prediction:
-        return predict(self.scenario.calibrated(factors), settle(self.scenario, self.plan.chosen))
-
-
 def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     """The factors are always on the shipped constants, whatever calibration or margin a record carries."""
     notes: list[str] = []
@@ -84,6 +73,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
         for path, evidence in files
         for number, plan in enumerate(evidence.runs, 1)
     ]
+    runs = believable(runs, notes)
     frameworks = {run.plan.framework for run in runs}
     framework = frameworks.pop() if len(frameworks) == 1 else None
     default = catalog.framework(str(context.values.get("framework", "megatron")).strip().lower()).name
@@ -92,7 +82,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     timings = [timing for _, evidence in files for timing in evidence.collectives]
     collectives = links.link_observations(timings, cluster, device, base)
     if not runs and not collectives:
-        raise InputError("; ".join([f"nothing is left to learn from for {device.name}", *notes[:3]]))
+        raise InputError("\n".join([f"nothing is left to learn from for {device.name}", *notes[:3]]))
 
     factors = links.fit_links(collectives)
     rebased = [seen._replace(base=base.scaled(factors)) for seen in collectives]
@@ -112,6 +102,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     if crossed and base.scaled(factors).network_efficiency > 1:
         rate = cluster.inter_node_gbit_per_gpu
         notes.append(f"the network is faster than {rate:g} Gbit/s a GPU; give its rate with --inter-node-gbit-per-gpu")
+    notes += memory_doubts(runs, before, after)
     for name, ratio in DOUBTFUL_RATIOS.items():
         if not 1 / ratio < factors.get(name, 1) < ratio:
             notes.append(f"{name} is {factors[name]:g}; check that each plan is its run's, in seconds and GiB")
@@ -122,7 +113,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
         framework=framework,
         inter_node_gbit_per_gpu=cluster.inter_node_gbit_per_gpu if crossed else None,
         timed_runs=timed,
-        fitted_on=tuple(_described(path, evidence) for path, evidence in files),
+        fitted_on=tuple(filter(None, (_described(path, evidence, runs) for path, evidence in files))),
         factors=factors,
     )
     errors = _run_errors(runs, before, after) | _collective_errors(collectives, factors)
@@ -165,14 +156,14 @@ def _on_device(files: Files, device: Device, notes: list[str]) -> Files:
     return kept
 
 
-def _run(path: Path, number: int, plan: Plan, among: int, hook: Hook | None) -> _Run:
+def _run(path: Path, number: int, plan: Plan, among: int, hook: Hook | None) -> MeasuredRun:
     name = f"{path}, run {number if plan.id is None else plan.id}" if among > 1 else str(path)
     plan = plan.replace(calibration=None, margin_gib=None)
     with naming(name):
-        return _Run(name, plan, scenario_of(plan, hook), measured_of(plan))
+        return MeasuredRun(path, name, plan, scenario_of(plan, hook), measured_of(plan))
 
 
-def _cluster(device: Device, context: Reading, runs: list[_Run]) -> Cluster:
+def _cluster(device: Device, context: Reading, runs: list[MeasuredRun]) -> Cluster:
     """The wiring that the collectives ran on: as given, or else the largest run's, or else the device's usual."""
     largest = max((run.plan.cluster for run in runs), key=lambda cluster: cluster.gpus, default=device)
     given = context.values.get("cluster", {})
@@ -188,15 +179,15 @@ def _product(first: Mapping[str, float], second: Mapping[str, float]) -> dict[st
     return {name: float(f"{factor:.4g}") for name, factor in bounded.items() if abs(factor - 1) > 1e-3}
 
 
-def _verdicts(runs: list[_Run], factors: Mapping[str, float]) -> list[Verdict]:
+def _verdicts(runs: list[MeasuredRun], factors: Mapping[str, float]) -> list[Verdict]:
     return [Verdict(run.measured.oom, run.predicted(factors)) for run in runs]
 
 
-def _reading(run: _Run, key: str) -> float | None:
+def _reading(run: MeasuredRun, key: str) -> float | None:
     return None if run.measured.oom else getattr(run.measured, key)
 
 
-def _outliers(runs: list[_Run], after: list[Prediction]) -> list[Outlier]:
+def _outliers(runs: list[MeasuredRun], after: list[Prediction]) -> list[Outlier]:
     outliers = []
     for run, predicted in zip(runs, after, strict=True):
         for key, ratio in OUTLIER_RATIOS.items():
@@ -212,7 +203,7 @@ def _error(pairs: Iterable[Iterable[float]]) -> Error:
     return Error(len(before), mean(before), mean(after))
 
 
-def _run_errors(runs: list[_Run], before: list[Prediction], after: list[Prediction]) -> dict[str, Error]:
+def _run_errors(runs: list[MeasuredRun], before: list[Prediction], after: list[Prediction]) -> dict[str, Error]:
     rows, errors = list(zip(runs, zip(before, after, strict=True), strict=True)), {}
     for key in OUTLIER_RATIOS:
         if known := [(value, both) for run, both in rows if (value := _reading(run, key))]:
@@ -230,8 +221,10 @@ def _collective_errors(collectives: list[Observation], factors: Mapping[str, flo
     return {"collectives": _error(pairs)} if pairs else {}
 
 
-def _described(path: Path, evidence: Evidence) -> str:
-    measured = [measured_of(run) for run in evidence.runs]
+def _described(path: Path, evidence: Evidence, runs: list[MeasuredRun]) -> str | None:
+    measured = [run.measured for run in runs if run.path == path]
+    if not measured and not evidence.collectives:
+        return None
     counts = {
         "timed run": sum(bool(m.step_time_s) and not m.oom for m in measured),
         "memory reading": sum(bool(m.peak_allocated_gib or m.peak_reserved_gib) and not m.oom for m in measured),

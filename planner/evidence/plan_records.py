@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from planner.evidence import streams
+from planner.evidence.observations import Measured
 from planner.evidence.records import Evidence
-from planner.evidence.runs import Measured, measured_plan
+from planner.evidence.runs import measured_plan
 from planner.files import MAX_FILE_BYTES, parse_json, parse_yaml
 from planner.loading import gather, with_files_beside
 from planner.plan import Plan

@@ -1,10 +1,15 @@
 """What a file of measurements ends in, whatever its format."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from planner.plan import Plan
+from simulator.errors import InputError
 from simulator.layers.op import CollectiveKind
+
+T = TypeVar("T")
+WARM_UP_STEPS = 2  # the first builds kernels and communicators; the second, the optimizer's state
 
 
 class CollectiveTiming(NamedTuple):
@@ -23,3 +28,13 @@ class Evidence:
     device: str | None = None  # a shipped device, if the file names one
     skipped_lines: int = 0  # those that looked like evidence, but could not be used
     notes: list[str] = field(default_factory=list)
+
+    def add_runs(self, logged: Iterable[T], plan_of: Callable[[T, list[str]], Plan]) -> list[str]:
+        """`plan_of` also gets the notes. Returns why any run could not be used."""
+        errors = []
+        for run in logged:
+            try:
+                self.runs.append(plan_of(run, self.notes))
+            except InputError as error:
+                errors.append(str(error))
+        return errors

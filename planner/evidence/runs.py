@@ -3,57 +3,19 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import Field
-
-from planner import catalog
+from planner.evidence.observations import Measured
+from planner.evidence.records import WARM_UP_STEPS
 from planner.loading import SECTIONS, complete
 from planner.plan import Plan
 from planner.readers.reading import Reading
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.soundness import settle
-from simulator.spec import GIB, Record
-from simulator.spec.record import Gib, Positive
 
 T = TypeVar("T")
-WARM_UP_STEPS = 2  # the first builds kernels and communicators; the second, the optimizer's state
 OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP|NPU|XPU) out of memory|torch\.(?:\w+\.)?OutOfMemoryError")
-
-# Drivers' names for the shipped devices, the more particular first.
-_DRIVER_NAMES = {
-    r"A100.*PCIE": "a100-pcie-80gb",
-    r"A100.*40 ?GB|A100-PG509-200": "a100-sxm-40gb",
-    r"A100": "a100-sxm-80gb",
-    r"H100.*PCIE": "h100-pcie",
-    r"H100.*NVL": "h100-nvl",
-    r"H100.*9[46] ?GB": "h100-94gb",
-    r"H100": "h100-sxm",
-    r"RTX 4090": "rtx-4090",
-    r"MI250": "mi250x",
-    r"(?:ASCEND ?)?910B\d?": "ascend-910b",
-}
-
-
-class Measured(Record):
-    oom: bool | None = None
-    step_time_s: Positive | None = None
-    peak_allocated_gib: Annotated[Gib, Field(gt=0)] | None = None
-    peak_reserved_gib: Annotated[Gib, Field(gt=0)] | None = None
-
-
-def shipped_device(driver_name: str, memory_bytes: float | None = None) -> str | None:
-    """The shipped device that a driver calls `driver_name`, unless that one has another amount of memory."""
-    patterns = _DRIVER_NAMES | {name.upper(): name for name in catalog.names("devices")}
-    name = next(
-        (name for word, name in patterns.items() if re.search(rf"\b(?:{word})(?!\d)", driver_name.upper())), None
-    )
-    if not memory_bytes and (size := re.search(r"\b(\d{2,3}) ?GB\b", driver_name)) and "GH200" not in driver_name:
-        memory_bytes = int(size[1]) * GIB
-    if name and memory_bytes and abs(memory_bytes / GIB / catalog.device(name).memory_gib - 1) > 0.12:
-        return None
-    return name
 
 
 def after_warm_up(readings: list[T], *, from_start: bool) -> list[T]:

@@ -9,7 +9,7 @@ from planner.evidence.logs.megatron import MegatronLog
 from planner.evidence.logs.nccl_tests import NcclTestsLog
 from planner.evidence.logs.torchtitan import TorchtitanLog
 from planner.evidence.plan_records import MOST_ERRORS_SHOWN
-from planner.evidence.records import CollectiveTiming, Evidence
+from planner.evidence.records import Evidence
 from planner.evidence.replay import timings
 from planner.evidence.runs import OUT_OF_MEMORY, measured_plan
 from planner.evidence.traces.reading import by_pipeline_rank, measure
@@ -17,8 +17,6 @@ from planner.files import naming
 from planner.readers.reading import Reading
 from simulator.costing import shape_of
 from simulator.errors import InputError
-
-__all__ = ["CollectiveTiming", "Evidence", "read_evidence"]
 
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _TRACE = re.compile(r'"(?:traceEvents|schemaVersion|distributedInfo|deviceProperties|mergedRanks|ph)"\s*:')

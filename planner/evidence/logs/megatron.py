@@ -92,14 +92,9 @@ class MegatronLog:
     def add_to(self, evidence: Evidence) -> list[str]:
         """Returns why any run could not be used."""
         evidence.skipped_lines += self._skipped
-        errors = []
-        for run in self._runs:
-            if run.arguments or run.intervals or run.peaks_mib:
-                try:
-                    evidence.runs.append(self._plan(run, evidence.notes))
-                except InputError as error:
-                    errors.append(str(error))
-        return errors
+        return evidence.add_runs(
+            (run for run in self._runs if run.arguments or run.intervals or run.peaks_mib), self._plan
+        )
 
     def _plan(self, run: _Run, notes: list[str]) -> Plan:
         intervals = list(run.intervals.values())

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from planner.evidence.drivers import shipped_device
 from planner.evidence.records import CollectiveTiming, Evidence
-from planner.evidence.runs import shipped_device
 from simulator.errors import InputError
 from simulator.layers.op import CollectiveKind
 from simulator.spec.record import suggest

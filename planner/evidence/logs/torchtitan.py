@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from planner.evidence.drivers import shipped_device
 from planner.evidence.records import Evidence
-from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, shipped_device, with_measured
+from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, with_measured
 from planner.plan import Plan
 from planner.readers.reading import Reading
 from simulator.errors import InputError
@@ -108,14 +109,8 @@ class TorchtitanLog:
     def add_to(self, evidence: Evidence) -> list[str]:
         """Returns why any run could not be used."""
         evidence.skipped_lines += self._skipped
-        errors = []
-        for run in self._runs:
-            evidence.device = evidence.device or run.device
-            try:
-                evidence.runs.append(self._plan(run, evidence.notes))
-            except InputError as error:
-                errors.append(str(error))
-        return errors
+        evidence.device = evidence.device or next((run.device for run in self._runs if run.device), None)
+        return evidence.add_runs(self._runs, self._plan)
 
     def _plan(self, run: _Run, notes: list[str]) -> Plan:
         from_start = bool(run.mesh) or 1 in run.tokens_per_s

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from planner.evidence.drivers import shipped_device
 from planner.evidence.records import CollectiveTiming, Evidence
-from planner.evidence.runs import shipped_device
 from simulator.layers.op import CollectiveKind
 from simulator.spec import Record
 from simulator.spec.record import NonNegative, Numeric, Positive, Ranks

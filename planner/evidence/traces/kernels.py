@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from planner.evidence.runs import shipped_device
+from planner.evidence.drivers import shipped_device
 from planner.evidence.traces import chrome, profiler
 from planner.evidence.traces.measurement import MeasuredRank, Measurement, Span, busy_times
 from simulator.errors import InputError

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from planner.evidence.runs import WARM_UP_STEPS
+from planner.evidence.records import WARM_UP_STEPS
 from planner.evidence.traces import chrome
 from planner.evidence.traces.measurement import MeasuredRank, Measurement, Span, busy_times
 from simulator.errors import InputError

@@ -110,10 +110,35 @@ def test_a_plan_that_both_finished_and_failed_fits_but_is_not_safe(calibrate):
     assert predicted(plan).safe and after.fits and not after.safe
 
 
-def test_a_failure_far_below_the_limit_is_an_outlier(calibrate):
-    done = calibrate([record(filling(0.25), oom=True)])
-    assert [outlier["key"] for outlier in done.json()["outliers"]] == ["oom"]
-    assert predicted(filling(0.8), done.factors).fits
+@pytest.mark.parametrize(
+    ("measured", "cause"),
+    [
+        ({"oom": True}, "ran out of memory, but its plan needs"),
+        ({"peak_allocated_gib": 95, "step_time_s": 1}, "peak_allocated_gib is 95, but the device has"),
+        ({"peak_reserved_gib": 30_000}, "check the unit"),
+        ({"peak_allocated_gib": 30, "peak_reserved_gib": 20}, "swapped"),
+    ],
+)
+def test_impossible_memory_evidence_is_left_out_by_name(calibrate, tmp_path, measured, cause):
+    bad, good = record(plan_of((8, 4, 1)), **measured), timed({"time_scale": 1.3}, (1, 1, 1))
+    assert cause in calibrate([bad], status=2).err and not (tmp_path / "c.yaml").exists()
+    done = calibrate([*good, bad])
+    assert "warning: runs.jsonl, run 4: left out" in done.err and cause in done.err
+    assert done.saved == calibrate(good).saved
+
+
+def test_other_runs_can_explain_a_failure_far_below_the_limit(calibrate):
+    plan = filling(0.55)
+    smaller = planner.load(plan, tp=4)
+    reading = record(smaller, peak_allocated_gib=1.5 * predicted(smaller).peak_allocated_gib)
+    done = calibrate([reading, record(plan, oom=True)])
+    assert "left out" not in done.err and not predicted(plan, done.factors).fits
+
+
+def test_doubtful_verdicts_are_warned_of(calibrate):
+    assert "GiB more" in calibrate([record(filling(0.7), oom=True)]).err
+    assert calibrate([record(filling(0.95), oom=True)]).err == ""
+    assert "it finished, but its plan needs" in calibrate([record(filling(3), oom=False)]).err
 
 
 @pytest.mark.parametrize("key", ["peak_allocated_gib", "peak_reserved_gib"])

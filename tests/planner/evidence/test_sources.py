@@ -4,7 +4,7 @@ import json
 import pytest
 
 from planner.evidence import streams
-from planner.evidence.runs import shipped_device
+from planner.evidence.drivers import shipped_device
 from planner.evidence.sources import read_evidence
 from planner.files import to_yaml
 from planner.loading import gather
@@ -23,7 +23,7 @@ def test_one_bad_record_costs_only_itself(synthetic):
     bad = [synthetic.PLAN, good | {"strategy": {"pp": 3}}, good | {"measured": {"oom": False, "step_time": 1}}]
     lines = [json.dumps(good), "{cut", *map(json.dumps, bad), "", json.dumps(good | {"measured": {"oom": True}})]
     found = read(synthetic.write("runs.txt", "\ufeff" + "\r\n".join(lines)))
-    assert [run.measured for run in found.runs] == [{"step_time_s": 1.5}, {"oom": True}]
+    assert [run.measured for run in found.runs] == [{"oom": False, "step_time_s": 1.5}, {"oom": True}]
     assert found.skipped_lines == 4 and "line 2" in found.notes[0] and "did you mean 'step_time_s'" in found.notes[3]
 
 
@@ -32,7 +32,11 @@ def test_a_plan_with_its_measurement(synthetic, name, spell):
     record = synthetic.PLAN | {"cluster": {"gpus": 2}, "measured": {"peak_reserved_gib": "61 GiB"}}
     path = synthetic.write(name, spell(record))
     (run,) = read(path, device="h100", tp=2).runs
-    assert (run.measured, run.cluster.device, run.strategy.tp) == ({"peak_reserved_gib": 61}, "h100-sxm", 1)
+    assert (run.measured, run.cluster.device, run.strategy.tp) == (
+        {"oom": False, "peak_reserved_gib": 61},
+        "h100-sxm",
+        1,
+    )
     with pytest.raises(InputError, match="--device"):
         read(path)
 

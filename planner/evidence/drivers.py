@@ -1,0 +1,33 @@
+"""From the name that a driver gives a device to the shipped one."""
+
+import re
+
+from planner import catalog
+from simulator.spec import GIB
+
+# Drivers' names for the shipped devices, the more particular first.
+_DRIVER_NAMES = {
+    r"A100.*PCIE": "a100-pcie-80gb",
+    r"A100.*40 ?GB|A100-PG509-200": "a100-sxm-40gb",
+    r"A100": "a100-sxm-80gb",
+    r"H100.*PCIE": "h100-pcie",
+    r"H100.*NVL": "h100-nvl",
+    r"H100.*9[46] ?GB": "h100-94gb",
+    r"H100": "h100-sxm",
+    r"RTX 4090": "rtx-4090",
+    r"MI250": "mi250x",
+    r"(?:ASCEND ?)?910B\d?": "ascend-910b",
+}
+
+
+def shipped_device(driver_name: str, memory_bytes: float | None = None) -> str | None:
+    """The shipped device that a driver calls `driver_name`, unless that one has another amount of memory."""
+    patterns = _DRIVER_NAMES | {name.upper(): name for name in catalog.names("devices")}
+    name = next(
+        (name for word, name in patterns.items() if re.search(rf"\b(?:{word})(?!\d)", driver_name.upper())), None
+    )
+    if not memory_bytes and (size := re.search(r"\b(\d{2,3}) ?GB\b", driver_name)) and "GH200" not in driver_name:
+        memory_bytes = int(size[1]) * GIB
+    if name and memory_bytes and abs(memory_bytes / GIB / catalog.device(name).memory_gib - 1) > 0.12:
+        return None
+    return name

@@ -1,0 +1,76 @@
+"""Memory evidence that cannot be true of its plan. The cause is a wrong plan, device or unit."""
+
+from collections.abc import Callable
+
+from planner.evidence.calibration import fit_factors
+from planner.evidence.measured_run import MeasuredRun
+from planner.evidence.verdicts import MOST_UNEXPLAINED
+from simulator.prediction import Prediction
+
+ROUNDING = 1.02  # logs round, and drivers report slightly different capacities for one device
+DOUBTFUL_OVERHEAD = 0.1  # of the memory, added outside tensors
+MOST_RUNS_NAMED = 5
+
+
+def believable(runs: list[MeasuredRun], notes: list[str]) -> list[MeasuredRun]:
+    """The others are named in `notes`. A failure is judged once the finished runs have said how memory differs here."""
+    runs = _sifted(runs, _impossible_peak, notes)
+    if not any(run.measured.oom for run in runs):
+        return runs
+    finished = [run for run in runs if not run.measured.oom]
+    factors = fit_factors(
+        [(run.plan.replace(measured=run.plan.measured | {"step_time_s": None}), run.scenario) for run in finished]
+    )
+    return _sifted(runs, lambda run: _unexplained(run, run.predicted(factors)) if run.measured.oom else None, notes)
+
+
+def memory_doubts(runs: list[MeasuredRun], before: list[Prediction], after: list[Prediction]) -> list[str]:
+    """About a calibration, from the predictions without it and with it."""
+    doubts = [(run.name, _unexplained(run, predicted)) for run, predicted in zip(runs, after, strict=True)]
+    notes = _first([f"{name}: {why}" for name, why in doubts if why])
+    added_gib = [_overhead_gib(new) - _overhead_gib(old) for old, new in zip(before, after, strict=True)]
+    if runs and max(added_gib) > DOUBTFUL_OVERHEAD * after[0].capacity_gib:
+        notes.append(
+            f"to agree with these runs, a plan now needs up to {max(added_gib):.0f} GiB more outside its tensors; "
+            "check that each plan is its run's, and that each run had the device to itself"
+        )
+    return notes
+
+
+def _impossible_peak(run: MeasuredRun) -> str | None:
+    if run.measured.oom:  # its peaks are never used
+        return None
+    allocated, reserved = run.measured.peak_allocated_gib, run.measured.peak_reserved_gib
+    capacity_gib = run.scenario.device.memory_gib
+    for key, peak in (("peak_allocated_gib", allocated), ("peak_reserved_gib", reserved)):
+        if peak and peak > ROUNDING * capacity_gib:
+            return f"{key} is {peak:g}, but the device has {capacity_gib:g} GiB; check the unit and the device"
+    if allocated and reserved and allocated > ROUNDING * reserved:
+        return f"peak_allocated_gib is {allocated:g}, above the {reserved:g} reserved; check that they are not swapped"
+    return None
+
+
+def _unexplained(run: MeasuredRun, predicted: Prediction) -> str | None:
+    needed_gib = max(rank.needed_gib for rank in predicted.memory_by_rank)
+    spare = 1 - needed_gib / predicted.capacity_gib
+    if (spare if run.measured.oom else -spare) <= MOST_UNEXPLAINED:
+        return None
+    doubt = f"but its plan needs {needed_gib:.1f} of {predicted.capacity_gib:g} GiB; check that the plan is its own"
+    if run.measured.oom:
+        return f"it ran out of memory, {doubt}, and that it had the device to itself"
+    return f"it finished, {doubt}"
+
+
+def _overhead_gib(predicted: Prediction) -> float:
+    return max(rank.needed_gib - rank.allocated_gib for rank in predicted.memory_by_rank)
+
+
+def _sifted(runs: list[MeasuredRun], fault: Callable[[MeasuredRun], str | None], notes: list[str]) -> list[MeasuredRun]:
+    judged = [(run, fault(run)) for run in runs]
+    notes += _first([f"{run.name}: left out: {why}" for run, why in judged if why])
+    return [run for run, why in judged if not why]
+
+
+def _first(notes: list[str]) -> list[str]:
+    more = len(notes) - MOST_RUNS_NAMED
+    return notes[:MOST_RUNS_NAMED] + [f"and {more:,} more like these"] * (more > 0)
