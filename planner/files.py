@@ -29,17 +29,26 @@ def naming(origin: object) -> Iterator[None]:
         raise InputError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None
 
 
+def as_path(given: object) -> Path:
+    """A file's name, or an InputError for what cannot be one."""
+    try:
+        path = Path(given)  # type: ignore[arg-type]
+        if b"\0" not in os.fsencode(path):
+            return path
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{str(given) if isinstance(given, Path) else given!r:.80} cannot be a file's name")
+
+
 def read_text(path: Path) -> str:
     """A config file's text: UTF-8, with or without a byte-order mark."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with as_path(path).open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except ValueError:
-        raise InputError(f"{str(path)!r} cannot be a file's name") from None
     _read.get(set()).add(path)
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a config file")
@@ -173,6 +182,7 @@ def guarding_inputs() -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
     """Write a file that takes the place of `path` only once it is whole."""
+    path = as_path(path)
     mode, encoding = ("wb", None) if binary else ("w", "utf-8")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
@@ -200,7 +210,7 @@ def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
 
 def make_folder(folder: str | os.PathLike[str]) -> Path:
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        as_path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     return Path(folder)
