@@ -12,7 +12,7 @@ from simulator.spec.record import Layers, NonNegative, Size, SizeOrZero
 
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    return TypeAdapter(kind, config={"allow_inf_nan": False})
 
 
 class Keys:

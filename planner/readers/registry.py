@@ -1,5 +1,6 @@
 """Finds the reader for a file, a folder or a name."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from pkgutil import resolve_name
@@ -34,10 +35,13 @@ def first_reading(source: Source, readers: Iterable[str]) -> Reading | None:
 
 def read(name: str | Path) -> Reading:
     path = Path(name)
-    if path.is_dir():
-        path /= "config.json"
-    elif not path.exists():
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise InputError(f"{name!s:.200}: {error.strerror}") from None
+    if not exists:
         return _read_name(str(name))
+    path = path / "config.json" if is_folder else path
     source = Source(path)
     with naming(path):
         try:
@@ -47,10 +51,20 @@ def read(name: str | Path) -> Reading:
             raise InputError("nested too deeply") from None
 
 
+def _spellings(preset: str) -> str:
+    """Any separators, but digits stay apart and gain no point: qwen2-57b and qwen2-5.7b are not qwen2.5-7b."""
+
+    def gap(found: re.Match[str]) -> str:
+        between_digits = found.string[found.start() - 1].isdigit() and found.string[found.end()].isdigit()
+        return "[-_ .]" if found[0] == "." else "[-_ ]+" if between_digits else "[-_ ]*"
+
+    return re.sub(r"[-.]|(?<=[a-z])(?=\d)|(?<=\d)(?=[a-z])", gap, preset)
+
+
 def _read_name(name: str) -> Reading:
     presets = catalog.names("models")
-    if name.lower() in presets:
-        return Reading({"model": {"name": name.lower(), **catalog.entry("models", name.lower())}})
+    if preset := next((preset for preset in presets if re.fullmatch(_spellings(preset), name.strip(), re.I)), None):
+        return Reading({"model": {"name": preset, **catalog.entry("models", preset)}})
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".sh"):
         raise InputError(f"{name}: no such file")
     from planner.readers import hub

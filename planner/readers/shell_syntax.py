@@ -38,8 +38,11 @@ def parse(text: str) -> Node:
     while pending:
         node = pending.pop()
         if node.is_missing or (node.is_error and re.search(_MATTERS, text_of(node))):
-            line = text.splitlines()[node.start_point[0] :][:1]
-            raise Unparsed(f"line {node.start_point[0] + 1}: cannot be read as shell: {''.join(line).strip()[:60]}")
+            first, last = node.start_point[0], node.end_point[0]
+            if last > first:  # the grammar gives up on a whole stretch, and the fault may be anywhere in it
+                raise Unparsed(f"the text from line {first + 1} on cannot be read as shell; `bash -n` may say why")
+            line = "".join(text.split("\n")[first : first + 1])
+            raise Unparsed(f"line {first + 1}: cannot be read as shell: {line.strip()[:60]}")
         pending += [child for child in reversed(node.children) if child.has_error and not _only_prints(child)]
     return root
 

@@ -66,6 +66,22 @@ def test_the_described_model_reads_back(cli, tmp_path):
     assert cli("describe", path, "--json").json() == described
 
 
+@pytest.mark.parametrize(
+    ("typed", "preset"),
+    [
+        *((typed, "llama3-70b") for typed in ("Llama-3-70B", "llama_3_70b", "LLAMA3-70B", "Llama 3 70B")),
+        *((typed, "llama3.1-8b") for typed in ("Llama-3.1-8B", "llama3_1_8b")),
+        ("Qwen3_30B_A3B", "qwen3-30b-a3b"),
+        ("GPT-2", "gpt2"),
+        ("GLM4.5", "glm-4.5"),
+        *((typed, None) for typed in ("qwen2-57b", "qwen2-5.7b", "llama3-18b", "llama370b", "qwen3-1.4b")),
+    ],
+)
+def test_a_preset_as_people_type_it(cli, typed, preset):
+    done = cli("describe", typed, "--json")
+    assert (done.json()["model"]["name"] if done.status == 0 else None) == preset
+
+
 def test_a_misspelt_preset(cli):
     result = cli("describe", "lama3-8b")
     assert result.status == 2 and "did you mean 'llama3-8b'" in result.err

@@ -255,3 +255,18 @@ def test_recompute_that_differs_by_node(script):
     text = "if [ $NODE_RANK -lt 1 ]; then N=3; else N=1; fi\n" + RUN.replace("8", "8 --nnodes 2", 1)
     text += " --pipeline-model-parallel-size 2 --recompute-granularity full --recompute-method block"
     assert plan(script(text + " --recompute-num-layers $N")).strategy.recompute_layers == (3, 1)
+
+
+def test_a_syntax_error_is_not_blamed_on_a_sound_line(script):
+    text = (
+        (Path(__file__).parent / "scripts/slurm.sbatch").read_text().replace("exit 1 ;;", "exit 1 ;; Gië Véfä-Reçmärö")
+    )
+    with pytest.raises(InputError, match="from line 7 on cannot be read as shell"):
+        plan(script(text))
+
+
+def test_a_saved_plan_shows_each_note_once(cli, tmp_path):
+    (path := tmp_path / "train.sh").write_text(f"{RUN} --fp32-residual-connection")
+    for number in range(3):
+        done = cli("estimate", path, "--device", "h100", "-o", path := tmp_path / f"{number}.yaml")
+        assert done.err.count("--fp32-residual-connection") == 1
