@@ -26,6 +26,6 @@ def command(
     refuse_overwrite(output, input_files(inputs, settings, hook_file))
     write_report(output, load_plan(inputs, settings), hook=load_hook(hook_file))
     if as_json:
-        print_json({"report": str(output)})
+        print_json({"output": str(output)})
     else:
         print(f"Wrote {output}; open it in a browser.")

@@ -49,7 +49,7 @@ def plan_file(tmp_path):
 def report(cli, plan_file, tmp_path):
     def write(*flags):
         done = cli("report", plan_file, "-o", tmp_path / "report.html", "--json", *flags)
-        assert done.json() == {"report": str(tmp_path / "report.html")}
+        assert done.json() == {"output": str(tmp_path / "report.html")}
         return Page(tmp_path / "report.html")
 
     return write
