@@ -31,6 +31,7 @@ def entry(kind: str, name: str) -> dict[str, Any]:
 
 @cache
 def framework(name: str) -> Framework:
+    name = name.strip().lower()
     return Framework.parse({"name": name, **entry("frameworks", name)})
 
 
@@ -47,6 +48,11 @@ def device(name: str) -> Device:
             )
         key = aliases[key]
     return _inherit({"name": key, **entry("devices", key)})
+
+
+def device_of(named: str | Device) -> Device:
+    """For what a plan stores."""
+    return device(named) if isinstance(named, str) else named
 
 
 def usual_name(name: str) -> str:
@@ -88,6 +94,12 @@ def _inherit(values: Any, default_name: str | None = None) -> Device:
     return Device.parse(values, "device")
 
 
+def scopes(own: Device, software: Framework) -> tuple[str, ...]:
+    """Whose factors apply. Frameworks on a vendor's fused library are alike, and so are those on plain PyTorch."""
+    hardware = f"generation {own.generation}", f"device {own.name}"
+    return "shared", *hardware, f"kernels {software.attention_kernel}", f"framework {software.name}"
+
+
 class Fitted(NamedTuple):
     """What the refit wrote: what real runs covered, and factors on the priors by scope."""
 
@@ -100,7 +112,7 @@ class Fitted(NamedTuple):
         while own.like and f"device {own.name}" not in self.factors:
             own = device(own.like)
         values = Constants()
-        for scope in ("shared", f"generation {own.generation}", f"device {own.name}", f"framework {framework_name}"):
+        for scope in scopes(own, framework(framework_name)):
             values = values.scaled(self.factors.get(scope, {}))
         return values
 

@@ -46,7 +46,7 @@ def _read(given: Any) -> Reading:
         given = given.to_dict()
     if not isinstance(given, str | PathLike | Mapping):
         raise InputError(f"expected a name, a path, a mapping or a Plan, not a {type(given).__name__}")
-    reading = native.read_mapping(given) if isinstance(given, Mapping) else registry.read(str(given))
+    reading = native.read_mapping(given) if isinstance(given, Mapping) else registry.read(os.fspath(given))
     _check_sections(reading.values)
     beside = Path() if isinstance(given, Mapping) else Path(given).parent
     reading.values = _with_device_beside(reading.values, beside)
@@ -168,7 +168,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     values = {**reading.values, "model": model}
     cluster, job = dict(values.get("cluster", {})), dict(values.get("job", {}))
     cluster["device"] = named = catalog.cluster_device(cluster["device"])
-    device = catalog.device(named) if isinstance(named, str) else named
+    device = catalog.device_of(named)
     sizes = _Sizes.parse({key: (job | cluster).get(key) for key in _Sizes.model_fields})
     strategy = Strategy.parse(values["strategy"], "strategy") if values.get("strategy") else None
     assumed = list(values.get("assumed", ()))
@@ -189,7 +189,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         gpus = sizes.gpus or default(cluster, "gpus", -(-ample_gpus(model, job, device, per_node) // unit) * unit)
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
-    framework = catalog.framework(str(values.get("framework", "megatron")).strip().lower())
+    framework = catalog.framework(str(values.get("framework", "megatron")))
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))

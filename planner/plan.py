@@ -1,13 +1,12 @@
 """The plan record: a search's input and output, an estimate's input, and a measured run."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from planner import catalog
-from planner.files import write_data
+from planner.files import as_path, write_data
 from simulator.errors import InputError
 from simulator.prediction import Prediction
 from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
@@ -98,4 +97,4 @@ class Plan(Record):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the plan as YAML, or as JSON if the name ends in .json."""
-        write_data(Path(path), self.to_dict())
+        write_data(as_path(path), self.to_dict())

@@ -66,7 +66,7 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "vocab" in settings:
         parse_value(Size, settings["vocab"], "vocab")
     if "framework" in settings:
-        catalog.framework(settings["framework"].strip().lower())
+        catalog.framework(settings["framework"])
     return resolved
 
 

@@ -13,7 +13,7 @@ from simulator.soundness import settle
 def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | None = None) -> Scenario:
     require_hook(plan.hook, hook)
     given, fitted = plan.cluster.device, fitted or catalog.fitted()
-    device = catalog.device(given) if isinstance(given, str) else given
+    device = catalog.device_of(given)
     own = plan.calibration
     tried = bool(own and own.is_for(device.name) and own.timed_runs >= RUNS_THAT_VALIDATE)
     scenario = Scenario(

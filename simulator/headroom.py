@@ -7,7 +7,7 @@ from simulator.scenario import Scenario
 from simulator.spec import GIB
 
 # The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
-COMMUNICATOR_MARGIN_GIB = 0.5  # for each after the first
+COMMUNICATOR_MARGIN_GIB = 0.4  # for each after the first
 UNKNOWN_FRAMEWORK_MARGIN_GIB = 0.5
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
 UNVALIDATED_MARGIN = 0.05

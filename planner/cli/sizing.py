@@ -61,7 +61,7 @@ def _grid(inputs: list[str], settings: Settings, space: Space, gpus: list[int]) 
 
 
 def _batch(inputs: list[str], settings: Settings, space: Space, largest: Plan, gpus: list[int]) -> int:
-    """The input's own, or else the largest cluster's default, made divisible by every count if that keeps its size."""
+    """The input's own, or else the largest cluster's default, made divisible by every count if that at most triples it."""
     try:  # a launcher's batch may follow from its own device count
         own = load_job(inputs, {key: value for key, value in settings.items() if key != "gpus"}, space)
     except InputError:
@@ -69,7 +69,7 @@ def _batch(inputs: list[str], settings: Settings, space: Space, largest: Plan, g
     if "job.global_batch" not in own.assumed:
         return own.job.global_batch
     batch, common = largest.job.global_batch, math.lcm(*gpus)
-    return round(batch / common) * common if common <= 1.5 * batch else batch
+    return max(1, round(batch / common)) * common if common <= 3 * batch else batch
 
 
 def _goal(grid: Sequence[Plan], tokens: str | None, price: str | None, deadline: str | None) -> Goal:

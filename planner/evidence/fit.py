@@ -62,7 +62,7 @@ class Fit:
         ratios = (
             seen.predict(self._constants(row, logs)) / seen.measured for row, seen in enumerate(self.observations)
         )
-        return np.log(np.fromiter(ratios, float))
+        return np.asarray(np.log(np.fromiter(ratios, float)))
 
     def linearise(self, logs: Array) -> None:
         """All scopes' factors on a constant share one derivative, so a row costs one prediction for each constant."""

@@ -76,7 +76,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
     runs = believable(runs, notes)
     frameworks = {run.plan.framework for run in runs}
     framework = frameworks.pop() if len(frameworks) == 1 else None
-    default = catalog.framework(str(context.values.get("framework", "megatron")).strip().lower()).name
+    default = catalog.framework(str(context.values.get("framework", "megatron"))).name
     base = runs[0].scenario.constants if runs else catalog.fitted().constants(device, default)
     cluster = _cluster(device, context, runs)
     timings = [timing for _, evidence in files for timing in evidence.collectives]
@@ -122,7 +122,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None) -> Learnt:
 
 def _resolved(given: Any) -> Device:
     named = catalog.cluster_device(given)
-    return catalog.device(named) if isinstance(named, str) else named
+    return catalog.device_of(named)
 
 
 def _device(files: Files, context: Reading) -> Device:

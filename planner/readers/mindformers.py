@@ -244,6 +244,6 @@ def _cap_memory(reading: Reading, file: Settings, given: Mapping[str, Any]) -> N
     if not file.has(name) or device is None or "margin_gib" in given:
         return
     cap, named = convert("a size in GB", file.raw(name), name), catalog.cluster_device(device)
-    if (spare := (catalog.device(named) if isinstance(named, str) else named).memory_gib - cap) > 0:
+    if (spare := catalog.device_of(named).memory_gib - cap) > 0:
         reading.values["margin_gib"] = round(spare, 2)
         reading.notes.append(f"{name} is {cap:g} GB, so a safe plan leaves the rest of the device free; see --margin")

@@ -37,14 +37,8 @@ def _observe(runs: list[Plan]) -> list[tuple[str, Observation]]:
     found = []
     for run in runs:
         scenario = replace(scenario_of(run), constants=Constants())
-        device, source = scenario.device, run.meta["source"]
-        scopes = (
-            "shared",
-            f"generation {device.generation}",
-            f"device {device.name}",
-            f"framework {run.framework}",
-            f"source {source}",
-        )
+        source = run.meta["source"]
+        scopes = (*catalog.scopes(scenario.device, scenario.framework), f"source {source}")
         found += [(run.meta["tier"], source, key, seen) for key, seen in run_observations(run, scenario, scopes)]
     # A source's weight is capped, so a sample of its timed runs says as much, in less time.
     sizes = Counter((source, key) for _, source, key, _ in found)

@@ -72,8 +72,9 @@ DEVICE = {
     "launch_s": 0.2,  # a device comes with its host
     "expert_launch_s": 0.7,
 }
+KERNELS = {"elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
 FRAMEWORK = {
-    "elementwise_factor": 0.4,
+    "elementwise_factor": 0.3,
     "loss_factor": 0.4,
     "flash2_efficiency": 0.1,
     "tp_exposed": 0.3,
@@ -90,7 +91,14 @@ FRAMEWORK = {
 }
 # Each source's cluster is a little faster or slower for reasons that no field records. The fit allows for that,
 # so that it does not bend the physics to it, and then drops these factors.
-SOURCE = {"time_scale": 0.01}
-SPREADS = {"shared": SHARED, "generation": GENERATION, "device": DEVICE, "framework": FRAMEWORK, "source": SOURCE}
+SOURCE = {"time_scale": 0.025}
+SPREADS = {
+    "shared": SHARED,
+    "generation": GENERATION,
+    "device": DEVICE,
+    "kernels": KERNELS,
+    "framework": FRAMEWORK,
+    "source": SOURCE,
+}
 # The runs of one source share their errors, so together they count as at most this many independent ones.
 SOURCE_WEIGHT = {"main": 20, "extra": 6}

@@ -30,10 +30,11 @@ def calibration_text(learnt: Learnt, output: Path) -> str:
     for key, (readings, *both) in learnt.errors.items():
         errors.append([LABELS[key], readings, *(round(e * readings) if key == "oom" else f"{e:.1%}" for e in both)])
     factors = [("Constant", "factor"), *((name, f"{factor:.3f}") for name, factor in calibration.factors.items())]
+    unmoved = "No constant moved." if outliers else "The shipped constants already agree with this evidence."
     blocks = [
         "\n".join(map(words.printable, [f"{title} on", *(f"  {line}" for line in calibration.fitted_on)])),
         table(errors),
-        table(factors) if calibration.factors else "The shipped constants already agree with this evidence.",
+        table(factors) if calibration.factors else unmoved,
     ]
     if outliers:
         lines = [f"  {words.printable(o.run)}: {_disagreement(o)}" for o in outliers[:MOST_OUTLIERS_SHOWN]]

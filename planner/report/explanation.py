@@ -115,7 +115,7 @@ def _stage_memory(memory: Data) -> str:
 
 def _step_time(compute: Data) -> str:
     step, pipeline, tail, rest = (
-        words.seconds(compute[f"{key}_s"]) for key in ("step", "pipeline", "tail", "overhead")
+        words.seconds(compute[f"{key}_s"]) for key in ("step_time", "pipeline", "tail", "overhead")
     )
     causes = sorted(compute["time_by_cause_s"].items(), key=lambda item: -item[1])
     rows = [(words.CAUSES[name], f"{1e3 * s:,.1f} ms", f"{s / compute['step_time_s']:.1%}") for name, s in causes]

@@ -71,8 +71,8 @@ def _traffic(communicators: list[CommunicatorSummary]) -> str:
             for row in own.traffic
         ]
         if cells:
-            alike[((own.ranks, own.hosts), *cells)].append(own)
-    rows: list[Sequence[object]] = [("communicator", "ranks", "hosts", "call", "count", "size", "time")]
+            alike[((own.ranks, own.nodes), *cells)].append(own)
+    rows: list[Sequence[object]] = [("communicator", "ranks", "nodes", "call", "count", "size", "time")]
     for (shape, *calls), same in list(alike.items())[:MOST_SHOWN]:
         name = _ranges(sorted(own.number for own in same))
         rows += [(*(("", "", "") if index else (name, *shape)), *call) for index, call in enumerate(calls)]

@@ -59,7 +59,7 @@ def plan_lines(plan: Plan) -> str:
     peak = " of the 16-bit peak" * (plan.job.precision == "fp8")
     rows = [
         ("Layout", words.layout(s)),
-        ("With", ", ".join(filter(None, [fsdp and "Megatron FSDP", words.features(s)]))),
+        ("With", ", ".join(filter(None, ["Megatron FSDP" * fsdp, words.features(s)]))),
         ("Sub-models", s.pp > 1 and s.encoder_layers_per_stage and words.runs(s.encoder_layers_per_stage)),
         ("Layers", s.pp > 1 and words.runs(s.layers_per_stage)),
         ("Recompute", words.recompute(s)),

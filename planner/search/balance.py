@@ -66,7 +66,7 @@ class Balancer:
             if bound_s >= min(target_s, enough_s) or time.monotonic() > effort.deadline:
                 break
             split, proven_s = model.solve(
-                target_s, gap / 8, effort.solver_s, max(0, effort.deadline - time.monotonic())
+                target_s, gap / 4, effort.solver_s, max(0, effort.deadline - time.monotonic())
             )
             bound_s = max(bound_s, proven_s)
             self.effort += ROUND_EFFORT * shape.stages

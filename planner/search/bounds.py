@@ -171,7 +171,8 @@ def _lead_s(table: Table, c: _Choices, g: Geometry) -> Array:
     if SCHEDULES[shape.schedule].splits_backward:  # the way back overlaps the weight gradients
         forward_s: float = min(cost.forward_s for row in table.rows for cost in row.options if cost)
         return g.earlier_layers * forward_s + hops
-    return g.earlier_layers * c.layer_s.min(1)[:, None, None] + 2 * (hops + table.pass_s * g.ranks)
+    layer_s: Array = c.layer_s.min(1)[:, None, None]
+    return g.earlier_layers * layer_s + 2 * (hops + table.pass_s * g.ranks)
 
 
 def _mean_tail_s(table: Table, g: Geometry) -> float:

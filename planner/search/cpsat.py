@@ -95,22 +95,18 @@ class Program:
             body.exprs.add().offset = entry
         return value
 
-    def minimise(self, variable: Linear, ceiling: int, grain: int, effort: float, limit_s: float) -> Answer:
-        """To within `grain`, which must not change between calls. The solver would improve by single units for long.
-
-        `effort` is in CP-SAT's deterministic seconds, so the answer does not depend on the machine's load.
-        """
+    def minimise(self, variable: Linear, ceiling: int, gap: float, effort: float, limit_s: float) -> Answer:
+        """`effort` is in CP-SAT's deterministic seconds, so the answer does not depend on the machine's load."""
         (index,) = variable
         self._proto.variables[index].domain[1] = ceiling
         if not self._proto.has_objective():
-            grains = self.integer(0, ceiling // grain + 1)
-            self.at_most_zero(combine([(1, variable), (-grain, grains)]))
-            self._proto.objective.vars.extend(list(grains))
+            self._proto.objective.vars.append(index)
             self._proto.objective.coeffs.append(1)
         parameters: Any = sat.SatParameters()
         parameters.num_workers = 1
         parameters.max_deterministic_time = effort
         parameters.max_time_in_seconds = limit_s
+        parameters.relative_gap_limit = gap
         parameters.catch_sigint_signal = False
         # The models are small, so presolve is kept short. Without any probing the search can crawl.
         parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
@@ -126,7 +122,7 @@ class Program:
         return Answer(
             None if status == "UNKNOWN" else list(response.solution),
             response.deterministic_time,
-            grain * (response.best_objective_bound - 1),
+            response.best_objective_bound,
         )
 
 

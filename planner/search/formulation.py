@@ -11,7 +11,6 @@ from simulator.schedules import SCHEDULES
 from simulator.table import Pass, Run, Split, Table, durations, slot_times, stage_runs
 
 TIME_UNITS = 1e8  # in a typical step
-FINEST_GRAIN = 2e-4  # of a step. A finer proof comes from lowering the ceiling.
 MEMORY_UNITS = 1e8  # in a device
 
 
@@ -213,9 +212,7 @@ class Formulation:
     def solve(self, ceiling_s: float, gap: float, effort: float, limit_s: float) -> tuple[Split | None, float]:
         """The best split under the cuts so far, if one is below the ceiling, and a bound on every split's time."""
         ceiling = int(min(ceiling_s * self._per_s, UNBOUNDED // 2**10))
-        answer: Answer = self._program.minimise(
-            self._step, ceiling, int(TIME_UNITS * min(0.1, max(gap, FINEST_GRAIN))), effort, limit_s
-        )
+        answer: Answer = self._program.minimise(self._step, ceiling, gap, effort, limit_s)
         self.effort += answer.effort
         bound_s = min(ceiling_s, answer.bound / self._per_s)
         if answer.values is None:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from planner import catalog
-from planner.files import read_data
+from planner.files import naming, read_data
 from planner.loading import SECTION_OF, Input, complete, gather
 from planner.plan import Plan
 from searchspaces.space import Space
-from simulator.errors import InputError
 
 SpaceInput = str | PathLike[str] | Mapping[str, Any] | None
 
@@ -21,10 +20,8 @@ def load_space(given: SpaceInput, settings: Mapping[str, Any]) -> Space:
         space = Space.parse(given or {})
     elif Path(given).suffix or Path(given).exists():
         data = read_data(Path(given))
-        try:
+        with naming(given):
             space = Space.parse(data)
-        except InputError as error:
-            raise InputError(f"{given}: {error}") from None
     else:
         space = Space.parse(catalog.entry("spaces", str(given).lower()))
     return space.narrowed({key: value for key, value in settings.items() if SECTION_OF.get(key) == "strategy"})

@@ -99,7 +99,10 @@ class Record(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for JSON or YAML."""
-        return self.model_dump(mode="json", exclude_none=True)
+        try:
+            return self.model_dump(mode="json", exclude_none=True)
+        except ValueError as error:
+            raise InputError(f"`id`, `measured` and `meta` may hold only what JSON can: {error}") from None
 
 
 def parse_value(kind: Any, value: Any, name: str) -> Any:

@@ -42,7 +42,7 @@ class CommunicatorSummary:
     number: int
     ranks: int
     devices: dict[int, int]  # the logged ranks, each with its index in `Summary.devices`
-    hosts: int
+    nodes: int
     inferred: bool
     traffic: list[Traffic]
 

@@ -180,3 +180,30 @@ def test_a_plain_search_imports_no_other_question():
     )
     out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "Recommended" in out and out.endswith("[]\n")
+
+
+def test_a_count_with_a_thousands_comma_is_not_read_as_two(search):
+    assert "write 16384" in search("--gpus", "16,384").err
+    assert counts("", "64,512") == [64, 512]
+
+
+def test_a_deadline_alone_finds_the_count(search):
+    sizing = search("--tokens", "1T", "--deadline", 1, "--global-batch", 4096, "--json").json()["sizing"]
+    days = [point["days"] for point in sizing["points"]]
+    assert days[0] > 1 > days[-1] and days[sizing["cheapest"]] <= 1
+
+
+def test_when_nothing_fits_the_savers_that_do_are_named(cli):
+    flags = "llama3-8b", "--device", "a100", "--gpus", 1, "--global-batch", 8
+    done = cli("search", *flags)
+    assert done.status == 1 and "--optimizer-offload or --lora-rank 16" in done.err
+    assert cli("search", *flags, "--optimizer-offload").status == cli("search", *flags, "--lora-rank", 16).status == 0
+    assert "--lora-rank 16" in cli("estimate", *flags, "--tp", 1).out
+
+
+@pytest.mark.parametrize(
+    ("framework", "plain"), [("megatron", {"zero": 1}), ("torchtitan", {"tp": 1, "pp": 1, "cp": 1})]
+)
+def test_the_plain_choice_is_among_the_plans_shown(framework, plain):
+    result = planner.search("llama3-8b", device="a100", gpus=16, seq_len=32768, framework=framework, alternatives=2)
+    assert any(plain.items() <= plan.strategy.to_dict().items() for plan in (result.plan, *result.alternatives))

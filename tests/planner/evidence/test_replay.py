@@ -210,7 +210,7 @@ def binary_job(synthetic):
 def test_binary_recordings(cli, synthetic):
     found = cli("replay", binary_job(synthetic).parent, "--json").json()
     expected = {"all_reduce": (1, 40), "all_gather": (6, 240), "all_to_all": (1, 20), "send": (1, 16), "recv": (1, 16)}
-    assert (traffic(found), found["communicators"][0]["hosts"], found["mismatches"]) == (expected, 2, [])
+    assert (traffic(found), found["communicators"][0]["nodes"], found["mismatches"]) == (expected, 2, [])
     assert (found["graph_launches"], found["groups"], found["devices"][0]["peak_buffer_bytes"]) == (6, 2, 5700)
 
 
