@@ -75,7 +75,7 @@ def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> 
     assert plan.predicted
     old, new, s = _values(plan), _values(fix.plan), fix.plan.chosen
     keys = {key for key in new if new[key] != old[key]}
-    if keys & _DEGREES:
+    if keys & {*_DEGREES, "lora_rank"}:
         keys.update(derived)
     if keys & {"pp", "vpp"}:  # a split that the input gave would not suit the new stages
         lists = {"layers_per_stage", *["encoder_layers_per_stage"][: plan.model.encoder_layers]}

@@ -61,7 +61,7 @@ def _grid(inputs: list[str], settings: Settings, space: Space, gpus: list[int]) 
 
 
 def _batch(inputs: list[str], settings: Settings, space: Space, largest: Plan, gpus: list[int]) -> int:
-    """The input's own, or else the largest cluster's default, made divisible by every count if that at most triples it."""
+    """The input's own, or else the largest cluster's default, made divisible by all counts if it stays near."""
     try:  # a launcher's batch may follow from its own device count
         own = load_job(inputs, {key: value for key, value in settings.items() if key != "gpus"}, space)
     except InputError:

@@ -112,6 +112,8 @@ class Program:
         parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
         parameters.linearization_level, parameters.cut_level = int(self._relax), 0
         parameters.max_presolve_iterations = 1
+        # The newer propagator can move a bound by single units for minutes, and the effort does not count that.
+        parameters.new_linear_propagation = False
         solver: Any = sat.SolveWrapper()
         solver.set_parameters(parameters)
         response = solver.solve(self._proto)

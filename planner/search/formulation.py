@@ -16,9 +16,10 @@ MEMORY_UNITS = 1e8  # in a device
 
 class Formulation:
     def __init__(self, table: Table, limits_bytes: list[float], freedom: Freedom, typical_s: float) -> None:
-        # With the larger chunks consecutive there are few splits, and blends of them say little.
         self._consecutive = freedom.even(table.shape) and table.shape.stages > MOST_FREELY_ORDERED
-        self._table, self._freedom, self._program = table, freedom, Program(relax=not self._consecutive)
+        # With the larger chunks consecutive and one recompute count there are few splits, and blends of them say little.
+        few = self._consecutive and freedom.granularity not in ("stage", "rank")
+        self._table, self._freedom, self._program = table, freedom, Program(relax=not few)
         self.effort = 0.0
         self._per_s, self._per_byte = TIME_UNITS / typical_s, MEMORY_UNITS / max(limits_bytes)
         self._frees = not SCHEDULES[table.shape.schedule].splits_backward
