@@ -108,12 +108,14 @@ class Program:
         parameters.max_time_in_seconds = limit_s
         parameters.relative_gap_limit = gap
         parameters.catch_sigint_signal = False
-        # The models are small, so presolve is kept short. Without any probing the search can crawl.
-        parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
+        # The models are small, so presolve is kept short.
+        parameters.symmetry_level = parameters.cp_model_probing_level = 0
         parameters.linearization_level, parameters.cut_level = int(self._relax), 0
         parameters.max_presolve_iterations = 1
-        # The newer propagator can move a bound by single units for minutes, and the effort does not count that.
-        parameters.new_linear_propagation = False
+        # Without each of these, some models move a bound by single units for minutes, which the effort hardly counts.
+        parameters.new_linear_propagation = parameters.add_lp_constraints_lazily = False
+        if self._relax:
+            parameters.binary_search_num_conflicts = 100
         solver: Any = sat.SolveWrapper()
         solver.set_parameters(parameters)
         response = solver.solve(self._proto)

@@ -17,7 +17,7 @@ MEMORY_UNITS = 1e8  # in a device
 class Formulation:
     def __init__(self, table: Table, limits_bytes: list[float], freedom: Freedom, typical_s: float) -> None:
         self._consecutive = freedom.even(table.shape) and table.shape.stages > MOST_FREELY_ORDERED
-        # With the larger chunks consecutive and one recompute count there are few splits, and blends of them say little.
+        # Consecutive larger chunks and one recompute count leave few splits, and blends of them say little.
         few = self._consecutive and freedom.granularity not in ("stage", "rank")
         self._table, self._freedom, self._program = table, freedom, Program(relax=not few)
         self.effort = 0.0
