@@ -64,7 +64,7 @@ def usual_name(name: str) -> str:
 
 
 def is_device_file(given: Any) -> bool:
-    return isinstance(given, str | Path) and Path(given).suffix.lower() in (".yaml", ".yml", ".json")
+    return isinstance(given, str | Path) and str(given).lower().endswith((".yaml", ".yml", ".json"))
 
 
 def cluster_device(given: Any) -> str | Device:

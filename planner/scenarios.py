@@ -1,5 +1,7 @@
 """From a plan to the simulator's input, and back to a plan with its prediction."""
 
+from functools import lru_cache
+
 from planner import catalog
 from planner.hooks import require_hook
 from planner.plan import RUNS_THAT_VALIDATE, Plan
@@ -8,12 +10,19 @@ from simulator.estimate import predict
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import settle
+from simulator.spec import Constants, Device
+
+
+@lru_cache(maxsize=64)
+def _shipped_constants(device: str | Device, framework: str) -> Constants:
+    return catalog.fitted().constants(catalog.device_of(device), framework)
 
 
 def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | None = None) -> Scenario:
     require_hook(plan.hook, hook)
-    given, fitted = plan.cluster.device, fitted or catalog.fitted()
-    device = catalog.device_of(given)
+    device = catalog.device_of(given := plan.cluster.device)
+    constants = fitted.constants(device, plan.framework) if fitted else _shipped_constants(given, plan.framework)
+    fitted = fitted or catalog.fitted()
     own = plan.calibration
     tried = bool(own and own.is_for(device.name) and own.timed_runs >= RUNS_THAT_VALIDATE)
     scenario = Scenario(
@@ -22,7 +31,7 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         plan.cluster,
         device,
         catalog.framework(plan.framework),
-        fitted.constants(device, plan.framework),
+        constants,
         hook or NO_HOOK,
         device_validated=tried or given in fitted.measured_devices,
         framework_validated=plan.framework in fitted.measured_frameworks,

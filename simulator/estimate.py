@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from simulator.costing import FULL, Costing, Layer, shape_of, split_of
-from simulator.headroom import headroom, unvalidated
+from simulator.headroom import Headroom, headroom, unvalidated
 from simulator.layers.counts import sequence_flops
 from simulator.memory import Peak, peaks
 from simulator.passes import CAUSES, Passes, selective
@@ -82,7 +82,8 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     step = Step(scenario, strategy)
     job, device, step_s = scenario.job, scenario.device, step.timing.step_s
     by_rank = peaks(step.table, step.stages)
-    memory = tuple(_rank_memory(step, rank, peak) for rank, peak in enumerate(by_rank))
+    room = headroom(scenario, step.costing.grid, strategy.pp)
+    memory = tuple(_rank_memory(step, room, rank, peak) for rank, peak in enumerate(by_rank))
     worst = max(memory, key=lambda rank: rank.allocated_gib)
     untested = unvalidated(scenario)
     if scenario.model.moe and strategy.ep == 1 and strategy.zero >= 2 and strategy.dp * strategy.cp > 1:
@@ -118,8 +119,7 @@ def reserved_gib(scenario: Scenario, allocated_gib: float, needed_gib: float) ->
     return max(tight_gib, min(room_gib, allocated_gib * (1 + scenario.constants.cache_slack)))
 
 
-def _rank_memory(step: Step, rank: int, peak: Peak) -> RankMemory:
-    room = headroom(step.scenario, step.costing.grid, step.strategy.pp)
+def _rank_memory(step: Step, room: Headroom, rank: int, peak: Peak) -> RankMemory:
     states = [(run.layers, step.layer(run).state) for run in step.rank_runs(rank)]
     scale = step.scenario.constants.memory_scale
     weights, gradients, optimizer = (scale * sum(n * state[kind] for n, state in states) for kind in range(3))

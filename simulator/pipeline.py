@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from operator import le, mul, sub
 from typing import NamedTuple
 
@@ -52,11 +52,11 @@ def graph(shape: Shape) -> Graph:
     needs += [(stages + stage + 1, stage) for stage in range(stages - 1)] + [(stages - 1, stages)]
     needs += [(stages + stage, stages) for stage in range(stages)]
     nodes = [[-1] * shape.micro_batches for _ in range(3 * stages)] + [[0] * shape.micro_batches]
-    work, latest, ready = Graph([0], [0], [stages], [0], [0], []), [0] * shape.pp, deque(range(shape.pp))
-    previous, sources, links, slots, micro_batches, last_period = work
+    neighbours = [((rank - 1) % shape.pp, (rank + 1) % shape.pp) for rank in range(shape.pp)]
+    rows, count, latest, ready = [0, 0, stages, 0, 0], 0, [0] * shape.pp, deque(range(shape.pp))
     while ready:
         rank = ready.popleft()
-        queue, own, before = queues[rank], owned[rank], len(slots)
+        queue, own, node, before = queues[rank], owned[rank], latest[rank], count
         while queue:
             direction, chunk, micro_batch = queue[-1]
             slot = direction * stages + own[chunk]
@@ -64,17 +64,14 @@ def graph(shape: Shape) -> Graph:
             if (source := nodes[needed][micro_batch]) < 0:
                 break
             queue.pop()
-            previous.append(latest[rank])
-            nodes[slot][micro_batch] = latest[rank] = len(slots)
-            sources.append(source)
-            links.append(link)
-            slots.append(slot)
-            micro_batches.append(micro_batch)
-        if len(slots) > before:
-            ready += (rank - 1) % shape.pp, (rank + 1) % shape.pp
+            rows += node, source, link, slot, micro_batch
+            nodes[slot][micro_batch] = node = count = count + 1
+        if count > before:
+            latest[rank] = node
+            ready += neighbours[rank]
     assert not any(queues), f"{shape} deadlocks"
-    last_period += [(own[-1], own[-1 - shape.pp]) for own in nodes[:stages] if len(own) > shape.pp]
-    return work
+    last_period = [(own[-1], own[-1 - shape.pp]) for own in nodes[:stages] if len(own) > shape.pp]
+    return Graph(rows[0::5], rows[1::5], rows[2::5], rows[3::5], rows[4::5], last_period)
 
 
 def end_times(work: Graph, durations_s: Sequence[float], hops_s: Sequence[float]) -> list[float]:
@@ -115,13 +112,15 @@ def _extrapolate(
     """The path, and the time if the stage that advanced most slowly in the last period set the pace."""
     work = graph(short)
     ends, delays = end_times(work, durations_s, hops_s), [*hops_s, 0.0, 0.0]
+    previous, sources, crossed, slot_of = work.previous, work.source, work.link, work.slot
+    stages = shape.stages
     node = ends.index(ceiling_s := max(ends))
     chain = []  # from the end backwards, with the boundary by which each node was reached
     while node:
-        waited = ends[work.source[node]] + delays[work.link[node]] > ends[work.previous[node]]
-        chain.append((node, work.link[node] if waited else shape.stages))
-        node = work.source[node] if waited else work.previous[node]
-    slots, links = [0.0] * (3 * shape.stages), [0.0] * (shape.stages + 1)
+        waited = ends[sources[node]] + delays[crossed[node]] > ends[previous[node]]
+        chain.append((node, crossed[node] if waited else stages))
+        node = sources[node] if waited else previous[node]
+    slots, links = [0.0] * (3 * stages), [0.0] * (stages + 1)
     pieces = [(chain, 1.0)]
     if left_out := shape.micro_batches - short.micro_batches:
         cycle, length = _slowest_cycle(short, work, ends, chain)
@@ -129,9 +128,9 @@ def _extrapolate(
         ceiling_s += left_out / shape.pp * max(ends[late] - ends[early] for late, early in work.last_period)
     for piece, repeats in pieces:
         for node, link in piece:
-            slots[work.slot[node]] += repeats
+            slots[slot_of[node]] += repeats
             links[link] += repeats
-    return Path(tuple(slots), tuple(links[: shape.stages - 1])), ceiling_s
+    return Path(tuple(slots), tuple(links[: stages - 1])), ceiling_s
 
 
 def _slowest_cycle(
@@ -204,6 +203,7 @@ def _moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
 
 def _corners(points: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
     """Of points in the order of time, drop those that lie midway between their neighbours, or that another exceeds."""
+    points = [point for point, _ in groupby(points)]  # a steady state repeats itself
     moves = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(points)]
     turns = {
         points[0],

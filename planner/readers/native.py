@@ -30,16 +30,17 @@ def read_mapping(data: Any) -> Reading:
         raise InputError("expected a plan or a model, as keys and values")
     values: dict[str, Any] = {}
     model: dict[str, Any] = {}
+    plan_keys = Plan.model_fields
     for key, value in data.items():
         if key in IGNORED:
             continue
-        for section, record in (("cluster", Cluster), ("job", Job), ("strategy", Strategy)):
-            if key in record.model_fields and key not in Model.model_fields:
-                raise InputError(f"{key} belongs in the `{section}` section")
-        if key not in Plan.model_fields and key not in Model.model_fields:
+        if key not in plan_keys and key not in Model.model_fields:
+            for section, record in (("cluster", Cluster), ("job", Job), ("strategy", Strategy)):
+                if key in record.model_fields:
+                    raise InputError(f"{key} belongs in the `{section}` section")
             raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
         if value is not None:
-            (values if key in Plan.model_fields else model)[key] = value
+            (values if key in plan_keys else model)[key] = value
     if model and "model" in values:
         raise InputError(f"{next(iter(model))!r} stands beside `model`; move it into that section")
     for section in ("cluster", "job", "strategy"):

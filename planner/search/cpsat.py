@@ -109,7 +109,7 @@ class Program:
         parameters.relative_gap_limit = gap
         parameters.catch_sigint_signal = False
         # The models are small, so presolve is kept short.
-        parameters.symmetry_level = parameters.cp_model_probing_level = 0
+        parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
         parameters.linearization_level, parameters.cut_level = int(self._relax), 0
         parameters.max_presolve_iterations = 1
         # Without each of these, some models move a bound by single units for minutes, which the effort hardly counts.

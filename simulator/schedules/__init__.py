@@ -1,5 +1,7 @@
 """The order of work on each pipeline rank."""
 
+from functools import lru_cache
+
 from simulator.schedules import dualpipev, gpipe, one_f_one_b, zero_bubble
 from simulator.schedules.schedule import BACKWARD, FORWARD, WEIGHT, Schedule, Shape
 
@@ -15,8 +17,9 @@ SCHEDULES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def stages_by_rank(schedule: str, pp: int, vpp: int) -> list[list[int]]:
-    """For each pipeline rank, the stage of each of its chunks."""
+    """For each pipeline rank, the stage of each of its chunks. The lists are shared, so leave them as they are."""
     if SCHEDULES[schedule].folded:
         return [[rank, 2 * pp - 1 - rank] for rank in range(pp)]
     return [list(range(rank, pp * vpp, pp)) for rank in range(pp)]

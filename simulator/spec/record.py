@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -63,6 +64,11 @@ NonNegative = Annotated[float, Field(ge=0, le=1e15), Numeric]
 Gib = Annotated[float, Field(ge=0, le=1e6), BeforeValidator(_gib)]
 
 
+@cache
+def _keys(record: type[BaseModel]) -> frozenset[str]:
+    return frozenset(record.model_fields)
+
+
 class Record(BaseModel):
     """Frozen and strict about keys. A null value counts as an absent key."""
 
@@ -75,10 +81,10 @@ class Record(BaseModel):
     def _tidy(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        fields = cls.model_fields
-        for key in values:
-            if key not in fields:
-                raise ValueError(f"unknown key {key!r}; {suggest(str(key), fields)}")
+        fields = _keys(cls)
+        if not fields.issuperset(values):
+            unknown = next(key for key in values if key not in fields)
+            raise ValueError(f"unknown key {unknown!r}; {suggest(str(unknown), fields)}")
         return {key: value for key, value in values.items() if value is not None}
 
     @classmethod
