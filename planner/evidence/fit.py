@@ -90,7 +90,7 @@ class Fit:
         errors = self.errors(logs)
         for _ in range(rounds):
             step = self._step(logs, errors, weights).clip(-LARGEST_STEP, LARGEST_STEP)
-            for share in (1, 0.4):
+            for share in (1, 0.4, 0.15):
                 trial = logs + share * step
                 if self.cost(trial, trial_errors := self.errors(trial), weights) < self.cost(logs, errors, weights):
                     logs, errors = trial, trial_errors

@@ -12,7 +12,7 @@ import numpy as np
 
 from planner import catalog
 from planner.evidence.fit import Factors, Fit, Observation
-from planner.evidence.observations import run_observations
+from planner.evidence.observations import TIME, run_observations
 from planner.files import to_yaml, write_text
 from planner.loading import complete, gather
 from planner.plan import Plan
@@ -23,6 +23,7 @@ from planner.scenarios import scenario_of
 from simulator.spec import Constants
 
 MOST_TIMED_RUNS = 60
+LEFT_OUT_ROUNDS = 10  # it starts from the fit to all, so stopping early would flatter it
 TAIL = 5  # Student's degrees of freedom; some runs are known to be mislabelled
 HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
 
@@ -57,9 +58,24 @@ def _observe(runs: list[Plan]) -> list[tuple[str, Observation]]:
     ]
 
 
-def _shipped(runs: list[Plan], factors: Factors) -> catalog.Fitted:
+def _fits(observed: list[tuple[str, Observation]], sources: list[str]) -> dict[str | None, Factors]:
+    """By the source that is left out; None for the fit to all."""
+    origins, observations = zip(*observed, strict=True)
+    informed = {(scope, name) for seen in observations for scope in seen.scopes for name in seen.informs}
+    scopes = dict.fromkeys(scope for seen in observations for scope in seen.scopes)
+    spreads = {(scope, name): spread for scope in scopes for name, spread in SPREADS[scope.split()[0]].items()}
+    fit = Fit(observations, {key: spread for key, spread in spreads.items() if key in informed}, TAIL)
+    logs = fit.solve(passes=4)
+    fits: dict[str | None, Factors] = {None: fit.factors(logs)}
+    for source in sources:
+        fits[source] = fit.factors(fit.refine(logs, fit.weights * (np.array(origins) != source), LEFT_OUT_ROUNDS))
+    return fits
+
+
+def _shipped(runs: list[Plan], time: Factors, memory: Factors) -> catalog.Fitted:
     devices = sorted({run.cluster.device_name for run in runs})
-    kept = {scope: values for scope, values in factors.items() if not scope.startswith("source")}
+    scopes = (scope for scope in time | memory if not scope.startswith("source"))
+    kept = {scope: time.get(scope, {}) | memory.get(scope, {}) for scope in scopes}
     return catalog.Fitted(devices, sorted({run.framework for run in runs}), kept)
 
 
@@ -71,23 +87,17 @@ def main() -> None:
     args = parser.parse_args()
 
     runs = _read_runs(args.data / "measured")
-    sources, observations = zip(
-        *_observe(runs), *(("", seen) for seen in benchmark_observations(args.data / "kernels")), strict=True
-    )
-    scopes = dict.fromkeys(scope for seen in observations for scope in seen.scopes)
-    fit = Fit(
-        observations,
-        tail=TAIL,
-        spreads={(scope, name): spread for scope in scopes for name, spread in SPREADS[scope.split()[0]].items()},
-    )
-    logs = fit.solve(passes=3)
-    left_out = {}
-    for source in dict.fromkeys(filter(None, sources)):
-        others = [run for run in runs if run.meta["source"] != source]
-        left_out[source] = _shipped(
-            others, fit.factors(fit.refine(logs, fit.weights * (np.array(sources) != source), rounds=4))
-        )
-    fitted = _shipped(runs, fit.factors(logs))
+    observed = [*_observe(runs), *(("", seen) for seen in benchmark_observations(args.data / "kernels"))]
+    sources = list(dict.fromkeys(run.meta["source"] for run in runs))
+    # Time and memory share no constant. Fitted together, the kinks of one would end the other's descent early.
+    timed = [pair for pair in observed if set(pair[1].informs) <= set(TIME)]
+    time = _fits(timed, sources)
+    memory = _fits([pair for pair in observed if not set(pair[1].informs) <= set(TIME)], sources)
+    fitted = _shipped(runs, time[None], memory[None])
+    left_out = {
+        source: _shipped([run for run in runs if run.meta["source"] != source], time[source], memory[source])
+        for source in sources
+    }
     own = {source: [run for run in runs if run.meta["source"] == source] for source in left_out}
     unseen = {source: score(own[source], left_out[source], calibrate=True) for source in own}
     fitted.factors["shared"]["time_spread"] = round(_spread(unseen) / Constants().time_spread, 3)

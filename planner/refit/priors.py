@@ -86,12 +86,12 @@ FRAMEWORK = {
     "step_s": 0.7,
     "cache_slack": 0.4,
     "fragmentation": 0.7,
-    "margin_share": 0.7,
+    "margin_share": 0.55,
     "communicator_gib": 0.07,
 }
 # Each source's cluster is a little faster or slower for reasons that no field records. The fit allows for that,
 # so that it does not bend the physics to it, and then drops these factors.
-SOURCE = {"time_scale": 0.025}
+SOURCE = {"time_scale": 0.012}
 SPREADS = {
     "shared": SHARED,
     "generation": GENERATION,
