@@ -6,7 +6,7 @@ from typing import NamedTuple
 from simulator.layers import ends
 from simulator.layers.shard import WORD
 from simulator.layers.stack import LayerKind
-from simulator.passes import Grid, Passes, Totals, exposed, selective
+from simulator.passes import HOST, Grid, Passes, Totals, exposed, selective
 from simulator.schedules import SCHEDULES, Shape, stages_by_rank
 from simulator.sharding import Replicas, State, layer_state
 from simulator.spec import GIB, Strategy
@@ -35,7 +35,7 @@ class Costing:
         # What waiting for other ranks does to a pass.
         self.straggling = passes.straggling * (1 + stalls * passes.scenario.constants.ring_stall_share)
         self._costs: dict[tuple[int, tuple[str, ...] | None], Pass] = {}
-        self.body = [self._layer(kind) for kind in passes.stack.kinds]
+        self.body = [self._stalled(self._layer(kind)) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
 
@@ -53,6 +53,18 @@ class Costing:
                 parameters=[dense + extra_parameters, trained + extra_parameters * trains, *routed]
             )
         return Layer(kind, totals, layer_state(self._scenario, self.passes.network, self.replicas, totals.parameters))
+
+    def _stalled(self, layer: Layer) -> Layer:
+        """The floor under a layer's time in a framework with `pipeline_stalls_tp`. It counts as the host's."""
+        scenario, totals = self._scenario, layer.totals
+        remote = self.replicas.pp > 1 and scenario.cluster.gpus > scenario.cluster.nvlink_domain
+        if not (scenario.framework.pipeline_stalls_tp and remote and self.grid.tp > 1):
+            return layer
+        floor_s = scenario.constants.tp_stall_s * (self.grid.tp + 1)
+        forward_s, backward_s = list(totals.forward_s), list(totals.backward_s)
+        for times, share in ((forward_s, 1 / 3), (backward_s, 2 / 3 * any(backward_s))):
+            times[HOST] += max(0, share * floor_s - sum(times))
+        return layer._replace(totals=totals._replace(forward_s=forward_s, backward_s=backward_s))
 
     def _vocab_weights(self) -> int:
         return ends.padded_vocab(self.passes.shard(self.grid)) // self.grid.tp * self._scenario.model.hidden

@@ -39,9 +39,13 @@ _TIME = _Prior(
         "network_efficiency": 0.6,
         "network_latency_s": 1.5,
         "launch_s": 0.45,
+        "tp_exposed": 0.3,
         "routing_imbalance": 1.2,
+        "straggler_share": 1.0,
+        "ring_stall_share": 1.2,
+        "tp_stall_s": 1.2,
     },
-    familiar_narrowing=1 / 6,
+    familiar_narrowing=1 / 3,
     tail=2,  # runs stall
 )
 _MEMORY = _Prior(

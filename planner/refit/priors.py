@@ -44,6 +44,7 @@ SHARED = {
     "step_s": 0.7,
     "routing_imbalance": 0.5,
     "ring_stall_share": 1.0,
+    "tp_stall_s": 1.0,
     "straggler_share": 0.7,
     "cache_slack": 0.3,
     "fragmentation": 0.4,

@@ -56,6 +56,7 @@ class Constants(NamedTuple):
     routing_imbalance: float = 0.4  # on the routed experts' time, with 128 experts on many ranks
     straggler_share: float = 0.004  # for each doubling of the nodes
     ring_stall_share: float = 0.05  # ring CP in a pipeline whose sends block; measured, and its cause is not known
+    tp_stall_s: float = 2e-3  # a layer and TP rank, under `pipeline_stalls_tp`; its cause is not known either
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory
     cache_slack: float = 0.05  # reserved above allocated, when there is room

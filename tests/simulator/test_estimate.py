@@ -144,3 +144,14 @@ def test_no_fitted_kernel_beats_its_datasheet():
         c = catalog.fitted().constants(catalog.device(name), framework)
         shares = c.matmul_efficiency, c.matmul_efficiency * c.sustained_share, c.memory_efficiency
         assert max(*shares, c.vendor_attention_efficiency, c.flash2_efficiency, c.flash1_efficiency) <= 1, name
+
+
+def test_nanotrons_tp_stalls_only_in_a_pipeline_between_nodes():
+    """In Hugging Face's sweeps, such a step takes as long for a micro-batch of 1 as of 2, so half the batch is free."""
+
+    def step_s(gpus, micro_batch):
+        settings = {"framework": "nanotron", "tp": 4, "pp": 2, "global_batch": 8 * gpus * micro_batch}
+        return llama(gpus=gpus, micro_batch=micro_batch, **settings).step_time_s
+
+    assert step_s(16, 2) < 1.15 * step_s(16, 1)
+    assert step_s(8, 2) > 1.5 * step_s(8, 1)
