@@ -14,6 +14,7 @@ from planner.plan import Calibration, Plan
 from planner.readers import native, registry
 from planner.readers.merging import merge
 from planner.readers.reading import Reading
+from searchspaces.rules import RULES
 from simulator.errors import InputError
 from simulator.spec import Cluster, Job, Model, Record, Strategy
 from simulator.spec.record import Ranks, Size, suggest
@@ -190,6 +191,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
     framework = catalog.framework(str(values.get("framework", "megatron")))
+    if strategy and "zero" not in strategy.model_fields_set and 1 not in (zeros := RULES[framework.name].zeros):
+        strategy = strategy.replace(zero=zeros[-1])
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))

@@ -15,6 +15,7 @@ from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, s
 Version = Annotated[Literal[1], Numeric]
 LARGEST_FACTOR = 1e3
 TOKEN_SIZED_BATCH = 250_000
+LARGEST_USUAL_STEP_TOKENS = 2**25
 RUNS_THAT_VALIDATE = 3  # timed runs on a device, after which it no longer counts as unvalidated
 
 
@@ -85,6 +86,12 @@ class Plan(Record):
             lines.append(
                 f"global_batch counts sequences; if {self.job.global_batch:,} is tokens, "
                 f"give {max(1, self.job.global_batch // self.job.seq_len)}"
+            )
+        tokens = self.job.global_batch * self.job.seq_len
+        if tokens > LARGEST_USUAL_STEP_TOKENS and "job.global_batch" in self.assumed:
+            lines.append(
+                f"to keep the GPUs busy, a step of {tokens / 1e6:,.0f}M tokens was assumed, "
+                "which may be too large to train well; give --global-batch"
             )
         if self.calibration and not self.calibration.is_for(device):
             lines.append(f"the calibration was fitted on {self.calibration.device}, not on {device}")

@@ -77,6 +77,8 @@ def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> 
     keys = {key for key in new if new[key] != old[key]}
     if keys & {*_DEGREES, "lora_rank"}:
         keys.update(derived)
+    if "tp" in keys and plan.chosen.tp == 1 and not s.sequence_parallel:  # a new tp would turn it on
+        keys.add("sequence_parallel")
     if keys & {"pp", "vpp"}:  # a split that the input gave would not suit the new stages
         lists = {"layers_per_stage", *["encoder_layers_per_stage"][: plan.model.encoder_layers]}
         usual = default_split(plan.model, s.stages) == (s.layers_per_stage, s.encoder_layers_per_stage)

@@ -22,6 +22,7 @@ FEWEST_TOKENS_A_CP_RANK = 1024
 MOST_MICRO_BATCH = 32
 MOST_MICRO_BATCH_TOKENS = 65536  # on one rank
 MOST_ETP = 8
+MOST_LOCAL_EXPERTS = 32
 MOST_VPP = 16
 MOST_HYBRID_VPP = 2  # chunks of equal length suit layers of unlike cost badly, and sub-models not at all
 
@@ -189,7 +190,17 @@ class Layouts:
     def legal(self, layout: Layout, **changes: Any) -> bool:
         strategy = layout.strategy(self.gpus)
         changes |= {name: self.space.values[name][0] for name in SPLITS if name in self.space.values}
-        return not objections(self.scenario, strategy.replace(**changes) if changes else strategy)
+        strategy = strategy.replace(**changes) if changes else strategy
+        return not objections(self.scenario, strategy) and not self._too_little_ep(strategy)
+
+    def _too_little_ep(self, s: Strategy) -> bool:
+        """No published run has more experts on a rank, so such a plan would win on a guess at the imbalance."""
+        moe = self.scenario.model.moe
+        if not moe or "ep" in self.space.values:
+            return False
+        enough = min(moe.experts / MOST_LOCAL_EXPERTS, self.scenario.cluster.nvlink_domain)
+        others = (ep for ep, *_ in self.expert_grids if ep >= enough and self.gpus // s.pp % (ep * s.etp) == 0)
+        return s.ep < enough and any(not objections(self.scenario, s.replace(ep=ep)) for ep in others)
 
     def families(self) -> Iterator[tuple[Grid, Sharding]]:
         for dense, experts in product(self.dense_grids, self.expert_grids):

@@ -11,11 +11,12 @@ from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, p
 from planner.cli.quantities import is_several
 from planner.files import refuse_overwrite
 from planner.hooks import load_hook
-from planner.launchers.registry import FORMATS, export_cautions
+from planner.launchers.registry import export_cautions, first_format
 from planner.plan import Plan
 from planner.search.request import load_job, load_space
 from planner.search.result import Options
 from simulator.errors import InputError, NothingFitsError
+from simulator.layers.hook import Hook
 
 REPORT_ALTERNATIVES = 10  # so that its chart has candidates
 
@@ -114,7 +115,7 @@ def command(
     if answer.failure:
         raise NothingFitsError(answer.failure)
     if not as_json:
-        print(f"\n{_next_step(answer.plan, output, hook_file)}")
+        print(f"\n{_next_step(answer.plan, output, hook_file, hook)}")
 
 
 def _check_outputs(output: Path | None, report: Path | None, storage: str | None, read: list[str]) -> None:
@@ -135,9 +136,12 @@ def _choices(asked: list[str]) -> list[dict[str, str]]:
     return list(map(parse_choice, asked))
 
 
-def _next_step(plan: Plan, output: Path | None, hook_file: Path | None) -> str:
+def _next_step(plan: Plan, output: Path | None, hook_file: Path | None, hook: Hook | None) -> str:
     saved = str(output or "plan.yaml")
-    words = ["planner", *(["export", saved] if plan.framework in FORMATS else ["report", saved, "-o", "report.html"])]
+    if target := first_format(plan, hook):
+        words = ["planner", "export", saved, *(["--to", target] if target != plan.framework else [])]
+    else:
+        words = ["planner", "report", saved, "-o", "report.html"]
     words += ["--hook", str(hook_file)] if hook_file else []
     return (
         f"Next: {shlex.join(words)}" if output else f"Next: save the plan with -o plan.yaml, then {shlex.join(words)}"

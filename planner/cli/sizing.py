@@ -30,7 +30,11 @@ def sizing_of(
     grid = _grid(inputs, settings, space, counts("--gpus", settings["gpus"]) if "gpus" in settings else [])
     goal = _goal(grid, *asked)
     if goal.deadline_days and "cluster.gpus" in grid[0].assumed:
-        grid = _grid(inputs, settings, space, counts_for_deadline(grid, goal, hook))
+        fewest, *more = counts_for_deadline(grid, goal, hook)
+        grid = _grid(inputs, settings, space, [fewest])  # the batch suits the likely answer, not the largest count
+        grid = [plan.replace(cluster=plan.cluster.replace(gpus=count)) for plan in grid for count in (fewest, *more)]
+        if len(grid) > MAX_POINTS:
+            raise InputError(f"devices x GPU counts x batches pass the limit of {MAX_POINTS} points")
     return grid, goal
 
 

@@ -1,6 +1,7 @@
 """The export formats, and the checks that a plan passes on its way to any of them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import ClassVar
@@ -51,6 +52,15 @@ def export_cautions(plan: Plan, hook: Hook | None = None) -> list[str]:
     if plan.framework not in FORMATS or not (reasons := FORMATS[plan.framework].refusals(scenario_of(plan, hook))):
         return []
     return [f"`planner export --to {plan.framework}` will refuse this job: {'; '.join(reasons)}"]
+
+
+def first_format(plan: Plan, hook: Hook | None) -> str | None:
+    """The first of the framework's own formats that can express the plan."""
+    for name in (name for name in FORMATS if name.partition("-")[0] == plan.framework):
+        with suppress(InputError):
+            checked(plan, name, hook)
+            return name
+    return None
 
 
 def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:

@@ -8,6 +8,7 @@ from typing import Any
 
 from planner.readers.megatron_model import experts, fill_model, has_shape
 from planner.readers.megatron_pipeline import fill_pipeline, ranks
+from planner.readers.megatron_slips import slips
 from planner.readers.reading import Reading, Unknown
 from planner.readers.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Settings, whole
 
@@ -118,6 +119,8 @@ def _read(args: Settings) -> Reading:
     for applies, note in _CAVEATS:
         with suppress(Unknown):
             reading.notes += [note] * bool(applies(args))
+    if args.spell is as_flag:  # other front ends have their own defaults and checks
+        reading.notes += slips(args, mindspeed=mindspeed)
     return reading
 
 

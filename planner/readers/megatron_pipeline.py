@@ -109,6 +109,11 @@ def _padded_sizes(args: Settings) -> list[int] | None:
     return sizes
 
 
+def leaves_a_remainder(args: Settings) -> bool:
+    """Whether the split is left to be even, and cannot be."""
+    return _padded_sizes(args) is None and padded_layers(args) % (ranks(args) * _chunks(args)) > 0
+
+
 def _real(args: Settings, sizes: list[int], leading: list[int]) -> list[int]:
     """How many of each stage's leading layers are not empty."""
     empty = set(args.counts("noop_layers"))

@@ -90,6 +90,8 @@ def _drop_outdated(base: Reading, section: str, new: Mapping[str, Any]) -> None:
         strategy.pop("layers_per_stage", None)
         strategy.pop("encoder_layers_per_stage", None)
         _settle(base, {"strategy.layers_per_stage"})
+    if "tp" in changed and str(strategy.get("tp")) == "1":
+        strategy.pop("sequence_parallel", None)  # it had no effect, so nobody chose it
     if "vpp" in changed and strategy.get("schedule") in ("1f1b", "interleaved"):
         del strategy["schedule"]
     assumed = base.values.get("assumed", ())

@@ -28,7 +28,10 @@ def sizing_text(sizing: Sizing) -> str:
     within = f" within {sizing.deadline_days:.4g} days" if sizing.deadline_days else ""
     if sizing.cheapest:
         lines.append(f"Cheapest{within}: {_named(sizing.cheapest, sizing)}")
-    lines += [f"Fastest: {_named(sizing.front[0], sizing)}", f"Fewest GPUs that fit: {_named(sizing.fewest, sizing)}"]
+    lines += [
+        f"Fastest: {_named(sizing.front[0], sizing)}",
+        f"Fewest GPUs that fit, of these: {_named(sizing.fewest, sizing)}",
+    ]
     if sizing.stopped:
         gap = max(point.gap or 0 for point in sizing.points)
         lines.append(f"The search stopped early ({sizing.stopped}). A point's best plan may be {gap:.1%} faster.")

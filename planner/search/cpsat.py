@@ -1,6 +1,7 @@
 """A small face for CP-SAT's model proto. `cp_model` imports pandas, which takes longer than most searches."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,17 @@ def minus(left: Linear, right: Linear) -> Linear:
 
 def constant(value: float) -> Linear:
     return {ONE: value}
+
+
+class Attempt(NamedTuple):
+    linearization: int
+    cuts: int
+    conflicts: int
+
+
+# On a rare model CP-SAT crawls: each conflict moves a bound by one unit, for minutes that its effort hardly counts.
+# A limit on conflicts ends that, and other settings then solve the same model at once.
+ATTEMPTS = (Attempt(1, 0, 2000), Attempt(1, 1, 5000), Attempt(0, 0, 100_000))
 
 
 class Answer(NamedTuple):
@@ -102,32 +114,37 @@ class Program:
         if not self._proto.has_objective():
             self._proto.objective.vars.append(index)
             self._proto.objective.coeffs.append(1)
+        values, best, bound, spent, end = None, math.inf, 0.0, 0.0, time.monotonic() + limit_s
+        for attempt in ATTEMPTS[0 if self._relax else -1 :]:
+            response = self._solve(attempt, gap, max(0, effort - spent), max(0, end - time.monotonic()))
+            status, spent = response.status.name, spent + response.deterministic_time
+            assert status != "MODEL_INVALID", response.solution_info
+            if status == "INFEASIBLE":
+                return Answer(None, spent, math.inf)
+            if status != "UNKNOWN" and response.objective_value < best:
+                values, best = list(response.solution), response.objective_value
+            bound = max(bound, response.best_objective_bound)
+            if status == "OPTIMAL" or response.num_conflicts < attempt.conflicts:
+                break
+        return Answer(values, spent, bound)
+
+    def _solve(self, attempt: Attempt, gap: float, effort: float, limit_s: float) -> Any:
         parameters: Any = sat.SatParameters()
         parameters.num_workers = 1
         parameters.max_deterministic_time = effort
         parameters.max_time_in_seconds = limit_s
         parameters.relative_gap_limit = gap
         parameters.catch_sigint_signal = False
+        parameters.linearization_level, parameters.cut_level, parameters.max_number_of_conflicts = attempt
         # The models are small, so presolve is kept short.
-        parameters.symmetry_level, parameters.cp_model_probing_level = 0, 1
-        parameters.linearization_level, parameters.cut_level = int(self._relax), 0
-        parameters.max_presolve_iterations = 1
-        # Without each of these, some models move a bound by single units for minutes, which the effort hardly counts.
+        parameters.symmetry_level, parameters.cp_model_probing_level, parameters.max_presolve_iterations = 0, 1, 1
+        # Each of these makes crawling rarer.
         parameters.new_linear_propagation = parameters.add_lp_constraints_lazily = False
-        if self._relax:
+        if attempt.linearization:
             parameters.binary_search_num_conflicts = 100
         solver: Any = sat.SolveWrapper()
         solver.set_parameters(parameters)
-        response = solver.solve(self._proto)
-        status = response.status.name
-        assert status != "MODEL_INVALID", response.solution_info
-        if status == "INFEASIBLE":
-            return Answer(None, response.deterministic_time, math.inf)
-        return Answer(
-            None if status == "UNKNOWN" else list(response.solution),
-            response.deterministic_time,
-            response.best_objective_bound,
-        )
+        return solver.solve(self._proto)
 
 
 def _write(expression: Any, linear: Linear) -> None:

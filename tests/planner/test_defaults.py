@@ -66,3 +66,27 @@ def test_an_unknown_device_is_not_taken_for_one_with_a_like_name():
 def test_a_batch_that_looks_like_tokens_is_questioned():
     assert "give 1024" in planner.load("llama3-8b", device="h100", global_batch=2**22).cautions()[0]
     assert not planner.load("llama3-8b", device="h100", global_batch=15360).cautions()
+
+
+def test_a_new_tp_does_not_inherit_a_switch_that_had_no_effect():
+    saved = planner.estimate("llama3-8b", device="h100", gpus=8, tp=1, sequence_parallel=False)
+    assert planner.load(saved, tp=2).strategy.sequence_parallel
+    assert not planner.load(saved, tp=2, sequence_parallel=False).strategy.sequence_parallel
+
+
+def test_the_default_zero_is_one_that_the_framework_has():
+    assert not planner.estimate("llama3-8b", device="h100", gpus=8, tp=2, framework="torchtitan").objections
+
+
+def test_a_huge_assumed_batch_is_questioned():
+    assert "67M tokens" in planner.load("llama3.1-405b", device="h100", gpus=16384).cautions()[0]
+
+
+def test_a_rank_gets_over_32_experts_only_when_asked():
+    def best(**settings):
+        return planner.search(
+            "qwen3-30b-a3b", device="h100", gpus=16, zero=3, tp=1, cp=1, alternatives=0, **settings
+        ).plan
+
+    assert best().strategy.ep >= 128 / 32
+    assert "without EP" in best(ep=1).predicted.unvalidated[0]

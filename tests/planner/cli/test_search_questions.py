@@ -207,3 +207,10 @@ def test_when_nothing_fits_the_savers_that_do_are_named(cli):
 def test_the_plain_choice_is_among_the_plans_shown(framework, plain):
     result = planner.search("llama3-8b", device="a100", gpus=16, seq_len=32768, framework=framework, alternatives=2)
     assert any(plain.items() <= plan.strategy.to_dict().items() for plan in (result.plan, *result.alternatives))
+
+
+def test_the_next_step_is_a_command_that_works(search, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for flags in ((), ("--lora-rank", 8), ("--framework", "generic")):
+        words = search("--gpus", 2, "-o", "plan.yaml", *flags).out.rpartition("Next: planner ")[2].split()
+        assert cli(*words).status == 0
