@@ -37,19 +37,22 @@ class OrderedSampler(optuna.samplers.BaseSampler):
         return self.sample_relative(study, trial, self._space)[param_name]
 
 
-def nearest_layout(layouts: Layouts, values: dict[str, Any]) -> Layout:
+def nearest_layout(layouts: Layouts, values: dict[str, Any]) -> Layout | None:
     """TPE draws each dimension alone, and few such draws go together. Take the nearest that do, level by level."""
     wanted = layout_of(values)
-    dense = _nearest(layouts.dense_grids, wanted.grid[:6], lambda grid: grid[:6])
-    grids = [Grid(*dense[:6], *experts) for experts in layouts.expert_grids]
-    grid = _nearest([grid for grid in grids if layouts.shardings(grid)] or grids, wanted.grid, tuple)
-    sharding = _nearest(layouts.shardings(grid) or [wanted.sharding], wanted.sharding, tuple)
-    options = [Layout(grid, sharding, *pair, wanted.recompute_modules) for pair in layouts.schedules(sharding.pp)]
-    return _nearest(list(filter(layouts.legal, options)) or [wanted], wanted[2:4], lambda layout: layout[2:4])
+    dense = _by_distance(layouts.dense_grids, wanted.grid[:6], lambda grid: grid[:6])[0]
+    for grid in _by_distance((Grid(*dense[:6], *experts) for experts in layouts.expert_grids), wanted.grid, tuple):
+        for sharding in _by_distance(layouts.shardings(grid), wanted.sharding, tuple)[:1]:
+            options = (
+                Layout(grid, sharding, *pair, wanted.recompute_modules) for pair in layouts.schedules(sharding.pp)
+            )
+            for layout in filter(layouts.legal, _by_distance(options, wanted[2:4], lambda layout: layout[2:4])):
+                return layout
+    return None
 
 
-def _nearest(options: Iterable[T], wanted: tuple[Any, ...], fields: Callable[[T], tuple[Any, ...]]) -> T:
+def _by_distance(options: Iterable[T], wanted: tuple[Any, ...], fields: Callable[[T], tuple[Any, ...]]) -> list[T]:
     def apart(a: Any, b: Any) -> float:
         return abs(math.log2(a / b)) if type(a) is type(b) is int and a * b else float(a != b)
 
-    return min(options, key=lambda option: sum(map(apart, fields(option), wanted)))
+    return sorted(options, key=lambda option: sum(map(apart, fields(option), wanted)))

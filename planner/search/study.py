@@ -122,7 +122,10 @@ class Study:
         while not (self.out_of_time or self.out_of_trials):
             self._catch_up()
             trial = self._journal.study.ask(self._space)
-            layout = nearest_layout(self.objective.layouts, trial.params)
+            if (layout := nearest_layout(self.objective.layouts, trial.params)) is None:
+                self._journal.study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                self.trials += 1
+                continue
             self._finish(
                 trial,
                 self.results.get(layout) or self.objective.solve(layout, self._gap, self._cutoff_s, self._effort()),

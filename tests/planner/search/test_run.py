@@ -12,7 +12,7 @@ import pytest
 import planner
 from planner.search.request import load_job, load_space
 from planner.search.result import Options
-from planner.search.run import search
+from planner.search.run import objective_of, search
 from simulator.errors import NothingFitsError
 
 JOBS = runpy.run_path(str(Path(__file__).with_name("random_jobs.py")))
@@ -178,3 +178,14 @@ def test_tpe_keeps_to_its_trials_and_states_a_true_gap(job):
     assert len(seen) == 14 and result.plan.predicted.safe and not result.plan.objections
     assert optimum_s / ROUNDING <= step_s(result.plan) <= optimum_s * (1 + result.gap) * ROUNDING
     assert search(plan, options).plan == result.plan
+
+
+def test_tpe_tries_only_layouts_of_the_space():
+    """Many draws here have too little EP, or more stages than layers."""
+    model = {"layers": 6, "hidden": 1024, "ffn_hidden": 4096, "heads": 8, "vocab": 32000}
+    model["moe"] = {"experts": 128, "top_k": 2, "expert_ffn_hidden": 256}
+    space = load_space({"cp": 1, "etp": 1, "micro_batch": 1, "recompute_modules": []}, {})
+    plan, options = load_job(model, {"device": "a100", "gpus": 16}, space), Options(space, sampler="tpe", trials=40)
+    legal = {layout.strategy(16) for layout in objective_of(plan, options, None).layouts}
+    for tried in search(plan, options).candidates:
+        assert tried.strategy.replace(layers_per_stage=None, recompute_layers=0) in legal
