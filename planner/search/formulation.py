@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from planner.search.cpsat import ONE, UNBOUNDED, Answer, Linear, Program, combine, constant, minus
 from planner.search.splits import MOST_FREELY_ORDERED, Freedom, cut_ranges
@@ -11,12 +11,15 @@ from simulator.schedules import SCHEDULES
 from simulator.table import Pass, Run, Split, Table, durations, slot_times, stage_runs
 
 TIME_UNITS = 1e8  # in a typical step
+MOST_KIND_CHANGES = 8  # along the model; beyond this the relaxation is weak, and free orders take long to prove
 MEMORY_UNITS = 1e8  # in a device
 
 
 class Formulation:
     def __init__(self, table: Table, limits_bytes: list[float], freedom: Freedom, typical_s: float) -> None:
-        self._consecutive = freedom.even(table.shape) and table.shape.stages > MOST_FREELY_ORDERED
+        alternates = sum(a != b for a, b in pairwise(table.layers)) > MOST_KIND_CHANGES
+        most_free = MOST_FREELY_ORDERED // 2 if alternates else MOST_FREELY_ORDERED
+        self._consecutive = freedom.even(table.shape) and table.shape.stages > most_free
         # Consecutive larger chunks and one recompute count leave few splits, and blends of them say little.
         few = self._consecutive and freedom.granularity not in ("stage", "rank")
         self._table, self._freedom, self._program = table, freedom, Program(relax=not few)
