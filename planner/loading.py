@@ -10,18 +10,16 @@ from typing import Any
 from planner import catalog
 from planner.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
 from planner.files import naming, read_data
-from planner.plan import Calibration, Plan
+from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
 from planner.readers import native, registry
 from planner.readers.merging import merge
 from planner.readers.reading import Reading
 from searchspaces.rules import RULES
 from simulator.errors import InputError
-from simulator.spec import Cluster, Job, Model, Record, Strategy
+from simulator.spec import Model, Record, Strategy
 from simulator.spec.record import Ranks, Size, suggest
 
 Input = str | PathLike[str] | Mapping[str, Any] | Plan
-SECTIONS: dict[str, type[Record]] = {"cluster": Cluster, "job": Job, "strategy": Strategy}
-SECTION_OF = {key: section for section, record in SECTIONS.items() for key in record.model_fields}
 
 
 class _Sizes(Record):

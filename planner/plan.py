@@ -13,6 +13,8 @@ from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
 from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, suggest
 
 Version = Annotated[Literal[1], Numeric]
+SECTIONS: dict[str, type[Record]] = {"cluster": Cluster, "job": Job, "strategy": Strategy}
+SECTION_OF = {key: section for section, record in SECTIONS.items() for key in record.model_fields}
 LARGEST_FACTOR = 1e3
 TOKEN_SIZED_BATCH = 250_000
 LARGEST_USUAL_STEP_TOKENS = 2**25

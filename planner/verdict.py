@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from planner.launchers.registry import FORMATS
 from planner.launchers.target import Run
-from planner.loading import SECTIONS
-from planner.plan import Plan
+from planner.plan import SECTIONS, Plan
 from planner.scenarios import scenario_of
 from planner.search.advice import Fix, advise
 from planner.search.remedies import Alters

@@ -9,7 +9,8 @@ from typer import Argument, Exit, Option
 from planner.cli.options import INPUT_HELP, HookFile, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_json
 from planner.hooks import load_hook
-from planner.loading import SECTION_OF, complete, gather
+from planner.loading import complete, gather
+from planner.plan import SECTION_OF
 from planner.report import runs as runs_table
 from planner.report import terminal, words
 from planner.runs import estimate_runs

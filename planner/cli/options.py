@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from planner import catalog
-from planner.loading import SECTIONS, complete, gather
-from planner.plan import Plan
+from planner.loading import complete, gather
+from planner.plan import SECTIONS, Plan
 
 INPUT_HELP = "A plan, a model or launcher file, or a preset. Several are merged in order."
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=INPUT_HELP)]

@@ -33,17 +33,20 @@ def sizing_of(
         fewest, *more = counts_for_deadline(grid, goal, hook)
         grid = _grid(inputs, settings, space, [fewest])  # the batch suits the likely answer, not the largest count
         grid = [plan.replace(cluster=plan.cluster.replace(gpus=count)) for plan in grid for count in (fewest, *more)]
-        if len(grid) > MAX_POINTS:
-            raise InputError(f"devices x GPU counts x batches pass the limit of {MAX_POINTS} points")
+        _check_points(len(grid))
     return grid, goal
+
+
+def _check_points(points: int) -> None:
+    if points > MAX_POINTS:
+        raise InputError(f"devices x GPU counts x batches pass the limit of {MAX_POINTS} points")
 
 
 def _grid(inputs: list[str], settings: Settings, space: Space, gpus: list[int]) -> list[Plan]:
     """Every device at every count and batch. They all train the same job, but for a batch that is listed."""
     batches = counts("--global-batch", settings["global_batch"]) if "global_batch" in settings else []
     devices: Sequence[str | None] = device_names(settings) or [settings.get("device")]
-    if len(devices) * max(1, len(gpus)) * max(1, len(batches)) > MAX_POINTS:
-        raise InputError(f"devices x GPU counts x batches pass the limit of {MAX_POINTS} points")
+    _check_points(len(devices) * max(1, len(gpus)) * max(1, len(batches)))
     fixed = settings | ({"gpus": gpus[-1]} if gpus else {}) | ({"global_batch": batches[0]} if batches else {})
     bases = [load_job(inputs, fixed | {"device": device}, space) for device in devices]
     named = {base.cluster.device_name: base for base in bases}

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from planner.evidence.observations import Measured
 from planner.evidence.records import WARM_UP_STEPS
-from planner.loading import SECTIONS, complete
-from planner.plan import Plan
+from planner.loading import complete
+from planner.plan import SECTIONS, Plan
 from planner.readers.reading import Reading
 from planner.scenarios import scenario_of
 from simulator.errors import InputError

@@ -10,7 +10,7 @@ from planner.readers.megatron_model import experts, fill_model, has_shape
 from planner.readers.megatron_pipeline import fill_pipeline, ranks
 from planner.readers.megatron_slips import slips
 from planner.readers.reading import Reading, Unknown
-from planner.readers.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Settings, whole
+from planner.readers.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Cases, Settings, whole
 
 # Flags that switch off a setting of another name.
 _NEGATIONS = {
@@ -115,10 +115,7 @@ def _read(args: Settings) -> Reading:
     with suppress(Unknown):  # the device has a usual node
         if per_node := args.count("nproc_per_node"):
             reading.values.setdefault("cluster", {})["gpus_per_node"] = per_node
-    reading.notes += args.unmodelled(_UNMODELLED)
-    for applies, note in _CAVEATS:
-        with suppress(Unknown):
-            reading.notes += [note] * bool(applies(args))
+    reading.notes += args.unmodelled(_UNMODELLED) + args.notes(_CAVEATS)
     if args.spell is as_flag:  # other front ends have their own defaults and checks
         reading.notes += slips(args, mindspeed=mindspeed)
     return reading
@@ -261,7 +258,7 @@ def _dispatcher(args: Settings) -> str:
     return "hybridep" if args.word("moe_flex_dispatcher_backend") == "hybridep" else "deepep"
 
 
-_CAVEATS: list[tuple[Callable[[Settings], object], str]] = [
+_CAVEATS: Cases = [
     (
         lambda a: _precision(a) is None,
         "the file asks for neither bf16 nor fp16; fp32 is not modelled, so 16 bits are assumed",

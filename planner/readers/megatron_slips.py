@@ -1,13 +1,12 @@
 """Mistakes in a Megatron command line that the plan read from it would hide."""
 
 import difflib
-from collections.abc import Callable
 from contextlib import suppress
 
 from planner.readers.megatron_model import experts
 from planner.readers.megatron_pipeline import leaves_a_remainder
 from planner.readers.reading import Unknown
-from planner.readers.settings import SLOWER, Settings
+from planner.readers.settings import SLOWER, Cases, Settings
 
 # A typo in one of these reads as its default. No flag of Megatron's is within two letters of another here.
 DECISIVE = (
@@ -18,7 +17,7 @@ DECISIVE = (
     *("micro_batch_size", "global_batch_size", "group_query_attention", "num_query_groups", "ffn_hidden_size"),
 )
 REFUSED = "Megatron would refuse this: "
-_SLIPS: list[tuple[Callable[[Settings], object], str]] = [
+_SLIPS: Cases = [
     (
         leaves_a_remainder,
         f"{REFUSED}the stages do not divide the layers. They are priced as evenly as can be, "
@@ -54,10 +53,7 @@ def slips(args: Settings, *, mindspeed: bool) -> list[str]:
             f"{args.spell(name)} was ignored; did you mean {args.spell(known)}?"
             for known in difflib.get_close_matches(name, near, 1, 0.92)
         ]
-    notes.sort()
-    for applies, note in _SLIPS:
-        with suppress(Unknown):
-            notes += [note] * bool(applies(args))
+    notes = sorted(notes) + args.notes(_SLIPS)
     with suppress(Unknown):
         fusions = ("moe_grouped_gemm", "moe_permute_fusion")[: 1 if mindspeed else 2]
         if experts(args) and (absent := [args.spell(name) for name in fusions if not args.on(name)]):

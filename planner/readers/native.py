@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.plan import Plan
+from planner.plan import SECTION_OF, SECTIONS, Plan
 from planner.readers.reading import Reading, Source
 from simulator.errors import InputError
-from simulator.spec import Cluster, Job, Model, Strategy
+from simulator.spec import Model
 from simulator.spec.record import suggest
 
 # What the planner works out afresh, and an editor's pointer to the schema.
@@ -35,15 +35,14 @@ def read_mapping(data: Any) -> Reading:
         if key in IGNORED:
             continue
         if key not in plan_keys and key not in Model.model_fields:
-            for section, record in (("cluster", Cluster), ("job", Job), ("strategy", Strategy)):
-                if key in record.model_fields:
-                    raise InputError(f"{key} belongs in the `{section}` section")
+            if key in SECTION_OF:
+                raise InputError(f"{key} belongs in the `{SECTION_OF[key]}` section")
             raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
         if value is not None:
             (values if key in plan_keys else model)[key] = value
     if model and "model" in values:
         raise InputError(f"{next(iter(model))!r} stands beside `model`; move it into that section")
-    for section in ("cluster", "job", "strategy"):
+    for section in SECTIONS:
         if not isinstance(values.get(section, {}), Mapping):
             raise InputError(f"{section}: expected keys and values")
     for key in ("assumed", "notes"):

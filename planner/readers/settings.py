@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, overload
 
@@ -157,6 +158,14 @@ class Settings:
     def counts(self, *names: str, least: int = 0, most: int = MAX_LAYERS) -> list[int]:
         return [whole(item, self._find(names)[1], least, most) for item in self.items(*names)]
 
+    def notes(self, cases: "Cases") -> list[str]:
+        """Those whose condition holds. One that depends on an unknown value is left out."""
+        notes = []
+        for applies, note in cases:
+            with suppress(Unknown):
+                notes += [note] * bool(applies(self))
+        return notes
+
     def unmodelled(self, effects: Mapping[str, str]) -> list[str]:
         """A note for each setting in use that the estimate leaves out. A key holds names, between spaces."""
         used = {
@@ -165,6 +174,7 @@ class Settings:
         return [f"not modelled: {', '.join(names)} ({effect})" for effect, names in used.items() if names]
 
 
+Cases = list[tuple[Callable[[Settings], object], str]]
 LESS_MEMORY = "the real run needs less memory"
 MORE_MEMORY = "the real run needs more memory"
 FASTER = "the real run may be faster"

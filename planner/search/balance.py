@@ -65,9 +65,7 @@ class Balancer:
             target_s = min(cutoff_s, best_s / (1 + max(gap, ROUNDING)))
             if bound_s >= min(target_s, enough_s) or time.monotonic() > effort.deadline:
                 break
-            split, proven_s = model.solve(
-                target_s, gap / 4, effort.solver_s, max(0, effort.deadline - time.monotonic())
-            )
+            split, proven_s = model.solve(target_s, gap / 4, effort.solver_s, effort.deadline)
             bound_s = max(bound_s, proven_s)
             self.effort += ROUND_EFFORT * shape.stages
             if split is None:

@@ -107,16 +107,16 @@ class Program:
             body.exprs.add().offset = entry
         return value
 
-    def minimise(self, variable: Linear, ceiling: int, gap: float, effort: float, limit_s: float) -> Answer:
+    def minimise(self, variable: Linear, ceiling: int, gap: float, effort: float, deadline: float) -> Answer:
         """`effort` is in CP-SAT's deterministic seconds, so the answer does not depend on the machine's load."""
         (index,) = variable
         self._proto.variables[index].domain[1] = ceiling
         if not self._proto.has_objective():
             self._proto.objective.vars.append(index)
             self._proto.objective.coeffs.append(1)
-        values, best, bound, spent, end = None, math.inf, 0.0, 0.0, time.monotonic() + limit_s
+        values, best, bound, spent = None, math.inf, 0.0, 0.0
         for attempt in ATTEMPTS[0 if self._relax else -1 :]:
-            response = self._solve(attempt, gap, max(0, effort - spent), max(0, end - time.monotonic()))
+            response = self._solve(attempt, gap, max(0, effort - spent), max(0, deadline - time.monotonic()))
             status, spent = response.status.name, spent + response.deterministic_time
             assert status != "MODEL_INVALID", response.solution_info
             if status == "INFEASIBLE":

@@ -213,10 +213,10 @@ class Formulation:
         forward_s, backward_s, weight_s = slot_times(cost, self._table.shape)
         return visits[0] * forward_s + visits[1] * backward_s + visits[2] * weight_s
 
-    def solve(self, ceiling_s: float, gap: float, effort: float, limit_s: float) -> tuple[Split | None, float]:
+    def solve(self, ceiling_s: float, gap: float, effort: float, deadline: float) -> tuple[Split | None, float]:
         """The best split under the cuts so far, if one is below the ceiling, and a bound on every split's time."""
         ceiling = int(min(ceiling_s * self._per_s, UNBOUNDED // 2**10))
-        answer: Answer = self._program.minimise(self._step, ceiling, gap, effort, limit_s)
+        answer: Answer = self._program.minimise(self._step, ceiling, gap, effort, deadline)
         self.effort += answer.effort
         bound_s = min(ceiling_s, answer.bound / self._per_s)
         if answer.values is None:

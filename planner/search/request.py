@@ -7,8 +7,8 @@ from typing import Any
 
 from planner import catalog
 from planner.files import naming, read_data
-from planner.loading import SECTION_OF, Input, complete, gather
-from planner.plan import Plan
+from planner.loading import Input, complete, gather
+from planner.plan import SECTION_OF, Plan
 from searchspaces.space import Space
 
 SpaceInput = str | PathLike[str] | Mapping[str, Any] | None

@@ -48,9 +48,9 @@ def shortlist(study: Study, wanted: int) -> list[Solved]:
     ranked = distinct(study)
     pins = _plain_pins(study)
     shown = ranked[: 1 + wanted]
-    if wanted < 2 or not pins or any(pins.items() <= some.layout.values().items() for some in shown):
-        return shown
     plain = next((some for some in ranked if pins.items() <= some.layout.values().items()), None)
+    if wanted < 2 or not pins or plain in shown:
+        return shown
     if plain is None and time.monotonic() < study.deadline:
         layouts = study.objective.layouts
         space = layouts.space.narrowed(pins)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from planner.files import parse_yaml
-from planner.loading import SECTIONS
+from planner.plan import SECTIONS
 from planner.search.request import load_space
 
 PLAN = """\
