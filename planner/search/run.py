@@ -78,18 +78,18 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
     bound_s = study.bound_s
     if not stopped and study.best_s > bound_s * (1 + options.gap + 2 * ROUNDING):
         stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else "effort limit"
-    if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
-        study.record(
-            objective.solve(
-                study.best.layout, POLISH_GAP, study.best_s / (1 + POLISH_GAP), Effort(4, 0.2, study.deadline)
-            )
-        )
-    if stopped == "interrupt":
-        return _result(plan, options, hook, study, distinct(study)[: 1 + options.alternatives], bound_s, stopped)
-    find_runners_up(study, options.alternatives)
-    with quiet():
-        ranked = shortlist(study, options.alternatives)
-    return _result(plan, options, hook, study, ranked, bound_s, stopped)
+    ranked = None
+    try:
+        if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
+            effort = Effort(4, 0.2, study.deadline)
+            study.record(objective.solve(study.best.layout, POLISH_GAP, study.best_s / (1 + POLISH_GAP), effort))
+        if stopped != "interrupt":
+            find_runners_up(study, options.alternatives)
+            with quiet():
+                ranked = shortlist(study, options.alternatives)
+    except KeyboardInterrupt:
+        stopped = "interrupt"
+    return _result(plan, options, hook, study, ranked or distinct(study)[: 1 + options.alternatives], bound_s, stopped)
 
 
 @contextmanager

@@ -56,8 +56,9 @@ def shortlist(study: Study, wanted: int) -> list[Solved]:
         space = layouts.space.narrowed(pins)
         objective = Objective(Layouts(layouts.scenario, space), study.objective.granularity)
         aside = Study(objective, Options(space, gap=PLAIN_GAP, trials=PLAIN_TRIALS))
+        aside.deadline = study.deadline
         aside.run()
-        plain = None if aside.out_of_trials else aside.best  # a poor one would flatter the winner
+        plain = None if aside.out_of_trials or aside.out_of_time else aside.best  # a poor one would flatter the winner
     if plain is None or not study.best_s <= plain.step_s <= SLOWEST_PLAIN * study.best_s:
         return shown
     study.record(plain)

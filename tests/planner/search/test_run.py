@@ -160,6 +160,18 @@ def test_ctrl_c_gives_a_plan_and_a_true_gap(job):
     check_early_end(search(plan, options, progress=interrupt), "interrupt", optimum_s)
 
 
+@pytest.mark.parametrize("phase", ["find_runners_up", "shortlist"])
+def test_ctrl_c_among_the_runners_up_keeps_the_winner(job, monkeypatch, phase):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    plan, options, _ = job
+    winner = search(plan, options).plan
+    monkeypatch.setattr(f"planner.search.run.{phase}", interrupt)
+    result = search(plan, options)
+    assert (result.plan, result.stopped) == (winner, "interrupt")
+
+
 @pytest.mark.parametrize("more", [{}, {"exhaustive": True}, {"sampler": "tpe"}])
 def test_a_time_limit_gives_a_plan_and_a_true_gap(job, monkeypatch, more):
     """The clock stands still, then jumps past the limit after the first trial."""
