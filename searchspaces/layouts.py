@@ -193,12 +193,16 @@ class Layouts:
         strategy = strategy.replace(**changes) if changes else strategy
         return not objections(self.scenario, strategy) and not self._too_little_ep(strategy)
 
-    def _too_little_ep(self, s: Strategy) -> bool:
-        """No published run has more experts on a rank, so such a plan would win on a guess at the imbalance."""
+    @cached_property
+    def _enough_ep(self) -> float:
+        """No published run has more experts on a rank, so a plan with less would win on a guess at the imbalance."""
         moe = self.scenario.model.moe
         if not moe or "ep" in self.space.values:
-            return False
-        enough = min(moe.experts / MOST_LOCAL_EXPERTS, self.scenario.cluster.nvlink_domain)
+            return 1
+        return min(moe.experts / MOST_LOCAL_EXPERTS, self.scenario.cluster.nvlink_domain)
+
+    def _too_little_ep(self, s: Strategy) -> bool:
+        enough = self._enough_ep
         others = (ep for ep, *_ in self.expert_grids if ep >= enough and self.gpus // s.pp % (ep * s.etp) == 0)
         return s.ep < enough and any(not objections(self.scenario, s.replace(ep=ep)) for ep in others)
 
@@ -216,8 +220,13 @@ class Layouts:
 
     def size(self) -> int:
         """Layouts that a search covers, before the rules that only a whole layout can break."""
+
+        @cache
+        def usable(pp: int) -> int:
+            degrees = [ep for ep, etp, _ in self.expert_grids if self.gpus // pp % (ep * etp) == 0]
+            return sum(ep >= self._enough_ep for ep in degrees) or len(degrees)
+
         total = 0
-        usable = cache(lambda pp: sum(self.gpus // pp % (ep * etp) == 0 for ep, etp, _ in self.expert_grids))
         for grid in self.dense_grids:
             total += sum(usable(pp) * len(self.schedules(pp)) for pp, *_ in self.shardings(grid))
         return total * len(self.module_sets)

@@ -87,3 +87,8 @@ def test_the_forms_of_a_dimension():
     )
     assert Space.parse({"recompute_modules": [[], ["mlp"]]}).values["recompute_modules"] == ((), ("mlp",))
     assert Space.parse({"tp": 2, "pp": 2}).narrowed({"tp": "auto", "cp": 4}).values == {"pp": (2,), "cp": (4,)}
+
+
+def test_the_count_leaves_out_the_ep_that_auto_does():
+    model = SPARSE | {"moe": SPARSE["moe"] | {"experts": 96}}
+    assert layouts_of(model, {"pp": 1}).size() == layouts_of(model, {"pp": 1, "ep": [3, 4, 6, 12]}).size()
