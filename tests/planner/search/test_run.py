@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import sys
 import time
 from dataclasses import replace
 from itertools import combinations
@@ -167,7 +168,7 @@ def test_ctrl_c_among_the_runners_up_keeps_the_winner(job, monkeypatch, phase):
 
     plan, options, _ = job
     winner = search(plan, options).plan
-    monkeypatch.setattr(f"planner.search.run.{phase}", interrupt)
+    monkeypatch.setattr(sys.modules[search.__module__], phase, interrupt)
     result = search(plan, options)
     assert (result.plan, result.stopped) == (winner, "interrupt")
 
