@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example test lint test-heavy benchmark schema
+.PHONY: example test lint test-heavy benchmark schema reference
 
 example: $(VENV)/.installed
 	$(BIN)/planner search configs/examples/model.yaml --device a100
@@ -27,6 +27,10 @@ benchmark: $(VENV)/.installed .venv-llm-analysis/.installed
 # Run this after changing a key of the plan record.
 schema: $(VENV)/.installed
 	$(BIN)/python -m planner.schema configs/plan.schema.json
+
+# Run this after changing the physics, and read the diff.
+reference: $(VENV)/.installed-dev
+	$(BIN)/python tests/reference/test_predictions.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
