@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 
 READ = (  # what `planner calibrate` does before it fits
-    "import sys, pathlib; from planner.evidence.sources import read_evidence; from planner.loading import gather; "
+    "import sys, pathlib; from planner.evidence.sources import read_evidence; "
+    "from planner.inputs.loading import gather; "
     "read_evidence(pathlib.Path(sys.argv[2]), gather([], {'device': 'mi300x'}))"
 )
 TRACED = "llama3-8b --device rtx-4090 --gpus 4 --pp 4 --vpp 4 --micro-batch 2 --global-batch 16"

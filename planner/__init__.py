@@ -24,10 +24,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from planner.api import estimate, export, load, search, simulate
-    from planner.launchers.target import Export
+    from planner.frameworks.writing.target import Export
+    from planner.optimize.result import SearchResult
     from planner.plan import Plan
     from planner.report.simulation import Simulation
-    from planner.search.result import SearchResult
     from simulator.errors import InputError, NothingFitsError, PlannerError
     from simulator.layers.hook import Hook
     from simulator.layers.op import Collective, Op
@@ -38,16 +38,13 @@ else:
         **dict.fromkeys(("estimate", "export", "load", "search", "simulate"), "planner.api"),
         **dict.fromkeys(("InputError", "NothingFitsError", "PlannerError"), "simulator.errors"),
         **dict.fromkeys(("Collective", "Op"), "simulator.layers.op"),
-        "Export": "planner.launchers.target",
+        "Export": "planner.frameworks.writing.target",
         "Hook": "simulator.layers.hook",
         "Plan": "planner.plan",
-        "SearchResult": "planner.search.result",
+        "SearchResult": "planner.optimize.result",
         "Shard": "simulator.layers.shard",
         "Simulation": "planner.report.simulation",
     }
-    # Only its first import binds the subpackage to the name `search`, which belongs to the function.
-    import_module("planner.search")
-    globals().pop("search", None)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

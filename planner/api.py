@@ -10,14 +10,14 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from planner.files import as_path
-from planner.hooks import load_hook
-from planner.launchers import registry
-from planner.launchers.target import Export
-from planner.loading import Input, complete, gather
+from planner.frameworks import export as exports
+from planner.frameworks.writing.target import Export
+from planner.inputs.hooks import load_hook
+from planner.inputs.loading import Input, complete, gather
+from planner.optimize.request import SpaceInput, load_job, load_space
+from planner.optimize.result import Options, SearchResult
 from planner.plan import Plan
 from planner.scenarios import priced
-from planner.search.request import SpaceInput, load_job, load_space
-from planner.search.result import Options, SearchResult
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.spec.record import NonNegative, SizeOrZero, parse_value
@@ -66,7 +66,7 @@ def search(
     **settings: Any,
 ) -> SearchResult:
     """The fastest safe plan. A strategy key pins a value or lists several. Raises NothingFitsError if there is none."""
-    from planner.search.run import search as run
+    from planner.optimize.run import search as run
 
     options = Options(
         load_space(space if isinstance(space, Mapping | None) else as_path(space), settings),
@@ -101,4 +101,4 @@ def simulate(
 def export(source: Source, to: str | None = None, *, hook: HookInput = None, **settings: Any) -> Export:
     """The plan as a launcher's config; by default its own framework's."""
     plan = load(source, **settings)
-    return registry.export(plan, plan.framework if to is None else parse_value(str, to, "to"), _hook(hook))
+    return exports.export(plan, plan.framework if to is None else parse_value(str, to, "to"), _hook(hook))

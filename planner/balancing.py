@@ -4,13 +4,13 @@ from typing import Literal, NamedTuple
 
 from planner.plan import Plan
 from planner.scenarios import scenario_of
-from searchspaces.rules import RULES, objections
+from searchspaces.rules import objections, rules_of
 from searchspaces.rules.rules import Granularity
-from simulator.estimate import Step
-from simulator.headroom import headroom
+from simulator.cost.table import Table
 from simulator.layers.hook import Hook
 from simulator.soundness import settle
-from simulator.table import Table
+from simulator.step.estimate import Step
+from simulator.step.headroom import headroom
 
 # In the order in which a stage's layers take them. MindFormers counts each from the stage's first layer.
 OptionName = Literal["full", "both", "selective", "communication", "none"]
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
 def problem_of(plan: Plan, hook: Hook | None = None) -> Problem:
     """All of the plan's strategy stays, but for its layer split and its whole-layer recompute."""
-    scenario, rules = scenario_of(plan, hook), RULES[plan.framework]
+    scenario, rules = scenario_of(plan, hook), rules_of(plan.framework)
     bare = plan.chosen.replace(layers_per_stage=None, encoder_layers_per_stage=None, recompute_layers=0)
     step = Step(scenario, settle(scenario, bare))
     room = headroom(scenario, step.costing.grid, bare.pp)

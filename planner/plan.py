@@ -8,9 +8,9 @@ from pydantic import Field, field_validator
 from planner import catalog
 from planner.files import as_path, write_data
 from simulator.errors import InputError
-from simulator.prediction import Prediction
 from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
 from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, suggest
+from simulator.step.prediction import Prediction
 
 Version = Annotated[Literal[1], Numeric]
 SECTIONS: dict[str, type[Record]] = {"cluster": Cluster, "job": Job, "strategy": Strategy}

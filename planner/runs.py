@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.files import MAX_FILE_BYTES, parse_json
-from planner.loading import complete, gather, with_files_beside
+from planner.inputs.loading import complete, gather, with_files_beside
 from planner.plan import SECTIONS, Plan
 from planner.scenarios import priced
 from simulator.errors import InputError

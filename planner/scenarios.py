@@ -3,14 +3,14 @@
 from functools import lru_cache
 
 from planner import catalog
-from planner.hooks import require_hook
+from planner.inputs.hooks import require_hook
 from planner.plan import RUNS_THAT_VALIDATE, Plan
 from searchspaces.rules import objections
-from simulator.estimate import predict
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import settle
 from simulator.spec import Constants, Device
+from simulator.step.estimate import predict
 
 
 @lru_cache(maxsize=64)

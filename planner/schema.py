@@ -6,8 +6,8 @@ from typing import Any
 
 from planner import catalog
 from planner.files import write_data
+from planner.inputs.native import IGNORED
 from planner.plan import Plan
-from planner.readers.native import IGNORED
 from simulator.schedules import SCHEDULES
 
 _NUMBER_AS_TEXT = {"type": "string", "pattern": r"^\s*\+?[0-9.][0-9._]*([eE][-+]?[0-9]+)?\s*([gG]([iI]?[bB])?)?\s*$"}

@@ -6,10 +6,10 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from searchspaces.rules import RULES, objections
+from searchspaces.rules import objections, rules_of
 from searchspaces.space import SPLITS, Space
+from simulator.cost.passes import Grid
 from simulator.errors import InputError
-from simulator.passes import Grid
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
 from simulator.soundness import settle
@@ -64,7 +64,7 @@ class Layouts:
     """Dense grids, then expert grids, shardings, schedules and modules. Only `legal` layouts count."""
 
     def __init__(self, scenario: Scenario, space: Space) -> None:
-        self.scenario, self.space, self.rules = scenario, space, RULES[scenario.framework.name]
+        self.scenario, self.space, self.rules = scenario, space, rules_of(scenario.framework.name)
         self.gpus, self._batch = scenario.cluster.gpus, scenario.job.global_batch
         self.layers = scenario.model.layers + scenario.model.encoder_layers
         model = scenario.model

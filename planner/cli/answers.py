@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from planner.cli.options import warn
+from planner.optimize.result import Options, SearchResult
 from planner.plan import Plan
 from planner.report.search import ProgressLine, search_text
-from planner.search.result import Options, SearchResult
 from simulator.layers.hook import Hook
 
 if TYPE_CHECKING:
-    from planner.search.sizing import Goal, Sizing
+    from planner.questions.sizing import Goal, Sizing
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Answer:
 
 def fastest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
     with ProgressLine() as progress:
-        from planner.search.run import search
+        from planner.optimize.run import search
 
         result = search(plan, options, hook, progress)
     warn(result.notes)
@@ -35,8 +35,8 @@ def fastest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
 
 
 def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
+    from planner.questions.longest import longest_sequence
     from planner.report.longest import longest_text, trying_text
-    from planner.search.longest import longest_sequence
 
     start = time.monotonic()
     with ProgressLine() as line:
@@ -53,8 +53,8 @@ def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
 
 
 def sized(grid: list[Plan], goal: "Goal", options: Options, hook: Hook | None) -> Answer:
+    from planner.questions.sizing import size
     from planner.report.sizing import missed_deadline, searched_text, sizing_text
-    from planner.search.sizing import size
 
     with ProgressLine() as line:
         sizing = size(grid, goal, options, hook, lambda done, total: line.say(searched_text(done, total)))
@@ -65,8 +65,8 @@ def sized(grid: list[Plan], goal: "Goal", options: Options, hook: Hook | None) -
 
 
 def add_whys(answer: Answer, choices: list[dict[str, str]], options: Options, hook: Hook | None) -> None:
+    from planner.questions.why import why
     from planner.report.why import why_text
-    from planner.search.why import why
 
     answer.data["why"] = []
     try:

@@ -20,10 +20,10 @@ from planner.cli.options import (
 )
 from planner.cli.quantities import BYTES, quantity
 from planner.files import naming, refuse_overwrite, write_data
-from planner.hooks import load_hook
+from planner.inputs.hooks import load_hook
+from planner.optimize.result import Options
 from planner.report import words
 from planner.scenarios import priced
-from planner.search.result import Options
 from searchspaces.space import Space
 from simulator.errors import InputError
 
@@ -50,7 +50,7 @@ def command(
     hook_file: HookFile = None,
 ) -> None:
     """Choose layers and recompute per stage, for a plan's degrees or for a SAPP layer description."""
-    from planner.readers.layer_costs import find_description
+    from planner.frameworks.sapp.read_costs import find_description
 
     options = Options(per_stage_recompute=per_stage_recompute, gap=gap, time_limit_s=time_limit)
     if output:
@@ -83,9 +83,9 @@ def _pinned(options: Options, **values: Any) -> Options:
 def _description(
     name: str, data: Mapping[str, Any], settings: Settings, memory: str | None, options: Options
 ) -> tuple[dict[str, Any], str]:
-    from planner.readers.layer_costs import read_problem
+    from planner.frameworks.sapp.read_costs import read_problem
+    from planner.questions.profiled import balance
     from planner.report.balance import description_text
-    from planner.search.profiled import balance
 
     options = _pinned(options, layers_per_stage=settings.pop("layers_per_stage", None))
     if idle := [key for key in settings if key not in DESCRIPTION_FLAGS]:
@@ -106,9 +106,9 @@ def _plan(
 ) -> tuple[dict[str, Any], str]:
     """A split or a count in the file is only the baseline. As a flag, it is kept."""
     from planner.balancing import problem_of
+    from planner.questions.profiled import balance, balanced_plan
     from planner.report.balance import plan_text
-    from planner.search.profiled import balance, balanced_plan
-    from simulator.costing import split_of
+    from simulator.cost.costing import split_of
 
     hook = load_hook(hook_file)
     before = priced(load_plan(inputs, settings), hook)

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import HookFile, Inputs, Json, print_json, warn
-from planner.hooks import load_hook, require_hook
-from planner.loading import gather, read_model
+from planner.inputs.hooks import load_hook, require_hook
+from planner.inputs.loading import gather, read_model
 from planner.report.models import description
 from simulator.layers.counts import count_parameters
 

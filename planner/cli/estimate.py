@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from planner.cli.options import INPUT_HELP, HookFile, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_json
-from planner.hooks import load_hook
-from planner.loading import complete, gather
+from planner.inputs.hooks import load_hook
+from planner.inputs.loading import complete, gather
 from planner.plan import SECTION_OF
 from planner.report import runs as runs_table
 from planner.report import terminal, words
@@ -51,9 +51,9 @@ def command(
     if not inputs:
         raise InputError("give INPUT, such as a plan or a preset, or --runs FILE")
 
-    from planner.launchers.layer_costs import describe_plan
+    from planner.frameworks.sapp.write_costs import describe_plan
+    from planner.questions.verdict import judge
     from planner.report import advice, explanation
-    from planner.verdict import judge
 
     written = [output / name for name in explanation.FILES] if output and explain else [output]
     for path in filter(None, [*written, layer_costs]):

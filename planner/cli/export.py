@@ -8,8 +8,8 @@ import typer
 
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, load_plan, warn, with_settings
 from planner.files import refuse_overwrite, write_text
-from planner.hooks import load_hook
-from planner.launchers.registry import FORMATS, SCRIPTS, export
+from planner.frameworks.export import FORMATS, SCRIPTS, export
+from planner.inputs.hooks import load_hook
 
 To = Annotated[
     str | None,

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import HookFile, print_json, warn
-from planner.hooks import load_hook
-from planner.loading import complete, gather
+from planner.inputs.hooks import load_hook
+from planner.inputs.loading import complete, gather
 from simulator.errors import InputError
 
 PlanFile = Annotated[str, typer.Argument(metavar="PLAN", help="A plan with a strategy.")]
@@ -23,7 +23,7 @@ def command(
     plan_file: PlanFile, program: Program, hook_file: HookFile = None, dry_run: DryRun = False, as_json: AsJson = False
 ) -> None:
     """Run a training command with this rank's flags and environment added. Use it under torchrun or srun."""
-    from planner.launchers.process import prepare
+    from planner.trials.launch import prepare
 
     plan = complete(gather(plan_file, {}))
     process = prepare(plan, program, os.environ, load_hook(hook_file))

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from planner import catalog
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.plan import SECTIONS, Plan
 
 INPUT_HELP = "A plan, a model or launcher file, or a preset. Several are merged in order."

@@ -2,7 +2,7 @@
 
 from planner import catalog
 from planner.cli.options import Json, print_json
-from planner.readers.huggingface import model_types
+from planner.inputs.huggingface.config import model_types
 from planner.report.models import listing
 from simulator.layers.counts import count_parameters
 from simulator.spec import Model

@@ -7,8 +7,8 @@ import typer
 
 from planner.cli.options import HookFile, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_data
-from planner.hooks import load_hook
-from planner.loading import gather
+from planner.inputs.hooks import load_hook
+from planner.inputs.loading import gather
 from planner.report.file_progress import show_progress
 from simulator.errors import InputError
 

@@ -7,7 +7,7 @@ import typer
 
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, load_plan, print_json, with_settings
 from planner.files import refuse_overwrite
-from planner.hooks import load_hook
+from planner.inputs.hooks import load_hook
 
 
 @with_settings

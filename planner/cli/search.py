@@ -10,11 +10,11 @@ from planner.cli import answers
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, print_json, warn, with_settings
 from planner.cli.quantities import is_several
 from planner.files import refuse_overwrite
-from planner.hooks import load_hook
-from planner.launchers.registry import export_cautions, first_format
+from planner.frameworks.export import export_cautions, first_format
+from planner.inputs.hooks import load_hook
+from planner.optimize.request import load_job, load_space
+from planner.optimize.result import Options
 from planner.plan import Plan
-from planner.search.request import load_job, load_space
-from planner.search.result import Options
 from simulator.errors import InputError, NothingFitsError
 from simulator.layers.hook import Hook
 
@@ -129,7 +129,7 @@ def _check_outputs(output: Path | None, report: Path | None, storage: str | None
 def _choices(asked: list[str]) -> list[dict[str, str]]:
     if not asked:
         return []
-    from planner.search.why import MAX_QUESTIONS, parse_choice
+    from planner.questions.why import MAX_QUESTIONS, parse_choice
 
     if len(asked) > MAX_QUESTIONS:
         raise InputError(f"--why is given {len(asked)} times, above the limit of {MAX_QUESTIONS}")

@@ -17,7 +17,7 @@ from planner.cli.options import (
     with_settings,
 )
 from planner.files import refuse_overwrite
-from planner.hooks import load_hook
+from planner.inputs.hooks import load_hook
 from simulator.errors import InputError
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from planner import catalog
 from planner.cli.options import Settings
 from planner.cli.quantities import DAYS, MAX_POINTS, TOKENS, counts, quantity
+from planner.optimize.request import load_job
 from planner.plan import Plan
-from planner.search.request import load_job
-from planner.search.sizing import Goal, counts_for_deadline
+from planner.questions.sizing import Goal, counts_for_deadline
 from searchspaces.space import Space
 from simulator.errors import InputError
 from simulator.layers.hook import Hook

@@ -8,12 +8,12 @@ import typer
 
 from planner.cli.options import HookFile, Json, Settings, input_files, load_plan, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_data
-from planner.hooks import load_hook
+from planner.inputs.hooks import load_hook
 from planner.report.file_progress import show_progress
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.estimate import Step
 from simulator.soundness import settle
+from simulator.step.estimate import Step
 
 command = typer.Typer(
     help="Merge the traces of a real run, or compare them with a plan.", no_args_is_help=True, rich_markup_mode=None
@@ -73,7 +73,7 @@ def compare(
     warn(comparison.notes)
     if layer_costs:
         from planner.evidence.traces.layer_times import measured_table
-        from planner.launchers.layer_costs import layer_description
+        from planner.frameworks.sapp.write_costs import layer_description
 
         write_data(layer_costs, layer_description(measured_table(step, comparison)))
     if output:

@@ -17,13 +17,13 @@ from planner.evidence.plausibility import believable, memory_doubts
 from planner.evidence.records import CollectiveTiming, Evidence
 from planner.evidence.verdicts import Verdict, margin_factor, verdict_factors
 from planner.files import naming
+from planner.inputs.reading import Reading
 from planner.plan import LARGEST_FACTOR, RUNS_THAT_VALIDATE, Calibration, Plan
-from planner.readers.reading import Reading
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.prediction import Prediction
 from simulator.spec import Cluster, Constants, Device
+from simulator.step.prediction import Prediction
 
 # A reading that stays this many times above or below its prediction was all but ignored by the robust loss.
 OUTLIER_RATIOS = {"step_time_s": 1.25, "peak_allocated_gib": 1.1, "peak_reserved_gib": 1.2}

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from planner.evidence.observations import Measured
 from planner.plan import Plan
-from simulator.estimate import predict
-from simulator.prediction import Prediction
 from simulator.scenario import Scenario
 from simulator.soundness import settle
+from simulator.step.estimate import predict
+from simulator.step.prediction import Prediction
 
 
 class MeasuredRun(NamedTuple):

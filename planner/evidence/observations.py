@@ -9,14 +9,14 @@ from pydantic import Field
 
 from planner.evidence.fit import Observation
 from planner.plan import Plan
-from simulator.estimate import Step, reserved_gib
 from simulator.hardware.network import Network, Placement
-from simulator.headroom import headroom
-from simulator.memory import peaks
 from simulator.scenario import Scenario
 from simulator.soundness import settle
 from simulator.spec import GIB, Cluster, Constants, Device, Record
 from simulator.spec.record import Gib, Positive
+from simulator.step.estimate import Step, reserved_gib
+from simulator.step.headroom import headroom
+from simulator.step.memory import peaks
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
 TIME = tuple(name for name in Constants._fields if name not in (*MEMORY, "margin_share", "time_spread"))

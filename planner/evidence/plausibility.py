@@ -5,7 +5,7 @@ from collections.abc import Callable
 from planner.evidence.calibration import fit_factors
 from planner.evidence.measured_run import MeasuredRun
 from planner.evidence.verdicts import MOST_UNEXPLAINED
-from simulator.prediction import Prediction
+from simulator.step.prediction import Prediction
 
 ROUNDING = 1.02  # logs round, and drivers report slightly different capacities for one device
 DOUBTFUL_OVERHEAD = 0.1  # of the memory, added outside tensors

@@ -5,17 +5,16 @@ from pathlib import Path
 from statistics import median
 
 from planner.evidence import plan_records, streams
-from planner.evidence.logs.megatron import MegatronLog
-from planner.evidence.logs.nccl_tests import NcclTestsLog
-from planner.evidence.logs.torchtitan import TorchtitanLog
+from planner.evidence.nccl_tests import NcclTestsLog
 from planner.evidence.plan_records import MOST_ERRORS_SHOWN
 from planner.evidence.records import Evidence
 from planner.evidence.replay import timings
 from planner.evidence.runs import OUT_OF_MEMORY, measured_plan
 from planner.evidence.traces.reading import by_pipeline_rank, measure
 from planner.files import naming
-from planner.readers.reading import Reading
-from simulator.costing import shape_of
+from planner.frameworks.registry import FRAMEWORKS
+from planner.inputs.reading import Reading
+from simulator.cost.costing import shape_of
 from simulator.errors import InputError
 
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
@@ -62,7 +61,8 @@ def _read_trace(path: Path, context: Reading, progress: streams.Progress | None)
 def _read_log(path: Path, context: Reading, progress: streams.Progress | None, collective: str | None) -> Evidence:
     """One pass serves every format, since a log may begin with any amount of other output."""
     evidence, ran_out = Evidence(), False
-    logs = MegatronLog(path, context), TorchtitanLog(path, context), NcclTestsLog(path, collective)
+    logs = [support.load(name)(path, context) for support in FRAMEWORKS for name in support.logs]
+    logs.append(NcclTestsLog(path, collective))
     for line in streams.lines(path, evidence.notes, progress):
         ran_out = ran_out or ("emory" in line and bool(OUT_OF_MEMORY.search(line)))
         for log in logs:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.evidence.observations import FINISHED_WEIGHT, VERDICT_CLEARANCE
-from simulator.prediction import Prediction
 from simulator.spec import Constants
+from simulator.step.prediction import Prediction
 
 MOST_UNEXPLAINED = 0.4  # of the memory. A run further from its verdict than this had another cause.
 MOST_OVERHEAD_CUT = 0.5

@@ -14,7 +14,7 @@ from planner import catalog
 from planner.evidence.fit import Factors, Fit, Observation
 from planner.evidence.observations import TIME, run_observations
 from planner.files import to_yaml, write_text
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.plan import Plan
 from planner.refit.benchmarks import benchmark_observations
 from planner.refit.priors import SOURCE_WEIGHT, SPREADS

@@ -11,9 +11,9 @@ from planner.evidence.calibration import fit_factors
 from planner.plan import Plan
 from planner.report.terminal import table
 from planner.scenarios import scenario_of
-from simulator.estimate import predict
-from simulator.prediction import Prediction
 from simulator.soundness import settle
+from simulator.step.estimate import predict
+from simulator.step.prediction import Prediction
 
 CALIBRATION_RUNS = 3
 CALIBRATION_DRAWS = 5

@@ -1,9 +1,9 @@
 """The verdict on a plan's memory, and the changes that would make it safe."""
 
 from planner.plan import Plan
+from planner.questions.verdict import Advice, Suggestion
 from planner.report import words
 from planner.report.terminal import table
-from planner.verdict import Advice, Suggestion
 
 _CHANGES = {
     "rules": "what the framework has",

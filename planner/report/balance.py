@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from planner.frameworks.sapp.read_costs import MB
 from planner.plan import Plan
-from planner.readers.layer_costs import MB
 from planner.report import terminal, words
 from planner.report.search import step_s
 from planner.report.words import printable
-from simulator.table import stage_runs
+from simulator.cost.table import stage_runs
 
 if TYPE_CHECKING:
-    from planner.search.profiled import Balance
+    from planner.questions.profiled import Balance
 
 
 def description_text(found: "Balance") -> str:

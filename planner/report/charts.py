@@ -5,8 +5,8 @@ from html import escape
 from typing import Any, NamedTuple
 
 from planner.report import words
-from simulator.prediction import Prediction
 from simulator.spec import GIB
+from simulator.step.prediction import Prediction
 from simulator.timeline.memory import curve
 from simulator.timeline.step import Timeline
 

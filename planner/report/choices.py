@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
+from planner.optimize.result import Candidate, SearchResult
 from planner.plan import Plan
+from planner.questions.sizing import Point, Sizing
 from planner.report import charts, terminal, words
 from planner.report.charts import Dot, Figure
 from planner.report.markup import Html, Number, section, sortable, tag
 from planner.report.search import TIE, step_s
 from planner.scenarios import priced
-from planner.search.result import Candidate, SearchResult
-from planner.search.sizing import Point, Sizing
 from simulator.layers.hook import Hook
 from simulator.spec import Strategy
 

@@ -10,11 +10,11 @@ from planner.report import words
 from planner.report.terminal import table
 from planner.report.words import printable
 from planner.scenarios import scenario_of
-from simulator.estimate import Step
-from simulator.explain import Data, Explanation
 from simulator.layers.hook import Hook
 from simulator.soundness import settle
 from simulator.spec import GIB
+from simulator.step.estimate import Step
+from simulator.step.explain import Data, Explanation
 
 FILES = ("compute_result.json", "mem_result.json")
 MIB = 2**20

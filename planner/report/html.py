@@ -8,18 +8,18 @@ from pathlib import Path
 from string import Template
 
 from planner.files import write_text
-from planner.launchers.registry import FORMATS, export
+from planner.frameworks.export import FORMATS, export
+from planner.optimize.result import SearchResult
 from planner.plan import Plan
+from planner.questions.sizing import Sizing
 from planner.report import charts, terminal, words
 from planner.report.choices import search_section, sizing_section
 from planner.report.markup import Html, join, section, tag
 from planner.scenarios import priced, scenario_of
-from planner.search.result import SearchResult
-from planner.search.sizing import Sizing
 from simulator.errors import InputError
-from simulator.estimate import Step
 from simulator.layers.hook import Hook
-from simulator.prediction import Prediction
+from simulator.step.estimate import Step
+from simulator.step.prediction import Prediction
 from simulator.timeline.step import Timeline
 
 MOST_PASSES = 12_000  # bars that a browser still draws at once

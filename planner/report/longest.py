@@ -1,6 +1,6 @@
 """The longest sequence, as text."""
 
-from planner.search.longest import Longest
+from planner.questions.longest import Longest
 
 LIMITS = {
     "memory": "",

@@ -4,9 +4,9 @@ import math
 import sys
 import time
 
+from planner.optimize.result import Progress, SearchResult
 from planner.plan import Plan
 from planner.report import terminal, words
-from planner.search.result import Progress, SearchResult
 from simulator.spec import Strategy
 
 TIE = 0.02  # layouts this close swap places in real sweeps

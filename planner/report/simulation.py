@@ -15,10 +15,10 @@ from planner.report.memory_files import MemoryWriter, RankPeak
 from planner.report.torch_snapshot import write_snapshot
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.estimate import Step
 from simulator.layers.hook import Hook
 from simulator.soundness import settle
 from simulator.spec import Record
+from simulator.step.estimate import Step
 from simulator.timeline.step import Timeline
 
 FILES = ("tracing_logs.json", "simu_memory_snapshot.json", "simu_memory_viz_snapshot.pickle", "simu_memory_result.json")

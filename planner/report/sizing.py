@@ -2,10 +2,10 @@
 
 import math
 
+from planner.questions.sizing import Point, Sizing
 from planner.report import terminal, words
 from planner.report.search import step_s
 from planner.report.words import printable
-from planner.search.sizing import Point, Sizing
 
 
 def figure(number: float | None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from planner.plan import Plan
 from planner.report import words
-from simulator.prediction import Prediction
+from simulator.step.prediction import Prediction
 
 MOST_RANKS_SHOWN = 8
 BAR_WIDTH = 20

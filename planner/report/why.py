@@ -1,8 +1,8 @@
 """Why a choice lost, as text."""
 
+from planner.questions.why import Why
 from planner.report import terminal, words
 from planner.report.search import TIE, step_s
-from planner.search.why import Why
 
 MOST_CAUSES = 3
 LEAST_SHARE = 0.002  # of a step; a cause that differs by less is not named

@@ -1,40 +1,30 @@
-"""Each framework's rules."""
+"""Each framework's rules stand in a file of its name, as `RULES`. A hyphen in the name is an underscore there."""
 
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
-from searchspaces.rules import deepspeed, megatron, mindformers, mindspeed, torchtitan
-from searchspaces.rules.rules import Rules, check_experts, check_support, check_whole_kv_heads, check_widths
+from searchspaces.rules.rules import Rules, check_support
+from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
-__all__ = ["RULES", "Rules", "objections"]
+__all__ = ["Rules", "objections", "rules_of"]
 
-RULES = {
-    "megatron": megatron.RULES,
-    "mindspeed": mindspeed.RULES,
-    "mindformers": mindformers.RULES,
-    "torchtitan": torchtitan.RULES,
-    "deepspeed": deepspeed.RULES,
-    # These have no launcher here, so their rules only keep a search within what such code commonly does.
-    "fsdp": Rules(zeros=(2, 3), modules=(), overlaps=("dp",), degrees=()),
-    "nanotron": Rules(
-        check_whole_kv_heads,
-        schedules=("1f1b",),
-        zeros=(0, 1),
-        modules=(),
-        overlaps=("dp", "tp"),
-        degrees=("tp", "pp"),
-        hybrid_sharding=False,
-        recompute="all",
-        finest_recompute="all",
-    ),
-    "generic": Rules(check_widths, check_experts),
-}
+
+@cache
+def rules_of(framework: str) -> Rules:
+    module = f"{__package__}.{framework.replace('-', '_')}"
+    if find_spec(module) is None:
+        raise InputError(f"the framework {framework} has no rules; write them in {module.replace('.', '/')}.py")
+    rules: Rules = import_module(module).RULES
+    return rules
 
 
 def objections(scenario: Scenario, strategy: Strategy, *, to_export: bool = True) -> list[str]:
     """Why the scenario's framework would refuse an arithmetically sound strategy, or no export could write it."""
-    rules = RULES[scenario.framework.name]
+    rules = rules_of(scenario.framework.name)
     if not to_export and (rules.unexported_schedules or rules.unexported_zeros):
         schedules, zeros = rules.schedules + rules.unexported_schedules, rules.zeros + rules.unexported_zeros
         hybrid = rules.hybrid_sharding or strategy.zero in rules.unexported_zeros

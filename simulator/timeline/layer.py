@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from simulator.estimate import Step
-from simulator.passes import EP, HOST, IMBALANCE, PricedOp, Totals, Transfer, reruns_of, selective
+from simulator.cost.passes import EP, HOST, IMBALANCE, PricedOp, Totals, Transfer, reruns_of, selective
+from simulator.cost.table import Run, slot_times
 from simulator.schedules import SCHEDULES
-from simulator.table import Run, slot_times
+from simulator.step.estimate import Step
 from simulator.timeline.script import EP_TRAFFIC, FSDP_TRAFFIC, HOST_TRAFFIC, TRAFFIC, Draft, Phase, Script
 
 

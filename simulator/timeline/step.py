@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from simulator.estimate import Step
-from simulator.pipeline import end_times, graph
+from simulator.cost.table import Run, durations
 from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT
-from simulator.table import Run, durations
+from simulator.step.estimate import Step
+from simulator.step.pipeline import end_times, graph
 from simulator.timeline.layer import LayerScripts
 from simulator.timeline.script import DP_TRAFFIC, Draft, Phase, Script
 

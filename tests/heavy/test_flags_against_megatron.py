@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.scenarios import priced
 
 pytestmark = pytest.mark.heavy

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from planner.readers.huggingface import model_values
-from planner.readers.huggingface_text import families
-from planner.readers.huggingface_vision import WRAPPERS
+from planner.inputs.huggingface.config import model_values
+from planner.inputs.huggingface.text import families
+from planner.inputs.huggingface.vision import WRAPPERS
 from simulator.layers.counts import count_parameters
 from simulator.spec import Model
 

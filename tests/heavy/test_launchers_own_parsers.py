@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from planner.launchers.registry import export
-from planner.launchers.torchtitan_choices import BY_SIZES
-from planner.loading import complete, gather
+from planner.frameworks.export import export
+from planner.frameworks.torchtitan.write_choices import BY_SIZES
+from planner.inputs.loading import complete, gather
 from simulator.errors import InputError
 
 pytestmark = pytest.mark.heavy
 HERE = Path(__file__).parent
-legal_plans = runpy.run_path(str(HERE.parent / "planner/launchers/random_plans.py"))["legal_plans"]
+legal_plans = runpy.run_path(str(HERE.parent / "planner/frameworks/random_plans.py"))["legal_plans"]
 
 
 def ask(driver, requests, pythonpath=None):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from planner.readers.huggingface import model_values
+from planner.inputs.huggingface.config import model_values
 from simulator.layers.counts import sequence_flops
 from simulator.layers.hook import Hook
 from simulator.layers.stack import Stack

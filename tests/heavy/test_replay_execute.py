@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from planner.evidence.sources import read_evidence
-from planner.readers.reading import Reading
+from planner.inputs.reading import Reading
 
 pytestmark = pytest.mark.heavy
 

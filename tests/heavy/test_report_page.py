@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
+from planner.optimize.result import Options
 from planner.report.html import write_report
-from planner.search.result import Options
 
 pytestmark = pytest.mark.heavy
 
@@ -49,7 +49,7 @@ def visit(browser):
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    from planner.search.run import search
+    from planner.optimize.run import search
 
     result, path = search(complete(gather(JOB, {})), Options()), tmp_path_factory.mktemp("page") / "report.html"
     write_report(path, result.plan, result=result)
@@ -109,7 +109,7 @@ def test_it_fits_a_narrow_screen(visit, searched):
 
 
 def test_a_sizing_s_front_is_drawn(visit, tmp_path):
-    from planner.search.sizing import Goal, size
+    from planner.questions.sizing import Goal, size
 
     job = {key: JOB[key] for key in ("model", "cluster", "job")}
     sizing = size([complete(gather(job, {"gpus": gpus})) for gpus in (1, 8, 16, 32)], Goal(1e11, None, 30), Options())

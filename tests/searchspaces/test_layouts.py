@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from planner import catalog
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from searchspaces.layouts import Layouts
 from searchspaces.rules import objections

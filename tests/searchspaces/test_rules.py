@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from planner.loading import complete, gather
+from planner import catalog
+from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
-from searchspaces.rules import RULES, objections
+from searchspaces.rules import objections
 from simulator.soundness import settle
 
 MOE = "mixtral-8x7b"
@@ -17,7 +18,7 @@ def objected(framework, model, **settings):
     return "; ".join(objections(scenario, settle(scenario, plan.chosen)))
 
 
-@pytest.mark.parametrize("framework", sorted(RULES.keys() - {"fsdp"}))
+@pytest.mark.parametrize("framework", sorted(set(catalog.names("frameworks")) - {"fsdp"}))
 def test_tp_8_names_the_28_heads_of_qwen(framework):
     assert "tp 8 does not divide the 28 heads" in objected(framework, "qwen2.5-7b", tp=8)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from planner.evidence.replay.job import Job
 from planner.evidence.replay.traffic import transfers
-from simulator.estimate import Step
+from simulator.cost.sharding import layer_state
+from simulator.cost.table import Run
 from simulator.hardware.network import Network, Placement
 from simulator.layers.ends import padded_vocab
-from simulator.sharding import layer_state
-from simulator.table import Run
+from simulator.step.estimate import Step
 
 Key = tuple[str, int | None]  # the kind and the communicator's size, which for messages is None
 SENDS: Key = ("send", None)

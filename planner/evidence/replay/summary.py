@@ -14,14 +14,14 @@ from planner.evidence.replay.matching import Matching, Mismatch
 from planner.evidence.replay.meetings import Launch, Walk
 from planner.evidence.replay.traffic import Pricing, Transfer, transfers
 from planner.evidence.traces import chrome
-from planner.loading import complete
-from planner.readers.reading import Reading
+from planner.inputs.loading import complete
+from planner.inputs.reading import Reading
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.estimate import Step
 from simulator.hardware.network import Network
 from simulator.layers.hook import Hook
 from simulator.soundness import settle
+from simulator.step.estimate import Step
 
 MOST_SLICES = 500_000  # trace viewers stall above this
 _ANY_MODEL = {"layers": 1, "hidden": 1, "ffn_hidden": 1, "heads": 1, "vocab": 1}

@@ -8,7 +8,7 @@ from planner.evidence.traces import chrome
 from planner.evidence.traces.measurement import ACTIVITIES, MeasuredRank, Measurement
 from planner.evidence.traces.predicted import Predicted, predict
 from planner.evidence.traces.reading import by_pipeline_rank
-from simulator.estimate import Step
+from simulator.step.estimate import Step
 
 STRAGGLING = 1.1  # against ranks that do the same work
 STRAGGLING_ALONE = 1.2  # against other stages, where the simulator's error adds to the noise

@@ -3,10 +3,10 @@
 import numpy as np
 
 from planner.evidence.traces.compare import PASSES, Comparison
-from simulator.costing import PLAIN
+from simulator.cost.costing import PLAIN
+from simulator.cost.table import Row, Run, Table
 from simulator.errors import InputError
-from simulator.estimate import Step
-from simulator.table import Row, Run, Table
+from simulator.step.estimate import Step
 
 # Stages that hold the same layers cannot tell kinds apart. This weak pull keeps those in the simulator's proportions.
 PULL = 1e-3

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from planner.evidence.traces.measurement import ACTIVITIES, Span
-from simulator.estimate import Step
-from simulator.passes import CAUSES
-from simulator.pipeline import end_times, graph
+from simulator.cost.passes import CAUSES
+from simulator.cost.table import Run, durations
 from simulator.schedules import FORWARD
-from simulator.table import Run, durations
+from simulator.step.estimate import Step
+from simulator.step.pipeline import end_times, graph
 
 _KERNELS = [CAUSES.index(cause) for cause in ("matmul", "attention", "elementwise")]
 _HOST = CAUSES.index("host")

@@ -263,7 +263,7 @@ def test_an_error_log_with_its_plan(calibrate, cli, tmp_path):
 
 def test_vocab_fills_the_gap_of_a_log():
     from planner.evidence.runs import run_plan
-    from planner.loading import gather
+    from planner.inputs.loading import gather
 
     found = gather(plan_of(LAYOUTS[0]), {})
     context = gather([], {"vocab": 1000})

@@ -9,7 +9,7 @@ import pytest
 
 import planner
 from planner.cli.quantities import DAYS, TOKENS, counts, quantity
-from planner.search import attempt
+from planner.optimize import attempt
 from simulator.errors import NothingFitsError
 
 MODEL = {"layers": 4, "hidden": 1536, "ffn_hidden": 4096, "heads": 12, "vocab": 32000}

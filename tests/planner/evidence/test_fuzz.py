@@ -20,13 +20,13 @@ from planner.evidence.traces.compare import Comparer
 from planner.evidence.traces.layer_times import measured_table
 from planner.evidence.traces.merge import merge
 from planner.evidence.traces.reading import measure
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.report.replay import summary_lines
 from planner.report.trace_comparison import comparison_lines
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.estimate import Step
 from simulator.soundness import settle
+from simulator.step.estimate import Step
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 WORDS = [b"0", b"1", b"2", b"3", b"-1", b"1e999", b"1e-300", b"0.5", b"9" * 18, b"9" * 5000, b"NaN", b"null", b"true"]

@@ -7,7 +7,7 @@ from planner.evidence import streams
 from planner.evidence.drivers import shipped_device
 from planner.evidence.sources import read_evidence
 from planner.files import to_yaml
-from planner.loading import gather
+from planner.inputs.loading import gather
 from planner.report.file_progress import show_progress
 from simulator.errors import InputError
 

@@ -8,12 +8,12 @@ from planner.evidence.traces.compare import Comparer, _against_the_rest
 from planner.evidence.traces.layer_times import measured_table
 from planner.evidence.traces.predicted import predict
 from planner.evidence.traces.reading import measure
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
-from simulator.costing import split_of
-from simulator.estimate import Step
+from simulator.cost.costing import split_of
+from simulator.cost.table import durations, stage_runs
 from simulator.soundness import settle
-from simulator.table import durations, stage_runs
+from simulator.step.estimate import Step
 
 SAMPLE_RUN = ["--device", "rtx-4090", "--gpus", 4, "--pp", 4, "--vpp", 4, "--micro-batch", 2, "--global-batch", 16]
 

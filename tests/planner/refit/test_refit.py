@@ -9,8 +9,8 @@ import yaml
 
 from planner import catalog, load
 from planner.scenarios import scenario_of
-from simulator.estimate import predict
 from simulator.soundness import settle
+from simulator.step.estimate import predict
 
 MODEL = {"layers": 8, "hidden": 4096, "ffn_hidden": 14336, "heads": 32, "vocab": 32000}
 KERNELS = {

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.report.explanation import explain, explanation_text, save_explanation
 from planner.scenarios import priced
 from simulator.errors import InputError

@@ -4,11 +4,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
+from planner.optimize.result import Candidate, SearchResult
+from planner.questions.sizing import Goal, Point, Sizing
 from planner.report.html import write_report
 from planner.scenarios import priced
-from planner.search.result import Candidate, SearchResult
-from planner.search.sizing import Goal, Point, Sizing
 from searchspaces.space import Space
 
 HOSTILE = "</script></title><img src=x onerror=alert(1)> $body & <b>x</b>"

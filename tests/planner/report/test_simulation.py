@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.report import simulation
 from planner.report.simulation import FILES, write_simulation
 from planner.report.torch_snapshot import Heap

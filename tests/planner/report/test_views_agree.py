@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from planner.loading import complete, gather
+from planner.inputs.loading import complete, gather
 from planner.plan import Calibration
 from planner.report.explanation import explain, explanation_text
 from planner.report.simulation import write_simulation

@@ -1,1 +1,0 @@
-"""The text that training runs and network benchmarks print."""

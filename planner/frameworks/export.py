@@ -1,0 +1,102 @@
+"""The export formats, and the checks that a plan passes on its way to any of them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from planner import catalog
+from planner.frameworks.registry import FRAMEWORKS
+from planner.frameworks.writing.target import Export, Run, Target, effective_job
+from planner.frameworks.writing.text import uneven_nodes
+from planner.plan import Plan
+from planner.scenarios import scenario_of
+from searchspaces.rules import objections
+from simulator.errors import InputError
+from simulator.layers.hook import Hook
+from simulator.soundness import settle
+from simulator.spec.record import suggest
+from simulator.step.estimate import predict
+
+
+class _Formats(Mapping[str, Target]):
+    """Every framework's formats, by name. A format's module is imported when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._homes = {name: support for support in FRAMEWORKS for name in support.formats}
+
+    def __getitem__(self, name: str) -> Target:
+        support = self._homes[name]
+        target: Target = support.load(support.formats[name])
+        return target
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._homes))
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+
+FORMATS = _Formats()
+SCRIPTS = ("torchrun", "slurm")  # each wraps the format of the plan's framework
+TARGETS = (*FORMATS, *SCRIPTS)
+
+
+def export_cautions(plan: Plan, hook: Hook | None = None) -> list[str]:
+    """What the framework's own export would refuse of the model or the job, whatever the strategy."""
+    if plan.framework not in FORMATS or not (reasons := FORMATS[plan.framework].refusals(scenario_of(plan, hook))):
+        return []
+    return [f"`planner export --to {plan.framework}` will refuse this job: {'; '.join(reasons)}"]
+
+
+def first_format(plan: Plan, hook: Hook | None) -> str | None:
+    """The first of the framework's own formats that can express the plan."""
+    for name in (name for name in FORMATS if name.partition("-")[0] == plan.framework):
+        with suppress(InputError):
+            checked(plan, name, hook)
+            return name
+    return None
+
+
+def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
+    """The plan in a launcher's format, or an InputError that lists what the launcher cannot express."""
+    name = target.strip().lower()
+    if name in catalog.names("frameworks") and name not in FORMATS:
+        raise InputError(f"{name} has no launcher of its own; give --to with one of {', '.join(TARGETS)}")
+    if name not in TARGETS:
+        raise InputError(f"there is no launcher named {target!r}; {suggest(name, TARGETS)}")
+    if name in FORMATS:
+        run, warnings = checked(plan, name, hook)
+        written = FORMATS[name].write(run)
+    else:
+        from planner.frameworks.writing import scripts
+
+        inner = plan.framework if plan.framework in FORMATS else "megatron"
+        if (start := FORMATS[inner].start) is None:
+            raise InputError(f"{inner} does not run under torchrun; export its config with --to {inner}")
+        run, warnings = checked(plan, inner, hook)
+        written = (scripts.slurm if name == "slurm" else scripts.torchrun)(run, start(run))
+    return replace(written, warnings=(*warnings, *written.warnings))
+
+
+def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
+    """The plan as a format accepts it, and warnings about it."""
+    writer = FORMATS[name]
+    scenario = scenario_of(plan.replace(framework=writer.framework), hook)
+    strategy = settle(scenario, plan.chosen)
+    run = Run(replace(scenario, job=effective_job(scenario)), strategy)
+    ruled_out = objections(scenario, strategy)
+    if reasons := [*writer.refusals(scenario), *ruled_out, *writer.objections(run)]:
+        advice = f". `planner search --framework {writer.framework}` plans within its rules" if ruled_out else ""
+        raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}")
+    warnings = [uneven] if (uneven := uneven_nodes(run)) else []
+    if plan.framework != writer.framework:
+        warnings.append(
+            f"the plan's figures are for {plan.framework}; "
+            f"`planner estimate --framework {writer.framework}` gives those for this export"
+        )
+    predicted = predict(scenario, strategy)
+    if not predicted.fits:
+        warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
+    elif not predicted.safe:
+        warnings.append("the plan fits, but with less memory to spare than its margin")
+    return run, warnings

@@ -1,0 +1,1 @@
+"""Megatron-LM, with NeMo and Megatron-Bridge."""

@@ -1,0 +1,111 @@
+"""Megatron's flags as words: from a command line, a plain file of flags, or the JSON that `export` prints."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from planner.frameworks.megatron.read_arguments import from_arguments
+from planner.inputs.merging import amended
+from planner.inputs.reading import Reading, Source
+from planner.inputs.settings import UnknownAfterFlag
+from planner.inputs.shell.values import known_part, origin, unknown
+from planner.inputs.stages import one_or_each, stage_count
+from simulator.errors import InputError
+from simulator.soundness import even_split
+
+MAX_FLAG_BYTES = 2**18
+MAX_RANKS = 128  # that have flags of their own
+# A command with one of these is Megatron's.
+TELLING = {
+    "num_layers",
+    "hidden_size",
+    "micro_batch_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+}
+
+
+def read_text(source: Source) -> Reading | None:
+    """A file whose first word is a flag."""
+    if source.suffix in (".yaml", ".yml", ".json", ".toml"):
+        return None
+    lines = [line for line in source.text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if not lines or not re.match(r"""\s*["']?--[a-z]""", lines[0]):
+        return None
+    if len(source.text) > MAX_FLAG_BYTES:
+        raise InputError(f"larger than the limit of {MAX_FLAG_BYTES // 1024} KiB for a file of flags")
+    try:
+        words = shlex.split(re.sub(r"(?m)\\[ \t]*$", " ", "\n".join(lines)), comments=True)
+    except ValueError as error:
+        raise InputError(f"cannot be read as flags: {str(error).lower()}") from None
+    return from_arguments(arguments_of([_with_unknowns(word) for word in words]))
+
+
+def read_data(source: Source) -> Reading | None:
+    """`{"args": [...]}`, or the `MODEL_ARGS` map from flags to values of Megatron's own test configs."""
+    if any(str(key).startswith("--") for key in source.keys_at("MODEL_ARGS")):
+        given = {flag: value for flag, value in source.data["MODEL_ARGS"].items() if value not in (None, False)}
+        words = [word for flag, value in given.items() for word in (flag, value) if word is not True]
+        return from_arguments(arguments_of([_with_unknowns(str(word)) for word in words]))
+    if "args" not in source.keys_at():
+        return None
+    shared, by_rank = source.data["args"], source.data.get("args_by_pipeline_rank") or [[]]
+    if not isinstance(by_rank, list) or not all(isinstance(words, list) for words in (shared, *by_rank)):
+        raise InputError("args and each entry of args_by_pipeline_rank should be lists of words")
+    common = arguments_of(list(map(str, shared))) | {"world_size": source.data.get("world_size")}
+    return from_ranks([common | arguments_of(list(map(str, own))) for own in by_rank])
+
+
+def _with_unknowns(word: str) -> str:
+    return re.sub(r"\$(\{[^}]*}?|\w+|\(.*)", lambda variable: unknown(variable[0]), word)
+
+
+def arguments_of(words: Sequence[str]) -> dict[str, Any]:
+    """Flags and their values, as argparse groups them. A later flag replaces an earlier one."""
+    grouped: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in filter(None, map(str.strip, words)):
+        if flag := re.fullmatch(r"--([^\s=]+)(?:[\s=]\s*(.*))?", word, re.S):  # one word may hold both
+            grouped[known_part(flag[1]).replace("-", "_")] = values = [flag[2]] if flag[2] else []
+        elif word != "#":
+            values.append(word)
+    return {name: _value(values) for name, values in grouped.items()}
+
+
+def _value(words: list[str]) -> Any:
+    if words and (cause := origin(words[0])):
+        return UnknownAfterFlag(f"comes from {cause}")
+    known = [word for word in words if not origin(word)]  # the others are most likely further flags
+    return True if not known else known[0] if len(known) == 1 else known
+
+
+def from_ranks(by_rank: Sequence[Mapping[str, Any]]) -> Reading:
+    """One run whose pipeline ranks have their own recompute flags."""
+    if len(by_rank) > MAX_RANKS:
+        raise InputError(f"more than the limit of {MAX_RANKS} pipeline ranks have flags of their own")
+    readings = [from_arguments(arguments) for arguments in by_rank]
+    if len(readings) == 1:
+        return readings[0]
+    first, strategy, layers = (
+        readings[0],
+        readings[0].values["strategy"],
+        readings[0].values.get("model", {}).get("layers"),
+    )
+    if len(readings) != strategy.get("pp") or not layers or "vpp" not in strategy:
+        raise InputError(
+            f"{len(readings)} ranks have their own flags, which needs that many pipeline ranks and a model"
+        )
+    if lacking := {key: why for rank in readings for key, why in rank.unknown.items() if ".recompute" in key}:
+        return Reading(first.values, first.notes, first.unknown | lacking, first.micro_batches)
+    own = [rank.values["strategy"] for rank in readings]
+    counts = []
+    for stage, size in enumerate(
+        strategy.get("layers_per_stage") or even_split(layers, stage_count(len(own), strategy["vpp"]))
+    ):
+        count = own[stage % len(own)]["recompute_layers"]
+        counts.append(size if count == "all" else min(size, count[stage] if isinstance(count, list) else count))
+    modules = sorted({name for rank in own for name in rank["recompute_modules"]})
+    return amended(
+        first, Reading({"strategy": {"recompute_layers": one_or_each(counts), "recompute_modules": modules}})
+    )

@@ -1,0 +1,1 @@
+"""MindSpeed-LLM and MindSpeed-MM."""

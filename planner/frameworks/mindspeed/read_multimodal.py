@@ -1,0 +1,186 @@
+"""MindSpeed-MM's `model.json`: a vision encoder, a projector and a text decoder. Absent keys are as in Megatron."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from planner.inputs.foreign import Keys
+from planner.inputs.huggingface.layers import set_layers
+from planner.inputs.huggingface.vision import FREE_SIZE_PATCHES, image_note, projector, qwen_windows
+from planner.inputs.reading import Reading, Source
+from simulator.errors import InputError
+from simulator.spec.record import LayersOrZero
+
+Values = dict[str, Any]
+
+# Towers that a file gives by name alone, as timm defines them.
+_SO400M = {"hidden_size": 1152, "ffn_hidden_size": 4304, "num_attention_heads": 16, "patch_size": 14}
+_NAMED_TOWERS = {
+    "siglip_so400m_patch14_384": _SO400M,
+    "siglip_so400m_patch14_224": _SO400M,
+    "siglip_large_patch16_384": _SO400M | {"hidden_size": 1024, "ffn_hidden_size": 4096, "patch_size": 16},
+}
+_DEEPSEEK_MLA = {
+    "q_lora_rank": 0,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+def read(source: Source) -> Reading | None:
+    if source.suffix != ".json" or not isinstance(data := source.data, Mapping):
+        return None
+    if not data.keys() & {"text_decoder", "image_encoder", "predictor"}:
+        return None
+    for key, value in data.items():
+        is_sub_model = isinstance(value, Mapping) and (key.endswith("_encoder") or "model_id" in value)
+        if is_sub_model and key not in ("text_decoder", "image_encoder"):
+            raise InputError(f"{key}: only MindSpeed-MM's image_encoder and text_decoder are modelled")
+    config, notes = Keys(data), list[str]()
+    text = config.section("text_decoder")
+    model = {"name": config.typed("model_id", str, source.path.stem), **_decoder(text, notes)}
+    vision = None
+    if config.has("image_encoder"):
+        vision = config.section("image_encoder").section("vision_encoder")
+        model["encoders"] = [tower := _tower(vision)]
+        if config.section("image_encoder").has("vision_projector"):
+            keys = config.section("image_encoder").section("vision_projector")
+            model["encoders"].append(_projector(keys, vision, tower, model["hidden"]))
+        notes.append(image_note(model["encoders"]))
+    values = {"framework": "mindspeed", "model": model}
+    if text.flag("fp16"):
+        values["job"] = {"precision": "fp16"}
+    if strategy := _strategy(text, vision, model, notes):
+        values["strategy"] = strategy
+    return Reading(values, notes)
+
+
+def _block(keys: Keys) -> Values:
+    return {
+        "layers": keys.layers("num_layers"),
+        "hidden": (hidden := keys.size("hidden_size")),
+        "ffn_hidden": keys.size("ffn_hidden_size", 4 * hidden),
+        "heads": keys.size("num_attention_heads"),
+        "head_dim": keys.size("kv_channels", 0) or None,
+        "gated_mlp": keys.flag("gated_linear_unit"),
+        "norm": keys.word("normalization", "layernorm"),
+        "frozen": keys.flag("freeze"),
+    }
+
+
+def _decoder(text: Keys, notes: list[str]) -> Values:
+    bias = text.flag("add_bias_linear", not text.flag("disable_bias_linear"))
+    model = _block(text) | {
+        "kv_heads": text.size("num_query_groups", 0) or None,
+        "vocab": text.size("vocab_size"),
+        "tied_embeddings": not text.flag("untie_embeddings_and_output_weights", True),
+        "dropout": text.number("hidden_dropout", 0.1) + text.number("attention_dropout", 0.1) > 0,
+        "qkv_bias": bias or text.flag("add_qkv_bias"),
+        "attention_out_bias": bias,
+        "mlp_bias": bias,
+    }
+    if not text.has("untie_embeddings_and_output_weights"):
+        notes.append("the file does not say whether the head is tied to the embedding; assumed that it is not")
+    if text.word("position_embedding_type", "rope") == "learned_absolute":
+        model["learned_positions"] = text.size("max_position_embeddings")
+    if text.has("kv_lora_rank") or any(key.startswith("mla_") for key in text.given):
+        latent = Keys(text.given, text.where, _DEEPSEEK_MLA)
+        model["mla"] = {key: latent.count(key) for key in _DEEPSEEK_MLA}
+        if not text.has("kv_lora_rank"):
+            notes.append("the sizes of latent attention are in the launch script; assumed those of DeepSeek-VL2")
+    elif text.flag("qk_layernorm"):
+        model["qk_norm"] = "head"
+    if experts := text.count("num_moe_experts"):
+        width = text.size("moe_intermediate_size", text.size("moe_ffn_hidden_size", model["ffn_hidden"]))
+        shared = text.count("moe_shared_expert_intermediate_size") or width * text.count("n_shared_experts")
+        top_k = text.size("moe_router_topk", 2)
+        model["moe"] = {"experts": experts, "top_k": top_k, "expert_ffn_hidden": width, "shared_ffn_hidden": shared}
+        dense, step = text.count("first_k_dense_replace"), text.size("moe_layer_freq", 1)
+        routed = [index >= dense and index % step == 0 for index in range(text.layers("num_layers"))]
+        set_layers(model, ["attention+moe" if each else "attention+mlp" for each in routed])
+    return model
+
+
+def _tower(vision: Keys) -> Values:
+    vision = Keys(vision.given, vision.where, _NAMED_TOWERS.get(vision.word("model_name", "")))
+    patch = vision.size("patch_size")
+    tower = _block(vision) | {
+        "name": "vision",
+        "bias": vision.flag("add_bias_linear", True),
+        "input_width": vision.size("in_channels", 3) * vision.size("temporal_patch_size", 1) * patch**2,
+        "tokens": FREE_SIZE_PATCHES,
+    }
+    if vision.has("image_size"):
+        tower["tokens"] = tower["learned_positions"] = max(1, vision.size("image_size") // patch) ** 2
+    if vision.has("window_attn_size"):
+        tower |= qwen_windows(vision.size("window_attn_size"), patch, vision.counts("fullatt_block_indexes"))
+    return tower
+
+
+def _projector(keys: Keys, vision: Keys, tower: Values, hidden: int) -> Values:
+    # Neighbouring patches are joined first. Some families give that ratio as 2, others as 0.5.
+    ratio = keys.number("downsample_ratio") or vision.number("downsample_ratio") or vision.size("spatial_merge_size", 1)
+    side = round(max(ratio, 1 / ratio))
+    tokens = (-(-round(tower["tokens"] ** 0.5) // side)) ** 2
+    middle = keys.size("ffn_hidden_size", hidden * keys.size("mlp_ratio", 1))
+    if keys.word("projector_type", "mlp") == "linear":
+        middle = 0
+    values = projector(tower["hidden"] * side**2, middle, hidden, tokens, bias=keys.flag("add_bias_linear", True))
+    return values | {"gated_mlp": keys.flag("gated_linear_unit"), "frozen": keys.flag("freeze")}
+
+
+def _stages(keys: Keys) -> tuple[list[int], int]:
+    """Layers of each stage in model order, and the pipeline's ranks. Interleaving gives each chunk a list."""
+    raw = keys.raw("pipeline_num_layers")
+    if isinstance(raw, list) and raw and isinstance(raw[0], list):
+        chunks = keys.typed("pipeline_num_layers", list[list[LayersOrZero]])
+    else:
+        chunks = [keys.counts("pipeline_num_layers")]
+    stages, layers = [count for chunk in chunks for count in chunk], keys.layers("num_layers")
+    if len({len(chunk) for chunk in chunks}) > 1:
+        raise InputError(f"{keys.path('pipeline_num_layers')}: its lists differ in length")
+    if stages and sum(stages) != layers:
+        raise InputError(f"{keys.path('pipeline_num_layers')} adds up to {sum(stages)}, but num_layers is {layers}")
+    return stages, len(chunks[0])
+
+
+def _strategy(text: Keys, vision: Keys | None, model: Values, notes: list[str]) -> Values:
+    own, pp = _stages(text)
+    if not own:
+        return {}
+    strategy: Values = {"pp": pp, "vpp": len(own) // pp, "layers_per_stage": own}
+    ahead, recomputed_ahead = [0] * len(own), [0] * len(own)
+    if vision:
+        tower = _stages(vision)[0] or [model["encoders"][0]["layers"], *ahead[1:]]
+        if len(tower) != len(own):
+            raise InputError(
+                f"pipeline_num_layers lists {len(tower)} stages for the vision encoder, {len(own)} for the text"
+            )
+        last = max(stage for stage, count in enumerate(tower) if count)  # the projector follows the tower
+        ahead = [count + (stage == last) * (len(model["encoders"]) - 1) for stage, count in enumerate(tower)]
+        strategy["encoder_layers_per_stage"], recomputed_ahead = ahead, _recomputed(vision, tower)
+    recomputed = _recomputed(text, own)
+    # A stage recomputes its leading layers, and the sub-models lead.
+    counts = [a + n if n else r for a, r, n in zip(ahead, recomputed_ahead, recomputed, strict=True)]
+    if any(counts):
+        strategy["recompute_layers"] = "all" if recomputed == own and all(own) else counts
+    elif text.word("recompute_granularity", "") == "selective":
+        strategy["recompute_modules"] = ["core_attn"]
+    if (
+        vision
+        and not vision.flag("freeze")
+        and any(n and r < t for t, r, n in zip(tower, recomputed_ahead, recomputed, strict=True))
+    ):
+        notes.append(
+            "the file recomputes text layers but not the vision layers ahead of them on a stage; the estimate "
+            "recomputes both, so it understates that stage's memory"
+        )
+    return strategy
+
+
+def _recomputed(keys: Keys, stages: list[int]) -> list[int]:
+    if keys.word("recompute_granularity", "") != "full":
+        return [0] * len(stages)
+    block = keys.word("recompute_method", "uniform") == "block"
+    return [min(count, keys.size("recompute_num_layers")) if block else count for count in stages]

@@ -1,0 +1,62 @@
+"""What the planner can read and write for each framework.
+
+A record names its code as `module:attribute`, inside the framework's own folder. Nothing is imported until it is
+needed, because a command's start-up would otherwise take longer than most estimates.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Support:
+    """One folder of this package. A reader takes a `Source`, and returns None if it is not in its format."""
+
+    folder: str
+    text_readers: tuple[str, ...] = ()  # for files that are not YAML, JSON or TOML
+    data_readers: tuple[str, ...] = ()  # for files that are
+    config_readers: tuple[str, ...] = ()  # the same, and also asked about a file that a launch script names
+    formats: Mapping[str, str] = field(default_factory=dict)  # each value of `--to`, and its `Target`
+    logs: tuple[str, ...] = ()  # classes that are fed a log line by line
+
+    def load(self, name: str) -> Any:
+        return resolve_name(f"{__package__}.{self.folder}.{name}")
+
+
+# Readers are asked in this order.
+FRAMEWORKS = (
+    Support(
+        "torchtitan",
+        config_readers=("read_toml:read",),
+        formats={"torchtitan": "write_recipe:TARGET", "torchtitan-toml": "write_toml:TARGET"},
+        logs=("read_log:TorchtitanLog",),
+    ),
+    Support(
+        "deepspeed",
+        config_readers=("read_config:read",),
+        formats={"deepspeed": "write_config:TARGET"},
+    ),
+    Support(
+        "mindformers",
+        config_readers=("read_graph:read", "read_pynative:read"),
+        formats={"mindformers": "write_config:TARGET"},
+    ),
+    Support(
+        "mindspeed",
+        data_readers=("read_multimodal:read",),
+        config_readers=("read_yaml:read",),
+        formats={"mindspeed": "write_flags:TARGET"},
+    ),
+    Support(
+        "megatron",
+        text_readers=("read_flags:read_text",),
+        data_readers=("read_flags:read_data",),
+        config_readers=("read_bridge:read", "read_nemo:read"),
+        formats={"megatron": "write_flags:TARGET", "megatron-bridge": "write_bridge:TARGET"},
+        logs=("read_log:MegatronLog",),
+    ),
+    Support("simumax", data_readers=("read_config:read",)),
+    Support("scripts", text_readers=("read:read",)),
+)

@@ -1,0 +1,1 @@
+"""SAPP, MindSpore's pipeline balancer, whose layer descriptions we read and write."""

@@ -1,0 +1,1 @@
+"""SimuMax, a simulator whose inputs we read."""

@@ -1,0 +1,38 @@
+"""The sizes that the planner assumes where the input gives none."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from searchspaces.layouts import divisors
+from searchspaces.rules import rules_of
+from simulator.layers.counts import stored_parameters
+from simulator.spec import GIB, Device, Model, Strategy
+
+DEFAULT_SEQ_LEN = 4096
+LORA_RANK = 16  # of the adapters that advice suggests
+STEP_TOKENS = 2**22  # what most published pre-training runs use
+LORA_STEP_TOKENS = 2**19
+FEWEST_TOKENS_A_GPU = 4096  # in a step; with fewer, the gradients' traffic takes over
+
+
+def ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: int) -> int:
+    """A power of two of nodes on which the fully sharded training state takes at most a third of the memory.
+
+    LoRA may take a part of one node.
+    """
+    lora = job.get("lora_rank")
+    gpus = 3 * stored_parameters(model) * (3 if lora else 18) / (device.memory_gib * GIB)
+    if lora and gpus < per_node:
+        return next(count for count in divisors(per_node) if count >= gpus)
+    return per_node << max(0, math.ceil(math.log2(gpus / per_node)))
+
+
+def usual_batch(job: Mapping[str, Any], seq_len: int, gpus: int, strategy: Strategy | None, framework: str) -> int:
+    """Without a strategy, a multiple or a divisor of the device count, so that most layouts can split it."""
+    tokens = LORA_STEP_TOKENS if job.get("lora_rank") else STEP_TOKENS
+    wanted = max(tokens, FEWEST_TOKENS_A_GPU * gpus) // seq_len
+    unit = strategy.dp * strategy.micro_batch if strategy else gpus
+    if strategy or wanted >= gpus or "cp" not in rules_of(framework).degrees:
+        return unit * max(1, wanted // unit)
+    return next(count for count in divisors(gpus) if count >= wanted)

@@ -1,0 +1,81 @@
+"""Finds the reader for a file, a folder or a name."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from pkgutil import resolve_name
+
+from planner import catalog
+from planner.files import naming
+from planner.frameworks.registry import FRAMEWORKS
+from planner.inputs import native
+from planner.inputs.reading import Reading, Source
+from simulator.errors import InputError
+from simulator.spec.record import suggest
+
+Reader = Callable[[Source], Reading | None]  # None for a file that is not in its format
+
+
+def config_readers() -> Iterator[Reader]:
+    """Those that are also asked about a config file that a launch script names."""
+    for support in FRAMEWORKS:
+        yield from map(support.load, support.config_readers)
+
+
+def _all_readers() -> Iterator[Reader]:
+    """Those for plain text come first, as the others refuse what is not YAML, JSON or TOML."""
+    for support in FRAMEWORKS:
+        yield from map(support.load, support.text_readers)
+    yield resolve_name("planner.inputs.huggingface.config:read")
+    for support in FRAMEWORKS:
+        yield from map(support.load, support.data_readers)
+    yield from config_readers()
+
+
+def first_reading(source: Source, readers: Iterable[Reader]) -> Reading | None:
+    """What the first reader that knows the file's format makes of it."""
+    for reader in readers:
+        if reading := reader(source):
+            return reading
+    return None
+
+
+def read(name: str | Path) -> Reading:
+    path = Path(name)
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise InputError(f"{name!s:.200}: {error.strerror}") from None
+    if not exists:
+        return _read_name(str(name))
+    path = path / "config.json" if is_folder else path
+    source = Source(path)
+    with naming(path):
+        try:
+            others = () if native.is_own(source) else _all_readers()
+            return first_reading(source, others) or native.read(source)
+        except RecursionError:
+            raise InputError("nested too deeply") from None
+
+
+def _spellings(preset: str) -> str:
+    """Any separators, but digits stay apart and gain no point: qwen2-57b and qwen2-5.7b are not qwen2.5-7b."""
+
+    def gap(found: re.Match[str]) -> str:
+        between_digits = found.string[found.start() - 1].isdigit() and found.string[found.end()].isdigit()
+        return "[-_ .]" if found[0] == "." else "[-_ ]+" if between_digits else "[-_ ]*"
+
+    return re.sub(r"[-.]|(?<=[a-z])(?=\d)|(?<=\d)(?=[a-z])", gap, preset)
+
+
+def _read_name(name: str) -> Reading:
+    presets = catalog.names("models")
+    if preset := next((preset for preset in presets if re.fullmatch(_spellings(preset), name.strip(), re.I)), None):
+        return Reading({"model": {"name": preset, **catalog.entry("models", preset)}})
+    if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".sh"):
+        raise InputError(f"{name}: no such file")
+    from planner.inputs.huggingface import hub
+
+    if hub.is_repo_id(name):
+        return hub.read(name)
+    raise InputError(f"{name!r} is neither a file nor a preset; {suggest(name, presets)}")

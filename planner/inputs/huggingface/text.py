@@ -1,0 +1,149 @@
+"""The language model of a Hugging Face config, by the table in configs/huggingface.yaml."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import yaml
+
+from planner import catalog
+from planner.inputs.foreign import Keys
+from planner.inputs.huggingface.layers import layer_kinds, set_layers, window
+from simulator.errors import InputError
+from simulator.spec import Model
+
+Values = dict[str, Any]
+
+SHAPE = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
+_NULL_IS_A_VALUE = ("num_key_value_heads", "head_dim", "sliding_window", "q_lora_rank", "n_shared_experts")
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "residual_dropout", "hidden_dropout", "dropout")
+_NOT_MODELLED = {"add_cross_attention": "cross-attention without its encoder", "moe_latent_size": "latent experts"}
+
+
+@cache
+def families() -> dict[str, Values]:
+    """Each entry of the table, with what it inherits."""
+    table = yaml.load((catalog.ROOT / "huggingface.yaml").read_bytes(), yaml.CSafeLoader)
+    resolved: dict[str, Values] = {}
+    for name, entry in table.items():
+        parent = resolved[entry["like"]] if "like" in entry else {}
+        merged = {key: parent.get(key, {}) | entry.get(key, {}) for key in ("defaults", "names", "traits")}
+        resolved[name] = {"ignores": [], "mixers": "full", "experts": None} | parent | entry | merged
+    return resolved
+
+
+def text_model(model_type: str, given: Mapping[str, Any], where: str, notes: list[str]) -> Values:
+    family = families()[model_type]
+    defaults = {key: value for key, value in zip(SHAPE, family["shape"], strict=True) if value} | family["defaults"]
+    for key in _NULL_IS_A_VALUE:
+        if given.get(family["names"].get(key, key), 0) is None:
+            defaults.pop(key, None)
+    kept = {key: value for key, value in given.items() if key not in family["ignores"]}
+    config = Keys(kept, where, defaults, family["names"])
+    for key, what in _NOT_MODELLED.items():
+        if config.raw(key):
+            raise InputError(f"{config.path(key)}: the planner does not model {what}")
+    model = _shape(config)
+    for key, trait in family["traits"].items():
+        section, _, name = key.rpartition(".")
+        if (value := _trait(config, name, trait)) is not None:
+            (model.setdefault(section, {}) if section else model)[name] = value
+    kinds = layer_kinds(config, family["mixers"], family["experts"])
+    if any(kind.endswith("moe") for kind in kinds):
+        model["moe"] = _experts(config, model.get("moe", {}))
+    set_layers(model, kinds)
+    if model_type in _PECULIAR:
+        _PECULIAR[model_type](config, model)
+    notes += _notes(config, model, model_type)
+    return model
+
+
+def _shape(config: Keys) -> Values:
+    hidden = config.size("hidden_size")
+    model = {
+        "hidden": hidden,
+        "ffn_hidden": config.size("intermediate_size", 4 * hidden),
+        "heads": config.size("num_attention_heads"),
+        "kv_heads": config.size("num_key_value_heads", 0),
+        "head_dim": config.size("head_dim", 0),
+        "vocab": config.size("vocab_size"),
+        "tied_embeddings": config.flag("tie_word_embeddings"),
+        "dropout": any(config.number(key) for key in (*_DROPOUTS, "dropout_rate")),
+        "sliding_window": window(config),
+    }
+    if not config.raw("kv_lora_rank"):  # transformers rounds down where the heads do not divide the width
+        model["head_dim"] = model["head_dim"] or max(1, hidden // model["heads"])
+    return {key: value for key, value in model.items() if value}
+
+
+def _trait(config: Keys, name: str, trait: Any) -> Any:
+    if isinstance(trait, list):  # a value that applies if a switch is on
+        return trait[1] if config.flag(trait[0][1:]) else None
+    if not str(trait).startswith("$"):
+        return trait
+    is_switch = name in Model.model_fields and Model.model_fields[name].annotation is bool
+    return config.flag(trait[1:]) if is_switch else config.count(trait[1:])
+
+
+def _experts(config: Keys, traits: Values) -> Values:
+    width = traits.get("expert_ffn_hidden") or config.size("moe_intermediate_size")
+    shared = config.count("n_shared_experts") if "n_shared_experts" in config.defaults else 0
+    sizes = {"experts": config.size("num_experts"), "top_k": config.size("num_experts_per_tok")}
+    return sizes | {"expert_ffn_hidden": width, "shared_ffn_hidden": shared * width} | traits
+
+
+def _notes(config: Keys, model: Values, model_type: str) -> list[str]:
+    absent = [key for key in SHAPE[:4] if key in config.defaults and not config.has(key)]
+    absent = [config.spelt(key) for key in absent if key != "num_hidden_layers" or "mamba" not in model]
+    notes = {
+        f"the config leaves out {', '.join(absent)}; took the defaults of {model_type}": absent and not config.where,
+        "moe_layer_freq is ignored, as transformers ignores it": config.raw("moe_layer_freq") not in (None, 1, "1"),
+        "sparse attention is priced as dense, with an indexer in every layer": "index_heads" in model.get("mla", ()),
+        "chunked attention is priced as a sliding window": model_type == "llama4_text" and "sliding_window" in model,
+        "the multi-token-prediction layers are left out; add them with mtp_layers": "mtp_layers" not in model
+        and any(config.raw(key) for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers")),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _falcon(config: Keys, model: Values) -> None:
+    new = config.flag("new_decoder_architecture")
+    if not new:
+        model["kv_heads"] = 1 if config.flag("multi_query") else model["heads"]
+    model["parallel_block"] = config.flag("parallel_attn") and config.size("num_ln_in_parallel_attn", 1 + new) == 1
+
+
+def _opt(config: Keys, model: Values) -> None:
+    if config.size("word_embed_proj_dim", model["hidden"]) != model["hidden"]:
+        raise InputError("word_embed_proj_dim: the planner does not model embeddings narrower than hidden_size")
+    model["learned_positions"] = config.size("max_position_embeddings") + 2  # the table starts with two unused rows
+    if not config.flag("layer_norm_elementwise_affine"):
+        model["norm_weights"] = "none"
+
+
+def _mpt(config: Keys, model: Values) -> None:
+    model["ffn_hidden"] = int(config.number("expansion_ratio") * model["hidden"])
+
+
+def _t5(config: Keys, model: Values) -> None:
+    model["gated_mlp"] = config.word("feed_forward_proj").startswith("gated")
+    shared = {key: model[key] for key in ("layers", "hidden", "ffn_hidden", "heads", "head_dim", "gated_mlp")}
+    model["encoders"] = [{"name": "encoder", "kind": "text", "norm": "rmsnorm", **shared}]
+    set_layers(model, ["attention+cross+mlp"] * config.layers("num_decoder_layers", model["layers"]))
+
+
+_PECULIAR: dict[str, Callable[[Keys, Values], None]] = {
+    "falcon": _falcon,
+    "opt": _opt,
+    "mpt": _mpt,
+    "t5": _t5,
+    "mt5": _t5,
+}

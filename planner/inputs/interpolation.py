@@ -1,0 +1,47 @@
+"""The `${...}` references of Hydra's YAML, where they stand for a whole value."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from planner.inputs.reading import Unknown
+
+MAX_LOOKUPS = 32  # for one value
+_ARITHMETIC = {
+    "multiply": lambda a, b: a * b,
+    "sum": lambda a, b: a + b,
+    "divide_floor": lambda a, b: a // b,
+    "divide_ceil": lambda a, b: -(-a // b),
+}
+
+
+def resolved(root: Mapping[str, Any], value: Any = ..., path: tuple[str, ...] = ()) -> Any:
+    """The config with its references filled in. One that leads outside the file is unknown."""
+    value = root if value is ... else value
+    if isinstance(value, Mapping):
+        return {key: resolved(root, item, (*path, key)) for key, item in value.items()}
+    try:
+        return _follow(root, value, path, [MAX_LOOKUPS])
+    except (LookupError, TypeError, ValueError, ArithmeticError):
+        return Unknown(f"comes from {value[:60]}")
+
+
+def _follow(root: Mapping[str, Any], value: Any, path: tuple[str, ...], left: list[int]) -> Any:
+    if not isinstance(value, str) or ("${" not in value and value != "???"):
+        return value
+    left[0] -= 1
+    if left[0] < 0 or len(value) > 500:
+        raise LookupError
+    if call := re.fullmatch(r"\$\{(\w+):\s*(\$\{.*}|\d+)\s*,\s*(\$\{[^{}]*}|\d+)\s*}", value):
+        return _ARITHMETIC[call[1]](*(int(_follow(root, part, path, left)) for part in call.groups()[1:]))
+    if not (reference := re.fullmatch(r"\$\{(\.*)([\w.]+)}", value)):
+        raise LookupError
+    steps = tuple(reference[2].split("."))
+    if reference[1]:
+        steps = path[: -len(reference[1])] + steps
+    elif steps[0] not in root:  # NeMo's launcher mounts the file under a group, such as `training`
+        steps = steps[1:] or steps
+    target: Any = root
+    for step in steps:
+        target = target[step]
+    return _follow(root, target, steps, left)

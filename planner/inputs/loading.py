@@ -1,0 +1,201 @@
+"""From files, names and overrides to one complete plan."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from planner import catalog
+from planner.files import naming, read_data
+from planner.inputs import formats, native
+from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
+from planner.inputs.merging import merge
+from planner.inputs.reading import Reading
+from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
+from searchspaces.rules import rules_of
+from simulator.errors import InputError
+from simulator.spec import Model, Record, Strategy
+from simulator.spec.record import Ranks, Size, suggest
+
+Input = str | PathLike[str] | Mapping[str, Any] | Plan
+
+
+class _Sizes(Record):
+    """The given sizes that missing ones are derived from."""
+
+    gpus: Ranks | None = None
+    gpus_per_node: Ranks | None = None
+    seq_len: Size | None = None
+
+
+def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Reading:
+    """Merge the inputs in order, then the overrides, which are named as the command line's flags."""
+    readings = [_read(given) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    readings += [_override(key, value) for key, value in overrides.items() if value is not None]
+    merged = merge(readings)
+    if any(reading.refine for reading in readings):
+        merged = merge(reading.refine(merged.values) if reading.refine else reading for reading in readings)
+    return merged
+
+
+def _read(given: Any) -> Reading:
+    if isinstance(given, Plan):
+        given = given.to_dict()
+    if not isinstance(given, str | PathLike | Mapping):
+        raise InputError(f"expected a name, a path, a mapping or a Plan, not a {type(given).__name__}")
+    reading = native.read_mapping(given) if isinstance(given, Mapping) else formats.read(os.fspath(given))
+    _check_sections(reading.values)
+    beside = Path() if isinstance(given, Mapping) else Path(given).parent
+    reading.values = _with_device_beside(reading.values, beside)
+    if isinstance(name := reading.values.get("model"), str):
+        named = formats.read(beside / name if (beside / name).exists() else name)
+        reading.values["model"] = named.values.get("model")
+        if not isinstance(reading.values["model"], Mapping):
+            raise InputError(f"model: {name!r} holds no model's shape")
+        reading.notes += _model_of(named).notes
+        reading.unknown |= _model_of(named).unknown
+    return reading
+
+
+def _check_sections(values: Mapping[str, Any]) -> None:
+    for section in (*SECTIONS, "model"):
+        for key in keys if isinstance(keys := values.get(section), Mapping) else ():
+            if SECTION_OF.get(key, section) != section and key not in Model.model_fields:
+                raise InputError(f"{section}.{key} belongs in the `{SECTION_OF[key]}` section")
+
+
+def _with_device_beside(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A device file that a plan names is looked for in the plan's folder, and only then in the working one."""
+    cluster = values.get("cluster")
+    if isinstance(cluster, Mapping) and catalog.is_device_file(name := cluster.get("device", "")):
+        cluster = {**cluster, "device": str(folder / name) if os.path.isfile(folder / name) else name}
+        return {**values, "cluster": cluster}
+    return dict(values)
+
+
+def with_files_beside(record: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """One of a file's many records, with the device and model files that it names found in that file's folder."""
+    values = _with_device_beside(record, folder)
+    if isinstance(name := values.get("model"), str) and os.path.isfile(folder / name):
+        values["model"] = str(folder / name)
+    return values
+
+
+def _model_of(reading: Reading) -> Reading:
+    """Only the model of a file. A launcher's notes are about a run that is not being read."""
+    unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] == "model"}
+    return Reading({"model": reading.values["model"]}, [] if "strategy" in reading.values else reading.notes, unknown)
+
+
+def _override(key: str, value: Any) -> Reading:
+    if key in SECTION_OF:
+        return Reading({SECTION_OF[key]: {key: value}})
+    if key == "vocab":  # launchers leave it to the tokenizer
+        return Reading({"model": {key: value}})
+    if key == "model":
+        named = _read({"model": value} if isinstance(value, Mapping) else value)
+        if "model" not in named.values:
+            raise InputError(f"{value} holds no model's shape")
+        return _model_of(named)
+    if key == "calibration" and isinstance(value, str | PathLike):
+        data = read_data(Path(value))
+        with naming(value):
+            value = Calibration.parse(data)
+    others = ("framework", "margin_gib", "calibration")
+    if key not in others:
+        raise InputError(f"unknown setting {key!r}; {suggest(key, [*SECTION_OF, *others, 'model', 'vocab'])}")
+    return Reading({key: value})
+
+
+def read_model(reading: Reading) -> Model:
+    _refuse(_lacking(reading, ("model",)))
+    return Model.parse(reading.values["model"], "model")
+
+
+def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:
+    """A sentence for each cause that leaves values unknown, with the way to supply them."""
+    causes: dict[tuple[bool, str], list[str]] = {}
+    for key, why in reading.unknown.items():
+        if (section := key.partition(".")[0]) in sections:
+            causes.setdefault((section == "model", why), []).append(key)
+    lines = []
+    if "model" not in reading.values and not any(of_model for of_model, _ in causes):
+        lines.append("the input holds no model's shape; give --model with a preset or a config.json")
+    for (of_model, why), keys in causes.items():
+        names = [key.rpartition(".")[2] for key in keys]
+        cure = ", ".join("--" + name.replace("_", "-") for name in names)
+        if keys == ["model.vocab"]:
+            cure += ", or --model with a preset or a config.json"
+        elif of_model:
+            cure = "--model with a preset or a config.json"
+            if keys != ["model"]:
+                cure += f", or add a YAML file that sets {', '.join(names)} as a further input"
+        lines.append(f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} unknown ({why}): give {cure}")
+    return lines
+
+
+def _refuse(lines: list[str]) -> None:
+    if lines:
+        raise InputError("\n".join(lines))
+
+
+def _without_unknown_strategy(reading: Reading) -> Reading:
+    if not (lacking := [key for key in reading.unknown if key.startswith("strategy.")]):
+        return reading
+    unknown = {key: why for key, why in reading.unknown.items() if key not in lacking}
+    if reading.micro_batches and "global_batch" not in reading.values.get("job", {}):
+        unknown["job.global_batch"] = "it follows from a strategy that is not known"
+    note = f"the input's strategy is left out: {lacking[0]} is unknown ({reading.unknown[lacking[0]]})"
+    values = {key: value for key, value in reading.values.items() if key != "strategy"}
+    return Reading(values, [*reading.notes, note], unknown)
+
+
+def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
+    """Fill in what the input left open, and list it under `assumed`.
+
+    Without `needs_strategy`, a strategy with unknown values is dropped with a note instead of being refused.
+    """
+    if not needs_strategy:
+        reading = _without_unknown_strategy(reading)
+    lacking = _lacking(reading, ("model", *SECTIONS))
+    if "device" not in reading.values.get("cluster", {}) and "cluster.device" not in reading.unknown:
+        lacking.append("no device is named; give --device, such as --device a100 (`planner presets` lists them)")
+    _refuse(lacking)
+    model = read_model(reading)
+    values = {**reading.values, "model": model}
+    cluster, job = dict(values.get("cluster", {})), dict(values.get("job", {}))
+    cluster["device"] = named = catalog.cluster_device(cluster["device"])
+    device = catalog.device_of(named)
+    sizes = _Sizes.parse({key: (job | cluster).get(key) for key in _Sizes.model_fields})
+    strategy = Strategy.parse(values["strategy"], "strategy") if values.get("strategy") else None
+    assumed = list(values.get("assumed", ()))
+
+    def default(section: dict[str, Any], key: str, value: Any) -> Any:
+        if key not in section:
+            section[key] = value
+            assumed.append(f"{SECTION_OF[key]}.{key}")
+        return value
+
+    per_node = sizes.gpus_per_node or default(cluster, "gpus_per_node", device.gpus_per_node)
+    default(cluster, "nvlink_domain", device.nvlink_domain or per_node)
+    default(cluster, "inter_node_gbit_per_gpu", device.inter_node_gbit_per_gpu)
+    if strategy and "dp" in strategy.model_fields_set:
+        gpus = sizes.gpus or cluster.setdefault("gpus", strategy.gpus)
+    else:
+        unit = math.lcm(strategy.gpus, strategy.ep * strategy.etp * strategy.pp) if strategy else 1
+        gpus = sizes.gpus or default(cluster, "gpus", -(-ample_gpus(model, job, device, per_node) // unit) * unit)
+        strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
+    seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
+    framework = catalog.framework(str(values.get("framework", "megatron")))
+    if strategy and "zero" not in strategy.model_fields_set and 1 not in (zeros := rules_of(framework.name).zeros):
+        strategy = strategy.replace(zero=zeros[-1])
+    if strategy and reading.micro_batches:
+        job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
+    default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))
+    if not device.has_bf16:  # FlashAttention-2 needs Ampere too
+        default(job, "precision", "fp16")
+        default(job, "attention", "unfused")
+    values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
+    return Plan.parse({**values, "assumed": list(dict.fromkeys(assumed)), "notes": reading.notes})

@@ -1,0 +1,1 @@
+"""Follows a bash script on paper, without running it."""

@@ -1,1 +1,0 @@
-"""One file per framework that a plan can be exported to."""

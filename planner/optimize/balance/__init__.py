@@ -1,0 +1,1 @@
+"""Chooses each stage's layers and recompute with CP-SAT."""

@@ -1,0 +1,1 @@
+"""Lower bounds on step time, which rule out most layouts unsolved."""

@@ -1,0 +1,1 @@
+"""Questions that take several estimates or searches to answer."""

@@ -1,1 +1,0 @@
-"""Finds the best strategy, and says why others lost."""

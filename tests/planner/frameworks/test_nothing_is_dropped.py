@@ -1,0 +1,147 @@
+"""Each key of the plan changes the export, or is refused, or the export says who must provide it."""
+
+import pytest
+
+from planner.frameworks.export import FORMATS, checked
+from simulator.errors import InputError
+from simulator.spec import Job, Model, Strategy
+from simulator.spec.model import LinearAttention, Mamba, Mla, Moe
+
+MOE = {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}
+MLA = {"q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+MAMBA = {"heads": 32, "head_dim": 64, "state_dim": 128, "groups": 8, "conv_kernel": 4, "chunk": 128}
+LINEAR = {"key_heads": 8, "value_heads": 16, "key_head_dim": 128, "value_head_dim": 128, "conv_kernel": 4}
+TOWER = {"layers": 2, "hidden": 1024, "ffn_hidden": 4096, "heads": 16}
+ROUTED = {"shape": {"moe": MOE}, "ep": 2}
+
+# For each key: other values, and the settings under which the key has an effect.
+SETTINGS = {
+    "seq_len": ([2048], {}),
+    "global_batch": ([128], {}),
+    "precision": (["fp16", "fp8"], {}),
+    "fp8_recipe": (["blockwise", "mxfp8"], {"precision": "fp8", "device": "b200"}),
+    "attention": (["flash1", "unfused"], {}),
+    "grad_dtype": (["bf16"], {}),
+    "fused_cross_entropy": ([False], {}),
+    "moe_routing": (["balanced"], ROUTED),
+    "moe_dispatcher": (["deepep", "hybridep"], ROUTED),
+    "cuda_graphs": ([True], {}),
+    "compile": ([True], {}),
+    "lora_rank": ([8], {}),
+    "optimizer_dtype": (["bf16"], {}),
+    "optimizer_offload": ([True], {}),
+    "activation_offload": ([True], {}),
+    "cross_entropy_chunks": ([4], {}),
+    "tp": ([2], {}),
+    "pp": ([2], {}),
+    "dp": ([8], {"gpus": None, "dp": 16}),
+    "cp": ([2], {}),
+    "ep": ([4], ROUTED),
+    "etp": ([2], ROUTED),
+    "vpp": ([2], {"pp": 2}),
+    "micro_batch": ([2], {}),
+    "schedule": (["gpipe", "zb-h1"], {"pp": 2}),
+    "sequence_parallel": ([False], {"tp": 2}),
+    "cp_mode": (["a2a", "ring"], {"cp": 2, "cp_mode": "all_gather"}),
+    "zero": ([0, 1, 2, 3], {}),
+    "zero_group": ([4], {}),
+    "layers_per_stage": ([[17, 15]], {"pp": 2}),
+    "encoder_layers_per_stage": ([[1, 1]], {"shape": {"encoders": [TOWER]}, "pp": 2, "layers_per_stage": [0, 32]}),
+    "recompute_layers": ([1, "all"], {}),
+    "recompute_modules": (
+        [
+            [name]
+            for name in ("core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "per_op", "shared_experts")
+        ],
+        {"shape": {"mla": MLA, "moe": MOE | {"dense_layers": 1, "shared_ffn_hidden": 1024}}},
+    ),
+    "overlap_dp": ([False], {}),
+    "overlap_tp": ([True], {"tp": 2}),
+    "overlap_ep": ([True], ROUTED),
+}
+SHAPES = {
+    "name": "other",
+    "layers": 16,
+    "hidden": 2048,
+    "ffn_hidden": 8192,
+    "heads": 16,
+    "kv_heads": 4,
+    "head_dim": 64,
+    "vocab": 32000,
+    "gated_mlp": False,
+    "tied_embeddings": True,
+    "norm": "layernorm",
+    "dropout": True,
+    "qkv_bias": True,
+    "attention_out_bias": True,
+    "mlp_bias": True,
+    "learned_positions": 4096,
+    "qk_norm": "head",
+    "post_norms": True,
+    "attention_sinks": True,
+    "attention_gate": True,
+    "sliding_window": 512,
+    "moe": MOE,
+    "mla": MLA,
+    "mamba": MAMBA,
+    "linear_attention": LINEAR,
+    "mtp_layers": 1,
+    "layer_pattern": ["attention", "mlp"],
+    "measured_layers": [{"name": "mine", "tokens": 1, "forward_s": 1, "backward_s": 1, "saved_bytes": 1}],
+    "encoders": [TOWER],
+    "frozen": True,
+    "parallel_block": True,
+    "norm_weights": "none",
+    "embedding_norm": True,
+    "head_bias": True,
+}
+PARTS = {
+    "moe": (Moe, MOE | {"shared_ffn_hidden": 512, "dense_layers": 1, "shared_gate": False, "bias": False}, []),
+    "mla": (Mla, MLA | {"index_heads": 0, "index_head_dim": 128}, []),
+    "mamba": (Mamba, MAMBA, ["mamba"]),
+    "linear_attention": (LinearAttention, LINEAR, ["linear+mlp"]),
+}
+
+
+def outcome(make_plan, target, settings):
+    """What is written and what is said about it, or None if it is refused."""
+    base = {"zero": (FORMATS[target].framework == "torchtitan" and 3) or 1}
+    try:
+        written = FORMATS[target].write(checked(make_plan(**base | settings), target, None)[0])
+    except InputError as error:
+        assert "cannot express this plan: " in str(error)
+        return None
+    return written.text, written.warnings
+
+
+def test_every_key_is_tried():
+    assert set(SETTINGS) == {*Job.model_fields, *Strategy.model_fields}
+    assert set(SHAPES) == set(Model.model_fields)
+    assert all(set(values) == set(record.model_fields) for record, values, _ in PARTS.values())
+
+
+@pytest.mark.parametrize("target", FORMATS)
+def test_job_and_strategy(make_plan, target):
+    assert outcome(make_plan, target, {})
+    for key, (values, settings) in SETTINGS.items():
+        tried = [settings | {key: value} for value in values] + [settings] * (key != "zero")
+        accepted = [result for own in tried if (result := outcome(make_plan, target, own))]
+        assert len(set(accepted)) == len(accepted), key
+
+
+@pytest.mark.parametrize("target", FORMATS)
+def test_model(make_plan, target):
+    patterns = {name: pattern for name, (_, _, pattern) in PARTS.items()} | {"measured_layers": ["mine"]}
+    pairs = [({}, {"layer_pattern": patterns.get(key), key: value}) for key, value in SHAPES.items()]
+    for name, (_, values, pattern) in PARTS.items():
+        for key, value in values.items():
+            base = values | {"index_heads": 4} if key == "index_head_dim" else values
+            before = {name: base, "layer_pattern": pattern}
+            pairs.append((before, before | {name: base | {key: value is False or value * 2 or 4}}))
+    for before, after in pairs:
+        adapters = {"lora_rank": 8} if "frozen" in after else {}  # something must be trained
+        old, new = (outcome(make_plan, target, {"shape": shape, **adapters}) for shape in (before, after))
+        if new and FORMATS[target].model_keys is None:
+            assert any(warning.startswith("the model comes from") for warning in new[1])
+        elif new:
+            assert new != old, after

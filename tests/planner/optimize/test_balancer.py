@@ -1,0 +1,90 @@
+"""CP-SAT against brute force, on tables of made-up costs."""
+
+import math
+import random
+from itertools import combinations_with_replacement, product
+
+import pytest
+
+from planner.optimize.balance.balancer import Balancer, Effort
+from planner.optimize.balance.splits import Freedom
+from simulator.cost.table import Pass, Row, Table, stage_runs, time_step
+from simulator.schedules import SCHEDULES, Shape
+from simulator.step.memory import peaks
+
+THOROUGH = Effort(rounds=1000, solver_s=20)
+CASES = list(product(SCHEDULES, ("all", "shared", "rank", "stage")))
+
+
+def random_table(draw, schedule):
+    def row(name, scale):
+        forward_s, saved = scale * draw.uniform(0.5, 2), scale * draw.uniform(2, 10)
+        plain = Pass(forward_s, 2 * forward_s, saved, draw.uniform(0, 12), draw.uniform(0.2, 1) * forward_s)
+        kept = saved * draw.uniform(0.05, 0.5)
+        full = plain._replace(
+            backward_s=3 * forward_s, saved_bytes=kept, workspace_bytes=plain.workspace_bytes + saved - kept
+        )
+        return Row(name, (full, plain), scale * draw.uniform(1, 10), draw.uniform(0, 8), draw.uniform(0, 3))
+
+    vpp = SCHEDULES[schedule].chunks or 2
+    pp = draw.choice([1, 2, 3, 4]) if vpp == 1 else 2
+    shape = Shape(schedule, pp, vpp, pp * draw.choice([1, 2, 12]) if vpp > 1 else draw.choice([1, 3, 8, 40]))
+    kinds = draw.randint(1, 3)
+    layers = (*range(kinds), *draw.choices(range(kinds), k=draw.randint(4, 6) - kinds))
+    first, last = (row(name, draw.choice([0.1, 2])) for name in ("first", "last"))
+    return Table(
+        shape,
+        tuple(row(str(kind), 1) for kind in range(kinds)),
+        layers,
+        first._replace(options=first.options[1:]),
+        last._replace(options=last.options[1:]),
+        hops_s=tuple(draw.choice([0, 0.1, 3]) for _ in range(shape.stages - 1)),
+        pass_s=draw.choice([0, 0.2]),
+        step_s=1,
+        buffer_bytes=2,
+    )
+
+
+def every_split(table, freedom):
+    shape, total = table.shape, len(table.layers)
+    stages = range(shape.stages)
+    groups = {"rank": table.stages_by_rank, "stage": [[stage] for stage in stages]}.get(freedom.granularity, [stages])
+    for cuts in combinations_with_replacement(range(total + 1), shape.stages - 1):
+        sizes = [end - start for start, end in zip((0, *cuts), (*cuts, total), strict=True)]
+        if 0 in (sizes[1:-1] if freedom.empty_ends else sizes):
+            continue
+        if shape.vpp > 1 and max(sizes) > min(sizes[1:-1]) + 1:
+            continue
+        allowed = freedom.counts or range(total + 1)
+        for counts in product(*({min(n, max(sizes[s] for s in group)) for n in allowed} for group in groups)):
+            full = {s: min(count, sizes[s]) for group, count in zip(groups, counts, strict=True) for s in group}
+            yield tuple((full[stage], sizes[stage] - full[stage]) for stage in stages)
+
+
+@pytest.mark.parametrize("seed", range(len(CASES)))
+def test_the_balancer_equals_brute_force(seed):
+    draw, (schedule, granularity) = random.Random(seed), CASES[seed % len(CASES)]
+    table = random_table(draw, schedule)
+    counts = (0, 99) if granularity == "all" else draw.choice([None, None, None, (1,), (0, 2)])
+    freedom = Freedom(granularity, counts, empty_ends=draw.random() < 0.7)
+    shares = [draw.uniform(0.8, 1) for _ in range(table.shape.pp)]  # ranks have limits of their own
+    costs = {}
+    for split in every_split(table, freedom):
+        runs = stage_runs(table, split)
+        need = max(peak.allocated_bytes / share for peak, share in zip(peaks(table, runs), shares, strict=True))
+        costs[split] = time_step(table, runs).step_s, need
+    least, enough = min(need for _, need in costs.values()), min(costs.values())[1]
+    balancer = Balancer()
+    for memory in (0.9999 * least, 1.0001 * least, 1.0001 * draw.uniform(least, enough), 2 * enough):
+        limits = [share * memory for share in shares]
+        best_s = min((step_s for step_s, need in costs.values() if need <= memory), default=math.inf)
+        split, step_s, bound_s = balancer.balance(table, limits, freedom, gap=0, effort=THOROUGH)
+        assert (step_s, bound_s) == pytest.approx((best_s, best_s), rel=2e-5)
+        if best_s == math.inf:
+            assert split is None
+            continue
+        assert costs[split][0] == pytest.approx(step_s) and costs[split][1] <= memory
+        rough = Balancer().balance(table, limits, freedom, gap=0.1)
+        assert rough.bound_s <= best_s * (1 + 2e-5) and rough.step_s <= 1.10002 * rough.bound_s
+        beaten = Balancer().balance(table, limits, freedom, gap=0, cutoff_s=0.99 * best_s, effort=THOROUGH)
+        assert 0.9899 * best_s <= beaten.bound_s <= best_s * (1 + 2e-5)
