@@ -1,11 +1,11 @@
 """How many devices there are, and how they are wired."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
 from simulator.spec.device import Device
-from simulator.spec.record import Positive, Ranks, Record
+from simulator.spec.record import AnyCase, Positive, Ranks, Record
 
 
 def _form(device: Any) -> str:
@@ -20,6 +20,9 @@ class Cluster(Record):
     gpus_per_node: Ranks = Field(description="Devices in one host")
     nvlink_domain: Ranks = Field(description="Devices on one scale-up fabric")
     inter_node_gbit_per_gpu: Positive = Field(description="Network rate of one device, in Gbit/s")
+    network: Annotated[Literal["infiniband", "roce", "efa", "slingshot", "tcp"], AnyCase] = Field(
+        default="infiniband", description="Between nodes: infiniband, roce, efa, slingshot or tcp"
+    )
 
     @property
     def device_name(self) -> str:

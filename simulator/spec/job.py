@@ -1,28 +1,41 @@
 """What is trained in a step, and with which kernels. The search changes none of this."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from simulator.spec.record import AnyCase, Record, Size, SizeOrZero
+from simulator.spec.record import AnyCase, CommaSeparated, Record, Size, SizeOrZero
+
+LoraTarget = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 
 class Job(Record):
     seq_len: Size = Field(description="Tokens in a sequence")
     global_batch: Size = Field(description="Sequences in a step")
-    precision: Annotated[Literal["bf16", "fp16", "fp8"], AnyCase] = Field(
-        default="bf16", description="bf16, fp16 or fp8"
+    precision: Annotated[Literal["bf16", "fp16", "fp32", "fp8", "nvfp4"], AnyCase] = Field(
+        default="bf16", description="bf16, fp16, fp32, fp8 or nvfp4"
     )
-    fp8_recipe: Annotated[Literal["tensorwise", "blockwise", "mxfp8"], AnyCase] = Field(
-        default="tensorwise", description="tensorwise, blockwise or mxfp8"
+    fp8_recipe: Annotated[Literal["tensorwise", "delayed", "blockwise", "mxfp8"], AnyCase] = Field(
+        default="tensorwise", description="tensorwise, delayed, blockwise or mxfp8"
     )
+    fp8_attention: bool = Field(default=False, description="The attention kernel also runs in fp8")
     attention: Annotated[Literal["flash", "flash1", "unfused"], AnyCase] = Field(
         default="flash", description="flash, flash1 or unfused"
+    )
+    document_tokens: Size | None = Field(
+        default=None, description="Token-weighted mean length of packed documents, if attention is masked by document"
     )
     grad_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = Field(
         default="fp32", description="fp32, or bf16 for 16 bits"
     )
-    fused_cross_entropy: bool = Field(default=True, description="The loss works in place on 16-bit logits")
+    fused_cross_entropy: bool = Field(default=True, description="The loss is fused; see loss_kernel")
+    loss_kernel: Annotated[Literal["best", "native", "linear", "chunked"], AnyCase] = Field(
+        default="best",
+        description="The fused loss: the framework's best, native (Megatron's default), linear (Liger) or chunked",
+    )
+    fused_kernels: bool = Field(
+        default=False, description="Liger's norm, rotary and activation in Hugging Face modules"
+    )
     moe_routing: Annotated[Literal["dropless", "balanced"], AnyCase] = Field(
         default="dropless", description="dropless, or balanced (forced or padded to capacity)"
     )
@@ -30,11 +43,27 @@ class Job(Record):
         default="alltoall", description="alltoall, deepep or hybridep"
     )
     cuda_graphs: bool = Field(default=False, description="Layers are replayed from CUDA graphs")
+    cuda_graph_scope: Annotated[Literal["layers", "step"], AnyCase] = Field(
+        default="layers", description="What one graph holds: layers, each without its dropless experts, or the step"
+    )
     compile: bool = Field(default=False, description="Layers go through torch.compile")
     lora_rank: SizeOrZero = Field(default=0, description="Train only adapters of this rank on the layers' matrices")
+    lora_targets: Annotated[tuple[Annotated[LoraTarget, AnyCase], ...], CommaSeparated] = Field(
+        default=get_args(LoraTarget), min_length=1, description="The matrices with adapters: q, k, v, o, gate, up, down"
+    )
+    base_weights: Annotated[Literal["bf16", "nf4"], AnyCase] = Field(
+        default="bf16", description="The frozen weights under LoRA: bf16, or nf4 for QLoRA"
+    )
+    optimizer: Annotated[Literal["adam", "adam8bit", "muon"], AnyCase] = Field(
+        default="adam", description="adam, adam8bit or muon"
+    )
+    master_weights: Annotated[Literal["fp32", "remainders", "none"], AnyCase] = Field(
+        default="fp32", description="fp32, remainders (Megatron's precision-aware optimizer) or none (pure 16-bit)"
+    )
     optimizer_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = Field(
         default="fp32", description="Adam's moments: fp32 or bf16"
     )
     optimizer_offload: bool = Field(default=False, description="The optimizer's state and step are on the host")
+    weight_offload: bool = Field(default=False, description="Sharded weights wait in host memory")
     activation_offload: bool = Field(default=False, description="Saved activations wait in host memory")
     cross_entropy_chunks: Size = Field(default=1, description="The head and loss run in this many pieces")

@@ -29,11 +29,27 @@ class Moe(Record):
     dense_layers: LayersOrZero = 0
     shared_gate: bool = Field(default=False, description="A learned gate scales the shared experts")
     bias: bool = Field(default=False, description="The experts and the router have biases")
+    balancing: Annotated[Literal["aux_loss", "bias"], AnyCase] = Field(
+        default="aux_loss", description="What keeps the experts' loads even: an auxiliary loss, or a bias on the router"
+    )
+    groups: Size | None = Field(default=None, description="Node-limited routing splits the experts into this many")
+    top_groups: Size | None = Field(default=None, description="A token's experts lie in this many of the groups")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.top_k > self.experts:
             raise ValueError(f"top_k {self.top_k} exceeds the {self.experts} experts")
+        if (self.groups is None) != (self.top_groups is None):
+            raise ValueError("give both groups and top_groups, or neither")
+        if self.groups and self.top_groups:
+            if self.experts % self.groups:
+                raise ValueError(f"{self.groups} groups do not divide the {self.experts} experts")
+            if self.top_groups > self.groups:
+                raise ValueError(f"top_groups {self.top_groups} exceeds the {self.groups} groups")
+            if self.top_k > self.top_groups * self.experts // self.groups:
+                raise ValueError(
+                    f"{self.top_groups} of {self.groups} groups hold fewer than top_k {self.top_k} experts"
+                )
         return self
 
 
