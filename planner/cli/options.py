@@ -30,7 +30,7 @@ _GENERAL = {
     "calibration": ("--calibration", "A file from `planner calibrate`"),
 }
 _FIELDS = {key: field for record in SECTIONS.values() for key, field in record.model_fields.items()}
-_SWITCHES = {key.replace("_", "-") for key, field in _FIELDS.items() if field.annotation is bool}
+_SWITCHES = {key.replace("_", "-") for key, field in _FIELDS.items() if field.annotation in (bool, bool | None)}
 _TRUTH = {"true", "false", "yes", "no", "on", "off", "1", "0", "auto"}
 
 

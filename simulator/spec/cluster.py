@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from simulator.spec.device import Device
-from simulator.spec.record import AnyCase, Positive, Ranks, Record
+from simulator.spec.record import AnyCase, Gib, Positive, Ranks, Record
 
 
 def _form(device: Any) -> str:
@@ -22,6 +22,9 @@ class Cluster(Record):
     inter_node_gbit_per_gpu: Positive = Field(description="Network rate of one device, in Gbit/s")
     network: Annotated[Literal["infiniband", "roce", "efa", "slingshot", "tcp"], AnyCase] = Field(
         default="infiniband", description="Between nodes: infiniband, roce, efa, slingshot or tcp"
+    )
+    host_memory_gib: Annotated[Gib, Field(gt=0)] | None = Field(
+        default=None, description="Host memory of one node, to check what is offloaded"
     )
 
     @property

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from simulator.spec.record import AnyCase, CommaSeparated, Record, Size, SizeOrZero
+from simulator.spec.record import AnyCase, CommaSeparated, NonNegative, Record, Size, SizeOrZero
 
 LoraTarget = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
@@ -67,3 +67,24 @@ class Job(Record):
     weight_offload: bool = Field(default=False, description="Sharded weights wait in host memory")
     activation_offload: bool = Field(default=False, description="Saved activations wait in host memory")
     cross_entropy_chunks: Size = Field(default=1, description="The head and loss run in this many pieces")
+    expandable_segments: bool | None = Field(
+        default=None,
+        description="PyTorch's allocator has expandable segments; if not stated, priced as off and exported as on",
+    )
+    fp8_param_gather: bool = Field(
+        default=True, description="With fp8, weights are stored in fp8, and not cached beside the 16-bit ones"
+    )
+    dataloader_mask: bool = Field(default=False, description="The data loader sends a seq_len x seq_len attention mask")
+    meta_device_init: bool = Field(
+        default=True, description="Sharded weights are created shard by shard, and never whole on one device"
+    )
+    immediate_grad_update: bool = Field(
+        default=True, description="DeepSpeed's ZeRO-1 frees each 16-bit gradient once it is added to the fp32 one"
+    )
+    fused_activation: bool | None = Field(
+        default=None, description="The gated activation is one kernel; default: as the framework has it"
+    )
+    fsdp_double_buffer: bool = Field(default=False, description="Megatron FSDP keeps two layers' buffers for good")
+    lora_dropout: Annotated[NonNegative, Field(lt=1)] = Field(
+        default=0, description="Dropout on the adapters' inputs, which each adapter then saves apart"
+    )

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from simulator.spec.record import AnyCase, CommaSeparated, Layers, LayersOrZero, Numeric, Ranks, Record, Size
+from simulator.spec.record import AnyCase, CommaSeparated, Layers, LayersOrZero, Numeric, Positive, Ranks, Record, Size
 
 Module = Literal["core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "per_op", "shared_experts"]
 Counts = Annotated[tuple[LayersOrZero, ...], CommaSeparated]
@@ -56,6 +56,9 @@ class Strategy(Record):
     )
     recompute_modules: Modules = Field(
         default=(), description="Parts recomputed in the other layers, by Megatron's names"
+    )
+    activation_offload_share: Annotated[Positive, Field(le=1)] = Field(
+        default=1, description="With activation_offload, the share of the saved activations that waits on the host"
     )
     overlap_dp: bool = Field(default=True, description="Gradient and weight traffic overlaps compute")
     overlap_tp: bool = Field(default=False, description="Tensor-parallel traffic overlaps matmuls")

@@ -1,0 +1,28 @@
+"""What the Trainer of transformers 5.27.1 accepts with a config of DeepSpeed 0.20.3."""
+
+from collections.abc import Iterator
+
+from searchspaces.rules.rules import Rules
+from simulator.scenario import Scenario
+from simulator.spec import Strategy
+
+
+def _check_rest(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
+    job = scenario.job
+    if strategy.zero == 0 and job.grad_dtype == "fp32":
+        yield "fp32 gradients need zero 1 or more"
+    if strategy.zero == 0 and job.optimizer_offload:
+        yield "an offloaded optimizer needs zero 1 or more"
+    if strategy.zero < 3 and job.weight_offload:
+        yield "offloaded weights need zero 3"
+
+
+RULES = Rules(
+    check_rest=_check_rest,
+    modules=(),
+    overlaps=("dp",),
+    degrees=(),
+    hybrid_sharding=False,
+    recompute="all",
+    finest_recompute="all",
+)
