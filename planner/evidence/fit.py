@@ -1,6 +1,12 @@
-"""Fits factors on the simulator's constants to observations: robust least squares on log ratios, with priors.
+"""Fits factors on the simulator's constants to observations, for the shipped constants and for a calibration.
 
-The shipped constants and a user's calibration both come from here.
+The unknowns are the logs of the factors. Each has a normal prior around zero, so a constant that no observation
+depends on stays as it is. Each observation's error is the log of predicted over measured, under Student's
+distribution, whose heavy tail lets a stalled or mislabelled run be outvoted. The fit is the most probable point.
+
+A prediction runs the simulator, which costs far more than linear algebra does. So the simulator is linearised a few
+times only. SciPy solves the bounded, robust problem on the linear model, and true predictions accept or shorten
+each of its steps.
 """
 
 import math
@@ -15,7 +21,11 @@ from simulator.spec import Constants
 Array = NDArray[np.float64]
 Factors = dict[str, dict[str, float]]  # scope -> constant -> factor
 PROBE = 0.05  # log step of the finite differences; wide, to see past the kinks of a maximum
-LARGEST_STEP = 0.5
+LARGEST_STEP = 0.5  # of a log factor: how far the linear model is trusted
+STEP_SHARES = (1, 0.4, 0.15)  # of a step, tried in turn until true predictions improve
+SMALLEST_MOVE = 1e-3  # of a log factor; less is no change
+COST_TOLERANCE = 1e-6  # relative; SciPy stops when an iteration gains less
+MOST_ITERATIONS = 40
 
 
 class Observation(NamedTuple):
@@ -30,101 +40,29 @@ class Observation(NamedTuple):
 
 
 class Fit:
-    """`spreads` gives each free (scope, constant) the standard deviation of its log factor before any evidence."""
+    """`spreads` gives each free (scope, constant) the standard deviation of its log factor before any evidence.
+
+    `tail` is Student's degrees of freedom: the lower, the less an outlier counts. Wherever a method takes `logs`,
+    they are the log factors in the order of `spreads`.
+    """
 
     def __init__(
         self, observations: Sequence[Observation], spreads: Mapping[tuple[str, str], float], tail: float = 2
     ) -> None:
-        self.observations, self._tail = observations, tail  # Student's degrees of freedom
+        self.observations = observations
         self.unknowns = list(spreads)
-        self._precision: Array = np.array([spread**-2 for spread in spreads.values()])
-        self._columns = [
-            [
-                (i, name)
-                for i, (scope, name) in enumerate(self.unknowns)
-                if scope in seen.scopes and name in seen.informs
-            ]
-            for seen in observations
-        ]
+        self.weights: Array = np.array([seen.weight for seen in observations], dtype=float)
+        self._tail = tail
+        self._spreads: Array = np.array(list(spreads.values()), dtype=float)
         self._noise: Array = np.array([seen.noise for seen in observations])
-        self._sign = np.array([{"equal": 0, "at least": -1, "at most": 1}[seen.side] for seen in observations])
-        self.weights: Array = np.array([seen.weight for seen in observations])
+        self._is_floor = np.array([seen.side == "at least" for seen in observations], dtype=bool)
+        self._is_ceiling = np.array([seen.side == "at most" for seen in observations], dtype=bool)
+        self._columns = [self._columns_of(seen) for seen in observations]
         self._jacobian: Array = np.zeros((len(observations), len(self.unknowns)))
-
-    def _constants(self, row: int, logs: Array) -> Constants:
-        factors: dict[str, float] = {}
-        for column, name in self._columns[row]:
-            factors[name] = factors.get(name, 1) * math.exp(logs[column])
-        return self.observations[row].base.scaled(factors)
-
-    def errors(self, logs: Array) -> Array:
-        """Log of predicted over measured."""
-        ratios = (
-            seen.predict(self._constants(row, logs)) / seen.measured for row, seen in enumerate(self.observations)
-        )
-        return np.asarray(np.log(np.fromiter(ratios, float)))
-
-    def linearise(self, logs: Array) -> None:
-        """All scopes' factors on a constant share one derivative, so a row costs one prediction for each constant."""
-        for row, seen in enumerate(self.observations):
-            constants = self._constants(row, logs)
-            here, slopes = seen.predict(constants), dict[str, float]()
-            for column, name in self._columns[row]:
-                if name not in slopes:
-                    slopes[name] = math.log(seen.predict(constants.scaled({name: math.exp(PROBE)})) / here) / PROBE
-                self._jacobian[row, column] = slopes[name]
-            if seen.side == "equal":  # it does not depend on these at all
-                self._columns[row] = [(column, name) for column, name in self._columns[row] if slopes[name]]
-
-    def _excess(self, errors: Array) -> Array:
-        """A one-sided observation that is met has no error."""
-        return np.asarray(np.where(errors * self._sign >= 0, errors, 0) / self._noise)
-
-    def cost(self, logs: Array, errors: Array, weights: Array) -> float:
-        """The negative log of the posterior, up to a constant."""
-        misfit = (self._tail + 1) / 2 * np.log1p(self._excess(errors) ** 2 / self._tail)
-        return float(weights @ misfit + self._precision @ logs**2 / 2)
-
-    def refine(self, logs: Array, weights: Array, rounds: int = 3) -> Array:
-        """Gauss-Newton steps with the derivatives from `linearise`, each checked against true predictions."""
-        errors = self.errors(logs)
-        for _ in range(rounds):
-            step = self._step(logs, errors, weights).clip(-LARGEST_STEP, LARGEST_STEP)
-            for share in (1, 0.4, 0.15):
-                trial = logs + share * step
-                if self.cost(trial, trial_errors := self.errors(trial), weights) < self.cost(logs, errors, weights):
-                    logs, errors = trial, trial_errors
-                    break
-            else:
-                break
-        return logs
-
-    def _step(self, logs: Array, errors: Array, weights: Array) -> Array:
-        """Iteratively reweighted least squares on the linear model."""
-        step, jacobian = np.zeros(len(logs)), self._jacobian
-        for _ in range(30):
-            expected = errors + jacobian @ step
-            # A bound that is just met keeps some pull, or the steps would swing across it.
-            active = (self._sign == 0) | (expected * self._sign > -self._noise / 4)
-            pull = active * self._pull(expected, weights)
-            normal = self._curvature(pull)
-            step = (step - np.linalg.solve(normal, jacobian.T @ (pull * errors) + self._precision * logs)) / 2
-        return step
-
-    def _pull(self, errors: Array, weights: Array) -> Array:
-        pull: Array = weights * (self._tail + 1) / (self._tail + self._excess(errors) ** 2) / self._noise**2
-        return pull
-
-    def _curvature(self, pull: Array) -> Array:
-        return self._jacobian.T @ (pull[:, None] * self._jacobian) + np.diag(self._precision)
-
-    def log_evidence(self, logs: Array) -> float:
-        """How well these priors explain the observations, by Laplace's approximation around the fit."""
-        errors = self.errors(logs)
-        narrowing = np.linalg.slogdet(self._curvature(self._pull(errors, self.weights) * (self._sign == 0)))[1]
-        return float((np.log(self._precision).sum() - narrowing) / 2 - self.cost(logs, errors, self.weights))
+        self._remembered: dict[int, tuple[Constants, float]] = {}  # each row's last prediction
 
     def solve(self, passes: int, start: Array | None = None) -> Array:
+        """The most probable log factors, after linearising `passes` times."""
         logs = np.zeros(len(self.unknowns)) if start is None else start
         for _ in range(passes):
             self.linearise(logs)
@@ -135,6 +73,131 @@ class Fit:
         """Those that moved, to four digits."""
         factors: Factors = {}
         for (scope, name), log in zip(self.unknowns, logs, strict=True):
-            if abs(log) > 1e-3:
+            if abs(log) > SMALLEST_MOVE:
                 factors.setdefault(scope, {})[name] = float(f"{math.exp(log):.4g}")
         return factors
+
+    def errors(self, logs: Array) -> Array:
+        """The log of predicted over measured, for each observation."""
+        ratios = [self._predict(row, logs) / seen.measured for row, seen in enumerate(self.observations)]
+        return np.asarray(np.log(ratios))
+
+    def cost(self, logs: Array, errors: Array, weights: Array) -> float:
+        """The negative log of the posterior, up to a constant."""
+        misfit = weights @ self._student_loss(self._misses(errors) ** 2)
+        return float(misfit + np.sum((logs / self._spreads) ** 2)) / 2
+
+    def linearise(self, logs: Array) -> None:
+        """Takes the derivatives of the errors at `logs`, by finite differences.
+
+        All scopes' factors on a constant share one derivative, so a row costs one prediction for each constant.
+        A reading that does not depend on a constant is never probed for it again.
+        """
+        for row, seen in enumerate(self.observations):
+            constants = self._constants(row, logs)
+            here = self._predict(row, logs)
+            for name, columns in list(self._columns[row].items()):
+                probed = seen.predict(constants.scaled({name: math.exp(PROBE)}))
+                self._jacobian[row, columns] = math.log(probed / here) / PROBE
+                if probed == here and seen.side == "equal":
+                    del self._columns[row][name]
+
+    def refine(self, logs: Array, weights: Array, rounds: int = 3) -> Array:
+        """Takes up to `rounds` steps with the derivatives from `linearise`. A weight of 0 leaves an observation out."""
+        errors = self.errors(logs)
+        for _ in range(rounds):
+            step = self._best_linear_step(logs, errors, weights)
+            if np.abs(step).max() < SMALLEST_MOVE / 2:
+                break
+            for share in STEP_SHARES:
+                moved = logs + share * step
+                moved_errors = self.errors(moved)
+                if self.cost(moved, moved_errors, weights) < self.cost(logs, errors, weights):
+                    break
+            else:
+                break
+            logs = moved
+            errors = moved_errors
+        return logs
+
+    def log_evidence(self, logs: Array) -> float:
+        """How well these priors explain the observations, by Laplace's approximation around the fit."""
+        errors = self.errors(logs)
+        is_reading = ~(self._is_floor | self._is_ceiling)
+        information = self.weights * self._student_slope(self._misses(errors) ** 2) / self._noise**2
+        slopes = self._jacobian[is_reading] * self._spreads
+        # The posterior's precision in units of the prior's: its determinant is how much the evidence narrowed it.
+        precision = slopes.T @ (information[is_reading, None] * slopes) + np.eye(len(logs))
+        return float(-np.linalg.slogdet(precision)[1] / 2 - self.cost(logs, errors, self.weights))
+
+    def _best_linear_step(self, logs: Array, errors: Array, weights: Array) -> Array:
+        """Minimises `cost` on the linear model. The residuals are the observations' misses, then the priors'."""
+        from scipy.optimize import least_squares  # slow to import, and most commands fit nothing
+
+        rows = len(errors)
+        slopes = self._jacobian / self._noise[:, None]
+        prior_slopes = np.diag(1 / self._spreads)
+
+        def residuals(step: Array) -> Array:
+            misses = self._misses(errors + self._jacobian @ step)
+            return np.concatenate([misses, (logs + step) / self._spreads])
+
+        def jacobian(step: Array) -> Array:
+            is_met = self._is_met(errors + self._jacobian @ step)
+            return np.vstack([np.where(is_met[:, None], 0, slopes), prior_slopes])
+
+        def loss(squares: Array) -> Array:
+            """The loss of each squared residual, and its first two derivatives. The priors' rows keep their squares.
+
+            The second derivative is given as zero, which makes each iteration a reweighted least squares. With the
+            true one, an observation far from its prediction would have a slope and no curvature, and be overshot.
+            """
+            values = squares.copy()
+            first = np.ones_like(squares)
+            values[:rows] = weights * self._student_loss(squares[:rows])
+            first[:rows] = weights * self._student_slope(squares[:rows])
+            return np.array([values, first, np.zeros_like(squares)])
+
+        solution = least_squares(
+            residuals,
+            np.zeros(len(logs)),
+            jacobian,
+            bounds=(-LARGEST_STEP, LARGEST_STEP),
+            loss=loss,
+            ftol=COST_TOLERANCE,
+            max_nfev=MOST_ITERATIONS,
+        )
+        return np.asarray(solution.x)
+
+    def _student_loss(self, squares: Array) -> Array:
+        """Twice the negative log density of a miss, given its square in units of the noise."""
+        return np.asarray((self._tail + 1) * np.log1p(squares / self._tail))
+
+    def _student_slope(self, squares: Array) -> Array:
+        """The derivative of `_student_loss` by the square."""
+        return np.asarray((self._tail + 1) / (self._tail + squares))
+
+    def _is_met(self, errors: Array) -> NDArray[np.bool_]:
+        return np.asarray((self._is_floor & (errors > 0)) | (self._is_ceiling & (errors < 0)))
+
+    def _misses(self, errors: Array) -> Array:
+        """Errors in units of the noise. A one-sided observation that is met has none."""
+        return np.asarray(np.where(self._is_met(errors), 0, errors) / self._noise)
+
+    def _columns_of(self, seen: Observation) -> dict[str, list[int]]:
+        """For each constant that the observation informs, the unknowns that multiply it."""
+        columns: dict[str, list[int]] = {}
+        for column, (scope, name) in enumerate(self.unknowns):
+            if scope in seen.scopes and name in seen.informs:
+                columns.setdefault(name, []).append(column)
+        return columns
+
+    def _constants(self, row: int, logs: Array) -> Constants:
+        factors = {name: math.exp(logs[columns].sum()) for name, columns in self._columns[row].items()}
+        return self.observations[row].base.scaled(factors)
+
+    def _predict(self, row: int, logs: Array) -> float:
+        constants = self._constants(row, logs)
+        if row not in self._remembered or self._remembered[row][0] != constants:
+            self._remembered[row] = (constants, self.observations[row].predict(constants))
+        return self._remembered[row][1]
