@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from planner.files import naming, read_data
+from planner.versions import nearest_version
 from simulator.errors import InputError
 from simulator.spec import Constants, Device, Framework
 from simulator.spec.record import suggest
@@ -30,9 +31,23 @@ def entry(kind: str, name: str) -> dict[str, Any]:
 
 
 @cache
-def framework(name: str) -> Framework:
+def framework(name: str, version: str | None = None) -> Framework:
+    """The habits of the known release that is nearest to `version`, or by default of the newest.
+
+    In a framework's file, each entry of `versions` names another release and holds the habits in which it differs.
+    """
     name = name.strip().lower()
-    return Framework.parse({"name": name, **entry("frameworks", name)})
+    habits = entry("frameworks", name)
+    others = habits.pop("versions", {})
+    chosen = nearest_version(version, framework_versions(name)) if version else habits["version"]
+    return Framework.parse({"name": name, **habits, **others.get(chosen, {}), "version": chosen})
+
+
+@cache
+def framework_versions(name: str) -> tuple[str, ...]:
+    """The releases of a framework that we know, the default first."""
+    habits = entry("frameworks", name)
+    return (habits["version"], *habits.get("versions", {}))
 
 
 @cache

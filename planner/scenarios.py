@@ -30,7 +30,7 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         plan.job,
         plan.cluster,
         device,
-        catalog.framework(plan.framework),
+        catalog.framework(plan.framework, plan.framework_version),
         constants,
         hook or NO_HOOK,
         device_validated=tried or given in fitted.measured_devices,

@@ -1,5 +1,8 @@
 # Megatron-Core with Transformer Engine; also NeMo and Megatron-Bridge.
 version: megatron-core 0.21.0
+versions:
+  megatron-core 0.20.1: {}
+  megatron-core 0.19.2: {}
 attention_kernel: vendor
 vocab_multiple: 128
 plain_loss_bytes: 8

@@ -26,6 +26,7 @@ _GENERAL = {
     "model": ("--model", "The model, if the input lacks one: a preset or a file"),
     "vocab": ("--vocab", "The vocabulary's size, if the input leaves it to the tokenizer"),
     "framework": ("--framework", f"One of {', '.join(catalog.names('frameworks'))}. Default: megatron"),
+    "framework_version": ("--framework-version", "Your release of it, such as 0.19.2. Default: the newest known"),
     "margin_gib": ("--margin", "GiB to keep free, in place of the margin that is sized to the uncertainty"),
     "calibration": ("--calibration", "A file from `planner calibrate`"),
 }

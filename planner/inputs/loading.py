@@ -11,6 +11,7 @@ from planner import catalog
 from planner.files import naming, read_data
 from planner.inputs import formats, native
 from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
+from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge
 from planner.inputs.reading import Reading
 from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
@@ -103,7 +104,7 @@ def _override(key: str, value: Any) -> Reading:
         data = read_data(Path(value))
         with naming(value):
             value = Calibration.parse(data)
-    others = ("framework", "margin_gib", "calibration")
+    others = ("framework", "framework_version", "margin_gib", "calibration")
     if key not in others:
         raise InputError(f"unknown setting {key!r}; {suggest(key, [*SECTION_OF, *others, 'model', 'vocab'])}")
     return Reading({key: value})
@@ -188,7 +189,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         gpus = sizes.gpus or default(cluster, "gpus", -(-ample_gpus(model, job, device, per_node) // unit) * unit)
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
-    framework = catalog.framework(str(values.get("framework", "megatron")))
+    framework, version_notes = chosen_framework(values)
     if strategy and "zero" not in strategy.model_fields_set and 1 not in (zeros := rules_of(framework.name).zeros):
         strategy = strategy.replace(zero=zeros[-1])
     if strategy and reading.micro_batches:
@@ -198,4 +199,4 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         default(job, "precision", "fp16")
         default(job, "attention", "unfused")
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
-    return Plan.parse({**values, "assumed": list(dict.fromkeys(assumed)), "notes": reading.notes})
+    return Plan.parse({**values, "assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]})

@@ -51,6 +51,8 @@ def _merge_model(base: Reading, new: Any, unknown: Mapping[str, str]) -> None:
     gaps = [key.removeprefix("model.") for key in unknown if key.startswith("model.")]
     if not gaps and not all(key in new for key in _SHAPE):
         base.values["model"] = {**old, **new}
+        if isinstance(old.get("numerics"), Mapping) and isinstance(new.get("numerics"), Mapping):
+            base.values["model"]["numerics"] = {**old["numerics"], **new["numerics"]}
         _settle(base, {f"model.{key}" for key in new})
         return
     base.values["model"] = {**{key: old[key] for key in gaps if key in old}, **new}

@@ -1,10 +1,19 @@
 """The physical habits of a training framework. What it accepts is in `searchspaces.rules`."""
 
+import re
 from typing import Literal
 
 from pydantic import Field
 
 from simulator.spec.record import Record
+
+
+def release_of(text: str) -> tuple[int, ...]:
+    """The numbers of the last version in a text: (0, 19, 2) for "megatron-core 0.19.2". Empty if it holds none."""
+    versions = re.findall(r"\d{1,4}(?:\.\d{1,4}){1,2}", text)
+    if not versions:
+        return ()
+    return tuple(int(number) for number in versions[-1].split("."))
 
 
 class Framework(Record):
@@ -39,3 +48,7 @@ class Framework(Record):
     pipeline_stalls_tp: bool = Field(
         default=False, description="While a pipeline crosses nodes, a layer takes a least time that grows with TP"
     )
+
+    def is_before(self, version: str) -> bool:
+        """Whether the assumed release is older than one such as "0.21"."""
+        return release_of(self.version) < release_of(version)

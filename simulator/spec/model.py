@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from simulator.spec.numerics import Numerics
 from simulator.spec.record import (
     MAX_LAYERS,
     AnyCase,
@@ -176,6 +177,7 @@ class Model(Record):
     measured_layers: tuple[MeasuredLayer, ...] = ()
     encoders: tuple[Encoder, ...] = Field(default=(), max_length=16)
     frozen: bool = Field(default=False, description="The language model is not trained")
+    numerics: Numerics = Field(default_factory=Numerics, description="What changes the result but not the cost")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

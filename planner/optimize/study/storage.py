@@ -76,7 +76,10 @@ class Journal:
             name: getattr(scenario, name).model_dump(mode="json", exclude_defaults=True)
             for name in ("model", "job", "cluster")
         }
+        # A preset may gain keys after a study was made from it, so those keys do not name the study's inputs.
         inputs["model"].pop("name", None)
+        inputs["model"].pop("numerics", None)
+        routing = [inputs["model"].get("moe", {}).pop(key, None) for key in ("balancing", "groups", "top_groups")]
         inputs["space"] = {name: values for name, values in options.space.to_dict().items() if values != "auto"}
         inputs |= {
             "framework": scenario.framework.name,
@@ -97,9 +100,9 @@ class Journal:
             )
         # Times depend on the constants, the calibration and the formulas too. Trials priced otherwise stay, unused.
         probe = objective.costing(objective.layouts.dense_grids[0], Sharding(1, 1, None, True), "1f1b")
-        self._pricing = _digest(
-            [scenario.constants, scenario.device.to_dict(), [probe.cost(layer, ()) for layer in probe.body]]
-        )
+        costs = [probe.cost(layer, ()) for layer in probe.body]
+        device = scenario.device.to_dict()
+        self._pricing = _digest([scenario.constants, device, scenario.framework.version, routing, costs])
 
     def finish(self, trial: optuna.Trial, solved: Solved) -> None:
         self._seen.add(trial.number)
