@@ -88,3 +88,9 @@ class Job(Record):
     lora_dropout: Annotated[NonNegative, Field(lt=1)] = Field(
         default=0, description="Dropout on the adapters' inputs, which each adapter then saves apart"
     )
+    sync_each_batch: bool = Field(
+        default=True, description="FSDP reduces gradients after each micro-batch; else they stay whole until the last"
+    )
+    fused_optimizer: bool = Field(
+        default=True, description="Adam is one kernel; PyTorch's foreach Adam needs one more copy of a moment"
+    )
