@@ -18,6 +18,7 @@ SECTION_OF = {key: section for section, record in SECTIONS.items() for key in re
 LARGEST_FACTOR = 1e3
 TOKEN_SIZED_BATCH = 250_000
 LARGEST_USUAL_STEP_TOKENS = 2**25
+NAMED_DOUBTS = 3  # beside a verdict
 RUNS_THAT_VALIDATE = 3  # timed runs on a device, after which it no longer counts as unvalidated
 
 
@@ -68,6 +69,9 @@ class Plan(Record):
         default=(), description="Keys that the input left open, and that the planner chose"
     )
     notes: tuple[str, ...] = Field(default=(), description="What reading the input left out or had to interpret")
+    doubts: tuple[str, ...] | None = Field(
+        default=None, description="Settings of the input that were left out, and may decide the shape or the layout"
+    )
     objections: tuple[str, ...] = Field(default=(), description="Why the framework would refuse the strategy")
     predicted: Prediction | None = None
     id: Any = None
@@ -80,6 +84,15 @@ class Plan(Record):
         if self.strategy is None:
             raise InputError("the input has no strategy; give flags such as --tp and --pp, or run `planner search`")
         return self.strategy
+
+    def doubt(self) -> str:
+        """Words to put after any verdict on the plan, such as that it is safe or that a framework would refuse it."""
+        if not self.doubts:
+            return ""
+        names = ", ".join(self.doubts[:NAMED_DOUBTS])
+        if len(self.doubts) > NAMED_DOUBTS:
+            names += f" and {len(self.doubts) - NAMED_DOUBTS} more"
+        return f" (in doubt: {names} may change the job, and could not be read)"
 
     def cautions(self) -> list[str]:
         """What a user should hear before trusting the plan."""

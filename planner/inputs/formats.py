@@ -9,7 +9,7 @@ from planner import catalog
 from planner.files import naming
 from planner.frameworks.registry import FRAMEWORKS
 from planner.inputs import native
-from planner.inputs.reading import Reading, Source
+from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
@@ -34,6 +34,10 @@ def _all_readers() -> Iterator[Reader]:
 
 def first_reading(source: Source, readers: Iterable[Reader]) -> Reading | None:
     """What the first reader that knows the file's format makes of it."""
+    if source.suffix in DATA_SUFFIXES:
+        from planner.inputs.refusals import refuse_known_file
+
+        refuse_known_file(source.data)
     for reader in readers:
         if reading := reader(source):
             return reading
@@ -52,8 +56,9 @@ def read(name: str | Path) -> Reading:
     source = Source(path)
     with naming(path):
         try:
-            others = () if native.is_own(source) else _all_readers()
-            return first_reading(source, others) or native.read(source)
+            if native.is_own(source):
+                return native.read(source)
+            return first_reading(source, _all_readers()) or native.read(source)
         except RecursionError:
             raise InputError("nested too deeply") from None
 

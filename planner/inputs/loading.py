@@ -150,7 +150,7 @@ def _without_unknown_strategy(reading: Reading) -> Reading:
         unknown["job.global_batch"] = "it follows from a strategy that is not known"
     note = f"the input's strategy is left out: {lacking[0]} is unknown ({reading.unknown[lacking[0]]})"
     values = {key: value for key, value in reading.values.items() if key != "strategy"}
-    return Reading(values, [*reading.notes, note], unknown)
+    return Reading(values, [*reading.notes, note], unknown, doubts=reading.doubts)
 
 
 def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
@@ -199,4 +199,5 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         default(job, "precision", "fp16")
         default(job, "attention", "unfused")
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
-    return Plan.parse({**values, "assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]})
+    values |= {"assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]}
+    return Plan.parse({**values, "doubts": reading.doubts or None})

@@ -23,6 +23,7 @@ def merge(readings: Iterable[Reading]) -> Reading:
                 merged.values[name] = value
         merged.unknown |= {key: why for key, why in new.unknown.items() if not _holds(merged, key)}
         merged.notes += [note for note in dict.fromkeys(new.notes) if note not in merged.notes]
+        merged.doubts += [name for name in new.doubts if name not in merged.doubts]
         if new.micro_batches:
             merged.micro_batches = new.micro_batches
     return merged

@@ -45,8 +45,9 @@ def read_mapping(data: Any) -> Reading:
     for section in SECTIONS:
         if not isinstance(values.get(section, {}), Mapping):
             raise InputError(f"{section}: expected keys and values")
-    for key in ("assumed", "notes"):
+    for key in ("assumed", "notes", "doubts"):
         if not isinstance(lines := values.get(key, []), list | tuple) or not all(isinstance(x, str) for x in lines):
             raise InputError(f"{key}: expected a list of text")
     notes = list(values.pop("notes", ()))
-    return Reading({**values, "model": model} if model else values, notes)
+    doubts = list(values.pop("doubts", ()))
+    return Reading({**values, "model": model} if model else values, notes, doubts=doubts)

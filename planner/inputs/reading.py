@@ -10,6 +10,7 @@ from typing import Any
 from planner.files import parse_json, parse_yaml, read_text
 from simulator.errors import InputError
 
+DATA_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 # A line with one of these starts a training job.
 LAUNCH_FLAG = re.compile(r"--(num-layers|micro-batch-size|[a-z]+-model-parallel-size)\b")
 
@@ -31,6 +32,8 @@ class Reading:
     micro_batches: int | None = None
     # For a file whose meaning depends on the model or the device: reads it again, given all the inputs' values.
     refine: "Callable[[Mapping[str, Any]], Reading] | None" = None
+    # Settings that were left out, and that may decide the model's shape or the layout. See `accounting`.
+    doubts: list[str] = field(default_factory=list)
 
     def fill(self, section: str, **rules: Callable[[], Any]) -> None:
         """Set each key of a section to its rule's result. None leaves the key out."""

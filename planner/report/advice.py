@@ -64,7 +64,7 @@ def _verdict(plan: Plan, advice: Advice) -> str:
         return f"Close: {needs}, which is within the tolerance, so it counts as fitting."
     if not plan.predicted.safe:
         return f"Fits, but not safely: {needs}, and the estimate's uncertainty asks for {rank.margin_gib:.1f} more."
-    return f"Fits: {needs}."
+    return f"Fits: {needs}{words.printable(plan.doubt())}."
 
 
 def _causes(plan: Plan, advice: Advice) -> list[str]:

@@ -20,7 +20,9 @@ def row(outcome: Outcome) -> str:
         f"{p.mfu:.1%}",
         f"{p.peak_allocated_gib:.1f}",
         f"{p.peak_reserved_gib:.1f}",
-        verdict + (f"; {outcome.plan.framework} would refuse it" if outcome.plan.objections else ""),
+        verdict
+        + (f"; {outcome.plan.framework} would refuse it" if outcome.plan.objections else "")
+        + printable(outcome.plan.doubt()),
     )
 
 

@@ -70,7 +70,7 @@ def plan_lines(plan: Plan) -> str:
         ),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),
-        ("Memory", verdict(predicted)),
+        ("Memory", verdict(predicted) + words.printable(plan.doubt())),
         ("Host", predicted.host_memory_gib and f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"),
         (
             "Unvalidated",

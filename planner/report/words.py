@@ -28,7 +28,9 @@ def printable(text: object) -> str:
 
 
 def objections(plan: Plan) -> list[str]:
-    return [f"{plan.framework} would refuse this: {objection}" for objection in plan.objections]
+    return [
+        f"{plan.framework} would refuse this: {objection}{printable(plan.doubt())}" for objection in plan.objections
+    ]
 
 
 def seconds(time_s: float) -> str:

@@ -10,7 +10,7 @@ from planner.frameworks.megatron.read_mistakes import slips
 from planner.frameworks.megatron.read_model import experts, fill_model, has_shape
 from planner.frameworks.megatron.read_pipeline import fill_pipeline, ranks
 from planner.inputs.reading import Reading, Unknown
-from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Cases, Settings, whole
+from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Cases, Settings, as_flag, whole
 
 # Flags that switch off a setting of another name.
 _NEGATIONS = {
@@ -52,10 +52,6 @@ _UNMODELLED = {
     "recompute_norm_num_layers recompute_activation_function_num_layers "
     "freeze_all_layers use_checkpoint_args yaml_cfg": DIFFERS,
 }
-
-
-def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def from_arguments(arguments: Mapping[str, Any], spell: Callable[[str], str] = as_flag) -> Reading:

@@ -100,7 +100,7 @@ def _read(config: Settings, run: Mapping[str, Any]) -> Reading:
     )
     if not args.has("num_layers", "hybrid_layer_pattern") or not args.has("hidden_size"):  # a few sizes are no shape
         args = args.with_values({"hidden_size": None, "num_attention_heads": None})
-    reading = from_arguments(args.values, str)
+    reading = from_arguments({**args.defaults, **{k: v for k, v in args.values.items() if v is not None}}, str)
     notes = [f"the recipe may set more than this file does; taken as on: {', '.join(assumed)}"] * bool(assumed)
 
     def finished(own: Reading) -> Reading:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.inputs.foreign import Keys
 from planner.inputs.huggingface.layers import set_layers
 from planner.inputs.huggingface.vision import FREE_SIZE_PATCHES, image_note, projector, qwen_windows
-from planner.inputs.reading import Reading, Source
+from planner.inputs.reading import Reading, Source, Unknown
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
-from simulator.spec.record import LayersOrZero
+from simulator.spec.record import MAX_LAYERS
 
 Values = dict[str, Any]
 
@@ -37,11 +37,18 @@ def read(source: Source) -> Reading | None:
         is_sub_model = isinstance(value, Mapping) and (key.endswith("_encoder") or "model_id" in value)
         if is_sub_model and key not in ("text_decoder", "image_encoder"):
             raise InputError(f"{key}: only MindSpeed-MM's image_encoder and text_decoder are modelled")
-    config, notes = Keys(data), list[str]()
+    try:
+        return _read(Settings(data), source.path.stem)
+    except Unknown as why:
+        raise InputError(str(why)) from None
+
+
+def _read(config: Settings, name: str) -> Reading:
+    notes: list[str] = []
     text = config.section("text_decoder")
-    model = {"name": config.typed("model_id", str, source.path.stem), **_decoder(text, notes)}
+    model = {"name": config.typed("model_id", "text", name), **_decoder(text, notes)}
     vision = None
-    if config.has("image_encoder"):
+    if config.states("image_encoder"):
         vision = config.section("image_encoder").section("vision_encoder")
         model["encoders"] = [tower := _tower(vision)]
         if config.section("image_encoder").has("vision_projector"):
@@ -49,103 +56,113 @@ def read(source: Source) -> Reading | None:
             model["encoders"].append(_projector(keys, vision, tower, model["hidden"]))
         notes.append(image_note(model["encoders"]))
     values = {"framework": "mindspeed", "model": model}
-    if text.flag("fp16"):
+    if text.on("fp16"):
         values["job"] = {"precision": "fp16"}
     if strategy := _strategy(text, vision, model, notes):
         values["strategy"] = strategy
     return Reading(values, notes)
 
 
-def _block(keys: Keys) -> Values:
+def _block(keys: Settings) -> Values:
     return {
-        "layers": keys.layers("num_layers"),
-        "hidden": (hidden := keys.size("hidden_size")),
-        "ffn_hidden": keys.size("ffn_hidden_size", 4 * hidden),
-        "heads": keys.size("num_attention_heads"),
-        "head_dim": keys.size("kv_channels", 0) or None,
-        "gated_mlp": keys.flag("gated_linear_unit"),
-        "norm": keys.word("normalization", "layernorm"),
-        "frozen": keys.flag("freeze"),
+        "layers": keys.need("num_layers", most=MAX_LAYERS),
+        "hidden": (hidden := keys.need("hidden_size")),
+        "ffn_hidden": keys.count("ffn_hidden_size", default=4 * hidden),
+        "heads": keys.need("num_attention_heads"),
+        "head_dim": keys.count("kv_channels"),
+        "gated_mlp": keys.on("gated_linear_unit"),
+        "norm": keys.word("normalization", default="layernorm"),
+        "frozen": keys.on("freeze"),
     }
 
 
-def _decoder(text: Keys, notes: list[str]) -> Values:
-    bias = text.flag("add_bias_linear", not text.flag("disable_bias_linear"))
+def _decoder(text: Settings, notes: list[str]) -> Values:
+    bias = text.on("add_bias_linear", default=not text.on("disable_bias_linear"))
     model = _block(text) | {
-        "kv_heads": text.size("num_query_groups", 0) or None,
-        "vocab": text.size("vocab_size"),
-        "tied_embeddings": not text.flag("untie_embeddings_and_output_weights", True),
-        "dropout": text.number("hidden_dropout", 0.1) + text.number("attention_dropout", 0.1) > 0,
-        "qkv_bias": bias or text.flag("add_qkv_bias"),
+        "kv_heads": text.count("num_query_groups"),
+        "vocab": text.need("vocab_size"),
+        "tied_embeddings": not text.on("untie_embeddings_and_output_weights", default=True),
+        "dropout": text.number("hidden_dropout", default=0.1) + text.number("attention_dropout", default=0.1) > 0,
+        "qkv_bias": bias or text.on("add_qkv_bias"),
         "attention_out_bias": bias,
         "mlp_bias": bias,
     }
-    if not text.has("untie_embeddings_and_output_weights"):
+    if not text.states("untie_embeddings_and_output_weights"):
         notes.append("the file does not say whether the head is tied to the embedding; assumed that it is not")
-    if text.word("position_embedding_type", "rope") == "learned_absolute":
-        model["learned_positions"] = text.size("max_position_embeddings")
-    if text.has("kv_lora_rank") or any(key.startswith("mla_") for key in text.given):
-        latent = Keys(text.given, text.where, _DEEPSEEK_MLA)
-        model["mla"] = {key: latent.count(key) for key in _DEEPSEEK_MLA}
-        if not text.has("kv_lora_rank"):
+    if text.word("position_embedding_type", default="rope") == "learned_absolute":
+        model["learned_positions"] = text.need("max_position_embeddings")
+    if text.states("kv_lora_rank") or any(key.startswith("mla_") for key in text.values):
+        latent = text.with_defaults(_DEEPSEEK_MLA)
+        model["mla"] = {key: latent.count_or_zero(key) for key in _DEEPSEEK_MLA}
+        if not text.states("kv_lora_rank"):
             notes.append("the sizes of latent attention are in the launch script; assumed those of DeepSeek-VL2")
-    elif text.flag("qk_layernorm"):
+    elif text.on("qk_layernorm"):
         model["qk_norm"] = "head"
-    if experts := text.count("num_moe_experts"):
-        width = text.size("moe_intermediate_size", text.size("moe_ffn_hidden_size", model["ffn_hidden"]))
-        shared = text.count("moe_shared_expert_intermediate_size") or width * text.count("n_shared_experts")
-        top_k = text.size("moe_router_topk", 2)
+    if experts := text.count_or_zero("num_moe_experts"):
+        width = text.count(
+            "moe_intermediate_size", default=text.count("moe_ffn_hidden_size", default=model["ffn_hidden"])
+        )
+        shared = text.count_or_zero("moe_shared_expert_intermediate_size") or width * text.count_or_zero(
+            "n_shared_experts"
+        )
+        top_k = text.count("moe_router_topk", default=2)
         model["moe"] = {"experts": experts, "top_k": top_k, "expert_ffn_hidden": width, "shared_ffn_hidden": shared}
-        dense, step = text.count("first_k_dense_replace"), text.size("moe_layer_freq", 1)
-        routed = [index >= dense and index % step == 0 for index in range(text.layers("num_layers"))]
+        dense, step = text.count_or_zero("first_k_dense_replace"), text.count("moe_layer_freq", default=1)
+        routed = [index >= dense and index % step == 0 for index in range(text.need("num_layers", most=MAX_LAYERS))]
         set_layers(model, ["attention+moe" if each else "attention+mlp" for each in routed])
     return model
 
 
-def _tower(vision: Keys) -> Values:
-    vision = Keys(vision.given, vision.where, _NAMED_TOWERS.get(vision.word("model_name", "")))
-    patch = vision.size("patch_size")
+def _tower(vision: Settings) -> Values:
+    vision = vision.with_defaults(_NAMED_TOWERS.get(vision.word("model_name"), {}))
+    patch = vision.need("patch_size")
     tower = _block(vision) | {
         "name": "vision",
-        "bias": vision.flag("add_bias_linear", True),
-        "input_width": vision.size("in_channels", 3) * vision.size("temporal_patch_size", 1) * patch**2,
+        "bias": vision.on("add_bias_linear", default=True),
+        "input_width": vision.count("in_channels", default=3)
+        * vision.count("temporal_patch_size", default=1)
+        * patch**2,
         "tokens": FREE_SIZE_PATCHES,
     }
-    if vision.has("image_size"):
-        tower["tokens"] = tower["learned_positions"] = max(1, vision.size("image_size") // patch) ** 2
-    if vision.has("window_attn_size"):
-        tower |= qwen_windows(vision.size("window_attn_size"), patch, vision.counts("fullatt_block_indexes"))
+    if vision.states("image_size"):
+        tower["tokens"] = tower["learned_positions"] = max(1, vision.need("image_size") // patch) ** 2
+    if vision.states("window_attn_size"):
+        tower |= qwen_windows(vision.need("window_attn_size"), patch, vision.counts("fullatt_block_indexes"))
     return tower
 
 
-def _projector(keys: Keys, vision: Keys, tower: Values, hidden: int) -> Values:
+def _projector(keys: Settings, vision: Settings, tower: Values, hidden: int) -> Values:
     # Neighbouring patches are joined first. Some families give that ratio as 2, others as 0.5.
-    ratio = keys.number("downsample_ratio") or vision.number("downsample_ratio") or vision.size("spatial_merge_size", 1)
+    ratio = (
+        keys.number("downsample_ratio")
+        or vision.number("downsample_ratio")
+        or vision.count("spatial_merge_size", default=1)
+    )
     side = round(max(ratio, 1 / ratio))
     tokens = (-(-round(tower["tokens"] ** 0.5) // side)) ** 2
-    middle = keys.size("ffn_hidden_size", hidden * keys.size("mlp_ratio", 1))
-    if keys.word("projector_type", "mlp") == "linear":
+    middle = keys.count("ffn_hidden_size", default=hidden * keys.count("mlp_ratio", default=1))
+    if keys.word("projector_type", default="mlp") == "linear":
         middle = 0
-    values = projector(tower["hidden"] * side**2, middle, hidden, tokens, bias=keys.flag("add_bias_linear", True))
-    return values | {"gated_mlp": keys.flag("gated_linear_unit"), "frozen": keys.flag("freeze")}
+    values = projector(tower["hidden"] * side**2, middle, hidden, tokens, bias=keys.on("add_bias_linear", default=True))
+    return values | {"gated_mlp": keys.on("gated_linear_unit"), "frozen": keys.on("freeze")}
 
 
-def _stages(keys: Keys) -> tuple[list[int], int]:
+def _stages(keys: Settings) -> tuple[list[int], int]:
     """Layers of each stage in model order, and the pipeline's ranks. Interleaving gives each chunk a list."""
     raw = keys.raw("pipeline_num_layers")
     if isinstance(raw, list) and raw and isinstance(raw[0], list):
-        chunks = keys.typed("pipeline_num_layers", list[list[LayersOrZero]])
+        chunks = keys.typed("pipeline_num_layers", "lists of whole numbers")
     else:
         chunks = [keys.counts("pipeline_num_layers")]
-    stages, layers = [count for chunk in chunks for count in chunk], keys.layers("num_layers")
+    stages, layers = [count for chunk in chunks for count in chunk], keys.need("num_layers", most=MAX_LAYERS)
     if len({len(chunk) for chunk in chunks}) > 1:
-        raise InputError(f"{keys.path('pipeline_num_layers')}: its lists differ in length")
+        raise InputError(f"{keys.spell('pipeline_num_layers')}: its lists differ in length")
     if stages and sum(stages) != layers:
-        raise InputError(f"{keys.path('pipeline_num_layers')} adds up to {sum(stages)}, but num_layers is {layers}")
+        raise InputError(f"{keys.spell('pipeline_num_layers')} adds up to {sum(stages)}, but num_layers is {layers}")
     return stages, len(chunks[0])
 
 
-def _strategy(text: Keys, vision: Keys | None, model: Values, notes: list[str]) -> Values:
+def _strategy(text: Settings, vision: Settings | None, model: Values, notes: list[str]) -> Values:
     own, pp = _stages(text)
     if not own:
         return {}
@@ -165,11 +182,11 @@ def _strategy(text: Keys, vision: Keys | None, model: Values, notes: list[str]) 
     counts = [a + n if n else r for a, r, n in zip(ahead, recomputed_ahead, recomputed, strict=True)]
     if any(counts):
         strategy["recompute_layers"] = "all" if recomputed == own and all(own) else counts
-    elif text.word("recompute_granularity", "") == "selective":
+    elif text.word("recompute_granularity", default="") == "selective":
         strategy["recompute_modules"] = ["core_attn"]
     if (
         vision
-        and not vision.flag("freeze")
+        and not vision.on("freeze")
         and any(n and r < t for t, r, n in zip(tower, recomputed_ahead, recomputed, strict=True))
     ):
         notes.append(
@@ -179,8 +196,8 @@ def _strategy(text: Keys, vision: Keys | None, model: Values, notes: list[str]) 
     return strategy
 
 
-def _recomputed(keys: Keys, stages: list[int]) -> list[int]:
-    if keys.word("recompute_granularity", "") != "full":
+def _recomputed(keys: Settings, stages: list[int]) -> list[int]:
+    if keys.word("recompute_granularity", default="") != "full":
         return [0] * len(stages)
-    block = keys.word("recompute_method", "uniform") == "block"
-    return [min(count, keys.size("recompute_num_layers")) if block else count for count in stages]
+    block = keys.word("recompute_method", default="uniform") == "block"
+    return [min(count, keys.need("recompute_num_layers")) if block else count for count in stages]

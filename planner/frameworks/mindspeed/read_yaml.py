@@ -24,7 +24,7 @@ def _arguments(file: Settings) -> Reading:
     args = args.with_defaults({"group_query_attention": args.has("num_query_groups")}).with_values(derived)
     if args.has("nproc_per_node"):
         args = args.with_defaults({"world_size": args.need("nproc_per_node") * args.count("nnodes", default=1)})
-    return from_arguments(args.values, str)
+    return from_arguments({**args.defaults, **args.values}, str)
 
 
 def _fsdp2(file: Settings) -> Reading:

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from planner.inputs.foreign import Keys
 from planner.inputs.huggingface.text import families, text_model
 from planner.inputs.huggingface.vision import WRAPPERS, image_note
-from planner.inputs.reading import Reading, Source
+from planner.inputs.reading import Reading, Source, Unknown
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
 
 
@@ -35,30 +35,35 @@ def read_config(config: Any, name: str) -> Reading:
 
 def model_values(config: Mapping[str, Any], notes: list[str] | None = None) -> dict[str, Any]:
     """Our model keys, without a name. What the user should know is added to `notes`."""
-    notes = [] if notes is None else notes
-    keys = Keys(config)
-    model_type = _known(keys, keys.word("model_type"), model_types())
+    try:
+        return _model(Settings(config), [] if notes is None else notes)
+    except Unknown as why:  # no other input can supply a part of a model's config
+        raise InputError(str(why)) from None
+
+
+def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
+    model_type = _known(keys, keys.typed("model_type", "text").lower(), model_types())
     if model_type not in WRAPPERS:
-        return text_model(model_type, config, "", notes)
+        return text_model(model_type, keys, notes)
     wrapper = WRAPPERS[model_type]
-    if not wrapper.flat and not keys.has("text_config"):
+    if not wrapper.flat and not keys.states("text_config"):
         raise InputError(f"text_config is missing; a {model_type} config describes its language model there")
-    text = keys.section("text_config") if keys.has("text_config") else keys
-    text_type = text.word("model_type", model_type)
+    text = keys.section("text_config") if keys.states("text_config") else keys
+    text_type = text.word("model_type", default=model_type)
     text_type = _known(text, wrapper.text_type if text_type == model_type else text_type, [*families()])
-    tied = text.raw("tie_word_embeddings") if text.has("tie_word_embeddings") else keys.raw("tie_word_embeddings")
-    model = text_model(text_type, {**text.given, "tie_word_embeddings": tied}, text.where, notes)
+    tied = text.raw("tie_word_embeddings") if text.states("tie_word_embeddings") else keys.raw("tie_word_embeddings")
+    model = text_model(text_type, text.with_values({"tie_word_embeddings": tied}), notes)
     model["encoders"] = wrapper.encoders(keys, model["hidden"])
     notes.append(image_note(model["encoders"]))
     return model
 
 
-def _known(keys: Keys, model_type: str, known: list[str]) -> str:
+def _known(keys: Settings, model_type: str, known: list[str]) -> str:
     if model_type not in known:
         near = difflib.get_close_matches(model_type, known)
         hint = f" (the nearest known: {', '.join(near)})" if near else ""
         raise InputError(
-            f"unknown {keys.path('model_type')} {model_type[:60]!r}{hint}; write the model's shape in the planner's "
+            f"unknown {keys.spell('model_type')} {model_type[:60]!r}{hint}; write the model's shape in the planner's "
             "own keys instead, or see `planner presets` for the types that it reads"
         )
     return model_type

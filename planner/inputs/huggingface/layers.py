@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from planner.inputs.foreign import Keys
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
 from simulator.spec.record import MAX_LAYERS, suggest
 
-Rule = Callable[[Keys, int], object]  # true for the layers that it picks
+Rule = Callable[[Settings, int], object]  # true for the layers that it picks
 
 _MIXERS = {
     "full_attention": "attention",
@@ -22,83 +22,88 @@ _BLOCKS |= {"mlp": "mlp", "moe": "moe"}
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
-def _has_rope(config: Keys, index: int) -> bool:
+def _has_rope(config: Settings, index: int) -> bool:
     listed = config.raw("no_rope_layers")  # despite its name, 1 marks a layer with RoPE
     if isinstance(listed, list) and index < len(listed):
         return bool(listed[index])
-    return bool((index + 1) % config.size("no_rope_layer_interval"))
+    return bool((index + 1) % config.need("no_rope_layer_interval"))
 
 
-def _in_period(config: Keys, index: int) -> bool:
+def _in_period(config: Settings, index: int) -> bool:
     pattern = config.raw("sliding_window_pattern")
     if isinstance(pattern, str) and pattern.isalpha():  # local and global layers, as in LLLG
         return pattern[index % len(pattern)] == "L"
-    return bool((index + 1) % config.size("sliding_window_pattern"))
+    return bool((index + 1) % config.need("sliding_window_pattern"))
 
 
 _NOT_FULL: dict[str, Rule] = {
     "windows": lambda config, index: True,
     "periodic_windows": _in_period,
-    "late_windows": lambda config, index: index >= config.count("max_window_layers"),
-    "early_alternate_windows": lambda config, index: index % 2 == 0 and index < config.count("max_window_layers"),
+    "late_windows": lambda config, index: index >= config.count_or_zero("max_window_layers"),
+    "early_alternate_windows": lambda config, index: (
+        index % 2 == 0 and index < config.count_or_zero("max_window_layers")
+    ),
     "windows_with_rope": _has_rope,
     "windows_without_rope": lambda config, index: not _has_rope(config, index),
-    "periodic_linear": lambda config, index: (index + 1) % config.size("full_attention_interval"),
+    "periodic_linear": lambda config, index: (index + 1) % config.need("full_attention_interval"),
 }
 
 
-def window(config: Keys) -> int:
-    switched_off = "use_sliding_window" in config.defaults and not config.flag("use_sliding_window")
-    return 0 if switched_off else config.count("sliding_window")
+def window(config: Settings) -> int:
+    switched_off = "use_sliding_window" in config.defaults and not config.on("use_sliding_window")
+    return 0 if switched_off else config.count_or_zero("sliding_window")
 
 
-def layer_kinds(config: Keys, mixers: str, experts: str | None) -> list[str]:
+def layer_kinds(config: Settings, mixers: str, experts: str | None) -> list[str]:
     if mixers == "one_part_a_layer":
-        if config.has("layer_types"):
+        if config.states("layer_types"):
             return _translate(config, "layer_types", _BLOCKS)
         return _translate(config, "hybrid_override_pattern", _LETTERS)
-    layers = config.layers("num_hidden_layers")
+    layers = config.need("num_hidden_layers", most=MAX_LAYERS)
     routed = _routed(config, experts, layers)
     return [f"{mixer}+{'moe' if i in routed else 'mlp'}" for i, mixer in enumerate(_mixers(config, mixers, layers))]
 
 
-def _mixers(config: Keys, rule: str, layers: int) -> list[str]:
+def _mixers(config: Settings, rule: str, layers: int) -> list[str]:
     other = "linear" if rule == "periodic_linear" else "window"
     if rule == "full" or (other == "window" and not window(config)):
         return ["attention"] * layers
-    if config.has("layer_types"):
+    if config.states("layer_types"):
         return _translate(config, "layer_types", _MIXERS, layers)
     return [other if _NOT_FULL[rule](config, index) else "attention" for index in range(layers)]
 
 
-def _routed(config: Keys, rule: str | None, layers: int) -> set[int]:
-    if rule is None or not config.count("num_experts"):
+def _routed(config: Settings, rule: str | None, layers: int) -> set[int]:
+    if rule is None or not config.count_or_zero("num_experts"):
         return set()
     if rule == "sparse_step":
-        step = config.size("decoder_sparse_step", 1)
+        step = config.count("decoder_sparse_step", default=1)
         return set(range(step - 1, layers, step)) - set(config.counts("mlp_only_layers"))
     if rule == "interleaved":
-        step = config.size("interleave_moe_layer_step", 1)
-        return set(config.counts("moe_layers") if config.has("moe_layers") else range(step - 1, layers, step))
+        step = config.count("interleave_moe_layer_step", default=1)
+        return set(config.counts("moe_layers") if config.states("moe_layers") else range(step - 1, layers, step))
     if rule == "between_indexes":
-        step, last = config.size("moe_layer_interval", 1), config.typed("moe_layer_end_index", int, -1)
-        within = range(config.count("moe_layer_start_index"), layers if last == -1 else min(layers, last + 1))
+        step, last = (
+            config.count("moe_layer_interval", default=1),
+            config.typed("moe_layer_end_index", "a whole number", -1),
+        )
+        within = range(config.count_or_zero("moe_layer_start_index"), layers if last == -1 else min(layers, last + 1))
         return {index for index in within if (index + 1) % step == 0}
-    if rule == "after_dense" and config.has("mlp_layer_types"):
+    if rule == "after_dense" and config.states("mlp_layer_types"):
         kinds = _translate(config, "mlp_layer_types", {"dense": "mlp", "sparse": "moe"}, layers)
         return {index for index, kind in enumerate(kinds) if kind == "moe"}
-    return set(range(config.count("first_k_dense_replace") if rule == "after_dense" else 0, layers))
+    return set(range(config.count_or_zero("first_k_dense_replace") if rule == "after_dense" else 0, layers))
 
 
-def _translate(config: Keys, key: str, known: Mapping[str, str], layers: int | None = None) -> list[str]:
-    names = list(config.typed(key, str if known is _LETTERS else list[str]))
+def _translate(config: Settings, key: str, known: Mapping[str, str], layers: int | None = None) -> list[str]:
+    names = list(config.typed(key, "text" if known is _LETTERS else "a list of text"))
     if layers not in (None, len(names)):
-        raise InputError(f"{config.path(key)} lists {len(names)} layers, but the model has {layers}")
+        raise InputError(f"{config.spell(key)} lists {len(names)} layers, but the model has {layers}")
     if not 0 < len(names) <= MAX_LAYERS:
-        raise InputError(f"{config.path(key)} should list 1 to {MAX_LAYERS} layers, not {len(names)}")
+        raise InputError(f"{config.spell(key)} should list 1 to {MAX_LAYERS} layers, not {len(names)}")
     for name in names:
         if name not in known:
-            raise InputError(f"{config.path(key)}: unknown layer type {name[:40]!r}; {suggest(name, known)}")
+            raise InputError(f"{config.spell(key)}: unknown layer type {name[:40]!r}; {suggest(name, known)}")
     return [known[name] for name in names]
 
 

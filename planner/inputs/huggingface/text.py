@@ -1,16 +1,17 @@
 """The language model of a Hugging Face config, by the table in configs/huggingface.yaml."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import yaml
 
 from planner import catalog
-from planner.inputs.foreign import Keys
 from planner.inputs.huggingface.layers import layer_kinds, set_layers, window
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
 from simulator.spec import Model
+from simulator.spec.record import MAX_LAYERS
 
 Values = dict[str, Any]
 
@@ -40,17 +41,17 @@ def families() -> dict[str, Values]:
     return resolved
 
 
-def text_model(model_type: str, given: Mapping[str, Any], where: str, notes: list[str]) -> Values:
+def text_model(model_type: str, given: Settings, notes: list[str]) -> Values:
     family = families()[model_type]
     defaults = {key: value for key, value in zip(SHAPE, family["shape"], strict=True) if value} | family["defaults"]
     for key in _NULL_IS_A_VALUE:
-        if given.get(family["names"].get(key, key), 0) is None:
+        if given.values.get(family["names"].get(key, key), 0) is None:
             defaults.pop(key, None)
-    kept = {key: value for key, value in given.items() if key not in family["ignores"]}
-    config = Keys(kept, where, defaults, family["names"])
+    names = {key: f"{own} {key}" for key, own in family["names"].items()}
+    config = given.with_values(dict.fromkeys(family["ignores"])).renamed(names).with_defaults(defaults)
     for key, what in _NOT_MODELLED.items():
         if config.raw(key):
-            raise InputError(f"{config.path(key)}: the planner does not model {what}")
+            raise InputError(f"{config.spell(key)}: the planner does not model {what}")
     model = _shape(config)
     for key, trait in family["traits"].items():
         section, _, name = key.rpartition(".")
@@ -66,16 +67,16 @@ def text_model(model_type: str, given: Mapping[str, Any], where: str, notes: lis
     return model
 
 
-def _shape(config: Keys) -> Values:
-    hidden = config.size("hidden_size")
+def _shape(config: Settings) -> Values:
+    hidden = config.need("hidden_size")
     model = {
         "hidden": hidden,
-        "ffn_hidden": config.size("intermediate_size", 4 * hidden),
-        "heads": config.size("num_attention_heads"),
-        "kv_heads": config.size("num_key_value_heads", 0),
-        "head_dim": config.size("head_dim", 0),
-        "vocab": config.size("vocab_size"),
-        "tied_embeddings": config.flag("tie_word_embeddings"),
+        "ffn_hidden": config.count("intermediate_size", default=4 * hidden),
+        "heads": config.need("num_attention_heads"),
+        "kv_heads": config.count("num_key_value_heads"),
+        "head_dim": config.count("head_dim"),
+        "vocab": config.need("vocab_size"),
+        "tied_embeddings": config.on("tie_word_embeddings"),
         "dropout": any(config.number(key) for key in (*_DROPOUTS, "dropout_rate")),
         "sliding_window": window(config),
     }
@@ -84,27 +85,28 @@ def _shape(config: Keys) -> Values:
     return {key: value for key, value in model.items() if value}
 
 
-def _trait(config: Keys, name: str, trait: Any) -> Any:
+def _trait(config: Settings, name: str, trait: Any) -> Any:
     if isinstance(trait, list):  # a value that applies if a switch is on
-        return trait[1] if config.flag(trait[0][1:]) else None
+        return trait[1] if config.on(trait[0][1:]) else None
     if not str(trait).startswith("$"):
         return trait
     is_switch = name in Model.model_fields and Model.model_fields[name].annotation is bool
-    return config.flag(trait[1:]) if is_switch else config.count(trait[1:])
+    return config.on(trait[1:]) if is_switch else config.count_or_zero(trait[1:])
 
 
-def _experts(config: Keys, traits: Values) -> Values:
-    width = traits.get("expert_ffn_hidden") or config.size("moe_intermediate_size")
-    shared = config.count("n_shared_experts") if "n_shared_experts" in config.defaults else 0
-    sizes = {"experts": config.size("num_experts"), "top_k": config.size("num_experts_per_tok")}
+def _experts(config: Settings, traits: Values) -> Values:
+    width = traits.get("expert_ffn_hidden") or config.need("moe_intermediate_size")
+    shared = config.count_or_zero("n_shared_experts") if "n_shared_experts" in config.defaults else 0
+    sizes = {"experts": config.need("num_experts"), "top_k": config.need("num_experts_per_tok")}
     return sizes | {"expert_ffn_hidden": width, "shared_ffn_hidden": shared * width} | traits
 
 
-def _notes(config: Keys, model: Values, model_type: str) -> list[str]:
-    absent = [key for key in SHAPE[:4] if key in config.defaults and not config.has(key)]
-    absent = [config.spelt(key) for key in absent if key != "num_hidden_layers" or "mamba" not in model]
+def _notes(config: Settings, model: Values, model_type: str) -> list[str]:
+    absent = [key for key in SHAPE[:4] if key in config.defaults and not config.states(key)]
+    absent = [config.spell(key) for key in absent if key != "num_hidden_layers" or "mamba" not in model]
+    is_nested = config.spell("model_type") != "model_type"  # there, defaults are left out as a rule
     notes = {
-        f"the config leaves out {', '.join(absent)}; took the defaults of {model_type}": absent and not config.where,
+        f"the config leaves out {', '.join(absent)}; took the defaults of {model_type}": absent and not is_nested,
         "moe_layer_freq is ignored, as transformers ignores it": config.raw("moe_layer_freq") not in (None, 1, "1"),
         "sparse attention is priced as dense, with an indexer in every layer": "index_heads" in model.get("mla", ()),
         "chunked attention is priced as a sliding window": model_type == "llama4_text" and "sliding_window" in model,
@@ -114,33 +116,37 @@ def _notes(config: Keys, model: Values, model_type: str) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _falcon(config: Keys, model: Values) -> None:
-    new = config.flag("new_decoder_architecture")
+def _falcon(config: Settings, model: Values) -> None:
+    new = config.on("new_decoder_architecture")
     if not new:
-        model["kv_heads"] = 1 if config.flag("multi_query") else model["heads"]
-    model["parallel_block"] = config.flag("parallel_attn") and config.size("num_ln_in_parallel_attn", 1 + new) == 1
+        model["kv_heads"] = 1 if config.on("multi_query") else model["heads"]
+    model["parallel_block"] = (
+        config.on("parallel_attn") and config.count("num_ln_in_parallel_attn", default=1 + new) == 1
+    )
 
 
-def _opt(config: Keys, model: Values) -> None:
-    if config.size("word_embed_proj_dim", model["hidden"]) != model["hidden"]:
+def _opt(config: Settings, model: Values) -> None:
+    if config.count("word_embed_proj_dim", default=model["hidden"]) != model["hidden"]:
         raise InputError("word_embed_proj_dim: the planner does not model embeddings narrower than hidden_size")
-    model["learned_positions"] = config.size("max_position_embeddings") + 2  # the table starts with two unused rows
-    if not config.flag("layer_norm_elementwise_affine"):
+    model["learned_positions"] = config.need("max_position_embeddings") + 2  # the table starts with two unused rows
+    if not config.on("layer_norm_elementwise_affine"):
         model["norm_weights"] = "none"
 
 
-def _mpt(config: Keys, model: Values) -> None:
+def _mpt(config: Settings, model: Values) -> None:
     model["ffn_hidden"] = int(config.number("expansion_ratio") * model["hidden"])
 
 
-def _t5(config: Keys, model: Values) -> None:
+def _t5(config: Settings, model: Values) -> None:
     model["gated_mlp"] = config.word("feed_forward_proj").startswith("gated")
     shared = {key: model[key] for key in ("layers", "hidden", "ffn_hidden", "heads", "head_dim", "gated_mlp")}
     model["encoders"] = [{"name": "encoder", "kind": "text", "norm": "rmsnorm", **shared}]
-    set_layers(model, ["attention+cross+mlp"] * config.layers("num_decoder_layers", model["layers"]))
+    set_layers(
+        model, ["attention+cross+mlp"] * config.count("num_decoder_layers", default=model["layers"], most=MAX_LAYERS)
+    )
 
 
-_PECULIAR: dict[str, Callable[[Keys, Values], None]] = {
+_PECULIAR: dict[str, Callable[[Settings, Values], None]] = {
     "falcon": _falcon,
     "opt": _opt,
     "mpt": _mpt,

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from planner.inputs.foreign import Keys
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
-from simulator.spec.record import Size
+from simulator.spec.record import MAX_LAYERS
 
 Values = dict[str, Any]
 
@@ -27,119 +27,135 @@ def projector(inputs: int, middle: int, outputs: int, tokens: int, *, bias: bool
     return {"name": name, "kind": "projector", **widths, "tokens": max(1, tokens), "bias": bias}
 
 
-def _tower(vision: Keys, patch: int) -> Values:
+def _tower(vision: Settings, patch: int) -> Values:
     return {
         "name": "vision",
-        "layers": vision.layers("num_hidden_layers"),
-        "hidden": vision.size("hidden_size"),
-        "ffn_hidden": vision.size("intermediate_size"),
-        "heads": vision.size("num_attention_heads"),
-        "input_width": vision.size("num_channels", 3) * patch**2,
+        "layers": vision.need("num_hidden_layers", most=MAX_LAYERS),
+        "hidden": vision.need("hidden_size"),
+        "ffn_hidden": vision.need("intermediate_size"),
+        "heads": vision.need("num_attention_heads"),
+        "input_width": vision.count("num_channels", default=3) * patch**2,
     }
 
 
-def _vit(config: Keys, tower_type: str, absent: tuple[int, ...] = ()) -> Values:
+def _vit(config: Settings, tower_type: str, absent: tuple[int, ...] = ()) -> Values:
     """`absent` is the shape that the wrapper takes when it has no vision_config at all."""
-    tower_type = config.section("vision_config").word("model_type", tower_type)
+    tower_type = config.section("vision_config").word("model_type", default=tower_type)
     if tower_type not in _VIT_DEFAULTS:
         raise InputError(f"vision_config: unknown model_type {tower_type!r}; expected {', '.join(_VIT_DEFAULTS)}")
-    shape = absent if absent and not config.has("vision_config") else _VIT_DEFAULTS[tower_type]
-    vision = config.section("vision_config", dict(zip(_VIT_KEYS, shape, strict=True)))
-    patch = vision.size("patch_size")
+    shape = absent if absent and not config.states("vision_config") else _VIT_DEFAULTS[tower_type]
+    vision = config.section("vision_config").with_defaults(dict(zip(_VIT_KEYS, shape, strict=True)))
+    patch = vision.need("patch_size")
     tower = _tower(vision, patch)
-    patches = max(1, vision.size("image_size") // patch) ** 2
+    patches = max(1, vision.need("image_size") // patch) ** 2
     if tower_type == "pixtral":  # its image_size is only a limit
         return tower | {"tokens": min(patches, FREE_SIZE_PATCHES), "gated_mlp": True, "norm": "rmsnorm"}
     tokens = patches + (tower_type != "siglip_vision_model")  # the others add a class token
     return tower | {"tokens": tokens, "learned_positions": tokens, "bias": True}
 
 
-def _feature_width(config: Keys, tower: Values) -> int:
+def _feature_width(config: Settings, tower: Values) -> int:
     """The outputs of several layers may be joined."""
     layers = config.raw("vision_feature_layer")
     return int(tower["hidden"]) * (len(layers) if isinstance(layers, list) else 1)
 
 
-def _llava(config: Keys, hidden: int) -> list[Values]:
+def _llava(config: Settings, hidden: int) -> list[Values]:
     tower = _vit(config, "clip_vision_model", (24, 1024, 4096, 16, 336, 14))
-    bias = config.flag("multimodal_projector_bias", True)
+    bias = config.on("multimodal_projector_bias", default=True)
     return [tower, projector(_feature_width(config, tower), hidden, hidden, tower["tokens"], bias=bias)]
 
 
-def _mistral3(config: Keys, hidden: int) -> list[Values]:
-    tower, merged = _vit(config, "pixtral", (24, 1024, 4096, 16, 1540, 14)), config.size("spatial_merge_size", 2) ** 2
-    tokens, bias = tower["tokens"] // merged, config.flag("multimodal_projector_bias")
+def _mistral3(config: Settings, hidden: int) -> list[Values]:
+    tower, merged = (
+        _vit(config, "pixtral", (24, 1024, 4096, 16, 1540, 14)),
+        config.count("spatial_merge_size", default=2) ** 2,
+    )
+    tokens, bias = tower["tokens"] // merged, config.on("multimodal_projector_bias")
     merger = projector(tower["hidden"] * merged, 0, tower["hidden"], tokens, bias=False, name="merger")
     return [tower, merger, projector(_feature_width(config, tower), hidden, hidden, tokens, bias=bias)]
 
 
-def _gemma3(config: Keys, hidden: int) -> list[Values]:
+def _gemma3(config: Settings, hidden: int) -> list[Values]:
     tower = _vit(config, "siglip_vision_model")
-    return [tower, projector(tower["hidden"], 0, hidden, config.size("mm_tokens_per_image", 256), bias=False)]
+    return [tower, projector(tower["hidden"], 0, hidden, config.count("mm_tokens_per_image", default=256), bias=False)]
 
 
-def _paligemma(config: Keys, hidden: int) -> list[Values]:
+def _paligemma(config: Settings, hidden: int) -> list[Values]:
     tower = _vit(config, "siglip_vision_model", (27, 1152, 4096, 16, 224, 14))
     return [tower, projector(tower["hidden"], 0, hidden, tower["tokens"], bias=True)]
 
 
-def _llama4(config: Keys, hidden: int) -> list[Values]:
+def _llama4(config: Settings, hidden: int) -> list[Values]:
     tower, vision = _vit(config, "llama4_vision_model"), config.section("vision_config")
-    tokens = int(tower["tokens"] * vision.number("pixel_shuffle_ratio", 0.5) ** 2)
-    middle, outputs = vision.size("projector_input_dim", 4096), vision.size("projector_output_dim", 4096)
+    tokens = int(tower["tokens"] * vision.number("pixel_shuffle_ratio", default=0.5) ** 2)
+    middle, outputs = (
+        vision.count("projector_input_dim", default=4096),
+        vision.count("projector_output_dim", default=4096),
+    )
     adapter = projector(tower["ffn_hidden"], middle, outputs, tokens, bias=False, name="adapter")
-    return [tower, adapter, projector(vision.size("vision_output_dim", 7680), 0, hidden, tokens, bias=False)]
+    return [tower, adapter, projector(vision.count("vision_output_dim", default=7680), 0, hidden, tokens, bias=False)]
 
 
 def qwen_windows(window_pixels: int, patch: int, full_layers: list[int]) -> Values:
     return {"attention_span": (window_pixels // patch) ** 2, "full_attention_layers": full_layers}
 
 
-def _qwen(generation: str, config: Keys, hidden: int) -> list[Values]:
-    vision = config.section("vision_config", {"fullatt_block_indexes": [7, 15, 23, 31]})
+def _qwen(generation: str, config: Settings, hidden: int) -> list[Values]:
+    vision = config.section("vision_config").with_defaults(
+        {"fullatt_block_indexes": [7, 15, 23, 31], "deepstack_visual_indexes": [8, 16, 24]}
+    )
     patch, merged = (
-        vision.size("patch_size", 16 if generation >= "3" else 14),
-        vision.size("spatial_merge_size", 2) ** 2,
+        vision.count("patch_size", default=16 if generation >= "3" else 14),
+        vision.count("spatial_merge_size", default=2) ** 2,
     )
     tower: Values = {
         "name": "vision",
-        "layers": vision.layers("depth", 27 if generation >= "3" else 32),
-        "heads": vision.size("num_heads", 16),
+        "layers": vision.count("depth", default=27 if generation >= "3" else 32, most=MAX_LAYERS),
+        "heads": vision.count("num_heads", default=16),
         "tokens": FREE_SIZE_PATCHES,
-        "input_width": vision.size("in_channels", 3) * vision.size("temporal_patch_size", 2) * patch**2,
+        "input_width": vision.count("in_channels", default=3)
+        * vision.count("temporal_patch_size", default=2)
+        * patch**2,
         "bias": True,
     }
     if generation == "2":
-        width = vision.size("embed_dim", 1280)
-        tower |= {"hidden": width, "ffn_hidden": int(width * vision.number("mlp_ratio", 4))}
+        width = vision.count("embed_dim", default=1280)
+        tower |= {"hidden": width, "ffn_hidden": int(width * vision.number("mlp_ratio", default=4))}
     elif generation == "2.5":
-        tower |= {"hidden": vision.size("hidden_size", 3584), "ffn_hidden": vision.size("intermediate_size", 3420)}
-        tower |= qwen_windows(vision.size("window_size", 112), patch, vision.counts("fullatt_block_indexes"))
+        tower |= {
+            "hidden": vision.count("hidden_size", default=3584),
+            "ffn_hidden": vision.count("intermediate_size", default=3420),
+        }
+        tower |= qwen_windows(vision.count("window_size", default=112), patch, vision.counts("fullatt_block_indexes"))
         tower |= {"gated_mlp": True, "norm": "rmsnorm"}
     else:
-        tower |= {"hidden": vision.size("hidden_size", 1152), "ffn_hidden": vision.size("intermediate_size", 4304)}
-        tower["learned_positions"] = vision.size("num_position_embeddings", 2304)
+        tower |= {
+            "hidden": vision.count("hidden_size", default=1152),
+            "ffn_hidden": vision.count("intermediate_size", default=4304),
+        }
+        tower["learned_positions"] = vision.count("num_position_embeddings", default=2304)
     width = tower["hidden"] * merged
     merger = projector(width, width, hidden, FREE_SIZE_PATCHES // merged, bias=True)
     if generation == "3":  # further mergers feed inner layers of the tower to the language model
-        merger["layers"] = 1 + len(vision.typed("deepstack_visual_indexes", list[int], [8, 16, 24]))
+        merger["layers"] = 1 + len(vision.counts("deepstack_visual_indexes"))
     return [tower, merger]
 
 
-def _kimi(config: Keys, hidden: int) -> list[Values]:
+def _kimi(config: Settings, hidden: int) -> list[Values]:
     defaults = dict(zip(_VIT_KEYS[:4], (27, 1152, 4304, 16), strict=True))
-    given = config.section("vision_config")
-    vision = Keys(given.given, given.where, defaults, {key: f"vt_{key}" for key in defaults})  # its makers' names
-    tower = _tower(vision, vision.size("patch_size", 14)) | {"tokens": FREE_SIZE_PATCHES, "bias": True}
-    tower["learned_positions"] = vision.size("pos_emb_height", 64) * vision.size("pos_emb_width", 64)
-    merged = math.prod(vision.typed("merge_kernel_size", list[Size], [2, 2]))
+    names = {key: f"vt_{key} {key}" for key in defaults}  # its makers' names
+    vision = config.section("vision_config").renamed(names).with_defaults(defaults)
+    tower = _tower(vision, vision.count("patch_size", default=14)) | {"tokens": FREE_SIZE_PATCHES, "bias": True}
+    tower["learned_positions"] = vision.count("pos_emb_height", default=64) * vision.count("pos_emb_width", default=64)
+    merged = math.prod(vision.counts("merge_kernel_size", least=1) or [2, 2])
     width = tower["hidden"] * merged
     return [tower, projector(width, width, hidden, FREE_SIZE_PATCHES // merged, bias=True)]
 
 
 class Wrapper(NamedTuple):
     text_type: str  # where text_config names none
-    encoders: Callable[[Keys, int], list[Values]]
+    encoders: Callable[[Settings, int], list[Values]]
     flat: bool = False  # older files hold the text model's keys at top level
 
 

@@ -61,8 +61,8 @@ def test_block_recompute_reaches_past_the_sub_models(write):
     [
         ({"text": {"pipeline_num_layers": [1, 1, 1]}}, "text_decoder.pipeline_num_layers adds up to 3"),
         ({"text": {"pipeline_num_layers": [3, 3]}}, "3 stages for the vision encoder"),
-        ({"text": {"vocab_size": None}}, "text_decoder.vocab_size is missing"),
-        ({"vision": {"hidden_size": None}}, "image_encoder.vision_encoder.hidden_size is missing"),
+        ({"text": {"vocab_size": None}}, "text_decoder.vocab_size is not set"),
+        ({"vision": {"hidden_size": None}}, "image_encoder.vision_encoder.hidden_size is not set"),
         ({"predictor": {"model_id": "dit"}}, "predictor: only"),
     ],
 )
