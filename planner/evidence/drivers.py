@@ -14,7 +14,12 @@ _DRIVER_NAMES = {
     r"H100.*NVL": "h100-nvl",
     r"H100.*9[46] ?GB": "h100-94gb",
     r"H100": "h100-sxm",
+    r"RTX 3090(?! TI)": "rtx-3090",
     r"RTX 4090": "rtx-4090",
+    r"RTX 5090": "rtx-5090",
+    r"RTX A6000": "rtx-a6000",
+    r"RTX 6000 ADA": "rtx-6000-ada",
+    r"RTX PRO 6000(?!D|.*MAX-Q)": "rtx-pro-6000",
     r"MI250": "mi250x",
     r"(?:ASCEND ?)?910B\d?": "ascend-910b",
 }

@@ -59,7 +59,7 @@ def test_a_misplaced_key_is_sent_to_its_place(values, hint):
 
 def test_an_unknown_device_is_not_taken_for_one_with_a_like_name():
     with pytest.raises(InputError, match="give a YAML file") as error:
-        planner.load("gpt2", device="a10g")
+        planner.load("gpt2", device="a10")
     assert "did you mean" not in str(error.value)
 
 
