@@ -4,9 +4,10 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from simulator.spec.record import AnyCase, CommaSeparated, NonNegative, Record, Size, SizeOrZero
+from simulator.spec.record import AnyCase, CommaSeparated, NonNegative, Positive, Record, Size, SizeOrZero
 
 LoraTarget = Literal["q", "k", "v", "o", "gate", "up", "down"]
+Trainer = Literal["transformers", "trl", "llama-factory", "axolotl", "ms-swift"]
 
 
 class Job(Record):
@@ -94,3 +95,24 @@ class Job(Record):
     fused_optimizer: bool = Field(
         default=True, description="Adam is one kernel; PyTorch's foreach Adam needs one more copy of a moment"
     )
+    trainer: Annotated[Trainer, AnyCase] = Field(
+        default="transformers",
+        description="What runs Hugging Face modules: transformers, trl, llama-factory, axolotl or ms-swift",
+    )
+    objective: Annotated[Literal["sft", "dpo", "pairs"], AnyCase] = Field(
+        default="sft",
+        description="sft; dpo; or pairs, which has no reference model. A pair counts as two sequences of a batch",
+    )
+    expert_kernel: Annotated[Literal["grouped", "loop"], AnyCase] = Field(
+        default="grouped", description="Experts run as one grouped matmul, or one by one in a Python loop"
+    )
+    sample_tokens: Size | None = Field(
+        default=None, description="Mean tokens in a sample, for the time; memory is for the longest, of seq_len"
+    )
+    packing: bool = Field(default=False, description="Samples are packed into sequences of seq_len")
+    padding: Annotated[Literal["longest", "max_length", "none"], AnyCase] = Field(
+        default="longest", description="Unpacked samples are padded to the micro-batch's longest, max_length or none"
+    )
+    samples: Size | None = Field(default=None, description="Samples, or preference pairs, in the data set")
+    epochs: Positive = Field(default=1, description="Passes over the samples")
+    steps: Size | None = Field(default=None, description="Steps of the whole run, in place of samples and epochs")
