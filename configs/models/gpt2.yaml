@@ -11,3 +11,9 @@ qkv_bias: true
 attention_out_bias: true
 mlp_bias: true
 learned_positions: 1024
+numerics:
+  norm_epsilon: 1.0e-05
+  activation: gelu_tanh
+  hidden_dropout: 0.1
+  attention_dropout: 0.1
+  init_std: 0.02

@@ -11,3 +11,7 @@ qkv_bias: true
 attention_out_bias: true
 mlp_bias: true
 learned_positions: 2048
+# From Megatron-Bridge 0.8.0's recipe.
+numerics:
+  norm_epsilon: 1.0e-05
+  activation: gelu

@@ -4,3 +4,9 @@ ffn_hidden: 14336
 heads: 32
 kv_heads: 8
 vocab: 128256
+numerics:
+  rotary_base: 500000
+  norm_epsilon: 1.0e-05
+  activation: silu
+  init_std: 0.02
+  rotary_scaling: {kind: llama3, factor: 8, original_positions: 8192}

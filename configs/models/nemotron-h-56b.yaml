@@ -14,3 +14,8 @@ layer_pattern: [
   mamba, mlp, mamba, attention, mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, attention, mlp, mamba,
   mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, attention, mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, mlp,
   mamba, attention, mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, mlp, mamba, mlp]
+numerics:
+  norm_epsilon: 1.0e-05
+  activation: squared_relu
+  init_std: 0.02
+  rotary_share: 0

@@ -10,3 +10,9 @@ encoders:
   - {name: vision, layers: 32, hidden: 1280, ffn_hidden: 3420, heads: 16, tokens: 4096, input_width: 1176,
      attention_span: 64, full_attention_layers: [7, 15, 23, 31], gated_mlp: true, norm: rmsnorm, bias: true}
   - {name: projector, kind: projector, hidden: 3584, ffn_hidden: 5120, input_width: 5120, tokens: 1024, bias: true}
+numerics:
+  rotary_base: 1000000
+  norm_epsilon: 1.0e-06
+  activation: silu
+  init_std: 0.02
+  unexpressed: [rotary sections for an image's axes]

@@ -1,6 +1,7 @@
 """Every model type that the reader knows, against the model that transformers builds on the meta device."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -159,3 +160,59 @@ def test_vision_language_models(model_type):
     assert counts.parameters == pytest.approx(language, rel=1e-4)
     # Class tokens and the projectors' norms are left out.
     assert counts.other_parameters == pytest.approx(sum(sizes.values()) - language, rel=2e-4)
+
+
+def activation(name, values):
+    import torch.nn.functional as F
+
+    return {
+        "silu": F.silu(values),
+        "gelu": F.gelu(values),
+        "gelu_tanh": F.gelu(values, approximate="tanh"),
+        "relu": F.relu(values),
+        "squared_relu": F.relu(values) ** 2,
+    }[name]
+
+
+def found(network, *attributes):
+    held = (getattr(module, name, None) for module in network.modules() for name in attributes)
+    return [value for value in held if value is not None]
+
+
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
+def test_the_numerics_of_a_class_with_its_defaults(model_type):
+    import torch
+
+    config = {"model_type": model_type, "num_experts_per_tok": 2}
+    if model_type != "nemotron_h":
+        config["num_hidden_layers"] = 6
+    if model_type == "dots1":
+        config |= {"n_routed_experts": 8, "n_shared_experts": 1}
+    if model_type == "hunyuan_v1_dense":
+        config["head_dim"] = 128
+    model = Model.parse(model_values(config))
+    numerics = model.numerics
+    network = build(config)
+
+    assert numerics.norm_epsilon in found(network, "variance_epsilon", "eps") or model.norm_weights == "none"
+    assert numerics.init_std == getattr(network.config, "initializer_range", numerics.init_std)
+    probe = torch.linspace(-3, 3, 25)
+    functions = found(network, "act_fn", "act", "activation_fn")
+    if functions and numerics.activation:
+        expected = activation(numerics.activation, probe)
+        assert any(torch.allclose(function(probe), expected, atol=1e-6) for function in functions)
+
+    if rope := getattr(network.config, "rope_parameters", None):
+        rope = rope.get("full_attention", rope)
+        assert numerics.rotary_base == rope["rope_theta"]
+        assert model.mla or (numerics.rotary_share or 1) == rope.get("partial_rotary_factor", 1)
+        assert getattr(numerics.rotary_scaling, "kind", "default") == rope["rope_type"]
+        assert getattr(numerics.rotary_scaling, "factor", None) == rope.get("factor")
+    if not model.mla:
+        scale = numerics.attention_scale or 1 / math.sqrt(model.head_dim)
+        assert all(value == pytest.approx(scale) for value in found(network, "scaling"))
+    if model.moe:
+        assert all(bool(value) == numerics.router_normalized for value in found(network, "norm_topk_prob"))
+        assert all(value == (numerics.router_scale or 1) for value in found(network, "routed_scaling_factor"))
+        assert bool(found(network, "e_score_correction_bias")) == (model.moe.balancing == "bias")
+        assert numerics.router_loss_weight == getattr(network.config, "router_aux_loss_coef", None)

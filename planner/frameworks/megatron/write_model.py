@@ -14,7 +14,7 @@ KEYS = frozenset(
         *("name", "layers", "hidden", "ffn_hidden", "heads", "kv_heads", "head_dim", "vocab"),
         *("gated_mlp", "tied_embeddings", "norm", "dropout", "learned_positions"),
         *("qkv_bias", "attention_out_bias", "mlp_bias", "qk_norm", "attention_sinks", "attention_gate"),
-        *("sliding_window", "moe", "mla", "mamba", "linear_attention", "mtp_layers", "layer_pattern"),
+        *("sliding_window", "moe", "mla", "mamba", "linear_attention", "mtp_layers", "layer_pattern", "numerics"),
     }
 )
 REASONS = {

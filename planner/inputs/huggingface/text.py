@@ -8,6 +8,7 @@ import yaml
 
 from planner import catalog
 from planner.inputs.huggingface.layers import layer_kinds, set_layers, window
+from planner.inputs.huggingface.numerics import numerics, routing_groups
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
 from simulator.spec import Model
@@ -36,7 +37,7 @@ def families() -> dict[str, Values]:
     resolved: dict[str, Values] = {}
     for name, entry in table.items():
         parent = resolved[entry["like"]] if "like" in entry else {}
-        merged = {key: parent.get(key, {}) | entry.get(key, {}) for key in ("defaults", "names", "traits")}
+        merged = {key: parent.get(key, {}) | entry.get(key, {}) for key in ("defaults", "names", "traits", "numerics")}
         resolved[name] = {"ignores": [], "mixers": "full", "experts": None} | parent | entry | merged
     return resolved
 
@@ -63,6 +64,7 @@ def text_model(model_type: str, given: Settings, notes: list[str]) -> Values:
     set_layers(model, kinds)
     if model_type in _PECULIAR:
         _PECULIAR[model_type](config, model)
+    model["numerics"] = numerics(config, family["numerics"], model)
     notes += _notes(config, model, model_type)
     return model
 
@@ -98,7 +100,7 @@ def _experts(config: Settings, traits: Values) -> Values:
     width = traits.get("expert_ffn_hidden") or config.need("moe_intermediate_size")
     shared = config.count_or_zero("n_shared_experts") if "n_shared_experts" in config.defaults else 0
     sizes = {"experts": config.need("num_experts"), "top_k": config.need("num_experts_per_tok")}
-    return sizes | {"expert_ffn_hidden": width, "shared_ffn_hidden": shared * width} | traits
+    return sizes | {"expert_ffn_hidden": width, "shared_ffn_hidden": shared * width} | routing_groups(config) | traits
 
 
 def _notes(config: Settings, model: Values, model_type: str) -> list[str]:

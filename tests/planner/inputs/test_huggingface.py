@@ -59,7 +59,10 @@ def test_a_preset_is_the_same_model_as_its_config(shared, preset, sample):
             encoder["head_dim"] = encoder["head_dim"] or encoder["hidden"] // encoder["heads"]
         return values
 
-    assert shape(preset) == shape(shared / "samples" / "hf-config" / f"{sample}.json")
+    of_preset = shape(preset)
+    of_config = shape(shared / "samples" / "hf-config" / f"{sample}.json")
+    assert of_preset.pop("numerics").items() >= of_config.pop("numerics").items()  # a config lacks some loss weights
+    assert of_preset == of_config
 
 
 @pytest.mark.parametrize("model_type", model_types())
