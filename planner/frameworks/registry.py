@@ -18,6 +18,7 @@ class Support:
     text_readers: tuple[str, ...] = ()  # for files that are not YAML, JSON or TOML
     data_readers: tuple[str, ...] = ()  # for files that are
     config_readers: tuple[str, ...] = ()  # the same, and also asked about a file that a launch script names
+    command_readers: tuple[str, ...] = ()  # each a `CommandReader`, for a command that a launch script starts
     formats: Mapping[str, str] = field(default_factory=dict)  # each value of `--to`, and its `Target`
     logs: tuple[str, ...] = ()  # classes that are fed a log line by line
 
@@ -58,5 +59,9 @@ FRAMEWORKS = (
         logs=("read_log:MegatronLog",),
     ),
     Support("simumax", data_readers=("read_config:read",)),
-    Support("scripts", text_readers=("read:read",)),
+    Support(
+        "scripts",  # last, as its command readers go by flags and files, whatever the program
+        text_readers=("read:read",),
+        command_readers=("read_megatron:TRAINING", "read_megatron:ANY", "read_config:READER"),
+    ),
 )

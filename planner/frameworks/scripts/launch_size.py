@@ -11,7 +11,7 @@ from planner.inputs.shell.words import Value
 _SHORT = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 
 
-def _options(words: Sequence[str]) -> dict[str, Any]:
+def launcher_options(words: Sequence[str]) -> dict[str, Any]:
     spelt: list[str] = []
     for word in words:
         short = re.fullmatch(r"(-np|-[NnG])=?(\d*)", word)
@@ -32,7 +32,7 @@ def _count(options: dict[str, Any], *names: str) -> int | Unknown | None:
 
 def directives(text: str) -> dict[str, Any]:
     lines = re.findall(r"(?m)^#SBATCH[ \t]+([^#\n]*)", text)
-    return _options(" ".join(lines).split())
+    return launcher_options(" ".join(lines).split())
 
 
 def _allocation(options: dict[str, Any]) -> dict[str, int]:
@@ -65,7 +65,7 @@ def slurm_variables(options: dict[str, Any]) -> dict[str, Value]:
 def launch_size(words: Sequence[str], slurm: dict[str, Any]) -> dict[str, Any]:
     """`world_size` and `nproc_per_node`, as far as they are stated."""
     program = next((at for at, word in enumerate(words) if word.endswith(".py")), len(words))
-    options = _options(words[:program])
+    options = launcher_options(words[:program])
     allocation = _allocation(slurm | options)
     per_node = _count(options, "nproc_per_node", "num_gpus", "local_worker_num")
     nodes = _count(options, "nnodes", "num_nodes")

@@ -1,0 +1,43 @@
+"""Where, in a command's words, the launchers' options end and the training program begins."""
+
+import re
+from collections.abc import Sequence
+
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+# These start any program. The others start Python.
+_SCHEDULERS = re.compile(r"srun|sbatch|mpirun|mpiexec|horovodrun|docker|singularity|apptainer|ssh")
+_PYTHON_LAUNCHERS = re.compile(
+    r"torchrun|deepspeed|msrun|accelerate|python[\d.]*|torch\.distributed\.(run|launch)"
+    r"|accelerate\.commands\.launch|deepspeed\.launcher\.\w+"
+)
+# Launchers' options that take no value, so that the next word may be the program.
+_SWITCHES = re.compile(r"-[lu]|--(standalone|no[-_]python|use[-_]env|exclusive|label|multi[-_]gpu|module|rm)")
+
+
+def _is_launcher(word: str) -> bool:
+    name = word.rpartition("/")[2]
+    return bool(_SCHEDULERS.fullmatch(name) or _PYTHON_LAUNCHERS.fullmatch(name))
+
+
+def program_index(words: Sequence[str]) -> int:
+    """The position of the program, such as `pretrain_gpt.py`, `verl.trainer.main_ppo` or `swift`."""
+    program = None
+    needs_python_file = False
+    for index, word in enumerate(words):
+        previous = words[index - 1] if index else ""
+        if _is_launcher(word) and not (program is not None and previous.startswith("--")):
+            program = None
+            needs_python_file = not _SCHEDULERS.fullmatch(word.rpartition("/")[2])
+        elif word.startswith("-") or ASSIGNMENT.fullmatch(word) or word == "launch":
+            continue
+        elif needs_python_file and previous == "-m":
+            return index
+        elif word.endswith(".py") and (needs_python_file or not _takes_value(previous)):
+            return index
+        elif program is None and not _takes_value(previous):
+            program = index
+    return program or 0
+
+
+def _takes_value(word: str) -> bool:
+    return word.startswith("-") and "=" not in word and not _SWITCHES.fullmatch(word)
