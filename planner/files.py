@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -18,6 +18,7 @@ MAX_NESTING = 64
 MAX_VALUES = 200_000  # with YAML aliases expanded
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 _read: ContextVar[set[Path]] = ContextVar("read")
+_drafts: ContextVar[Mapping[Path, str]] = ContextVar("drafts")
 
 
 @contextmanager
@@ -42,6 +43,8 @@ def as_path(given: object) -> Path:
 
 def read_text(path: Path) -> str:
     """A config file's text: UTF-8, with or without a byte-order mark."""
+    if (drafts := _drafts.get({})) and path.resolve() in drafts:
+        return drafts[path.resolve()]
     try:
         with as_path(path).open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
@@ -53,6 +56,16 @@ def read_text(path: Path) -> str:
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a config file")
     return text
+
+
+@contextmanager
+def reading_drafts(drafts: Mapping[Path, str]) -> Iterator[None]:
+    """Within this, these files read as these texts. That is how an edit is tried before anything is written."""
+    token = _drafts.set({path.resolve(): text for path, text in drafts.items()})
+    try:
+        yield
+    finally:
+        _drafts.reset(token)
 
 
 def read_data(path: Path) -> Any:

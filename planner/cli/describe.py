@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import HookFile, Inputs, Json, print_json, warn
+from planner.cli.options import HookFile, Inputs, Json, ScriptArguments, ScriptEnvironment, print_json, warn
 from planner.inputs.hooks import load_hook, require_hook
 from planner.inputs.loading import gather, read_model
 from planner.report.models import description
@@ -19,10 +19,17 @@ Vocab = Annotated[
 
 
 def command(
-    inputs: Inputs, model_name: ModelName = None, vocab: Vocab = None, hook_file: HookFile = None, as_json: Json = False
+    inputs: Inputs,
+    model_name: ModelName = None,
+    vocab: Vocab = None,
+    arg: ScriptArguments = None,
+    env: ScriptEnvironment = None,
+    hook_file: HookFile = None,
+    as_json: Json = False,
 ) -> None:
     """Show a model's shape and count its parameters."""
-    reading, hook = gather(inputs, {"model": model_name, "vocab": vocab}), load_hook(hook_file)
+    reading = gather(inputs, {"model": model_name, "vocab": vocab, "arg": arg, "env": env})
+    hook = load_hook(hook_file)
     require_hook(reading.values.get("hook"), hook)
     model = read_model(reading)
     counts = count_parameters(model, hook)

@@ -20,6 +20,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 HookFile = Annotated[
     Path | None, typer.Option("--hook", metavar="FILE", help="Run this Python file for your own layers.")
 ]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Option("--arg", metavar="VALUE", help="A launch script's next argument. Repeatable.")
+]
+ScriptEnvironment = Annotated[
+    list[str] | None,
+    typer.Option("--env", metavar="NAME=VALUE", help="A variable that a launch script is started with. Repeatable."),
+]
 Settings = dict[str, Any]
 
 _GENERAL = {
@@ -47,10 +54,15 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         )
         for key, (flag, text) in flags.items()
     ]
+    repeatable = {"arg": ScriptArguments, "env": ScriptEnvironment}
+    added += [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for key, annotation in repeatable.items()
+    ]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        settings = {key: value for key in flags if (value := given.pop(key)) is not None}
+        settings = {key: value for key in (*flags, *repeatable) if (value := given.pop(key)) is not None}
         command(settings=settings, **given)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
@@ -64,6 +76,8 @@ def spell_out_switches(arguments: list[str]) -> list[str]:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     spelt = list(arguments)
     for index, word in enumerate(arguments[:end]):
+        if index and arguments[index - 1] == "--arg":  # a flag of the user's script
+            continue
         following = "".join(arguments[index + 1 : index + 2]).lower()
         if word.startswith("--no-") and word[5:] in _SWITCHES:
             spelt[index] = f"--{word[5:]}=false"

@@ -9,6 +9,7 @@ from planner import catalog
 from planner.files import naming
 from planner.frameworks.registry import FRAMEWORKS
 from planner.inputs import native
+from planner.inputs.caller import Caller
 from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
@@ -44,7 +45,7 @@ def first_reading(source: Source, readers: Iterable[Reader]) -> Reading | None:
     return None
 
 
-def read(name: str | Path) -> Reading:
+def read(name: str | Path, caller: Caller | None = None) -> Reading:
     path = Path(name)
     try:
         is_folder, exists = path.is_dir(), path.exists()
@@ -53,7 +54,7 @@ def read(name: str | Path) -> Reading:
     if not exists:
         return _read_name(str(name))
     path = path / "config.json" if is_folder else path
-    source = Source(path)
+    source = Source(path, caller)
     with naming(path):
         try:
             if native.is_own(source):

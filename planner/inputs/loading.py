@@ -10,6 +10,8 @@ from typing import Any
 from planner import catalog
 from planner.files import naming, read_data
 from planner.inputs import formats, native
+from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
+from planner.inputs.caller import Caller
 from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
 from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge
@@ -33,7 +35,9 @@ class _Sizes(Record):
 
 def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Reading:
     """Merge the inputs in order, then the overrides, which are named as the command line's flags."""
-    readings = [_read(given) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    caller = Caller.of(overrides)
+    overrides = {key: value for key, value in overrides.items() if key not in CALLER_SETTINGS}
+    readings = [_read(given, caller) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
     readings += [_override(key, value) for key, value in overrides.items() if value is not None]
     merged = merge(readings)
     if any(reading.refine for reading in readings):
@@ -41,12 +45,12 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
     return merged
 
 
-def _read(given: Any) -> Reading:
+def _read(given: Any, caller: Caller | None = None) -> Reading:
     if isinstance(given, Plan):
         given = given.to_dict()
     if not isinstance(given, str | PathLike | Mapping):
         raise InputError(f"expected a name, a path, a mapping or a Plan, not a {type(given).__name__}")
-    reading = native.read_mapping(given) if isinstance(given, Mapping) else formats.read(os.fspath(given))
+    reading = native.read_mapping(given) if isinstance(given, Mapping) else formats.read(os.fspath(given), caller)
     _check_sections(reading.values)
     beside = Path() if isinstance(given, Mapping) else Path(given).parent
     reading.values = _with_device_beside(reading.values, beside)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.files import parse_json, parse_yaml, read_text
+from planner.inputs.caller import Caller
 from simulator.errors import InputError
 
 DATA_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
@@ -54,8 +55,9 @@ class Reading:
 class Source:
     """An input file, read and parsed at most once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, caller: Caller | None = None) -> None:
         self.path = path
+        self.caller = caller or Caller()  # if the file is a launch script
         self.suffix = path.suffix.lower()
 
     @classmethod

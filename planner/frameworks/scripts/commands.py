@@ -9,9 +9,10 @@ from planner.frameworks.registry import FRAMEWORKS
 from planner.frameworks.scripts import read_megatron
 from planner.frameworks.scripts.command import CONFIG_NAME, Command, CommandReader
 from planner.frameworks.scripts.launch_size import directives, launch_size, launcher_options, slurm_variables
-from planner.frameworks.scripts.program import ASSIGNMENT, program_index
+from planner.frameworks.scripts.program import ASSIGNMENT, program_index, program_name
 from planner.inputs.merging import amended
 from planner.inputs.reading import Reading, Source, Unknown
+from planner.inputs.refusals import refuse_known_command
 from planner.inputs.settings import UnknownAfterFlag
 from planner.inputs.shell.branches import ways
 from planner.inputs.shell.interpreter import Shell, beside
@@ -37,11 +38,18 @@ def _finders() -> Iterator[tuple[CommandReader, Find]]:
 
 
 def read_script(source: Source) -> Reading:
+    _command(source, _refuse_known, {})
     for reader, find in _finders():
         if found := _command(source, find, {}):
             command, notes = found
             return amended(reader.read(command), Reading({}, notes))
     raise InputError("no command in the script has Megatron's flags or names a launcher's config file")
+
+
+def _refuse_known(shell: Shell) -> list[list[str]]:
+    for words in shell.commands:
+        refuse_known_command(list(map(shown, words)))
+    return []
 
 
 def _command(source: Source, find: Find, environment: Mapping[str, str]) -> tuple[Command, list[str]] | None:
@@ -77,7 +85,9 @@ def _parts(words: list[str], slurm: dict[str, Any]) -> dict[str, dict[str, Any]]
     overrides = {found[1]: _known(found[2]) for word in own if (found := _OVERRIDE.fullmatch(word))}
     dotted = [word for word in own if (found := _OVERRIDE.fullmatch(word)) and "." in found[1]]
     return {
-        "arguments": arguments_of([word for word in own if word not in dotted]) | launch_size(words, slurm),
+        "arguments": arguments_of([word for word in own if word not in dotted])
+        | launch_size(words, slurm)
+        | {"program": program_name(own)},
         "overrides": overrides,
         "launcher": launcher_options(words[:start]),
         "environment": {found[1]: _known(found[2]) for word in words[:start] if (found := ASSIGNMENT.fullmatch(word))},
@@ -132,7 +142,7 @@ def _assumptions(shell: Shell, words: list[str]) -> list[str]:
 def _config(shell: Shell, name: str) -> Source | None:
     """A config file that the script writes itself, or that is there to be read."""
     written = next(
-        (text for path, text in shell.files.items() if path.rpartition("/")[2] == name.rpartition("/")[2]), None
+        (text for path, text in shell.files.items() if shown(path).rpartition("/")[2] == name.rpartition("/")[2]), None
     )
     if written is not None and "\0" not in written:
         # An unknown value in a JSON text is as good as DeepSpeed's "auto".

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from planner.inputs.shell.values import shown
+
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 # These start any program. The others start Python.
 _SCHEDULERS = re.compile(r"srun|sbatch|mpirun|mpiexec|horovodrun|docker|singularity|apptainer|ssh")
@@ -30,13 +32,19 @@ def program_index(words: Sequence[str]) -> int:
             needs_python_file = not _SCHEDULERS.fullmatch(word.rpartition("/")[2])
         elif word.startswith("-") or ASSIGNMENT.fullmatch(word) or word == "launch":
             continue
-        elif needs_python_file and previous == "-m":
-            return index
-        elif word.endswith(".py") and (needs_python_file or not _takes_value(previous)):
+        elif needs_python_file and (previous == "-m" or word.endswith(".py")):
             return index
         elif program is None and not _takes_value(previous):
             program = index
     return program or 0
+
+
+def program_name(words: Sequence[str]) -> str:
+    """The words that start the program, such as `pretrain_gpt.py` or `megatron sft`. `words` begin with it."""
+    program, *rest = words
+    if rest and re.fullmatch(r"[a-z]+", rest[0]) and not program.endswith(".py"):
+        program += f" {rest[0]}"
+    return "" if program.startswith("-") else shown(program)
 
 
 def _takes_value(word: str) -> bool:

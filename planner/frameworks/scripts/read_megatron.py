@@ -9,11 +9,14 @@ from planner.frameworks.deepspeed import read_config as deepspeed
 from planner.frameworks.megatron.read_arguments import from_arguments
 from planner.frameworks.megatron.read_flags import MAX_RANKS, TELLING, arguments_of, from_ranks
 from planner.frameworks.scripts.command import Command, CommandReader
+from planner.frameworks.scripts.program import program_index, program_name
 from planner.inputs.merging import amended
 from planner.inputs.reading import Reading, Unknown
 from simulator.errors import InputError
 
 _ASCEND = re.compile(r"(?m)^(export )?(NPUS_PER_NODE|HCCL_\w+|PYTORCH_NPU_\w+)=")
+_ALLOCATOR = re.compile(r"PYTORCH_(CUDA_|NPU_|HIP_)?ALLOC_CONF")
+_SWIFT = re.compile(r"megatron (sft|pt|rlhf)$")
 _EXPORTED_RANK = re.compile(r"(?m)^# Pipeline rank \d+ adds: ([\w -]*)$")  # as `planner export` writes it
 
 
@@ -21,6 +24,9 @@ def _arguments(command: Command) -> dict[str, Any]:
     arguments = dict(command.arguments)
     if _ASCEND.search(command.script.text):
         arguments["on_ascend"] = True
+    for name, value in command.environment.items():
+        if _ALLOCATOR.fullmatch(name) and isinstance(value, str):
+            arguments["expandable_segments"] = "expandable_segments:true" in value.lower().replace(" ", "")
     return arguments
 
 
@@ -66,6 +72,8 @@ def _deepspeed_sharding(command: Command) -> Reading:
 
 def _trains(words: Sequence[str]) -> bool:
     """A line that only converts a checkpoint or prepares data has no batch."""
+    if _SWIFT.search(program_name(words[program_index(words) :])):
+        return True
     return "micro_batch_size" in arguments_of(words)
 
 
