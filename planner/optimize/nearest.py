@@ -35,7 +35,7 @@ def nearest_miss(objective: Objective, examine: int = 8) -> tuple[float, Strateg
         :examine
     ]:
         freedom = objective.freedom(layout)
-        most = freedom.counts[-1] if freedom and freedom.counts else layouts.layers
+        most = freedom.recompute_counts[-1] if freedom and freedom.recompute_counts else layouts.layers
         modules = () if most else layouts.module_sets[-1]
         strategy = layout.strategy(layouts.gpus).replace(
             recompute_layers="all" if most >= layouts.layers else most, recompute_modules=modules

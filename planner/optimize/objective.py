@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.optimize.balance.balancer import Balancer, Effort, without_idle_recompute
-from planner.optimize.balance.splits import Freedom
+from planner.optimize.balance.balancer import Balancer, Budget
+from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.tidy import with_split, without_idle_recompute
+from planner.optimize.bounds.choices import pass_columns
 from planner.optimize.bounds.geometry import Array
-from planner.optimize.bounds.layouts import layout_bounds, pass_columns
+from planner.optimize.bounds.layouts import layout_bounds
 from searchspaces.layouts import Layout, Layouts, Sharding
 from searchspaces.rules.rules import Granularity
 from simulator.cost.costing import Costing, shape_of, split_of
@@ -19,7 +21,7 @@ from simulator.cost.sharding import Replicas
 from simulator.cost.table import Split, Table, stage_runs
 from simulator.errors import InputError
 from simulator.schedules import Shape, stages_by_rank
-from simulator.spec import GIB, Model, Strategy
+from simulator.spec import GIB, Strategy
 from simulator.spec.record import MAX_LAYERS
 from simulator.step.headroom import headroom
 from simulator.step.memory import peaks
@@ -54,7 +56,7 @@ class Objective:
             sizes = tuple(size + other for size, other in zip(sizes, (*others, *[0] * len(sizes)), strict=False))
         allowed = tuple(sorted(counts)) or ((0, MAX_LAYERS) if granularity == "all" else None)
         self.least_chunk = cache(self._least_chunk)
-        self._freedom = Freedom(granularity, allowed, layouts.rules.empty_ends, sizes)
+        self._freedom = SplitRules(granularity, allowed, layouts.rules.empty_ends, sizes)
 
     def _costing(self, grid: Grid, sharding: Sharding, schedule: str) -> Costing:
         replicas = Replicas(grid.tp, grid.ep * grid.etp, sharding.pp, sharding.zero, sharding.zero_group)
@@ -69,9 +71,9 @@ class Objective:
         return min((least for least, _ in ranges[1:-1]), default=0)
 
     @property
-    def effort(self) -> float:
+    def work_s(self) -> float:
         """Roughly the CPU seconds spent so far, but the same in every run."""
-        return self._balancer.effort + BOUND_EFFORT * self.bounds.cache_info().misses
+        return self._balancer.work_s + BOUND_EFFORT * self.bounds.cache_info().misses
 
     def shape(self, layout: Layout) -> Shape:
         return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)
@@ -85,14 +87,14 @@ class Objective:
         plain, with_head = room.safe_limit_bytes(has_head=False), room.safe_limit_bytes(has_head=True)
         return [with_head if last in own else plain for own in stages_by_rank(layout.schedule, pp, layout.vpp)]
 
-    def freedom(self, layout: Layout) -> Freedom | None:
+    def freedom(self, layout: Layout) -> SplitRules | None:
         """None if the framework refuses the layout with any recompute that the space allows."""
         freedom, layouts = self._freedom, self.layouts
         mixing = layout.recompute_modules and not layouts.rules.mixes_recompute
-        if freedom.counts != (0,) and not mixing and layouts.legal(layout, recompute_layers="all"):
+        if freedom.recompute_counts != (0,) and not mixing and layouts.legal(layout, recompute_layers="all"):
             return freedom
-        plain = (freedom.counts is None or 0 in freedom.counts) and layouts.legal(layout)
-        return freedom._replace(counts=(0,)) if plain else None
+        plain = (freedom.recompute_counts is None or 0 in freedom.recompute_counts) and layouts.legal(layout)
+        return freedom._replace(recompute_counts=(0,)) if plain else None
 
     def _choices(self, costing: Costing) -> Array:
         """`pass_columns` by set of modules and by kind, with the head last."""
@@ -108,9 +110,9 @@ class Objective:
             return {}
         table = self.table(layout)
         most = max(high for _, high in freedom.size_ranges(table.shape, len(table.layers)))
-        if freedom.granularity == "stage" and freedom.counts is None:
+        if freedom.granularity == "stage" and freedom.recompute_counts is None:
             most = min(len(table.layers), most * layout.vpp)
-        own: Sequence[int] = freedom.counts or range(most + 1)
+        own: Sequence[int] = freedom.recompute_counts or range(most + 1)
         counts = [own if self.layouts.rules.mixes_recompute or not modules else [0] for modules in sets]
         rows, limits = self._choice_rows(self._costing_of(layout)), np.array(self.limits_bytes(layout))
         found = layout_bounds(table, rows, counts, limits, freedom)
@@ -130,10 +132,10 @@ class Objective:
         layout: Layout,
         gap: float,
         cutoff_s: float = math.inf,
-        effort: Effort | None = None,
+        budget: Budget | None = None,
         *,
         use_bounds: bool = True,
-        enough_s: float = math.inf,
+        sufficient_bound_s: float = math.inf,
     ) -> Solved:
         freedom = self.freedom(layout)
         if freedom is None:
@@ -145,7 +147,7 @@ class Objective:
             if (
                 layout.recompute_modules
                 and layout.sharding.pp > 1
-                and enough_s < math.inf
+                and sufficient_bound_s < math.inf
                 and floor_s < cutoff_s < math.inf
             ):
                 floor_s = max(floor_s, self._bound_with_room_s(layout, freedom, cutoff_s))
@@ -153,21 +155,35 @@ class Objective:
                 return Solved(layout, floor_s)
             if freedom.granularity in ("shared", "all"):  # leave out the counts that cannot win
                 ceiling_s = min((bound for bound in by_count.values() if bound >= cutoff_s), default=math.inf)
-                freedom = freedom._replace(counts=tuple(n for n, bound in by_count.items() if bound < cutoff_s))
+                freedom = freedom._replace(
+                    recompute_counts=tuple(n for n, bound in by_count.items() if bound < cutoff_s)
+                )
         table, limits = self.table(layout), self.limits_bytes(layout)
         split, step_s, bound_s = self._balancer.balance(
-            table, limits, freedom, gap=gap, cutoff_s=cutoff_s, floor_s=floor_s, enough_s=enough_s, effort=effort
+            table,
+            limits,
+            freedom,
+            gap=gap,
+            cutoff_s=cutoff_s,
+            known_bound_s=floor_s,
+            sufficient_bound_s=sufficient_bound_s,
+            budget=budget,
         )
         strategy = split and self._strategy(layout, without_idle_recompute(table, limits, freedom, split))
         return Solved(layout, min(bound_s, ceiling_s), step_s, strategy or None)
 
-    def _bound_with_room_s(self, layout: Layout, freedom: Freedom, cutoff_s: float) -> float:
+    def _bound_with_room_s(self, layout: Layout, freedom: SplitRules, cutoff_s: float) -> float:
         """Recompute only adds time, so one bound without it, and without a limit on memory, serves every module."""
         plain = layout._replace(recompute_modules=())
         if plain not in self._with_room and not self.scenario.job.activation_offload:
             table, roomy = self.table(plain), [1e6 * GIB] * layout.sharding.pp
             found = self._balancer.balance(
-                table, roomy, freedom._replace(counts=(0,)), gap=0.005, cutoff_s=cutoff_s, effort=Effort(3, 0.1)
+                table,
+                roomy,
+                freedom._replace(recompute_counts=(0,)),
+                gap=0.005,
+                cutoff_s=cutoff_s,
+                budget=Budget(3, 0.1),
             )
             self._with_room[plain] = found.bound_s
         return self._with_room.get(plain, 0)
@@ -182,20 +198,3 @@ class Objective:
 
     def _strategy(self, layout: Layout, split: Split) -> Strategy:
         return with_split(layout.strategy(self.layouts.gpus), split, self.scenario.model)
-
-
-def with_split(strategy: Strategy, split: Split, model: Model) -> Strategy:
-    """The strategy with the balancer's answer written into it, in its shortest form."""
-    sizes, full = [sum(counts) for counts in split], tuple(counts[0] for counts in split)
-    others, left = [], model.encoder_layers
-    for size in sizes:
-        others.append(min(size, left))
-        left -= others[-1]
-    shared = all(count == min(max(full), size) for count, size in zip(full, sizes, strict=True))
-    everything = list(full) == sizes
-    return strategy.replace(
-        layers_per_stage=tuple(map(int.__sub__, sizes, others)),
-        encoder_layers_per_stage=tuple(others) if model.encoders else None,
-        recompute_layers="all" if everything else max(full) if shared else full,
-        recompute_modules=() if everything and not model.mtp_layers else strategy.recompute_modules,
-    )

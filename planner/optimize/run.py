@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Literal
 
 from planner.inputs.defaults import LORA_RANK
-from planner.optimize.balance.balancer import ROUNDING, Effort
+from planner.optimize.balance.balancer import ROUNDING, Budget
 from planner.optimize.nearest import nearest_miss
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import Candidate, OnProgress, Options, SearchResult, Stop
-from planner.optimize.study.loop import Study
 from planner.optimize.study.runners_up import distinct, find_runners_up, shortlist
+from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
 from planner.plan import Plan
 from planner.scenarios import priced, scenario_of
@@ -49,11 +49,11 @@ def objective_of(plan: Plan, options: Options, hook: Hook | None) -> Objective:
 def best_plan(plan: Plan, options: Options, hook: Hook | None = None) -> Plan | None:
     """Only the winner, or None if nothing fits. An InputError says that no layout is legal."""
     with quiet():
-        study = Study(objective_of(plan, options, hook), options)
+        study = LayoutSearch(objective_of(plan, options, hook), options)
         study.run()
-    if study.best is None:
+    if study.findings.best is None:
         nearest_miss(study.objective, examine=0)
-    return study.best and priced(plan.replace(strategy=study.best.strategy), hook)
+    return study.findings.best and priced(plan.replace(strategy=study.findings.best.strategy), hook)
 
 
 def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
@@ -65,24 +65,28 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
             options = replace(
                 options, storage=str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "study.log"))
             )
-        study = Study(objective, options, progress)
+        study = LayoutSearch(objective, options, progress)
         try:
             with _helpers(objective, options):
                 study.run()
         except KeyboardInterrupt:
-            if study.best is None:
+            if study.findings.best is None:
                 raise
             stopped = "interrupt"
-    if study.best is None:
+    if study.findings.best is None:
         raise _nothing_fits(plan, options, hook, study)
     bound_s = study.bound_s
-    if not stopped and study.best_s > bound_s * (1 + options.gap + 2 * ROUNDING):
+    if not stopped and study.findings.best_s > bound_s * (1 + options.gap + 2 * ROUNDING):
         stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else "effort limit"
     ranked = None
     try:
         if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
-            effort = Effort(4, 0.2, study.deadline)
-            study.record(objective.solve(study.best.layout, POLISH_GAP, study.best_s / (1 + POLISH_GAP), effort))
+            budget = Budget(4, 0.2, study.deadline)
+            study.findings.record(
+                objective.solve(
+                    study.findings.best.layout, POLISH_GAP, study.findings.best_s / (1 + POLISH_GAP), budget
+                )
+            )
         if stopped != "interrupt":
             find_runners_up(study, options.alternatives)
             with quiet():
@@ -98,7 +102,7 @@ def _helpers(objective: Objective, options: Options) -> Iterator[None]:
 
     def work(seed: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        Study(objective, options, seed=seed).run()
+        LayoutSearch(objective, options, seed=seed).run()
 
     workers = [
         multiprocessing.get_context("fork").Process(target=work, args=(n,), daemon=True) for n in range(1, options.jobs)
@@ -114,7 +118,7 @@ def _result(
     plan: Plan,
     options: Options,
     hook: Hook | None,
-    study: Study,
+    study: LayoutSearch,
     ranked: list[Solved],
     bound_s: float,
     stopped: Stop | None,
@@ -136,11 +140,12 @@ def _result(
     return SearchResult(
         plan=best,
         alternatives=tuple(others),
-        gap=round(study.best_s / min(max(bound_s, 1e-9), study.best_s) - 1, 5),
+        gap=round(study.findings.best_s / min(max(bound_s, 1e-9), study.findings.best_s) - 1, 5),
         layouts=layouts.size(),
         space=options.space,
         candidates=tuple(
-            _candidate(study, solved) for solved in sorted(study.results.values(), key=lambda s: (s.step_s, s.bound_s))
+            _candidate(study, solved)
+            for solved in sorted(study.findings.by_layout.values(), key=lambda s: (s.step_s, s.bound_s))
         ),
         stopped=stopped,
         baseline=baseline,
@@ -150,13 +155,15 @@ def _result(
     )
 
 
-def _candidate(study: Study, solved: Solved) -> Candidate:
+def _candidate(study: LayoutSearch, solved: Solved) -> Candidate:
     if solved.strategy is None:
         strategy = solved.layout.strategy(study.objective.layouts.gpus)
         if solved.bound_s == math.inf:
             return Candidate(strategy, None, None, None, "too large")
         return Candidate(strategy, None, None, solved.bound_s, "ruled out")
-    outcome: Literal["best", "slower"] = "best" if study.best and solved.layout == study.best.layout else "slower"
+    outcome: Literal["best", "slower"] = (
+        "best" if study.findings.best and solved.layout == study.findings.best.layout else "slower"
+    )
     return Candidate(
         solved.strategy,
         solved.step_s,
@@ -173,7 +180,7 @@ def _per_stage_gain(objective: Objective, best: Solved) -> float | None:
     layout = best.layout._replace(recompute_modules=())
     if (finer := Objective(objective.layouts, finest)).layouts.module_sets[0]:
         return None
-    solved = finer.solve(layout, 0.005, best.step_s / 1.01, Effort(6, 0.3))
+    solved = finer.solve(layout, 0.005, best.step_s / 1.01, Budget(6, 0.3))
     return gain if (gain := best.step_s / solved.step_s - 1) >= 0.01 else None
 
 
@@ -188,7 +195,7 @@ def _better_batches(gpus: int, batch: int) -> tuple[int, ...]:
     return tuple(size for size in (batch // step * step, batch // step * step + step) if size and lacking > 1)
 
 
-def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: Study) -> PlannerError:
+def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: LayoutSearch) -> PlannerError:
     over_gib, strategy = nearest_miss(study.objective)
     gpus, device = plan.cluster.gpus, plan.cluster.device_name
     if study.out_of_trials:

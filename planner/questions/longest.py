@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from planner.inputs.loading import complete, gather
-from planner.optimize.attempt import attempt
 from planner.optimize.result import Options
 from planner.optimize.run import best_plan
+from planner.optimize.winner import find_winner
 from planner.plan import Plan
 from searchspaces.layouts import FEWEST_TOKENS_A_CP_RANK
 from simulator.errors import InputError, NothingFitsError
@@ -73,7 +73,7 @@ def longest_sequence(
         return Longest(at_length(plan, best), "interrupt")
     if not best:
         shortest = min(legal, default=min(most, RESOLUTION))
-        miss = attempt(at_length(plan, shortest), any_plan, hook)
+        miss = find_winner(at_length(plan, shortest), any_plan, hook)
         if miss.over_gib is None:
             raise InputError(miss.reason)
         raise NothingFitsError(

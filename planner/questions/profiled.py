@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from planner.balancing import OptionName, Problem
 from planner.frameworks.sapp.read_costs import MB
-from planner.optimize.balance.balancer import ROUNDING, Balancer, Effort, without_idle_recompute
-from planner.optimize.balance.splits import Freedom
-from planner.optimize.objective import with_split
+from planner.optimize.balance.balancer import ROUNDING, Balancer, Budget
+from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.tidy import with_split, without_idle_recompute
 from planner.optimize.result import Options
 from planner.plan import Plan
 from planner.scenarios import priced
@@ -22,16 +22,9 @@ from simulator.step.memory import Peak, peaks
 
 # Rounds and solver seconds. Between these an interrupt keeps the best split.
 STEPS = ((1, 2), (8, 2), (60, 2), (300, 10))
-POLISH = Effort(4, 0.2)
-ANY_SIZES = Effort(30, 0.1)
+POLISH = Budget(4, 0.2)
+ANY_SIZES = Budget(30, 0.1)
 FEW_STAGES = 8  # with more, and layers all alike, chunks of any sizes take seconds to try and seldom gain
-
-
-class _AnySizes(Freedom):
-    """Interleaved chunks of any sizes. The best of these is often out of a proof's reach."""
-
-    def even(self, shape: object) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
@@ -94,17 +87,17 @@ class Balance:
 
 def balance(problem: Problem, options: Options) -> Balance:
     """Of the options, it takes the gap, the time limit, per-stage recompute, and a pinned split or count."""
-    freedom, table = _freedom(problem, options), problem.table
-    run = _Run(problem, max(options.gap, ROUNDING), time.monotonic() + (options.time_limit_s or math.inf))
+    rules, table = _split_rules(problem, options), problem.table
+    run = _Incumbent(problem, max(options.gap, ROUNDING), time.monotonic() + (options.time_limit_s or math.inf))
     stopped: Literal["time limit", "effort limit", "interrupt"] | None = None
-    even, bound_s = freedom.even(table.shape), 0.0
+    even, bound_s = rules.has_even_chunks(table.shape), 0.0
     try:
-        run.prove(freedom)
-        run.improve(freedom, POLISH, min(run.gap, 0.001))
+        run.prove(rules)
+        run.improve(rules, POLISH, min(run.gap, 0.001))
         bound_s = run.bound_s
         if even and (run.split is None or len(table.rows) > 1 or table.shape.stages <= FEW_STAGES):
             run.bound_s = 0
-            run.improve(_AnySizes(*freedom), ANY_SIZES if run.split else Effort(), run.gap)
+            run.improve(rules._replace(any_chunk_sizes=True), ANY_SIZES if run.split else Budget(), run.gap)
             if run.proven or bound_s == math.inf:
                 even, bound_s = False, run.bound_s
     except KeyboardInterrupt:
@@ -112,8 +105,8 @@ def balance(problem: Problem, options: Options) -> Balance:
             raise
         stopped, bound_s = "interrupt", bound_s or run.bound_s
     if run.split is None:
-        raise _infeasible(problem, freedom, proven=bound_s == math.inf)
-    lean = without_idle_recompute(table, list(problem.limits_bytes), freedom, run.split)
+        raise _infeasible(problem, rules, proven=bound_s == math.inf)
+    lean = without_idle_recompute(table, list(problem.limits_bytes), rules, run.split)
     step_s, _, split = min(
         (time_step(table, stage_runs(table, s)).step_s, n, s) for n, s in enumerate([lean, run.split])
     )
@@ -123,7 +116,7 @@ def balance(problem: Problem, options: Options) -> Balance:
     return Balance(problem, split, step_s, gap, even, stopped)
 
 
-class _Run:
+class _Incumbent:
     """The best split so far, and a bound."""
 
     def __init__(self, problem: Problem, gap: float, deadline: float) -> None:
@@ -135,26 +128,26 @@ class _Run:
     def proven(self) -> bool:
         return self.bound_s >= self.step_s / (1 + self.gap)
 
-    def prove(self, freedom: Freedom) -> None:
+    def prove(self, rules: SplitRules) -> None:
         for rounds, solver_s in STEPS:
             if not self.proven:
-                self.improve(freedom, Effort(rounds, solver_s), self.gap)
+                self.improve(rules, Budget(rounds, solver_s), self.gap)
 
-    def improve(self, freedom: Freedom, effort: Effort, gap: float) -> None:
+    def improve(self, rules: SplitRules, budget: Budget, gap: float) -> None:
         if self.split:  # a first answer is wanted however late
             if (left_s := self.deadline - time.monotonic()) <= 0:
                 return
-            effort = effort._replace(deadline=self.deadline, solver_s=min(effort.solver_s, left_s / 4))
+            budget = budget._replace(deadline=self.deadline, solver_s=min(budget.solver_s, left_s / 4))
         table, limits, cutoff_s = self.problem.table, list(self.problem.limits_bytes), self.step_s / (1 + gap)
         found = self._balancer.balance(
-            table, limits, freedom, gap=gap, cutoff_s=cutoff_s, floor_s=self.bound_s, effort=effort
+            table, limits, rules, gap=gap, cutoff_s=cutoff_s, known_bound_s=self.bound_s, budget=budget
         )
         self.bound_s = max(self.bound_s, found.bound_s)
         if found.step_s < self.step_s:
             self.split, self.step_s = found.split, found.step_s
 
 
-def _freedom(problem: Problem, options: Options) -> Freedom:
+def _split_rules(problem: Problem, options: Options) -> SplitRules:
     names, shape, layers = problem.options, problem.table.shape, len(problem.table.layers)
     pinned = options.space.values
     sizes = pinned.get("layers_per_stage", [None])[0]
@@ -167,16 +160,16 @@ def _freedom(problem: Problem, options: Options) -> Freedom:
     if granularity == "none":
         if any(counts):
             raise InputError("with the rest of this strategy, the framework cannot recompute whole layers")
-        return Freedom("shared", (0,), problem.empty_ends, sizes)
+        return SplitRules("shared", (0,), problem.empty_ends, sizes)
     if granularity == "all" and not counts:
         counts = (0, MAX_LAYERS)
     # MindFormers counts both kinds from a stage's first layer, so one of them must cover the other.
     both = "selective" in names and "communication" in names
     exclusive = (names.index("selective"), names.index("communication")) if both else None
-    return Freedom(granularity, counts or None, problem.empty_ends, sizes, exclusive)
+    return SplitRules(granularity, counts or None, problem.empty_ends, sizes, exclusive)
 
 
-def _infeasible(problem: Problem, freedom: Freedom, *, proven: bool) -> NothingFitsError:
+def _infeasible(problem: Problem, rules: SplitRules, *, proven: bool) -> NothingFitsError:
     """Bisects for the least added memory with which a split is found."""
     table, limits, balancer = problem.table, problem.limits_bytes, Balancer()
 
@@ -184,12 +177,12 @@ def _infeasible(problem: Problem, freedom: Freedom, *, proven: bool) -> NothingF
         by_rank = zip(peaks(table, stage_runs(table, split)), limits, strict=True)
         return max(peak.allocated_bytes - limit for peak, limit in by_rank)
 
-    sizes = freedom.sizes or even_split(len(table.layers), table.shape.stages)
+    sizes = rules.sizes or even_split(len(table.layers), table.shape.stages)
     low, high = 0.0, over(tuple((*[0] * (len(problem.options) - 1), size) for size in sizes))
     while high - low > max(MB, 0.01 * high):
         middle = (low + high) / 2
         raised = [limit + middle for limit in limits]
-        split = balancer.balance(table, raised, freedom, gap=1e3, effort=Effort(3, 0.1)).split
+        split = balancer.balance(table, raised, rules, gap=1e3, budget=Budget(3, 0.1)).split
         low, high = (low, over(split)) if split else (middle, high)
     verdict = "no split of the layers fits" if proven else "no split that fits was found"
     advice = ""

@@ -19,7 +19,7 @@ from simulator.layers.hook import Hook
 from simulator.spec.record import MAX_GPUS
 
 if TYPE_CHECKING:
-    from planner.optimize.attempt import Attempt
+    from planner.optimize.winner import Winner
 
 DAY_S = 86_400
 DEFAULT_TOKENS = 1e12
@@ -138,13 +138,13 @@ def size(
     progress: Callable[[int, int], None] | None = None,
 ) -> Sizing:
     """Search each plan's job. The time limit covers them all. `progress` hears how many are done, and of how many."""
-    from planner.optimize.attempt import Attempt
+    from planner.optimize.winner import Winner
 
-    found: dict[int, Attempt] = {}
+    found: dict[int, Winner] = {}
     stopped: Literal["time limit", "interrupt"] | None = None
     deadline = time.monotonic() + (options.time_limit_s or math.inf)
     try:
-        for index, result in _attempts(plans, options, hook, deadline):
+        for index, result in _winners(plans, options, hook, deadline):
             found[index] = result
             if progress:
                 progress(len(found), len(plans))
@@ -155,7 +155,7 @@ def size(
         if not any(some.outcome == "fits" for some in found.values()):
             raise
         stopped = "interrupt"
-    points = [_point(plan, found.get(index, Attempt("not searched")), goal) for index, plan in enumerate(plans)]
+    points = [_point(plan, found.get(index, Winner("not searched")), goal) for index, plan in enumerate(plans)]
     if not any(point.plan for point in points):
         raise _nothing_fits(points)
     if options.time_limit_s and any((point.gap or 0) > options.gap for point in points):
@@ -164,32 +164,32 @@ def size(
     return Sizing(tuple(replace(point, on_front=index in front) for index, point in enumerate(points)), goal, stopped)
 
 
-_work: Callable[[int], tuple[int, "Attempt"]]  # set in each worker, since a hook cannot be pickled
+_work: Callable[[int], tuple[int, "Winner"]]  # set in each worker, since a hook cannot be pickled
 
 
-def _start_worker(work: Callable[[int], tuple[int, "Attempt"]]) -> None:
+def _start_worker(work: Callable[[int], tuple[int, "Winner"]]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
 
 
-def _run_worker(index: int) -> tuple[int, "Attempt"]:
+def _run_worker(index: int) -> tuple[int, "Winner"]:
     return _work(index)
 
 
-def _attempts(
+def _winners(
     plans: Sequence[Plan], options: Options, hook: Hook | None, deadline: float
-) -> Iterator[tuple[int, "Attempt"]]:
-    from planner.optimize.attempt import attempt
+) -> Iterator[tuple[int, "Winner"]]:
+    from planner.optimize.winner import find_winner
 
     jobs = min(options.jobs, len(plans))
 
-    def work(index: int) -> tuple[int, "Attempt"]:
+    def work(index: int) -> tuple[int, "Winner"]:
         plan, limit_s = plans[index], None
         if options.time_limit_s:  # twice a fair share, since most searches end before theirs does
             limit_s = max(1e-3, (deadline - time.monotonic()) * min(1, 2 * jobs / (len(plans) - index)))
         name = f"{options.study}-{plan.cluster.device_name}-{plan.cluster.gpus}-{plan.job.global_batch}"
-        return index, attempt(plan, replace(options, study=name, time_limit_s=limit_s), hook)
+        return index, find_winner(plan, replace(options, study=name, time_limit_s=limit_s), hook)
 
     if jobs == 1:
         yield from map(work, range(len(plans)))
@@ -198,7 +198,7 @@ def _attempts(
         yield from pool.imap_unordered(_run_worker, range(len(plans)))
 
 
-def _point(job: Plan, found: "Attempt", goal: Goal) -> Point:
+def _point(job: Plan, found: "Winner", goal: Goal) -> Point:
     device, gpus = job.cluster.device_name, job.cluster.gpus
     point = Point(device, gpus, job.job.global_batch, found.outcome, over_gib=found.over_gib, reason=found.reason)
     if found.outcome != "fits":

@@ -46,12 +46,12 @@ def parse_choice(text: str) -> dict[str, str]:
 
 def why(winner: Plan, choice: dict[str, str], options: Options, hook: Hook | None = None) -> Why:
     """The choice replaces what the space says about its keys. All else is searched again."""
-    from planner.optimize.attempt import attempt
+    from planner.optimize.winner import find_winner
 
     asked, space = ",".join(f"{key}={value}" for key, value in choice.items()), options.space.narrowed(choice)
     if all(getattr(winner.chosen, key) in space.values.get(key, ()) for key in choice):
         return Why(asked, "chosen")
-    found = attempt(winner, Options(space, options.per_stage_recompute, options.gap, options.time_limit_s), hook)
+    found = find_winner(winner, Options(space, options.per_stage_recompute, options.gap, options.time_limit_s), hook)
     if found.outcome in ("illegal", "not searched"):
         return Why(asked, found.outcome, found.reason)
     assert found.plan and found.plan.predicted and winner.predicted

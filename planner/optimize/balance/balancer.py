@@ -1,25 +1,42 @@
-"""Chooses layers and recompute per stage: solve, simulate the answer, add its critical path as a cut, repeat."""
+"""Finds the fastest split of one layout that fits in memory, and proves how near the best it is.
+
+The problem. A step lasts as long as the longest chain of dependent work in the schedule, its *critical path*. Which
+chain that is depends on the split, and there are far too many chains to list.
+
+The method is constraint generation. The length of any one path is linear in the stages' numbers of layers. So CP-SAT
+minimises the longest of a few known paths, under each rank's memory limit (`formulation.py`). The simulator replays
+the answer, which gives its true time and its critical path. That path joins the known ones, and the solver runs again.
+
+Why it is right. No step is shorter than any path through it, so the solver's optimum is a lower bound on every split.
+Every time that is reported comes from the replay, and so does the check of memory. An answer that the solver took for
+faster than it is cannot return, since its own critical path is now known. So the bound and the best time meet.
+"""
 
 import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.optimize.balance.formulation import Formulation
-from planner.optimize.balance.splits import Freedom
-from simulator.cost.table import Row, Split, Table, stage_runs, time_step
+from planner.optimize.balance.formulation import PLAIN, Formulation
+from planner.optimize.balance.splits import SplitRules
+from simulator.cost.table import Run, Split, Table, stage_runs, time_step
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
 from simulator.step.pipeline import Path, busy_path
 
-ROUNDING = 1e-6  # the model's whole numbers lose about this share of a step
-KEPT_PATHS = 40
-ROUND_EFFORT = 3e-4  # for each stage
-SOLVER_EFFORT = 3  # for each of CP-SAT's deterministic seconds
+ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
+KEPT_PATHS = 40  # of each schedule, for the next layout
+SOLVER_GAP_SHARE = 1 / 4  # of the gap, which one solve may leave open
+# Work is counted in a way that does not depend on the machine. These turn the counts into rough CPU seconds.
+WORK_S_PER_STAGE_AND_ROUND = 3e-4
+WORK_S_PER_SOLVER_S = 3
 
 
-class Effort(NamedTuple):
+class Budget(NamedTuple):
+    """What one call of the balancer may spend."""
+
     rounds: int = 60
-    solver_s: float = 0.5  # deterministic seconds, for each round
+    solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round
     deadline: float = math.inf  # on `time.monotonic`
 
 
@@ -30,96 +47,77 @@ class Balanced(NamedTuple):
 
 
 class Balancer:
-    """Critical paths depend only on the schedule's shape, so those of one layout start off the next."""
+    """Paths depend only on the schedule's shape, so those that one layout met start off the next."""
 
     def __init__(self) -> None:
         self._paths: dict[Shape, list[Path]] = {}
-        self.effort = 0.0  # roughly CPU seconds, but the same in every run
+        self.work_s = 0.0
 
     def balance(
         self,
         table: Table,
-        limits_bytes: list[float],
-        freedom: Freedom,
+        limits_bytes: Sequence[float],
+        rules: SplitRules,
         *,
         gap: float,
         cutoff_s: float = math.inf,
-        floor_s: float = 0,
-        enough_s: float = math.inf,
-        effort: Effort | None = None,
+        known_bound_s: float = 0,
+        sufficient_bound_s: float = math.inf,
+        budget: Budget | None = None,
     ) -> Balanced:
-        """Looks below `cutoff_s`, until no split can beat the best by `gap` or be faster than `enough_s`.
+        """Looks only for splits below `cutoff_s`.
 
-        `floor_s` is a bound that is already known.
+        It ends when no split can beat the best by `gap`, when the bound reaches `sufficient_bound_s`, or when the
+        budget is spent.
         """
-        shape, effort = table.shape, effort or Effort()
-        ranges = freedom.size_ranges(shape, len(table.layers))
-        if min(limits_bytes) <= table.buffer_bytes or any(least > most for least, most in ranges):
+        shape = table.shape
+        budget = budget or Budget()
+        has_no_split = any(size.least > size.most for size in rules.size_ranges(shape, len(table.layers)))
+        if has_no_split or min(limits_bytes) <= table.buffer_bytes:
             return Balanced(None, math.inf, math.inf)
-        model = Formulation(table, limits_bytes, freedom, _typical_s(table))
-        known = self._paths.setdefault(shape, [])
-        for path in (*(busy_path(shape, rank) for rank in range(shape.pp)), *known[-KEPT_PATHS:]):
-            model.add_path(path)
-        best, best_s, bound_s = None, math.inf, floor_s
-        for _ in range(effort.rounds):
+
+        program = Formulation(table, limits_bytes, rules)
+        known_paths = self._paths.setdefault(shape, [])
+        for rank in range(shape.pp):
+            program.add_path(busy_path(shape, rank))
+        for path in known_paths[-KEPT_PATHS:]:
+            program.add_path(path)
+
+        best = None
+        best_s = math.inf
+        bound_s = known_bound_s
+        for _ in range(budget.rounds):
             target_s = min(cutoff_s, best_s / (1 + max(gap, ROUNDING)))
-            if bound_s >= min(target_s, enough_s) or time.monotonic() > effort.deadline:
+            if bound_s >= min(target_s, sufficient_bound_s) or time.monotonic() > budget.deadline:
                 break
-            split, proven_s = model.solve(target_s, gap / 4, effort.solver_s, effort.deadline)
+            split, proven_s = program.solve(target_s, SOLVER_GAP_SHARE * gap, budget.solver_s, budget.deadline)
             bound_s = max(bound_s, proven_s)
-            self.effort += ROUND_EFFORT * shape.stages
+            self.work_s += WORK_S_PER_STAGE_AND_ROUND * shape.stages
             if split is None:
                 break
+
             stages = stage_runs(table, split)
             timing = time_step(table, stages)
-            if timing.path not in known[-KEPT_PATHS:]:
-                known.append(timing.path)
-            model.add_path(timing.path)
-            over = [rank for rank, peak in enumerate(peaks(table, stages)) if peak.allocated_bytes > limits_bytes[rank]]
-            for stage in (stage for rank in over for stage in table.stages_by_rank[rank]):
-                if (run := stage_workspace(table, stages[stage])[1]) and run.option >= 0:
-                    model.add_workspace_of(stage, run)
-            if not over and timing.step_s < best_s:
-                best, best_s = split, timing.step_s
-        self.effort += SOLVER_EFFORT * model.effort
+            if timing.path not in known_paths[-KEPT_PATHS:]:
+                known_paths.append(timing.path)
+            program.add_path(timing.path)
+            overfull = overfull_ranks(table, limits_bytes, stages)
+            for rank in overfull:
+                _add_exact_workspaces(program, table, stages, rank)
+            if not overfull and timing.step_s < best_s:
+                best = split
+                best_s = timing.step_s
+        self.work_s += WORK_S_PER_SOLVER_S * program.solver_s
         return Balanced(best, best_s, min(bound_s, best_s))
 
 
-def _typical_s(table: Table) -> float:
-    rows = [table.first, table.last, *(table.rows[kind] for kind in table.layers)]
-    work_s = sum(row.under(-1).forward_s + row.under(-1).backward_s for row in rows) + sum(table.hops_s)
-    tail_s = sum(row.tail_s for row in rows) / table.shape.pp + table.step_s
-    return work_s * (1 + table.shape.micro_batches / table.shape.pp) + tail_s
+def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[list[Run]]) -> list[int]:
+    return [rank for rank, peak in enumerate(peaks(table, stages)) if peak.allocated_bytes > limits_bytes[rank]]
 
 
-def fits(table: Table, limits_bytes: list[float], split: Split) -> bool:
-    by_rank = peaks(table, stage_runs(table, split))
-    return all(peak.allocated_bytes <= limit for peak, limit in zip(by_rank, limits_bytes, strict=True))
-
-
-def _slower_when_plain(row: Row, option: int) -> bool:
-    """As when recompute spares a copy to the host."""
-    cost, plain = row.options[option], row.under(-1)
-    return cost is not None and (cost.forward_s < plain.forward_s or cost.backward_s < plain.backward_s)
-
-
-def without_idle_recompute(table: Table, limits_bytes: list[float], freedom: Freedom, split: Split) -> Split:
-    """Recompute off the critical path is free to the solver. Keep only what memory needs."""
-    stages = list(range(len(split)))
-    groups = {"stage": [[stage] for stage in stages], "rank": table.stages_by_rank}.get(freedom.granularity, [])
-    for group in groups if freedom.counts is None else ():
-        for option in range(len(split[0]) - 1):
-            while most := max(split[stage][option] for stage in group):
-                lighter = tuple(
-                    (*counts[:option], most - 1, *counts[option + 1 : -1], counts[-1] + 1)
-                    if stage in group and counts[option] == most
-                    else counts
-                    for stage, counts in enumerate(split)
-                )
-                # Moving a boundary shifts the later options onto other layers, which may lack them.
-                if (len(table.rows) > 1 and len(split[0]) > 2) or not fits(table, limits_bytes, lighter):
-                    break
-                if any(_slower_when_plain(row, option) for row in table.rows):
-                    break
-                split = lighter
-    return split
+def _add_exact_workspaces(program: Formulation, table: Table, stages: list[list[Run]], rank: int) -> None:
+    """The program took an overfull rank to fit, and workspace is the only term that it can count too low."""
+    for stage in table.stages_by_rank[rank]:
+        _, run = stage_workspace(table, stages[stage])
+        if run and run.option != PLAIN:  # the embedding's and the head's are exact already
+            program.add_workspace_of(stage, run)

@@ -1,4 +1,13 @@
-"""What counting alone says about a pipeline's ranks, whatever its layers cost."""
+"""What counting alone says about a pipeline's ranks, whatever its layers cost.
+
+The bounds never list splits. They ask of one rank at a time: if it holds n layers, what is the least that it must do
+and store? That depends on how the n layers fall into its chunks, and on their kinds. This file answers with the most
+favourable case that the rules on splits allow, for every rank and every n at once. The answers depend only on the
+schedule and on the order of the layers' kinds, so thousands of layouts share them.
+
+Memory is counted at one moment, the start of the rank's first backward. Any moment gives a lower bound on the peak, and
+this one ends the warm-up, when the most micro-batches are in flight.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,114 +16,146 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.optimize.balance.splits import Freedom, cut_ranges
+from planner.optimize.balance.splits import Range, SplitRules, start_ranges
 from simulator.schedules import Shape, stages_by_rank
 from simulator.step.pipeline import first_backward
 
 Array = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
 
 class Geometry(NamedTuple):
-    """What follows from counting alone. Arrays are by rank, then by the number of layers that it holds."""
+    """Arrays by rank have the shape (rank, 1), so that they broadcast against those by (rank, layers held).
 
-    layers: Array  # 0, 1, 2, ...
-    possible: Array  # 0, or infinity for more layers than its chunks can take
-    fewest: NDArray[np.intp]
-    most: int  # layers on any rank
+    A *layer pass* is one micro-batch's forward through one layer, and a *chunk pass* through one chunk. A pass is *in
+    flight*, and its activations are stored, until its backward.
+    """
+
+    # Of the whole pipeline.
+    layers: Array  # the numbers of layers that a rank is tried with: 0, 1, 2, ...
+    most_layers: int  # on any rank
     largest_chunk: int
-    ranks: Array
-    kind_counts: Array
-    most_by_kind: Array  # by kind first: at most this many of its layers are of that kind
-    kind_held: Array  # by kind: its layer passes in flight on all ranks together, at least
-    in_flight: Array  # layer passes held when its first backward starts, at least
-    most_in_flight: Array  # and at most
-    held: Array  # chunk passes held then
-    most_held: Array  # of any one chunk
-    first_held: Array  # of the first stage
-    last_held: Array  # and of the last
-    has_first: Array
-    has_last: Array
-    workspace_counts: Array  # 1 where that backward is sure to start on a layer
-    head_runs: Array  # 1 where it starts on the head
-    earlier_layers: Array  # on the way to it, at least
-    sure_chunks: Array  # that have at least `least_inner` layers
-    least_inner: int
-    counts_all: Array  # 1 where the rank can hold no skipped layer
+    smallest_chunk: int  # among those that cannot be empty
+    kind_counts: Array  # by kind: its layers in the model
+    kind_in_flight: Array  # by kind: its layer passes in flight on all ranks together, at least
+
+    # By rank.
+    ranks: Array  # 0, 1, 2, ...
+    fewest_layers: Indices  # with the shape (rank,)
+    chunk_passes: Array  # in flight
+    most_chunk_passes: Array  # in flight for any one chunk
+    embedding_passes: Array  # in flight
+    head_passes: Array
+    has_embedding: Array  # 1 or 0, as are the next three
+    has_head: Array
+    starts_on_layer: Array  # its first backward is sure to start on a layer
+    starts_on_head: Array
+    holds_only_counted: Array  # it can hold none of the skipped layers
+    earlier_layers: Array  # before its first chunk, at least
+    filled_chunks: Array  # those that cannot be empty
+
+    # By rank and layers held.
+    impossible_s: Array  # 0, or infinity for more layers than the rank's chunks can take
+    least_in_flight: Array  # layer passes
+    most_in_flight: Array
+    most_by_kind: Array  # by kind first: at most this many of the layers are of that kind
 
 
 @lru_cache(maxsize=4096)
-def geometry(shape: Shape, kinds: tuple[int, ...], freedom: Freedom, width: int, skip: int = 0) -> Geometry:
-    """For ranks of up to `width` layers, not counting the model's first `skip`."""
-    stages, whole_sizes = shape.stages, freedom.size_ranges(shape, len(kinds))
-    skipped = [max(0, skip - start) for start, _ in cut_ranges(whole_sizes, len(kinds))[:-1]]
-    sizes = [(max(0, low - some), high) for (low, high), some in zip(whole_sizes, skipped, strict=True)]
-    order = sorted(set(kinds[skip:]))
-    kinds = tuple(map(order.index, kinds[skip:]))
-    total, cuts = len(kinds), cut_ranges(sizes, len(kinds))
-    owned = np.array(stages_by_rank(*shape[:3]))
-    least, most = np.array(sizes).T[:, owned]
-    layers = np.arange(width + 1.0)
+def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: int, skipped: int = 0) -> Geometry:
+    """For ranks of up to `widest` layers, in a model whose layers have these `kinds`.
+
+    The model's first `skipped` layers are not counted: they are taken to be free, and stages may be that much smaller.
+    """
+    whole_sizes = rules.size_ranges(shape, len(kinds))
+    most_skipped = [max(0, skipped - start.least) for start in start_ranges(whole_sizes, len(kinds))[:-1]]
+    sizes = [Range(max(0, size.least - gone), size.most) for size, gone in zip(whole_sizes, most_skipped, strict=True)]
+    counted_kinds = sorted(set(kinds[skipped:]))
+    kinds = tuple(counted_kinds.index(kind) for kind in kinds[skipped:])
+    starts = start_ranges(sizes, len(kinds))
+
+    # These four are by rank and chunk.
+    stages = np.array(stages_by_rank(shape.schedule, shape.pp, shape.vpp))
+    least, most = np.array(sizes).T[:, stages]
     moments = [first_backward(shape, rank) for rank in range(shape.pp)]
-    held = np.array([moment.held for moment in moments], dtype=float)
-    most_by_kind, kind_held = _kind_limits(kinds, sizes, owned, held, width)
-    active = [own[moment.chunk] for own, moment in zip(owned, moments, strict=True)]
-    least_inner = min((low for low, _ in sizes if low), default=0)
+    passes = np.array([moment.held for moment in moments], dtype=float)
 
-    def column(values: Sequence[float] | NDArray[Any]) -> Array:
-        return np.asarray(values, dtype=float)[:, None]
-
+    last_stage = shape.stages - 1
+    first_backward_stages = [own[moment.chunk] for own, moment in zip(stages, moments, strict=True)]
+    layers = np.arange(widest + 1.0)
     return Geometry(
         layers=layers,
-        possible=np.where(layers <= most.sum(1, keepdims=True), 0, np.inf),
-        fewest=np.minimum(least.sum(1), width),
-        most=int(min(total, most.sum(1).max())),
+        most_layers=int(min(len(kinds), most.sum(1).max())),
         largest_chunk=int(most.max()),
-        ranks=column(range(shape.pp)),
+        smallest_chunk=min((size.least for size in sizes if size.least), default=0),
         kind_counts=np.bincount(kinds).astype(float),
-        most_by_kind=most_by_kind,
-        kind_held=kind_held,
-        in_flight=_in_flight(held, least, most, layers, 1),
-        most_in_flight=_in_flight(held, least, most, layers, -1),
-        held=column(held.sum(1)),
-        most_held=column(held.max(1)),
-        first_held=column((held * (owned == 0)).sum(1)),
-        last_held=column((held * (owned == stages - 1)).sum(1)),
-        has_first=column((owned == 0).any(1)),
-        has_last=column((owned == stages - 1).any(1)),
-        workspace_counts=column([sizes[stage][0] > 0 and stage < stages - 1 for stage in active]),
-        head_runs=column([stage == stages - 1 for stage in active]),
-        earlier_layers=column([cuts[rank][0] for rank in range(shape.pp)]),
-        sure_chunks=column((least > 0).sum(1)),
-        least_inner=least_inner,
-        counts_all=column(~np.array(skipped)[owned].any(1)),
+        kind_in_flight=_kind_in_flight(kinds, starts, stages, passes),
+        ranks=_by_rank(range(shape.pp)),
+        fewest_layers=np.minimum(least.sum(1), widest),
+        chunk_passes=_by_rank(passes.sum(1)),
+        most_chunk_passes=_by_rank(passes.max(1)),
+        embedding_passes=_by_rank(passes.sum(1, where=stages == 0)),
+        head_passes=_by_rank(passes.sum(1, where=stages == last_stage)),
+        has_embedding=_by_rank((stages == 0).any(1)),
+        has_head=_by_rank((stages == last_stage).any(1)),
+        starts_on_layer=_by_rank([sizes[stage].least > 0 and stage < last_stage for stage in first_backward_stages]),
+        starts_on_head=_by_rank([stage == last_stage for stage in first_backward_stages]),
+        holds_only_counted=_by_rank(~np.array(most_skipped)[stages].any(1)),
+        earlier_layers=_by_rank([starts[rank].least for rank in range(shape.pp)]),
+        filled_chunks=_by_rank(np.count_nonzero(least, axis=1)),
+        impossible_s=np.where(layers <= most.sum(1, keepdims=True), 0, np.inf),
+        least_in_flight=_in_flight(passes, least, most, layers, fill_order=np.argsort(passes, kind="stable")),
+        most_in_flight=_in_flight(passes, least, most, layers, fill_order=np.argsort(-passes, kind="stable")),
+        most_by_kind=_most_by_kind(kinds, sizes, starts, stages, widest),
     )
 
 
-def _in_flight(held: Array, least: Array, most: Array, layers: Array, direction: int) -> Array:
-    """Layers beyond each chunk's least go to the chunks with the fewest passes in flight first, or with -1 last."""
-    order = np.argsort(direction * held, axis=1, kind="stable")
-    room, weight = np.take_along_axis(most - least, order, 1), np.take_along_axis(held, order, 1)
-    spare = layers - (least.sum(1, keepdims=True) + room.cumsum(1) - room)[:, :, None]
-    total: Array = (held * least).sum(1, keepdims=True) + (weight[:, :, None] * spare.clip(0, room[:, :, None])).sum(1)
-    return total
+def _by_rank(values: Sequence[float] | NDArray[Any]) -> Array:
+    return np.asarray(values, dtype=float)[:, None]
 
 
-def _kind_limits(
-    kinds: tuple[int, ...], sizes: list[tuple[int, int]], owned: NDArray[np.intp], held: Array, width: int
-) -> tuple[Array, Array]:
-    """`most_by_kind` and `kind_held`, from the stretch of the model that each stage may cover."""
-    count, layers = max(kinds) + 1, np.arange(width + 1)
-    most, least_held = np.zeros((count, len(owned), width + 1)), np.full(len(kinds), np.inf)
-    if count == 1:
-        return most + layers, np.zeros(1)
-    cuts = cut_ranges(sizes, len(kinds))
-    before = np.cumsum(np.array([-1, *kinds]) == np.arange(count)[:, None], axis=1)
-    for (rank, chunk), stage in np.ndenumerate(owned):
-        (first, last), end = cuts[stage], cuts[stage + 1][1]
-        starts = np.arange(first, last + 1)[:, None]
-        ends = np.minimum(starts + np.minimum(layers, sizes[stage][1]), end)
-        most[:, rank] += (before[:, ends] - before[:, starts]).max(1, initial=0)
-        least_held[first:end] = np.minimum(least_held[first:end], held[rank, chunk])
-    return np.minimum(most, before[:, -1, None, None]), np.bincount(
-        kinds, np.where(least_held < np.inf, least_held, 0)
-    ).astype(float)
+def _in_flight(passes: Array, least: Array, most: Array, layers: Array, fill_order: Indices) -> Array:
+    """Layer passes in flight, by rank and layers held.
+
+    Every chunk gets its least number of layers. The others fill the chunks one after another, in `fill_order`. Filling
+    the chunks with the fewest passes first gives the least total that any split can have, and the reverse the most.
+    """
+    room = np.take_along_axis(most - least, fill_order, 1)
+    ordered_passes = np.take_along_axis(passes, fill_order, 1)
+    placed_before = least.sum(1, keepdims=True) + room.cumsum(1) - room  # by rank and chunk
+    added = (layers - placed_before[:, :, None]).clip(0, room[:, :, None])  # by rank, chunk and layers held
+    in_flight: Array = (passes * least).sum(1, keepdims=True) + (ordered_passes[:, :, None] * added).sum(1)
+    return in_flight
+
+
+def _most_by_kind(
+    kinds: tuple[int, ...], sizes: list[Range], starts: list[Range], stages: Indices, widest: int
+) -> Array:
+    """By kind, rank and layers held: the most layers that can be of the kind.
+
+    A stage is a window on the model. Slide it over all its possible starts, and take the most of the kind that it ever
+    covers. A rank has at most the sum over its stages, and at most all that the model has.
+    """
+    kind_count = max(kinds) + 1
+    layers = np.arange(widest + 1)
+    most = np.zeros((kind_count, len(stages), widest + 1))
+    if kind_count == 1:
+        return most + layers
+    before = np.cumsum(np.array([-1, *kinds]) == np.arange(kind_count)[:, None], axis=1)  # by kind and position
+    for (rank, _), stage in np.ndenumerate(stages):
+        window_starts = np.arange(starts[stage].least, starts[stage].most + 1)[:, None]
+        window_ends = np.minimum(window_starts + np.minimum(layers, sizes[stage].most), starts[stage + 1].most)
+        most[:, rank] += (before[:, window_ends] - before[:, window_starts]).max(1, initial=0)
+    limited: Array = np.minimum(most, before[:, -1, None, None])
+    return limited
+
+
+def _kind_in_flight(kinds: tuple[int, ...], starts: list[Range], stages: Indices, passes: Array) -> Array:
+    """Each layer counts as lying in the stage with the fewest passes in flight, of those that can reach it."""
+    if max(kinds) == 0:
+        return np.zeros(1)  # only models with several kinds use it
+    fewest = np.full(len(kinds), np.inf)
+    for (rank, chunk), stage in np.ndenumerate(stages):
+        reach = slice(starts[stage].least, starts[stage + 1].most)
+        fewest[reach] = np.minimum(fewest[reach], passes[rank, chunk])
+    return np.bincount(kinds, weights=np.where(fewest < np.inf, fewest, 0)).astype(float)

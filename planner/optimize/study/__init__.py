@@ -1,1 +1,1 @@
-"""The Optuna study that decides which layout to try next."""
+"""The Optuna study that decides which layout to try next. Read `search.py` first."""

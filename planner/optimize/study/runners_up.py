@@ -2,71 +2,107 @@
 
 import time
 from collections import Counter
+from typing import NamedTuple
 
-from planner.optimize.balance.balancer import Effort
+from planner.optimize.balance.balancer import Budget
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import Options
-from planner.optimize.study.loop import Study
+from planner.optimize.study.search import LayoutSearch
 from searchspaces.layouts import Layout, Layouts
 
-EXPANSIONS = 80  # for each runner-up wanted
-PLAIN_GAP, PLAIN_TRIALS = 0.12, 24
-FSDP_ALONE = {"tp": 1, "pp": 1, "cp": 1}
+# For each runner-up wanted: the families to expand, and the layouts to balance.
+EXPANSIONS = 80
+TRIES = 3
+TRIES_A_SIGNATURE = 2
+NEAR_THE_WINNER = 1.03  # a plan within this factor of the winner needs no improving
+NEAR_ITS_BOUND = 1.06  # the balancer looks only within this factor of a layout's bound
+GOOD_FOR_ITS_BOUND = 1.1
+ROUGH_GAP = 0.02
+ROUGH_BUDGET = Budget(rounds=2, solver_s=0.05)
+PLAIN_GAP = 0.12
+PLAIN_TRIALS = 24
 SLOWEST_PLAIN = 2  # times the winner
+FSDP_ALONE = {"tp": 1, "pp": 1, "cp": 1}
 
 
-def _signature(layout: Layout) -> tuple[int, ...]:
-    return layout.grid.tp, layout.grid.cp, layout.grid.ep, layout.sharding.pp, layout.sharding.zero
+class Signature(NamedTuple):
+    """What makes a plan a different one to its user."""
+
+    tp: int
+    cp: int
+    ep: int
+    pp: int
+    zero: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Signature":
+        return cls(layout.grid.tp, layout.grid.cp, layout.grid.ep, layout.sharding.pp, layout.sharding.zero)
 
 
-def distinct(study: Study) -> list[Solved]:
+def distinct(search: LayoutSearch) -> list[Solved]:
     """The fastest plan found for each signature, fastest first."""
-    found: dict[tuple[int, ...], Solved] = {}
-    for solved in sorted(study.results.values(), key=lambda some: some.step_s):
+    fastest: dict[Signature, Solved] = {}
+    for solved in sorted(search.findings.by_layout.values(), key=lambda some: some.step_s):
         if solved.strategy:
-            found.setdefault(_signature(solved.layout), solved)
-    return list(found.values())
+            fastest.setdefault(Signature.of(solved.layout), solved)
+    return list(fastest.values())
 
 
-def find_runners_up(study: Study, wanted: int) -> None:
-    """Follow the frontier a little further, and balance the best-bound layouts with other degrees. No proof."""
-    good = {_signature(solved.layout) for solved in distinct(study) if solved.step_s < 1.03 * study.best_s}
-    study.frontier.wanted = lambda layout: _signature(layout) not in good
-    tries = Counter[tuple[int, ...]]()
-    for bound_s, layout in study.frontier.preview(EXPANSIONS * wanted * (len(good) <= wanted)):
-        if len(good) > wanted or tries.total() >= 3 * wanted or time.monotonic() > study.deadline:
+def find_runners_up(search: LayoutSearch, wanted: int) -> None:
+    """Follows the frontier a little further, and balances the best-bound layouts of other signatures, roughly."""
+    near_s = NEAR_THE_WINNER * search.findings.best_s
+    settled = {Signature.of(solved.layout) for solved in distinct(search) if solved.step_s < near_s}
+    if len(settled) > wanted:
+        return
+    search.frontier.wanted = lambda layout: Signature.of(layout) not in settled
+    tries = Counter[Signature]()
+    for bound_s, layout in search.frontier.preview(EXPANSIONS * wanted):
+        if len(settled) > wanted or tries.total() >= TRIES * wanted or time.monotonic() > search.deadline:
             return
-        if (signature := _signature(layout)) not in good and tries[signature] < 2:
-            tries[signature] += 1
-            study.record(solved := study.objective.solve(layout, 0.02, 1.06 * bound_s, Effort(2, 0.05)))
-            if solved.step_s < 1.1 * bound_s:
-                good.add(signature)
+        signature = Signature.of(layout)
+        if signature in settled or tries[signature] >= TRIES_A_SIGNATURE:
+            continue
+        tries[signature] += 1
+        solved = search.objective.solve(layout, ROUGH_GAP, NEAR_ITS_BOUND * bound_s, ROUGH_BUDGET)
+        search.findings.record(solved)
+        if solved.step_s < GOOD_FOR_ITS_BOUND * bound_s:
+            settled.add(signature)
 
 
-def shortlist(study: Study, wanted: int) -> list[Solved]:
+def shortlist(search: LayoutSearch, wanted: int) -> list[Solved]:
     """The winner and the runners-up. The plain alternative takes the last place, if it has not earned a better one."""
-    ranked = distinct(study)
-    pins = _plain_pins(study)
+    ranked = distinct(search)
     shown = ranked[: 1 + wanted]
+    pins = _plain_pins(search.objective.layouts)
     plain = next((some for some in ranked if pins.items() <= some.layout.values().items()), None)
     if wanted < 2 or not pins or plain in shown:
         return shown
-    if plain is None and time.monotonic() < study.deadline:
-        layouts = study.objective.layouts
-        space = layouts.space.narrowed(pins)
-        objective = Objective(Layouts(layouts.scenario, space), study.objective.granularity)
-        aside = Study(objective, Options(space, gap=PLAIN_GAP, trials=PLAIN_TRIALS))
-        aside.deadline = study.deadline
-        aside.run()
-        plain = None if aside.out_of_trials or aside.out_of_time else aside.best  # a poor one would flatter the winner
-    if plain is None or not study.best_s <= plain.step_s <= SLOWEST_PLAIN * study.best_s:
+    if plain is None and time.monotonic() < search.deadline:
+        plain = _best_with(search, pins)
+    best_s = search.findings.best_s
+    if plain is None or not best_s <= plain.step_s <= SLOWEST_PLAIN * best_s:
         return shown
-    study.record(plain)
+    search.findings.record(plain)
     return sorted([*shown[:wanted], plain], key=lambda some: some.step_s)
 
 
-def _plain_pins(study: Study) -> dict[str, int]:
+def _best_with(search: LayoutSearch, pins: dict[str, int]) -> Solved | None:
+    layouts = search.objective.layouts
+    space = layouts.space.narrowed(pins)
+    narrowed = Layouts(layouts.scenario, space)
+    if not narrowed.size():
+        return None
+    objective = Objective(narrowed, search.objective.granularity)
+    aside = LayoutSearch(objective, Options(space, gap=PLAIN_GAP, trials=PLAIN_TRIALS))
+    aside.deadline = search.deadline
+    aside.run()
+    if aside.out_of_trials or aside.out_of_time:
+        return None  # a poor one would flatter the winner
+    return aside.findings.best
+
+
+def _plain_pins(layouts: Layouts) -> dict[str, int]:
     """What the framework's users try first, if the space leaves it open."""
-    layouts = study.objective.layouts
-    pins = {"zero": 1} if {"pp", "tp"} <= set(layouts.rules.degrees) and 1 in layouts.rules.zeros else FSDP_ALONE
+    has_3d_parallelism = {"pp", "tp"} <= set(layouts.rules.degrees) and 1 in layouts.rules.zeros
+    pins = {"zero": 1} if has_3d_parallelism else FSDP_ALONE
     return {} if pins.keys() & layouts.space.values.keys() else pins

@@ -9,7 +9,7 @@ import pytest
 
 import planner
 from planner.cli.quantities import DAYS, TOKENS, counts, quantity
-from planner.optimize import attempt
+from planner.optimize import winner
 from simulator.errors import NothingFitsError
 
 MODEL = {"layers": 4, "hidden": 1536, "ffn_hidden": 4096, "heads": 12, "vocab": 32000}
@@ -91,14 +91,14 @@ def test_storage_keeps_each_study_and_the_front(search, tmp_path, form):
 
 def test_an_early_end_gives_what_is_known(search, monkeypatch):
     late = search("--gpus", "1,2", "--time-limit", 0.001, "--json").json()["sizing"]
-    real = attempt.attempt
+    real = winner.find_winner
 
     def interrupted(plan, *rest):
         if plan.cluster.gpus == 2:
             raise KeyboardInterrupt
         return real(plan, *rest)
 
-    monkeypatch.setattr(attempt, "attempt", interrupted)
+    monkeypatch.setattr(winner, "find_winner", interrupted)
     cut = search("--gpus", "1,2", "--json").json()["sizing"]
     for sizing, cause in ((late, "time limit"), (cut, "interrupt")):
         assert ([p["outcome"] for p in sizing["points"]], sizing["stopped"]) == (["fits", "not searched"], cause)

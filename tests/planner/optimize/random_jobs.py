@@ -27,8 +27,10 @@ JOB_CHOICES = (
 )
 
 
-def random_model(draw, most_layers):
+def random_model(draw, most_layers, regime=None):
     hidden, layers = draw.choice([768, 1536, 3072, 6144]), draw.randint(2, most_layers)
+    if regime == "host-bound":
+        hidden = min(hidden, 1536)
     model = {
         "layers": layers,
         "hidden": hidden,
@@ -67,7 +69,7 @@ def random_model(draw, most_layers):
     return model
 
 
-def _roomy_plan(draw, most_layers):
+def _roomy_plan(draw, most_layers, regime):
     gpus = draw.choice([2, 4, 4, 6, 8, 8, 12, 16])
     settings = {
         "framework": draw.choice(PIPELINED if draw.random() < 0.8 else catalog.names("frameworks")),
@@ -80,9 +82,14 @@ def _roomy_plan(draw, most_layers):
     }
     for choice in JOB_CHOICES:
         settings |= choice if draw.random() < 0.12 else {}
+    if regime == "host-bound":  # launching the kernels takes about as long as running them
+        settings |= {"seq_len": draw.choice([384, 1536]), "cuda_graphs": False, "compile": False}
+        settings |= {"inter_node_gbit_per_gpu": 400}
+    if regime == "large batch":  # the steady state decides, and the replay is extrapolated
+        settings["global_batch"] = draw.choice([96, 512]) * gpus
     device = {"name": "test", "like": draw.choice(["h100", "h100", "a100", "mi300x", "l40s"]), "memory_gib": 5000}
     return complete(
-        gather({"model": random_model(draw, most_layers), "cluster": {"device": device}}, settings),
+        gather({"model": random_model(draw, most_layers, regime), "cluster": {"device": device}}, settings),
         needs_strategy=False,
     )
 
@@ -114,8 +121,8 @@ def _needed_gib(plan, strategy):
     return max(rank.needed_gib + rank.margin_gib for rank in ranks)
 
 
-def _attempt(draw, most_layers, most_layouts):
-    plan = _roomy_plan(draw, most_layers)
+def _attempt(draw, most_layers, most_layouts, regime):
+    plan = _roomy_plan(draw, most_layers, regime)
     options = Options(_pinned(draw, plan), per_stage_recompute=draw.random() < 0.35, alternatives=0)
     layouts = objective_of(plan, options, None).layouts
     grid, sharding = draw.choice(list(layouts.families()))
@@ -137,12 +144,12 @@ def _attempt(draw, most_layers, most_layouts):
     return with_memory(plan, memory_gib), Options(space, options.per_stage_recompute, alternatives=0)
 
 
-def random_job(seed, most_layers=12, most_layouts=16):
+def random_job(seed, most_layers=12, most_layouts=16, regime=None):
     """A plan without a strategy, and options whose space has a legal layout."""
     draw = random.Random(seed)
     while True:
         try:
-            if found := _attempt(draw, most_layers, most_layouts):
+            if found := _attempt(draw, most_layers, most_layouts, regime):
                 return found
         except (InputError, IndexError):  # the drawn values do not go together
             continue

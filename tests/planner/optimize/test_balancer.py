@@ -6,13 +6,13 @@ from itertools import combinations_with_replacement, product
 
 import pytest
 
-from planner.optimize.balance.balancer import Balancer, Effort
-from planner.optimize.balance.splits import Freedom
+from planner.optimize.balance.balancer import Balancer, Budget
+from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import Pass, Row, Table, stage_runs, time_step
 from simulator.schedules import SCHEDULES, Shape
 from simulator.step.memory import peaks
 
-THOROUGH = Effort(rounds=1000, solver_s=20)
+THOROUGH = Budget(rounds=1000, solver_s=20)
 CASES = list(product(SCHEDULES, ("all", "shared", "rank", "stage")))
 
 
@@ -45,17 +45,17 @@ def random_table(draw, schedule):
     )
 
 
-def every_split(table, freedom):
+def every_split(table, rules):
     shape, total = table.shape, len(table.layers)
     stages = range(shape.stages)
-    groups = {"rank": table.stages_by_rank, "stage": [[stage] for stage in stages]}.get(freedom.granularity, [stages])
+    groups = {"rank": table.stages_by_rank, "stage": [[stage] for stage in stages]}.get(rules.granularity, [stages])
     for cuts in combinations_with_replacement(range(total + 1), shape.stages - 1):
         sizes = [end - start for start, end in zip((0, *cuts), (*cuts, total), strict=True)]
-        if 0 in (sizes[1:-1] if freedom.empty_ends else sizes):
+        if 0 in (sizes[1:-1] if rules.empty_ends else sizes):
             continue
         if shape.vpp > 1 and max(sizes) > min(sizes[1:-1]) + 1:
             continue
-        allowed = freedom.counts or range(total + 1)
+        allowed = rules.recompute_counts or range(total + 1)
         for counts in product(*({min(n, max(sizes[s] for s in group)) for n in allowed} for group in groups)):
             full = {s: min(count, sizes[s]) for group, count in zip(groups, counts, strict=True) for s in group}
             yield tuple((full[stage], sizes[stage] - full[stage]) for stage in stages)
@@ -66,10 +66,10 @@ def test_the_balancer_equals_brute_force(seed):
     draw, (schedule, granularity) = random.Random(seed), CASES[seed % len(CASES)]
     table = random_table(draw, schedule)
     counts = (0, 99) if granularity == "all" else draw.choice([None, None, None, (1,), (0, 2)])
-    freedom = Freedom(granularity, counts, empty_ends=draw.random() < 0.7)
+    rules = SplitRules(granularity, counts, empty_ends=draw.random() < 0.7)
     shares = [draw.uniform(0.8, 1) for _ in range(table.shape.pp)]  # ranks have limits of their own
     costs = {}
-    for split in every_split(table, freedom):
+    for split in every_split(table, rules):
         runs = stage_runs(table, split)
         need = max(peak.allocated_bytes / share for peak, share in zip(peaks(table, runs), shares, strict=True))
         costs[split] = time_step(table, runs).step_s, need
@@ -78,13 +78,13 @@ def test_the_balancer_equals_brute_force(seed):
     for memory in (0.9999 * least, 1.0001 * least, 1.0001 * draw.uniform(least, enough), 2 * enough):
         limits = [share * memory for share in shares]
         best_s = min((step_s for step_s, need in costs.values() if need <= memory), default=math.inf)
-        split, step_s, bound_s = balancer.balance(table, limits, freedom, gap=0, effort=THOROUGH)
+        split, step_s, bound_s = balancer.balance(table, limits, rules, gap=0, budget=THOROUGH)
         assert (step_s, bound_s) == pytest.approx((best_s, best_s), rel=2e-5)
         if best_s == math.inf:
             assert split is None
             continue
         assert costs[split][0] == pytest.approx(step_s) and costs[split][1] <= memory
-        rough = Balancer().balance(table, limits, freedom, gap=0.1)
+        rough = Balancer().balance(table, limits, rules, gap=0.1)
         assert rough.bound_s <= best_s * (1 + 2e-5) and rough.step_s <= 1.10002 * rough.bound_s
-        beaten = Balancer().balance(table, limits, freedom, gap=0, cutoff_s=0.99 * best_s, effort=THOROUGH)
+        beaten = Balancer().balance(table, limits, rules, gap=0, cutoff_s=0.99 * best_s, budget=THOROUGH)
         assert 0.9899 * best_s <= beaten.bound_s <= best_s * (1 + 2e-5)

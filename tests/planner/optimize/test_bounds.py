@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from planner.optimize.balance.balancer import Effort
+from planner.optimize.balance.balancer import Budget
 from planner.optimize.bounds.frontier import Frontier
 from planner.optimize.run import objective_of, search
 from planner.scenarios import priced
@@ -16,7 +16,7 @@ from simulator.errors import NothingFitsError
 from simulator.schedules import stages_by_rank
 
 random_job = runpy.run_path(str(Path(__file__).with_name("random_jobs.py")))["random_job"]
-THOROUGH = Effort(rounds=1000, solver_s=20)
+THOROUGH = Budget(rounds=1000, solver_s=20)
 ROUNDING = 1 + 2e-5
 # Seeds that are listed one by one draw rare jobs: recompute that saves time, MTP with modules, awkward pinned values.
 
@@ -33,15 +33,21 @@ def drained(objective):
     return bounds
 
 
-@pytest.mark.parametrize("seed", [*range(30), 35, 39, 78, 231, 3078, 3142, 3181])
-def test_every_layout_that_fits_comes_out_below_its_best_time(seed):
-    plan, options = random_job(seed)
+@pytest.mark.parametrize(
+    ("seed", "regime"),
+    [
+        *product([*range(30), 35, 39, 78, 231, 3078, 3142, 3181], [None]),
+        *product(range(100, 110), ["host-bound", "large batch"]),
+    ],
+)
+def test_every_layout_that_fits_comes_out_below_its_best_time(seed, regime):
+    plan, options = random_job(seed, regime=regime)
     objective = objective_of(plan, options, None)
     bounds = drained(objective)
     legal = list(objective.layouts)
     assert not any(objective.solve(layout, 0).strategy for layout in set(bounds) - set(legal))
     for layout in legal:
-        best = objective.solve(layout, 0, effort=THOROUGH, use_bounds=False)
+        best = objective.solve(layout, 0, budget=THOROUGH, use_bounds=False)
         assert bounds.get(layout, math.inf) <= best.step_s * ROUNDING, layout
         if best.strategy:
             found = priced(plan.replace(strategy=best.strategy))
@@ -89,7 +95,7 @@ def test_bounds_and_solver_agree_with_estimates_of_every_split(seed):
             (p.predicted.step_time_s for p in plans if p.predicted.safe and not p.objections), default=math.inf
         )
         assert bounds.get(layout, math.inf) <= best_s * ROUNDING, layout
-        assert objective.solve(layout, 0, effort=THOROUGH).step_s == pytest.approx(best_s, rel=2e-5), layout
+        assert objective.solve(layout, 0, budget=THOROUGH).step_s == pytest.approx(best_s, rel=2e-5), layout
 
 
 def found_by(plan, options):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from planner.optimize.nearest import nearest_miss
 from planner.optimize.result import Options
 from planner.optimize.run import objective_of
-from planner.optimize.study.loop import Study
+from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
 from planner.plan import Plan
 from planner.scenarios import priced
@@ -13,7 +13,7 @@ from simulator.errors import InputError
 from simulator.layers.hook import Hook
 
 
-class Attempt(NamedTuple):
+class Winner(NamedTuple):
     outcome: Literal["fits", "too large", "illegal", "not searched"]
     plan: Plan | None = None  # the fastest that fits or, if it is too large, the one that comes nearest
     gap: float | None = None
@@ -21,20 +21,20 @@ class Attempt(NamedTuple):
     reason: str | None = None  # the rule that makes it illegal
 
 
-def attempt(plan: Plan, options: Options, hook: Hook | None) -> Attempt:
+def find_winner(plan: Plan, options: Options, hook: Hook | None) -> Winner:
     try:
         objective = objective_of(plan, options, hook)
         nearest_miss(objective, examine=0)
     except InputError as error:
-        return Attempt("illegal", reason=str(error))
+        return Winner("illegal", reason=str(error))
     with quiet():
-        study = Study(objective, options)
+        study = LayoutSearch(objective, options)
         study.run()
     bare = plan.replace(id=None, measured=None, meta=None)
-    if study.best:
-        gap = round(study.best_s / max(study.bound_s, 1e-9) - 1, 5)
-        return Attempt("fits", priced(bare.replace(strategy=study.best.strategy), hook), gap)
+    if study.findings.best:
+        gap = round(study.findings.best_s / max(study.bound_s, 1e-9) - 1, 5)
+        return Winner("fits", priced(bare.replace(strategy=study.findings.best.strategy), hook), gap)
     if study.out_of_trials:
-        return Attempt("not searched", reason=f"no plan that fits was found in {study.trials} trials")
+        return Winner("not searched", reason=f"no plan that fits was found in {study.trials} trials")
     over_gib, strategy = nearest_miss(objective)
-    return Attempt("too large", priced(bare.replace(strategy=strategy), hook), over_gib=max(over_gib, 0.0))
+    return Winner("too large", priced(bare.replace(strategy=strategy), hook), over_gib=max(over_gib, 0.0))

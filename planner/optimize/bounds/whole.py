@@ -1,0 +1,78 @@
+"""Two bounds from the pipeline as a whole, which see what no single rank shows."""
+
+import math
+
+import numpy as np
+
+from planner.optimize.bounds.choices import PLAIN, Choices
+from planner.optimize.bounds.geometry import Array, Geometry
+from planner.optimize.bounds.ranks import fill_and_drain_s, mean_tail_s
+from simulator.cost.table import Table
+
+
+def mean_rank_bound_s(table: Table, choices: Choices, limits_bytes: Array, counts: Geometry, *, alike: bool) -> Array:
+    """By choice: the slowest rank is no faster than the mean, and the ranks' memory together must hold the model.
+
+    With several kinds of layer, each rank taken alone may count on holding only the cheap ones. Somebody has to hold
+    the others, and sums over all ranks do not depend on who. `alike`: all ranks recompute the same count.
+    """
+    shape = table.shape
+    work_s = shape.micro_batches * _round_trip_s(table, choices, counts, counts.largest_chunk)[:, 0] / shape.pp
+    idle_s = np.mean(fill_and_drain_s(table, choices, counts), axis=(-2, -1))
+    step_s = work_s + idle_s + mean_tail_s(table, counts) + table.step_s
+
+    static_bytes = np.array([row.static_bytes for row in table.rows]) @ counts.kind_counts
+    room_bytes = limits_bytes.sum() - shape.pp * table.buffer_bytes - static_bytes
+    room_bytes = room_bytes - table.first.static_bytes - table.last.static_bytes
+    saved_bytes = choices.least_saved_bytes[:, 0, 0] * counts.kind_in_flight.sum()
+    if alike:  # otherwise a rank may recompute everything, whatever this choice's count
+        sparable_bytes = choices.sparable_bytes
+        most_spared_bytes = choices.full_layers[:, 0, 0] * counts.chunk_passes.sum() * sparable_bytes.max(1)
+        saved_bytes = saved_bytes + (sparable_bytes @ counts.kind_in_flight - most_spared_bytes).clip(0)
+    return np.where(saved_bytes + choices.head_saved_bytes[:, 0, 0] > room_bytes, np.inf, step_s)
+
+
+def one_f_one_b_bound_s(table: Table, choices: Choices, counts: Geometry, busiest_s: Array) -> Array:
+    """By choice: the paths of plain 1F1B, whose bubble no split avoids.
+
+    Let W be one micro-batch's round trip through all ranks, t its time on the busiest rank (at least `busiest_s`), and
+    M the number of micro-batches. Three chains of dependent work give a bound each.
+
+    - The first rank has at most pp micro-batches in flight, so the step takes at least ceil(M / pp) round trips.
+    - The first micro-batch goes down the pipeline and back up to the busiest rank. That rank works on to its last
+      forward, and the last micro-batch goes down and back up. This takes 2W + (M - pp - 1) t.
+    - With M <= pp + 1, a larger t shortens that chain, but the busiest rank's own work, M t, grows. The larger of the
+      two is least where they meet, at 2 W M / (pp + 1).
+
+    W and t depend on the split only through the size of the fullest stage, so every size is tried.
+    """
+    pp = table.shape.pp
+    micro_batches = table.shape.micro_batches
+    layers = len(table.layers)
+    fullest = np.arange(math.ceil(layers / pp), layers + 1.0)
+    round_trip_s = _round_trip_s(table, choices, counts, fullest)
+    hops_s = 2 * sum(table.hops_s)
+
+    in_turn_s = math.ceil(micro_batches / pp) * (round_trip_s + hops_s)
+    if micro_batches > pp + 1:
+        recomputed = np.minimum(choices.full_layers[:, 0], fullest)
+        fullest_s = fullest * choices.layer_s.min(1)[:, None] + recomputed * choices.rerun_s[:, 0]
+        pace_s = np.maximum(np.maximum(busiest_s[:, None], fullest_s), round_trip_s / pp)
+        through_busiest_s = 2 * round_trip_s + hops_s + (micro_batches - pp - 1) * pace_s
+    else:
+        through_busiest_s = 2 * round_trip_s * micro_batches / (pp + 1)
+    bound_s: Array = np.maximum(in_turn_s, through_busiest_s).min(1) + mean_tail_s(table, counts) + table.step_s
+    return bound_s
+
+
+def _round_trip_s(table: Table, choices: Choices, counts: Geometry, fullest: Array | int) -> Array:
+    """One micro-batch's work in all stages, by choice and by the layers of the fullest stage.
+
+    Each stage recomputes `full_layers` of its layers, or all of them. That is no smaller a share than in the fullest.
+    """
+    recomputed = len(table.layers) * np.minimum(choices.full_layers[:, 0] / fullest, 1)
+    embedding = table.first.under(PLAIN)
+    fixed_s = embedding.forward_s + embedding.backward_s + 2 * table.shape.stages * table.pass_s
+    plain_s = (choices.layer_s @ counts.kind_counts + fixed_s)[:, None] + choices.head_s[:, 0]
+    round_trip_s: Array = plain_s + recomputed * choices.rerun_s[:, 0]
+    return round_trip_s
