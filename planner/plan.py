@@ -22,8 +22,33 @@ NAMED_DOUBTS = 3  # beside a verdict
 RUNS_THAT_VALIDATE = 3  # timed runs on a device, after which it no longer counts as unvalidated
 
 
+class Measured(Record):
+    """What happened in a real run. Memory is that of the fullest rank."""
+
+    oom: bool = False
+    step_time_s: Positive | None = None
+    peak_allocated_gib: Annotated[Gib, Field(gt=0)] | None = None
+    peak_reserved_gib: Annotated[Gib, Field(gt=0)] | None = None
+
+
+class MeasuredStrategy(Record):
+    strategy: Strategy
+    measured: Measured
+
+
+class MeasuredJob(Record):
+    """Real runs that differ only in their strategy."""
+
+    framework: Annotated[str, AnyCase]
+    model: Model
+    cluster: Cluster
+    job: Job
+    hook: str | None = None
+    runs: tuple[MeasuredStrategy, ...]
+
+
 class Calibration(Record):
-    """Factors on the shipped constants, learnt from a user's own runs."""
+    """Factors on the shipped constants, learnt from a user's own runs, and those runs."""
 
     version: Version = 1
     device: str
@@ -36,6 +61,10 @@ class Calibration(Record):
     factors: dict[str, Annotated[float, Field(ge=1 / LARGEST_FACTOR, le=LARGEST_FACTOR), Numeric]] = Field(
         default_factory=dict
     )
+    memory_gib: Annotated[Gib, Field(gt=0)] | None = Field(
+        default=None, description="The device's capacity as its driver reports it, in place of the datasheet's"
+    )
+    jobs: tuple[MeasuredJob, ...] = Field(default=(), description="The runs, whose measurements outrank predictions")
 
     @field_validator("device")
     @classmethod

@@ -9,8 +9,9 @@ from searchspaces.rules import objections
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import settle
-from simulator.spec import Constants, Device
+from simulator.spec import Constants, Device, Strategy
 from simulator.step.estimate import predict
+from simulator.step.prediction import Prediction
 
 
 @lru_cache(maxsize=64)
@@ -25,6 +26,8 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
     fitted = fitted or catalog.fitted()
     own = plan.calibration
     tried = bool(own and own.is_for(device.name) and own.timed_runs >= RUNS_THAT_VALIDATE)
+    if own and own.memory_gib and own.is_for(device.name):
+        device = device.replace(memory_gib=own.memory_gib)
     scenario = Scenario(
         plan.model,
         plan.job,
@@ -40,13 +43,23 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
     return scenario.calibrated(own.factors) if own else scenario
 
 
+def prediction(plan: Plan, scenario: Scenario, strategy: Strategy, hook: Hook | None = None) -> Prediction:
+    """The simulator's for a settled strategy, corrected by any runs that the plan's calibration keeps."""
+    predicted = predict(scenario, strategy)
+    if not (plan.calibration and plan.calibration.jobs):
+        return predicted
+    from planner.measurements import Measurements
+
+    return Measurements.of(plan, hook).corrected(strategy, predicted)
+
+
 def priced(plan: Plan, hook: Hook | None = None) -> Plan:
     """The plan with its layer split written out, and its prediction."""
     scenario = scenario_of(plan, hook)
     strategy = settle(scenario, plan.chosen)
     return plan.replace(
         strategy=strategy,
-        predicted=predict(scenario, strategy),
+        predicted=prediction(plan, scenario, strategy, hook),
         objections=tuple(objections(scenario, strategy, to_export=False)),
         hook=hook.name if hook else None,
     )

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from planner.evidence.observations import Measured
-from planner.plan import Plan
+from planner.plan import Measured, Plan
 from simulator.scenario import Scenario
 from simulator.soundness import settle
 from simulator.step.estimate import predict

@@ -3,17 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
-
-from pydantic import Field
 
 from planner.evidence.fit import Observation
-from planner.plan import Plan
+from planner.plan import Measured, Plan
 from simulator.hardware.network import Network, Placement
 from simulator.scenario import Scenario
 from simulator.soundness import settle
-from simulator.spec import GIB, Cluster, Constants, Device, Record
-from simulator.spec.record import Gib, Positive
+from simulator.spec import GIB, Cluster, Constants, Device
 from simulator.step.estimate import Step, reserved_gib
 from simulator.step.headroom import headroom
 from simulator.step.memory import peaks
@@ -25,13 +21,6 @@ STEP_NOISE = 0.035
 FINISHED_WEIGHT = 2  # a run that finished did fit, while a failure may have had another cause
 VERDICT_NOISE = 0.01
 VERDICT_CLEARANCE = 1.005  # a verdict is asked to hold by this much
-
-
-class Measured(Record):
-    oom: bool = False
-    step_time_s: Positive | None = None
-    peak_allocated_gib: Annotated[Gib, Field(gt=0)] | None = None
-    peak_reserved_gib: Annotated[Gib, Field(gt=0)] | None = None
 
 
 def measured_of(run: Plan) -> Measured:

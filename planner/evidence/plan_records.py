@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from planner.evidence import streams
-from planner.evidence.observations import Measured
 from planner.evidence.records import Evidence
 from planner.evidence.runs import measured_plan
 from planner.files import MAX_FILE_BYTES, parse_json, parse_yaml
 from planner.inputs.loading import gather, with_files_beside
 from planner.inputs.reading import Reading
-from planner.plan import Plan
+from planner.plan import Measured, Plan
 from simulator.errors import InputError
 
 MOST_ERRORS_SHOWN = 5

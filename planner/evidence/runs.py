@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from planner.evidence.observations import Measured
 from planner.evidence.records import WARM_UP_STEPS
 from planner.inputs.loading import complete
 from planner.inputs.reading import Reading
-from planner.plan import SECTIONS, Plan
+from planner.plan import SECTIONS, Measured, Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.soundness import settle

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from planner.plan import Plan
 from planner.report import words
+from planner.report.measured import measured_rows, step_text
 from simulator.step.prediction import Prediction
 
 MOST_RANKS_SHOWN = 8
@@ -48,7 +49,6 @@ def plan_lines(plan: Plan) -> str:
     """The strategy and its prediction."""
     s, predicted = plan.chosen, plan.predicted
     assert predicted and s.layers_per_stage
-    low, high = map(words.seconds, predicted.step_time_range_s)
     causes = sorted(predicted.time_by_cause_s.items(), key=lambda item: -item[1])
     shares = [
         f"{words.CAUSES[name]} {share:.0%}"
@@ -65,12 +65,12 @@ def plan_lines(plan: Plan) -> str:
         ("Recompute", words.recompute(s)),
         (
             "Step",
-            f"{words.seconds(predicted.step_time_s)} (80% range {low} to {high}), "
-            f"{words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}{peak}",
+            f"{step_text(predicted)}, {words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}{peak}",
         ),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),
         ("Memory", verdict(predicted) + words.printable(plan.doubt())),
+        *measured_rows(plan),
         ("Host", predicted.host_memory_gib and f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"),
         (
             "Unvalidated",

@@ -33,3 +33,7 @@ class Prediction(Record):
     time_by_cause_s: dict[str, float] = Field(description="Averaged over pipeline ranks; sums to the step time")
     memory_by_rank: tuple[RankMemory, ...]
     unvalidated: tuple[str, ...] = Field(description="Parts of the plan that no real run has tested")
+    measured: tuple[str, ...] = Field(default=(), description="The keys above that come from a run of this very plan")
+    simulated_step_time_s: float | None = Field(
+        default=None, description="The simulator's own step time, where a calibration's runs corrected it"
+    )
