@@ -1,7 +1,7 @@
 """What a launch script is started with: the values of `--arg` and `--env`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Self
@@ -24,6 +24,31 @@ class Caller:
         if settings.get("arg") is not None:
             arguments = tuple(_text(value, "--arg") for value in _listed(settings["arg"]))
         return cls(arguments, _environment(settings.get("env")))
+
+
+class LeftToCaller(str):
+    """Why a value is unknown, where `--arg` or `--env` would settle it."""
+
+    parameters: Mapping[str, str]  # such as "$3" and "$TP", each with the variable that the script copies it to
+
+    def __new__(cls, why: str, parameters: Mapping[str, str] | None = None) -> Self:
+        reason = super().__new__(cls, why)
+        reason.parameters = parameters or {}
+        return reason
+
+
+def ask_caller(whys: Iterable[LeftToCaller]) -> tuple[str, str]:
+    """The few things that all these unknowns come from, and the flags that give them."""
+    parameters = {parameter: name for why in whys for parameter, name in why.parameters.items()}
+    numbered = sorted((parameter for parameter in parameters if parameter[1:].isdecimal()), key=lambda x: (len(x), x))
+    variables = [parameter for parameter in parameters if parameter not in numbered]
+    sources = [
+        f"{parameter} ({parameters[parameter]})" if parameters[parameter] else parameter for parameter in numbered
+    ]
+    flags = ["--arg for each of the script's arguments, in order"] if numbered else []
+    if variables:
+        flags.append(" ".join(f"--env {variable[1:]}=VALUE" for variable in variables))
+    return ", ".join([*sources, *variables]), ", and ".join(flags)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -14,6 +14,6 @@ def read(source: Source) -> Reading | None:
     flagged = any(LAUNCH_FLAG.search(line.partition("#")[0]) for line in source.text.splitlines())
     if not (source.suffix in _SUFFIXES or source.text.startswith("#!") or flagged):
         return None
-    from planner.frameworks.scripts.commands import read_script
+    from planner.frameworks.scripts.routing import read_script
 
     return read_script(source)

@@ -1,21 +1,46 @@
-"""Follows a shell script on paper, to learn which commands it would start. No command is ever run."""
+"""Follows a shell script on paper, to learn which programs it would start. Nothing is ever run."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from tree_sitter import Node
-
 from planner.files import naming, read_text
+from planner.inputs.caller import Caller
 from planner.inputs.reading import LAUNCH_FLAG
-from planner.inputs.shell.statements import Jump, Statements, Verdict
-from planner.inputs.shell.syntax import Unparsed
-from planner.inputs.shell.values import holds, known_part, origin, shown, unknown
-from planner.inputs.shell.words import Budget, Value, text_of
+from planner.inputs.shell.budget import Budget
+from planner.inputs.shell.commands import Commands
+from planner.inputs.shell.conditions import Verdict
+from planner.inputs.shell.lexing import ASSIGNMENT, Unparsed
+from planner.inputs.shell.text import Text
+from planner.inputs.shell.values import known_part, origin, shown
+from planner.inputs.shell.variables import Variables
 from simulator.errors import InputError
 
-_QUIET = {"set", "export", "mkdir", "cd", "rm", "cp", "mv", "touch", "chmod", "sleep", "ulimit", "trap", "module"}
+SCRIPT_NAME = re.compile(r"[^\s=]*\.(sh|bash|sbatch|slurm|sub|pbs)")
+_SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
+# A script that is named after one of these is run. After `cp` or `sed` it is only a file.
+_RUNNER = re.compile(r"(.*/)?((ba|z|da|s|pd)?sh|sbatch|srun|qsub|mpirun|mpiexec|nohup|setsid|env|timeout|torchrun)")
+_COMMAND_LINE = re.compile(r"\s*[^\s-].*\s--\w", re.S)
+_SETS_UP_TOOLS = re.compile(r"activate|conda|set_env|bashrc|profile")
+# Given a script and the words that start it, the variables that a batch system would add.
+Scheduler = Callable[[str, Sequence[str]], Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A program that the script would start."""
+
+    words: tuple[Text, ...]  # led by those of the commands that it runs under, such as `srun ... bash -c`
+    environment: Mapping[str, Text]
+    scripts: tuple[str, ...]  # the texts of the scripts that it stands in, the outermost first
+
+    @property
+    def chars(self) -> list[str]:
+        return [word.chars for word in self.words]
 
 
 def beside(script: Path, name: str) -> Path | None:
@@ -25,139 +50,164 @@ def beside(script: Path, name: str) -> Path | None:
     return next((place for place in places if os.path.isfile(place)), None)
 
 
-class Shell(Statements):
-    """Collects the commands that one way through a script would start."""
+class Shell(Commands):
+    """Collects the programs that one way through a script would start."""
 
-    def __init__(self, path: Path, variables: dict[str, Value], answers: dict[str, bool], budget: Budget) -> None:
+    def __init__(
+        self,
+        path: Path,
+        caller: Caller,
+        answers: Mapping[str, bool],
+        budget: Budget,
+        scheduler: Scheduler = lambda *_: {},
+    ) -> None:
+        variables = Variables(
+            {name: Text(value) for name, value in caller.environment.items()}, set(caller.environment)
+        )
+        if caller.arguments is not None:
+            variables.arguments = [Text(argument) for argument in caller.arguments]
         super().__init__(variables, answers, budget)
-        self.path = path
-        self.commands: list[list[str]] = []
-        self._outer: list[str] = []  # the command that was given this text to run
+        self.described = caller != Caller()
+        self.launches: list[Launch] = []
+        self._scheduler = scheduler
+        self._paths = [path]  # of the scripts that are running
+        self._scripts: tuple[str, ...] = ()
+        self._outer: tuple[Text, ...] = ()  # the command that was given this text to run
 
-    def _on_command(self, node: Node, extra: Sequence[Node] = ()) -> Verdict:
-        before = [child for child in node.children if child.type == "variable_assignment"]
-        words = self.words([*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *extra])
-        hidden = {name: self.variables.get(name) for name in (text_of(x.child_by_field_name("name")) for x in before)}
-        self._block(before)
-        if not words:
-            return True
-        if words[0].startswith("--") and node.prev_named_sibling:
-            self.notes.append(
-                f"line {node.start_point[0] + 1}: {shown(words[0])} and what follows never reach the command, "
-                "which a comment, a blank line or a missing backslash has ended"
-            )
-            return False
-        verdict = self._start(words, [f"{name}={self.lookup(name)}" for name in hidden])
-        self._restore(hidden)
-        return verdict
+    def launched(self) -> int:
+        return len(self.launches)
 
-    def _restore(self, hidden: dict[str, Value | None]) -> None:
-        for name, value in hidden.items():
-            self.variables.pop(name, None)
-            if value is not None:
-                self.variables[name] = value
-
-    def _start(self, words: list[str], environment: list[str]) -> Verdict:
-        name, *rest = words
-        if name in self._functions:
-            return self._call(self._functions[name], rest)
-        match words:
-            case ["exit" | "return" | "break" | "continue", *_]:
-                raise Jump(name, rest)
-            case ["true" | ":" | "false", *_]:
-                return name != "false"
-            case ["test", *_]:
-                return holds(rest, self._operand)
-            case ["eval", *_]:
-                return self._follow_line(" ".join(rest))
-            case ["source" | ".", file, *_]:
-                self._source(file)
-            case ["set", "--", *arguments]:
-                self.arguments = arguments
-            case ["exec", _, *_]:
-                self._start(rest, environment)
-                raise Jump("exit", [])
-            case ["mv" | "cp", *_, old, new] if old in self.files:
-                self.files[new] = self.files[old]
-            case ["let", *_]:
-                for expression in rest:
-                    self.calculate(expression)
-            case ["shift", *_]:
-                self.arguments = self.arguments and self.arguments[2 if rest == ["2"] else 1 :]
-            case ["read" | "mapfile" | "readarray", *_]:
-                for variable in filter(str.isidentifier, rest):
-                    whole = name == "read" and "-d" in rest and self._input is not None
-                    self.variables[variable] = str(self._input) if whole else unknown(f"{name} {variable}")
-                return None
-            case ["echo", *_]:
-                self._printed.append(" ".join(rest[rest[:1] in (["-n"], ["-e"]) :]) + "\n" * (rest[:1] != ["-n"]))
-            case ["expr", *_] | ["bc"] | ["cat"] | ["seq", *_] | ["printf", *_]:
-                self._printed.append(self._result(name, rest))
-            case _ if name not in _QUIET:
-                self._launch([*environment, *words])
-                return None
-        return True
-
-    def _result(self, name: str, rest: list[str]) -> str:
-        """What a harmless program prints. A null stands for output that is not known."""
-        if name in ("cat", "bc") and self._input is not None:
-            return self._input if name == "cat" else self.calculate(self._input.replace("^", "**"))
-        if name == "seq" and re.fullmatch(r"\d{1,3}( \d{1,3})?", " ".join(rest)):
-            return " ".join(map(str, range(int(rest[0]) if rest[1:] else 1, int(rest[-1]) + 1)))
-        return self.calculate(" ".join(rest)) if name == "expr" else "\0"
-
-    def _call(self, function: Node, arguments: list[str]) -> Verdict:
-        saved, self.arguments = self.arguments, None if "$@" in map(origin, arguments[:1]) else arguments
-        self._hidden.append({})
+    def run_script(self, script: Text) -> None:
+        before = self._scripts
+        self._scripts += (script.chars,)
+        for name, value in self._scheduler(script.chars, [word.chars for word in self._outer]).items():
+            self.variables.values.setdefault(name, Text(value))
+            self.variables.exported.add(name)
         try:
-            return self._block(function.children_by_field_name("body"))
-        except Jump as jump:
-            if jump.args[0] != "return":
-                raise
-            return {"0": True, "1": False}.get("".join(jump.args[1]))
+            self.follow(script, "exit", "return", "break", "continue")
         finally:
-            self._restore(self._hidden.pop())
-            self.arguments = saved
+            self._scripts = before
+
+    def written(self, name: str) -> Text | None:
+        """The text of a file that the script has written, in whichever folder."""
+        wanted = shown(name).rpartition("/")[2]
+        return next((text for path, text in self.files.items() if shown(path).rpartition("/")[2] == wanted), None)
+
+    def find(self, name: str) -> Path | None:
+        return next((path for script in reversed(self._paths) if (path := beside(script, name))), None)
+
+    def _find_script(self, name: str) -> Path | None:
+        """A script that is running already is not entered again. Its namesake in another folder is likely meant."""
+        path = self.find(name)
+        if path is None or any(path.resolve() == running.resolve() for running in self._paths):
+            return None
+        return path
+
+    @contextmanager
+    def _entering(self, path: Path) -> Iterator[Text]:
+        self._paths.append(path)
+        try:
+            with naming(path):
+                yield Text.of_file(path, read_text(path))
+        finally:
+            self._paths.pop()
 
     def _source(self, name: str) -> None:
-        if path := beside(self.path, name):
-            with naming(path):
-                self.follow(read_text(path), "return")
-        elif not re.search(r"activate|conda|set_env|bashrc|profile", name):
+        if text := self.written(name):
+            self.follow(text, "return")
+        elif path := self._find_script(name):
+            with self._entering(path) as script:
+                self.follow(script, "return")
+        elif not _SETS_UP_TOOLS.search(shown(name)):
             self.notes.append(f"the script sources {shown(name)}, which was not found beside it")
 
-    def _launch(self, words: list[str]) -> None:
-        """Record a command, and follow any command line that it is given as one word, as `bash -c` is."""
-        self._printed.append("\0")
-        at, line, arguments = self._inner_line(words)
-        if line is None:
-            self.commands.append(self._outer + words)
-            return
-        saved = self._outer, dict(self.variables), self._input, self.arguments
-        self._outer, self._input, self.arguments = self._outer + words[:at], None, arguments
-        self._follow_line(line, "exit")
-        self._outer, self.variables, self._input, self.arguments = saved
-
-    def _follow_line(self, line: str, *ends: str) -> Verdict:
+    def _follow_line(self, line: Text) -> Verdict:
         try:
-            return self.follow(line, *ends)
+            return self.follow(line)
         except Unparsed:
-            if LAUNCH_FLAG.search(line):
-                raise InputError(
-                    f"a command line that the script builds is not valid shell: {shown(line)[:60]}"
-                ) from None
+            if LAUNCH_FLAG.search(line.chars):
+                start = " ".join(shown(line.chars).split())[:60]
+                raise InputError(f"a command line that the script builds is not valid shell: {start}") from None
             return None  # it may be a message, or another language
 
-    def _inner_line(self, words: list[str]) -> tuple[int, str | None, list[str]]:
-        for at, word in enumerate(words):
-            if at > 1 and words[at - 2].endswith("sh") and re.fullmatch(r"-[a-z]*c", words[at - 1]):
-                return at - 2, word, words[at + 2 :]
+    def _start_program(self, words: list[Text], settings: list[Text]) -> Verdict:
+        """Record a program, unless it is handed commands or a script. Then those are followed."""
+        self._printed.append(None)
+        words = [*settings, *words]
+        if not self._hands_over(words):
+            self.launches.append(Launch((*self._outer, *words), self._environment(words), self._scripts))
+        return None
+
+    def _environment(self, words: Sequence[Text]) -> dict[str, Text]:
+        """What is exported, and what `env NAME=value` or `docker run -e NAME=value` adds."""
+        environment = self.variables.environment()
+        self.budget.spend(len(self.variables.values) // 16)
+        for index, word in enumerate(words):
+            if target := ASSIGNMENT.match(word.chars):
+                if words[index - 1].chars in ("env", "-e", "--env", "-x") or ASSIGNMENT.match(words[index - 1].chars):
+                    environment[target["name"]] = word[target.end() :]
+            elif word.chars.endswith(".py"):
+                break
+        return environment
+
+    def _hands_over(self, words: list[Text]) -> bool:
+        chars = [word.chars for word in words]
+        for at, word in enumerate(chars):
+            if ASSIGNMENT.match(word):
+                continue
             if word.endswith(".py") and " " not in word:
                 break
-            if re.match(r"\s*[^\s-].*\s--\w", line := word.removeprefix("--wrap="), re.S) and not re.match(
-                r"\w+=", word
-            ):
-                return at, line, []
-        if self._input and {"bash", "sh", "sbatch", "ssh"} & set(words) and "\0" not in self._input:
-            return len(words), self._input, []
-        return 0, None, []
+            if at and re.fullmatch(r"-[a-z]*c", chars[at - 1]) and any(map(_SHELL.fullmatch, chars[:at])):
+                self._follow_under(words[: at - 1], words[at + 2 :], partial(self._follow_line, words[at]))
+                return True
+            if SCRIPT_NAME.fullmatch(word) and _is_run(chars[:at]) and self._follow_call(words, at):
+                return True
+            line = words[at][len(word) - len(word.removeprefix("--wrap=")) :]
+            if _COMMAND_LINE.match(line.chars):
+                self._follow_under(words[:at], [], partial(self._follow_line, line))
+                return True
+        if self._input and {"bash", "sh", "sbatch", "ssh"} & set(chars):
+            return self._follow_script(words, [], self._input)
+        return False
+
+    def _follow_call(self, words: list[Text], at: int) -> bool:
+        """Follow the script that the word at this place names, if it is at hand."""
+        name = words[at].chars
+        if text := self.written(name):
+            return self._follow_script(words[:at], words[at + 1 :], text)
+        if (path := self._find_script(name)) is None:
+            return False
+        with self._entering(path) as script:
+            return self._follow_script(words[:at], words[at + 1 :], script)
+
+    def _follow_script(self, outer: list[Text], arguments: list[Text], script: Text) -> bool:
+        """Whether the script starts anything."""
+        launched_before = self.launched()
+        try:
+            self._follow_under(outer, arguments, partial(self.run_script, script))
+        except Unparsed:
+            if LAUNCH_FLAG.search(script.chars):
+                raise
+        return self.launched() > launched_before
+
+    def _follow_under(self, outer: list[Text], arguments: list[Text], follow: Callable[[], object]) -> None:
+        """Follow commands in a shell of their own, which knows only what is exported."""
+        environment = self._environment(outer)
+        variables = Variables(dict(environment), set(environment), arguments=arguments)
+        if arguments and origin(arguments[0].chars) == "$@":
+            variables.arguments = None
+        outer_before = self._outer
+        input_before = self._input
+        self._outer += tuple(outer)
+        self._input = None
+        try:
+            with self._in_subshell(variables):
+                follow()
+        finally:
+            self._outer = outer_before
+            self._input = input_before
+
+
+def _is_run(words_before: Sequence[str]) -> bool:
+    programs = [word for word in words_before if not ASSIGNMENT.match(word)]
+    return not programs or any(map(_RUNNER.fullmatch, programs))

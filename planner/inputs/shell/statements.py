@@ -1,267 +1,323 @@
-"""The shell's control flow and assignments, followed on paper."""
+"""The shell's control flow, followed on paper."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tree_sitter import Node
 
-from planner.inputs.shell.syntax import parse
-from planner.inputs.shell.values import holds, matches, origin, shown, unknown
-from planner.inputs.shell.words import Budget, Value, Words, text_of
+from planner.inputs.shell.assignments import Assignments
+from planner.inputs.shell.budget import MAX_ROUNDS, Budget
+from planner.inputs.shell.conditions import Verdict, matches, negated
+from planner.inputs.shell.fields import as_text
+from planner.inputs.shell.lexing import Token, Unparsed
+from planner.inputs.shell.syntax import Code
+from planner.inputs.shell.text import Text
+from planner.inputs.shell.values import origin, origins, shown, unknown
+from planner.inputs.shell.variables import Variables
 
-MAX_ROUNDS = 1000  # of one loop
-Verdict = bool | None  # None: only running it would tell
-_TESTS = ("binary_expression", "unary_expression", "parenthesized_expression")
+_COMPOUNDS = ("compound_statement", "subshell", "for_statement", "while_statement", "if_statement", "case_statement")
+_PARSING_STEPS = 10
+_READS_OPTIONS = re.compile(r"getopts|\$\{?[#1]")
 
 
 class Jump(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """`exit`, `return`, `break` or `continue`, with the word that follows it."""
+
+    def __init__(self, kind: str, argument: str = "") -> None:
+        self.kind = kind
+        self.argument = argument
 
 
 @contextmanager
-def _until(*jumps: str) -> Iterator[None]:
+def until(*kinds: str) -> Iterator[None]:
     try:
         yield
     except Jump as jump:
-        if jump.args[0] not in jumps:
+        if jump.kind not in kinds:
             raise
 
 
-class Statements(Words):
+@dataclass(frozen=True)
+class Question:
+    """A condition that only running the script would settle."""
+
+    answer: bool
+    causes: tuple[str, ...]  # the origins of the unknown values in it
+    presumed: bool = False  # it asks whether a variable is set, and the user's --env does not set it
+
+
+class Statements(Assignments):
     """One way through a script. A condition that it cannot decide takes its answer from `answers`, or is false."""
 
-    def __init__(self, variables: dict[str, Value], answers: dict[str, bool], budget: Budget) -> None:
-        super().__init__(dict(variables), budget)
+    def __init__(self, variables: Variables, answers: Mapping[str, bool], budget: Budget) -> None:
+        super().__init__(variables, budget)
         self.answers = answers
-        self.asked: dict[str, bool] = {}  # the conditions met, in order
-        self.files: dict[str, str] = {}  # those that the script writes from here-documents
+        self.asked: dict[str, Question] = {}  # by their text, in order
+        self.files: dict[str, Text | None] = {}  # those that the script writes; None if their text is not known
         self.notes: list[str] = []
-        self._functions: dict[str, Node] = {}
-        self._hidden: list[dict[str, Value | None]] = []  # for each running function, what its locals hide
-        self._printed: list[str] = []
-        self._input: str | None = None
+        self._code = Code.of(Text())
+        self._functions: dict[str, tuple[Code, Node]] = {}
+        self._printed: list[Text | None] = []  # None is output that is not known
+        self._presumption: bool | None = None  # the likely answer of the test that was just met
 
-    def follow(self, text: str, *ends: str) -> Verdict:
-        self.budget.spend(20 + len(text) // 16)
-        with _until(*ends):
-            return self._block(parse(text).named_children)
+    @abstractmethod
+    def _on_command(self, node: Node) -> Verdict: ...
+
+    def follow(self, text: Text, *ends: str) -> Verdict:
+        """Follow commands, up to their end or to a jump of one of these kinds."""
+        self.budget.spend(_PARSING_STEPS + len(text) // 16)
+        code = Code.of(text)
+        with until(*ends):
+            return self._block_of(code, code.tree.root.children)
         return None
 
-    def output(self, substitution: Node) -> str:
-        saved, self._printed = (dict(self.variables), self._printed), []
-        self.budget.spend(len(self.variables) // 64)
-        with _until("exit", "return"):
-            self._block(substitution.named_children)
-        printed = "".join(self._printed).rstrip("\n")
-        self.variables, self._printed = saved
-        return unknown(text_of(substitution)) if "\0" in printed else printed
+    def output(self, commands: Text, written: str) -> Text:
+        with self._capturing() as printed, self._in_subshell():
+            try:
+                self.follow(commands)
+            except Unparsed:  # bash too finds that out only now, and goes on
+                printed.append(None)
+        text = _whole(printed)
+        if text is None:
+            return Text(unknown(written))
+        return text[: len(text.chars.rstrip("\n"))]
 
-    def _decide(self, verdict: Verdict, question: str) -> bool:
+    @contextmanager
+    def _capturing(self) -> Iterator[list[Text | None]]:
+        before = self._printed
+        self._printed = []
+        try:
+            yield self._printed
+        finally:
+            self._printed = before
+
+    @contextmanager
+    def _in_subshell(self, variables: Variables | None = None) -> Iterator[None]:
+        before = self.variables
+        self.budget.spend(len(before.values) // 64)
+        self.variables = variables or before.copy()
+        try:
+            with until("exit", "return", "break", "continue"):
+                yield
+        finally:
+            self.variables = before
+
+    def _decide(self, verdict: Verdict, question: str, causes: Sequence[str]) -> bool:
         if verdict is not None:
             return verdict
-        question = " ".join(question.split())
-        return self.asked.setdefault(question, self.answers.get(question, False))
+        answer = self.answers.get(question, bool(self._presumption))
+        asked = Question(answer, tuple(dict.fromkeys(causes)), presumed=self._presumption is not None)
+        return self.asked.setdefault(question, asked).answer
+
+    def _condition(self, nodes: Sequence[Node]) -> tuple[Verdict, str, list[str]]:
+        """A condition's verdict, its text, and the origins of the unknown values in it."""
+        self._presumption = None
+        used_before = len(self.unknowns_used)
+        verdict = self._block(nodes)
+        named = [node for node in nodes if node.is_named]
+        if [node.type for node in named] != ["command"]:
+            self._presumption = None
+        return verdict, self._code.quote(named[0], named[-1]), self.unknowns_used[used_before:]
 
     def _passes(self, nodes: Sequence[Node]) -> bool:
-        return self._decide(self._block(nodes), "; ".join(text_of(node) for node in nodes if node.is_named))
+        return self._decide(*self._condition(nodes))
+
+    def _block_of(self, code: Code, nodes: Sequence[Node]) -> Verdict:
+        before = self._code
+        self._code = code
+        try:
+            return self._block(nodes)
+        finally:
+            self._code = before
 
     def _block(self, nodes: Sequence[Node]) -> Verdict:
         verdict: Verdict = True
         for node in nodes:
-            if node.is_named and node.type != "comment":
-                self.budget.spend(2)
-                handler: Callable[[Node], Verdict] = getattr(self, f"_on_{node.type}", self._on_group)
+            if not node.is_named:
+                continue
+            self.budget.spend(2)
+            handler: Callable[[Node], Verdict] = getattr(self, f"_on_{node.type}", self._on_group)
+            if redirections := self._redirections_of(node):
+                with self._redirected(redirections):
+                    verdict = handler(node)
+            else:
                 verdict = handler(node)
         return verdict
+
+    def _redirections_of(self, node: Node) -> list[Token]:
+        following = self._code.tree.redirections
+        if node.type == "command":
+            return [token for word in node.children for token in following.get(word.end_byte, [])]
+        return following.get(node.end_byte, []) if node.type in _COMPOUNDS else []
+
+    @contextmanager
+    def _redirected(self, redirections: list[Token]) -> Iterator[None]:
+        code = self._code.text
+        input_before = self._input
+        reads = [token for token in redirections if token.sign.startswith("<")]
+        writes = [token for token in redirections if re.match(r"1?>(?!&)|&>", code.chars[token.start : token.end])]
+        if reads:
+            self._input = self._read_from(reads[-1])
+        start = len(self._printed)
+        try:
+            yield
+        finally:
+            if reads:
+                self._input = input_before
+        if writes:
+            name = self.text(code[writes[-1].target_start : writes[-1].end]).chars
+            kept = [self.files.get(name)] if writes[-1].sign.endswith(">>") else []
+            self.files[name] = _whole([*kept, *self._printed[start:]])
+        if writes or any(re.fullmatch(r"1?>&2", code.chars[token.start : token.end]) for token in redirections):
+            del self._printed[start:]
+
+    def _read_from(self, redirection: Token) -> Text | None:
+        target = self._code.text[redirection.target_start : redirection.end]
+        if redirection.sign == "<<<":
+            return self.text(target) + Text("\n")
+        if redirection.body is None:
+            return self.files.get(self.text(target).chars)
+        body = self._code.text[redirection.body]
+        if redirection.sign == "<<-":
+            body = Text.joined(body[slice(*line.span(1))] for line in re.finditer(r"\t*(.*\n)", body.chars))
+        if set(target.chars) & set("'\"\\"):
+            return body
+        return as_text(self.expand(body, in_quotes=True, escapable="$`\\"))
 
     # Statements, by their names in the grammar.
 
     def _on_group(self, node: Node) -> Verdict:
-        if node.children and node.children[0].type == "((":
-            result = self.calculate(self.interpolate(node, 2, 2))
-            return None if origin(result) else result != "0"
         return self._block(node.children)
 
     def _on_subshell(self, node: Node) -> Verdict:
-        saved = dict(self.variables)
-        with _until("exit"):
-            self._block(node.children)
-        self.variables = saved
+        with self._in_subshell():
+            return self._block(node.children)
         return None
 
-    def _on_list(self, node: Node, extra: Sequence[Node] = ()) -> Verdict:
-        left, *others = [child for child in node.children if child.type != "comment"]
+    def _on_list(self, node: Node) -> Verdict:
+        left, joint, right = node.children
         passed = self._passes([left])
-        return self._redirected(others[-1], extra) if others and passed == (others[0].type == "&&") else passed
+        goes_on = passed if joint.type == "&&" else not passed
+        return self._block([right]) if goes_on else passed
 
     def _on_negated_command(self, node: Node) -> Verdict:
-        return None if (verdict := self._block(node.children)) is None else not verdict
+        return negated(self._block(node.children))
 
     def _on_pipeline(self, node: Node) -> Verdict:
-        saved, before = self._printed, self._input
+        input_before = self._input
         for stage in node.named_children:
-            self._printed = []
-            self._block([stage])
-            self._input = "".join(self._printed)
-        saved += self._printed
-        self._printed, self._input = saved, before
+            with self._capturing() as printed, self._in_subshell():
+                self._block([stage])
+            self._input = _whole(printed)
+        self._printed.append(self._input)
+        self._input = input_before
         return None
 
-    def _on_test_command(self, node: Node) -> Verdict:
-        def flatten(part: Node) -> list[str]:
-            return (
-                [word for child in part.children for word in flatten(child)]
-                if part.type in _TESTS
-                else [self.text(part)]
-            )
-
-        words = [word for child in node.children[1:-1] for word in flatten(child)]
-        if unset := self._awaits_default(node, words):
-            self.defaults.setdefault(unset, "")
-            words[-1] = ""
-        self.budget.spend(len(words) ** 2)
-        return holds(words, self._operand)
-
-    def _awaits_default(self, test: Node, words: list[str]) -> str | None:
-        """The variable of `[ -z "$X" ] && X=4`, which is the long way to write `${X:-4}`."""
-        name = re.fullmatch(r"\$(\w+)", origin(words[-1]) or "") if words[-2:-1] in (["-z"], ["-n"]) else None
-        return name[1] if name and re.search(rf"\b{name[1]}=", text_of(test.parent)) else None
-
     def _on_if_statement(self, node: Node) -> Verdict:
-        kinds = [child.type for child in node.children]
-        body = kinds.index("then") if "then" in kinds else 0
-        clauses = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
-        if node.type == "else_clause" or self._passes(node.children[:body]):
-            self._block([child for child in node.children[body:] if child not in clauses])
-            return True
-        taken = any(map(self._on_if_statement, clauses))
-        return taken or node.type == "if_statement"
+        others = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
+        for clause in (node, *others):
+            own = [child for child in clause.children if child not in others]
+            if clause.type == "else_clause":
+                return self._block(own)
+            body_start = [child.type for child in own].index("then")
+            if self._passes(own[:body_start]):
+                return self._block(own[body_start:])
+        return True
 
     def _on_case_statement(self, node: Node) -> Verdict:
-        subject = self.text(node.child_by_field_name("value"))
+        subject = self.text(Text.joined(self._code.words(node.children_by_field_name("value")))).chars
+        self._presumption = None
         for item in (child for child in node.children if child.type == "case_item"):
             patterns = item.children_by_field_name("value")
-            for pattern in map(self.text, patterns):
-                if self._decide(matches(subject, pattern), shown(f"case {subject} in {pattern}")):
+            for pattern in map(self.pattern, self._code.words(patterns)):
+                if self._decide(matches(subject, pattern), shown(f"case {subject} in {pattern}"), origins(subject)):
                     return self._block([child for child in item.children if child not in patterns])
         return True
 
     def _on_for_statement(self, node: Node) -> Verdict:
-        name, listed = text_of(node.child_by_field_name("variable")), node.children_by_field_name("value")
-        with _until("break"):
-            for value in self.words(listed) if listed else self.arguments or []:
-                if origin(value) not in ("$@", "$*"):
-                    self.variables[name] = value
-                    self._round(node)
+        head = Text.joined(self._code.words(node.children_by_field_name("variable")))
+        if head.chars.startswith("(("):
+            self._count(node, head[2:-2])
+            return True
+        has_list = any(child.type == "in" for child in node.children)
+        listed = self.arguments(self._code.words(node.children_by_field_name("value")))
+        for value in listed if has_list else self.variables.arguments or []:
+            if origin(value.chars) not in ("$@", "$*"):
+                self.variables.set(head.chars, value)
+                if not self._round(node):
+                    break
         return True
 
-    def _round(self, loop: Node) -> None:
-        with _until("continue"):
+    def _count(self, loop: Node, head: Text) -> None:
+        """`for ((start; condition; step))`. With an unknown condition it is followed once."""
+        start, condition, step, *_ = [*head.chars.split(";"), "", ""]
+
+        def value(expression: str) -> str:
+            return self.calculate(self.text(Text(expression), in_quotes=True).chars)
+
+        value(start)
+        for _ in range(MAX_ROUNDS):
+            goes_on = value(condition.strip() or "1")
+            if goes_on == "0" or not self._round(loop) or origin(goes_on):
+                break
+            value(step)
+
+    def _round(self, loop: Node) -> bool:
+        """Follow a loop's body, and say whether the loop goes on."""
+        try:
             self._block(loop.children_by_field_name("body"))
-
-    def _on_c_style_for_statement(self, node: Node) -> Verdict:
-        def calculate(field: str) -> list[str]:
-            return [
-                self.calculate(self.interpolate(part)) for part in node.children_by_field_name(field) if part.is_named
-            ]
-
-        calculate("initializer")
-        with _until("break"):
-            for _ in range(MAX_ROUNDS):
-                if (verdict := "".join(calculate("condition"))) == "0":
-                    break
-                self._round(node)
-                calculate("update")
-                if verdict != "1":
-                    break
+        except Jump as jump:
+            if jump.kind not in ("break", "continue"):
+                raise
+            if jump.argument.isdecimal() and int(jump.argument) > 1:  # it is meant for an outer loop
+                raise Jump(jump.kind, str(int(jump.argument) - 1)) from None
+            return jump.kind == "continue"
         return True
 
     def _on_while_statement(self, node: Node) -> Verdict:
-        condition = node.children_by_field_name("condition")
-        question = " ".join(text_of(part) for part in condition if part.is_named)
-        with _until("break"):
-            for _ in range(MAX_ROUNDS):
-                verdict = self._block(condition)
-                if verdict is None and re.search(r"getopts|\$\{?[#1]", question):
-                    self.notes.append("the script takes options; it is read as if started without any")
-                    break
-                if self._decide(verdict, question) == (node.children[0].type == "until"):
-                    break
-                self._round(node)
-                if verdict is None or question in ("true", ":"):  # such as a loop that restarts a failed run
-                    break
+        ends_when = node.children[0].type == "until"
+        for _ in range(MAX_ROUNDS):
+            launched_before = self.launched()
+            verdict, question, causes = self._condition(node.children_by_field_name("condition"))
+            if verdict is None and _READS_OPTIONS.search(question):
+                self.notes.append("the script takes options; it is read as if started without any. --arg gives them")
+                break
+            if self._decide(verdict, question, causes) == ends_when or not self._round(node):
+                break
+            restarts_a_run = question in ("true", ":") and self.launched() > launched_before
+            if verdict is None or restarts_a_run:
+                break
         return True
-
-    def _on_function_definition(self, node: Node) -> Verdict:
-        self._functions[text_of(node.child_by_field_name("name"))] = node
-        return True
-
-    def _on_unset_command(self, node: Node) -> Verdict:
-        self.variables |= {name: {} for name in self.words(node.named_children)}
-        return True
-
-    def _on_declaration_command(self, node: Node) -> Verdict:
-        options = "".join(text_of(child) for child in node.named_children if child.type == "word")
-        for child in node.named_children:
-            name = text_of(child.child_by_field_name("name") or child)
-            if node.children[0].type == "local" and self._hidden:
-                self._hidden[-1].setdefault(name, self.variables.get(name))
-            if "A" in options:
-                self.variables[f"-A {name}"] = ""
-            if child.type == "variable_assignment":
-                self._on_variable_assignment(child)
-                if "i" in options:
-                    self.variables[name] = self.calculate(self.lookup(name))
-            elif child.type == "variable_name" and node.children[0].type != "export":
-                self.variables.setdefault(name, {})
-        return True
-
-    def _on_variable_assignment(self, node: Node) -> Verdict:
-        target, given = node.child_by_field_name("name"), node.child_by_field_name("value")
-        name, adds = text_of(target).partition("[")[0], any(child.type == "+=" for child in node.children)
-        old = self.variables.get(name, {})
-        array = {"0": old} if isinstance(old, str) else dict(old)
-        self.budget.spend(len(array) // 16)
-        if given and given.type == "array":
-            array = array if adds else {}
-            for word in self.words(given.named_children):
-                keyed = re.fullmatch(r"\[([^]]+)]=(.*)", word, re.S)
-                array[keyed[1] if keyed else str(len(array))] = keyed[2] if keyed else word
-        elif target and target.type == "subscript":
-            key = self.key(name, self.text(target.child_by_field_name("index")))
-            array[key] = array.get(key, "") * adds + self.text(given)
-        else:
-            array["0"] = array.get("0", "") * adds + self.text(given)
-        self.budget.spend(0, "".join(array.values()))
-        self.variables[name] = array["0"] if list(array) == ["0"] and not (given and given.type == "array") else array
-        return None if given and given.type == "command_substitution" else True
-
-    def _on_redirected_statement(self, node: Node) -> Verdict:
-        redirects = [child for child in node.children if child.type.endswith("redirect")]
-        inner = [part for redirect in redirects for part in redirect.named_children]
-        saved, target, extra = self._input, None, list[Node]()
-        for part in redirects + inner:
-            if part.type == "file_redirect" and (places := part.children_by_field_name("destination")):
-                extra += places[1:]  # the grammar takes the command's later arguments for more files
-                target = self.text(places[0]) if part.children[0].type in (">", ">>") else target
-            elif part.type == "heredoc_body":
-                quoted = any(set(text_of(start)) & set("'\"\\") for start in inner if start.type == "heredoc_start")
-                self._input = text_of(part) if quoted else self.interpolate(part)
-        start, body = len(self._printed), node.child_by_field_name("body")
-        verdict = self._redirected(body, extra) if body else True
-        if target is not None:
-            self.files[target] = "".join(self._printed[start:])
-            del self._printed[start:]
-        self._input = saved
-        return verdict
-
-    def _redirected(self, node: Node, extra: Sequence[Node]) -> Verdict:
-        if node.type == "list":
-            return self._on_list(node, extra)
-        return self._on_command(node, extra) if node.type == "command" else self._block([node])
 
     @abstractmethod
-    def _on_command(self, node: Node, extra: Sequence[Node] = ()) -> Verdict:
-        """`extra` holds arguments that stand after a redirection."""
+    def launched(self) -> int:
+        """How many programs have been started so far."""
+
+    def _on_function_definition(self, node: Node) -> Verdict:
+        name = Text.joined(self._code.words(node.children_by_field_name("name")))
+        self._functions[name.chars] = (self._code, node)
+        return True
+
+    def _call(self, name: str, arguments: list[Text]) -> Verdict:
+        code, definition = self._functions[name]
+        before = self.variables.arguments
+        passes_unknown_ones = bool(arguments) and origin(arguments[0].chars) == "$@"
+        self.variables.arguments = None if passes_unknown_ones else arguments
+        self._hidden.append({})
+        try:
+            return self._block_of(code, definition.children_by_field_name("body"))
+        except Jump as jump:
+            if jump.kind != "return":
+                raise
+            return jump.argument == "0" if jump.argument.isdecimal() else None
+        finally:
+            self.variables.restore(self._hidden.pop())
+            self.variables.arguments = before
+
+
+def _whole(printed: Sequence[Text | None]) -> Text | None:
+    known = [text for text in printed if text is not None]
+    return Text.joined(known) if len(known) == len(printed) else None

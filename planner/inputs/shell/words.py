@@ -1,223 +1,266 @@
-"""The shell's variables, and how its words expand. Nothing is read from the real environment."""
+"""How the shell's words expand."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from tree_sitter import Node
+from planner.inputs.shell import string_operators
+from planner.inputs.shell.arithmetic import calculate
+from planner.inputs.shell.budget import MAX_EXPRESSION, Budget
+from planner.inputs.shell.fields import GAP, Chunk, as_arguments, as_pattern, as_text, brace_expansion
+from planner.inputs.shell.lexing import CONTINUATION, bare, end_of_arithmetic, parts
+from planner.inputs.shell.programs import unescaped
+from planner.inputs.shell.text import Text
+from planner.inputs.shell.values import known_part, origin, origins, unknown
+from planner.inputs.shell.variables import Array, Variables
 
-from planner.inputs.shell.values import MAX_EXPRESSION, calculate, matches, origin, unknown
-from simulator.errors import InputError
-
-MAX_STEPS = 500_000
-MAX_VALUE_LENGTH = 2**17
-_EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
-_BREAK = "\ue003"  # between the words that one expansion yields
-Value = str | dict[str, str]  # arrays of both kinds are keyed by text
-
-
-def text_of(node: Node | None) -> str:
-    return (node.text or b"").decode(errors="replace") if node else ""
-
-
-@dataclass
-class Budget:
-    """The work left for a whole script, over all its branches."""
-
-    steps: int = MAX_STEPS
-
-    def spend(self, steps: int, text: str = "") -> None:
-        self.steps -= steps + len(text) // 64
-        if len(text) > MAX_VALUE_LENGTH:
-            raise InputError(f"a value grows past the limit of {MAX_VALUE_LENGTH:,} characters")
-        if self.steps < 0:
-            raise InputError(f"following the script takes more than the limit of {MAX_STEPS:,} steps")
+# In `${...}`, with all that is quoted or expanded hidden.
+_BRACED = re.compile(
+    r"(?P<prefix>[#!](?=[\w@*]))?(?P<name>[A-Za-z_]\w*|\d+|[@*#?$!-])(?:\[(?P<index>[^]]*)])?"
+    r"(?P<sign>:?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|$)"
+)
+_ALL = ("@", "*")
+_WHOLE_NUMBER = re.compile(r"-?\d+")
 
 
 class Words(ABC):
-    def __init__(self, variables: dict[str, Value], budget: Budget) -> None:
+    def __init__(self, variables: Variables, budget: Budget) -> None:
         self.variables = variables
         self.budget = budget
-        self.arguments: list[str] | None = None  # None: the script's own, which are unknown
-        self.defaults: dict[str, str] = {}  # outside values that were taken at the script's default
+        self.defaults: dict[str, str] = {}  # what the caller may set, and was taken at the script's default
+        self.unknowns_used: list[str] = []  # the origin of each unknown value, as it is used
+        self.described = False  # whether the user has said what the script is started with
 
     @abstractmethod
-    def output(self, substitution: Node) -> str:
-        """What `$(...)` gives."""
+    def output(self, commands: Text, written: str) -> Text:
+        """What `$(commands)` gives."""
 
-    def elements(self, name: str) -> list[str] | None:
-        if name in ("@", "*"):
-            return self.arguments
-        if name.isdecimal() and len(name) < 4:
-            return None if self.arguments is None or name == "0" else self.arguments[int(name) - 1 : int(name)]
-        if name == "#":
-            return None if self.arguments is None else [str(len(self.arguments))]
-        value = self.variables.get(name)
-        return None if value is None else [value] if isinstance(value, str) else list(value.values())
-
-    def lookup(self, name: str) -> str:
-        return unknown(f"${name}") if (found := self.elements(name)) is None else "".join(found[:1])
-
-    def key(self, name: str, index: str) -> str:
-        """An array's index: text for an associative one, and otherwise arithmetic."""
-        return index if f"-A {name}" in self.variables else calculate(index, self.lookup)
-
-    def words(self, nodes: Sequence[Node]) -> list[str]:
-        """The arguments that these nodes become."""
+    def arguments(self, words: Sequence[Text]) -> list[Text]:
+        """The arguments that these words become."""
         found = []
-        for node in nodes:
-            if node.type != "comment":
-                parts = self._expand(node, split=True).split(_BREAK)
-                quoted = text_of(node)[:1] in ("'", '"') and "@" not in text_of(node)
-                found += [part for part in parts if part or quoted]
-        self.budget.spend(len(found) // 4)
+        for written in words:
+            for word in brace_expansion(written):
+                found += as_arguments(self.expand(word), self.variables.separators())
+        self.budget.spend(len(found))
         return found
 
-    def text(self, node: Node | None) -> str:
-        """A node's value where the shell does not split words, as in an assignment."""
-        return self._expand(node, split=False).replace(_BREAK, " ") if node else ""
+    def text(self, word: Text, in_quotes: bool = False) -> Text:
+        """A word's value where the shell does not split it, as in an assignment."""
+        return self.budget.spend_on(as_text(self.expand(word, in_quotes)))
 
-    def _expand(self, node: Node, split: bool) -> str:
-        match node.type:
-            case "raw_string":
-                text = text_of(node)[1:-1]
-            case "ansi_c_string":
-                text = text_of(node)[2:-1].replace("\\n", "\n").replace("\\t", "\t")
-            case "string":
-                text = self.interpolate(node, 1, 1)
-            case "concatenation" | "command_name":
-                text = ""
-                for child in node.children:
-                    self.budget.spend(0, text := text + self._expand(child, split))
-            case "brace_expression" if ends := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})}", text_of(node)):
-                text = _BREAK.join(map(str, range(int(ends[1]), int(ends[2]) + 1)))
-            case kind if kind in _EXPANSIONS:
-                text = self._substitute(node)
-                text = re.sub(r"[ \t\n]+", _BREAK, text) if split else text
-            case _:
-                text = re.sub(r"\\(.)", lambda escape: escape[1].strip("\n"), text_of(node), flags=re.S)
-        self.budget.spend(1, text)
-        return text
+    def pattern(self, word: Text) -> str:
+        return as_pattern(self.expand(word))
 
-    def interpolate(self, node: Node, head: int = 0, tail: int = 0) -> str:
-        """A node's text as if in double quotes, less `head` and `tail` bytes."""
-        source, at, text = node.text or b"", head, ""
+    def expand(self, word: Text, in_quotes: bool = False, escapable: str = '$`"\\') -> list[Chunk]:
+        """In quotes, a backslash escapes only `escapable`."""
+        chunks: list[Chunk] = []
+        self.budget.spend_on(word)
+        for stretch, special in parts(word.chars, in_quotes):
+            part = word[stretch]
+            if not special:
+                chunks.append(Chunk("quoted" if in_quotes else "literal", part))
+            elif part.chars == CONTINUATION:
+                continue
+            elif part.chars[0] == "\\":
+                escapes = not in_quotes or part.chars[1:] in escapable
+                chunks.append(Chunk("quoted", part.meaning(part.chars[-1]) if escapes else part))
+            elif part.chars[0] == "'":
+                chunks.append(Chunk("quoted", part[1:-1]))
+            elif part.chars.startswith("$'"):
+                chunks.append(Chunk("quoted", unescaped(part[2:-1], quotes=True).through(part)))
+            elif part.chars.startswith(('"', '$"')):
+                inside = part[part.chars.index('"') + 1 : -1]
+                chunks += self.expand(inside, in_quotes=True) if inside else [Chunk("quoted", inside)]
+            else:
+                chunks += self._substituted(part, in_quotes)
+        return chunks
 
-        def literal(end: int) -> str:
-            return re.sub(
-                r'\\([$`"\\\n])', lambda escape: escape[1].strip("\n"), source[at:end].decode(errors="replace")
-            )
+    def _substituted(self, expansion: Text, in_quotes: bool) -> list[Chunk]:
+        written = expansion.chars
+        if written.startswith("${"):
+            chunks = self._braced(expansion, in_quotes)
+        elif written.startswith("$["):
+            chunks = _value(self._arithmetic(expansion[2:-1]), in_quotes)
+        elif end_of_arithmetic(written, 1):
+            chunks = _value(self._arithmetic(expansion[3:-2]), in_quotes)
+        elif written.startswith("$("):
+            chunks = _value(self.output(expansion[2:-1], written), in_quotes)
+        elif written.startswith("`"):
+            chunks = _value(self.output(_without_backquote_escapes(expansion[1:-1]), written), in_quotes)
+        elif written[1:] in _ALL and self.variables.arguments is not None:
+            chunks = self._each(self.variables.arguments, written[1:], in_quotes)
+        else:
+            chunks = _value(self.variables.text(written[1:]), in_quotes)
+        for chunk in chunks:
+            self.unknowns_used += origins(chunk.text.chars)
+        return [Chunk(chunk.kind, self.budget.spend_on(chunk.text.through(expansion))) for chunk in chunks]
 
-        for inner in _expansions(node):
-            # The grammar may count the space ahead of an expansion as a part of it.
-            start = inner.end_byte - len((inner.text or b"").lstrip()) - node.start_byte
-            self.budget.spend(1, text := text + literal(start) + self._substitute(inner))
-            at = inner.end_byte - node.start_byte
-        return text + literal(len(source) - tail)
+    def _each(self, elements: list[Text], index: str, in_quotes: bool) -> list[Chunk]:
+        """All of an array. `"${a[*]}"` is one word, and every other form has a word for each element."""
+        if in_quotes and index == "*":
+            return _value(Text.joined(elements, self.variables.separators()[:1]), in_quotes)
+        return [chunk for element in elements for chunk in (GAP, *_value(element, in_quotes))][1:]
 
-    def _substitute(self, node: Node) -> str:
-        written = text_of(node).strip()
-        if node.type == "arithmetic_expansion":
-            inside = re.sub(r"(?s)^\s*\$(?:\(\((.*)\)\)|\[(.*)])$", r"\1\2", self.interpolate(node))
-            return self.calculate(inside)
-        if node.type == "command_substitution":
-            return self.output(node)
-        if node.type == "simple_expansion":
-            name = written[1:]
-            if name[:1].isdecimal():  # `$12` is `${1}2`
-                return self.lookup(name[0]) + name[1:]
-            return self._parameter(name, None, written)
-        return self._braces(node, written)
+    # Arithmetic.
+
+    def _arithmetic(self, expression: Text) -> Text:
+        return Text(self.calculate(self.text(expression, in_quotes=True).chars))
 
     def calculate(self, expression: str) -> str:
-        """Arithmetic, which may assign."""
-        self.budget.spend(10 + min(len(expression), MAX_EXPRESSION) // 4)
-        step = re.fullmatch(r"\s*(\w+)\s*(?:([-+])\2|([-+*/]?)=(?!=)(.+))\s*", expression[:MAX_EXPRESSION], re.S)
-        if not step:
-            return calculate(expression, self._operand)
-        name, count, sign, amount = step.groups()
-        formula = f"{name}{count}1" if count else f"{name}{sign}({amount})" if sign else amount
-        self.variables[name] = result = calculate(formula, self._operand)
+        self.budget.spend(2 + min(len(expression), MAX_EXPRESSION) // 4)
+        result = calculate(expression, self)
+        self.unknowns_used += origins(result)
         return result
 
-    def _operand(self, name: str) -> str:
-        value = self.lookup(name)
-        self.budget.spend(3 + min(len(value), MAX_EXPRESSION) // 4)
-        return value
+    def operand(self, name: str) -> str:
+        name, _, index = name.removesuffix("]").partition("[")
+        elements = self._elements(name, index or None)
+        value = self.variables.unknown(name) if elements is None else Text.joined(elements)
+        self.budget.spend(2 + min(len(value), MAX_EXPRESSION) // 4)
+        return value.chars
 
-    def _parameter(self, name: str, index: str | None, written: str) -> str:
-        found, value = self.elements(name), self.variables.get(name)
-        if found is None:
-            return unknown(written)
-        if "@" in (name, index) or "*" in (name, index):
-            return (_BREAK if "@" in (name, index) else " ").join(found)
-        if index is None or not isinstance(value, dict):
-            return "".join(found[:1])
-        key = self.key(name, index)
-        return key if origin(key) else "".join(found[-1:]) if key == "-1" else value.get(key, "")
+    def set_operand(self, name: str, value: str) -> None:
+        name, _, index = name.removesuffix("]").partition("[")
+        self.set_element(name, index or None, Text(value))
 
-    def _braces(self, node: Node, written: str) -> str:
-        """`${name}`, with any operator."""
-        parts = node.children[1:-1]
-        if length := len(parts) == 2 and parts[0].type == "#":
-            parts = parts[1:]
-        if not parts or not parts[0].is_named:
-            return unknown(written)
-        name, index = text_of(parts[0]), None
-        if parts[0].type == "subscript":
-            name, index = name.partition("[")[0], self.text(parts[0].child_by_field_name("index"))
-        found, value = self.elements(name), self._parameter(name, index, f"${name}")
-        sign, rest = text_of(parts[1]) if len(parts) > 1 else "", parts[2:]
-        empty = not found or (not value and sign.startswith(":"))
-        if sign.lstrip(":") in ("-", "=") and empty:
-            value = "".join(map(self.text, rest))
-            if found is None:
-                self.defaults.setdefault(name, value)
-            if "=" in sign:
-                self.variables[name] = value
-            return value
-        if sign.lstrip(":") == "+":
-            return unknown(f"${name}") if found is None else "" if empty else " ".join(map(self.text, rest))
-        if length and found is not None and (index in ("@", "*") or not origin(value)):
-            return str(len(found) if index in ("@", "*") else len(value))
-        if sign.lstrip(":") in ("-", "=", "?") or not (sign or length):
-            return value
-        if sign == ":" and found is not None and index == "@":
-            ends = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", "".join(map(self.text, rest)))
-            return _BREAK.join(found[int(ends[1]) :][: int(ends[2]) if ends[2] else None]) if ends else unknown(written)
-        if cause := origin(value):
-            return unknown(cause)
-        self.budget.spend(len(value))
-        edited = self._edit(value, sign, rest) if len(value) <= MAX_EXPRESSION else None
-        return unknown(written) if edited is None else edited
+    # Variables.
 
-    def _edit(self, value: str, sign: str, rest: list[Node]) -> str | None:
-        operands = [""]
-        for part in rest:
-            if part.is_named:
-                operands[-1] += self.interpolate(part) if part.type == "regex" else self.text(part)
-            else:
-                operands.append("")
-        first, second = [*operands, ""][:2]
-        if origin(first + second) or "$" in first:
+    def key(self, array: Array, index: str) -> str | None:
+        """An array's key: a text for an associative one, and otherwise arithmetic. None if it is unknown."""
+        key = index if array.associative else self.calculate(index)
+        if origin(key):
             return None
-        if sign in (",,", "^^"):
-            return value.lower() if sign == ",," else value.upper()
-        if sign in ("/", "//") and first and not set(first) & set("*?[#%\\") and len(second) <= MAX_EXPRESSION:
-            return value.replace(first, second, 1 if sign == "/" else -1)
-        if sign in ("#", "##", "%", "%%"):
-            cuts = range(len(value) + 1)[:: 1 if sign in ("#", "%%") else -1]
-            pairs = ((value[:cut], value[cut:])[:: 1 if "#" in sign else -1] for cut in cuts)
-            return next((kept for dropped, kept in pairs if matches(dropped, first)), value)
-        if sign == ":" and re.fullmatch(r"\d{1,9} \d{0,9}", f"{first} {second}") and _BREAK not in value:
-            return value[int(first) :][: int(second) if second else None]
-        return None
+        return str(array.end() + int(key)) if key.startswith("-") and not array.associative else key
+
+    def set_element(self, name: str, index: str | None, value: Text) -> None:
+        array = self.variables.array(name)
+        if index is None and not (array.associative or array.elements.keys() - {"0"}):
+            self.variables.set(name, value)
+        elif (key := self.key(array, index or "0")) is not None:
+            self.budget.spend(len(array.elements) // 16)
+            self.variables.set(name, Array({**array.elements, key: value}, array.associative))
+
+    def _elements(self, name: str, index: str | None) -> list[Text] | None:
+        """What `${name[index]}` selects: nothing if it is unset, and None if that is unknown."""
+        if name not in self.variables.values or index in _ALL:
+            return self.variables.elements(name)
+        array = self.variables.array(name)
+        key = "0" if index is None else self.key(array, index)
+        if key is None:
+            return [Text(unknown(origin(str(index)) or f"${{{name}[{index}]}}"))]
+        return [array.elements[key]] if key in array.elements else []
+
+    def _braced(self, expansion: Text, in_quotes: bool) -> list[Chunk]:
+        """`${name}`, with any operator."""
+        inside = expansion[2:-1]
+        opaque = _value(Text(unknown(expansion.chars)), in_quotes)
+        if not (form := _BRACED.match(bare(inside.chars))):
+            return opaque
+        name = form["name"]
+        index = self.text(inside[slice(*form.span("index"))]).chars if form["index"] else None
+        if form["prefix"] == "!" and index not in _ALL:  # the variable holds another's name
+            name, _, pointed = self.variables.text(name).chars.removesuffix("]").partition("[")
+            index = pointed or None
+            if not (name.isidentifier() or name.isdecimal()):
+                return opaque
+        elements = self._elements(name, index)
+        spread = name if name in _ALL else index
+        operand = inside[form.end() :]
+        if form["sign"].lstrip(":") in ("-", "=", "+"):
+            chunks = self._alternative(name, elements, form["sign"], operand, in_quotes)
+            if chunks is not None:
+                return chunks
+        if elements is None:
+            return _value(self.variables.unknown(name), in_quotes)
+        if form["prefix"] == "!" and index in _ALL:
+            elements = [Text(key) for key in self.variables.array(name).keys()]  # noqa: SIM118
+        elif form["prefix"] == "#":
+            return _value(Text(str(len(elements))) if spread in _ALL else _length(Text.joined(elements)), in_quotes)
+        elif form["sign"] == ":" and spread in _ALL:
+            if name in _ALL:  # the arguments count from 1
+                elements = [self.variables.unknown("0"), *elements]
+            if (stretch := self._stretch(len(elements), operand)) is None:
+                return opaque
+            elements = elements[stretch]
+        elif form["sign"].lstrip(":") not in ("-", "=", "?") and form["sign"]:
+            elements = [self._edited(element, form["sign"], operand, expansion.chars) for element in elements]
+        if spread in _ALL:
+            return self._each(elements, spread, in_quotes)
+        return _value(Text.joined(elements), in_quotes)
+
+    def _alternative(
+        self, name: str, elements: list[Text] | None, sign: str, operand: Text, in_quotes: bool
+    ) -> list[Chunk] | None:
+        """`${name:-default}`, `${name:=default}` and `${name:+other}`. None where the variable's own value is used."""
+        is_empty = not elements or (sign.startswith(":") and not any(elements))
+        if "+" in sign:
+            if elements is None and not self.described:
+                return None
+            if is_empty:
+                return _value(Text(), in_quotes)
+            if elements and sign.startswith(":") and not known_part(Text.joined(elements).chars):
+                return None
+        elif not is_empty:
+            return None
+        chunks = self._operand_chunks(operand, in_quotes)
+        if elements is None:
+            self.defaults.setdefault(origin(self.variables.unknown(name).chars) or name, as_text(chunks).chars)
+        if "=" in sign:
+            self.variables.set(name, as_text(chunks))
+            return _value(as_text(chunks), in_quotes)
+        return chunks
+
+    def _operand_chunks(self, operand: Text, in_quotes: bool) -> list[Chunk]:
+        if not in_quotes:
+            return [
+                Chunk("expanded", text) if kind == "literal" else Chunk(kind, text)
+                for kind, text in self.expand(operand)
+            ]
+        chunks = [] if operand else [Chunk("quoted", operand)]
+        for stretch, _ in parts(operand.chars):  # inside "${a:-...}", only double quotes are quotes
+            part = operand[stretch]
+            chunks += self.expand(part, in_quotes=not part.chars.startswith('"'))
+        return chunks
+
+    def _stretch(self, size: int, operand: Text) -> slice | None:
+        offset, colon, length = self.text(operand, in_quotes=True).chars.partition(":")
+        numbers = [self.calculate(offset), self.calculate(length)]
+        if not all(map(_WHOLE_NUMBER.fullmatch, numbers)):
+            return None
+        return string_operators.stretch(size, int(numbers[0]), int(numbers[1]) if colon else None)
+
+    def _edited(self, value: Text, sign: str, operand: Text, written: str) -> Text:
+        if cause := origin(value.chars):
+            return Text(unknown(cause))
+        self.budget.spend(len(value))
+        edited: Text | None = None
+        if sign == ":":
+            stretch = self._stretch(len(value), operand)
+            edited = None if stretch is None else value[stretch]
+        elif sign[0] == "/":
+            slash = (bare(operand.chars) + "/").index("/")
+            pattern = self.pattern(operand[:slash])
+            edited = string_operators.replaced(value, sign, pattern, self.text(operand[slash + 1 :]))
+        elif sign[0] in "#%" and len(value) <= MAX_EXPRESSION:
+            edited = string_operators.trimmed(value, sign, self.pattern(operand))
+        elif sign[0] in "^," and not operand:
+            edited = string_operators.recased(value, sign)
+        return Text(unknown(written)) if edited is None else edited
 
 
-def _expansions(node: Node) -> Iterator[Node]:
-    for child in node.children:
-        if child.type in _EXPANSIONS:
-            yield child
-        else:
-            yield from _expansions(child)
+def _value(text: Text, in_quotes: bool) -> list[Chunk]:
+    return [Chunk("quoted" if in_quotes else "expanded", text)]
+
+
+def _length(value: Text) -> Text:
+    cause = origin(value.chars)
+    return Text(unknown(cause) if cause else str(len(value)))
+
+
+def _without_backquote_escapes(commands: Text) -> Text:
+    kept = []
+    start = 0
+    for escape in re.finditer(r"\\[$`\\]", commands.chars):
+        kept.append(commands[start : escape.start()])
+        start = escape.start() + 1
+    return Text.joined([*kept, commands[start:]])

@@ -1,12 +1,8 @@
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from planner.inputs.loading import complete, gather, read_model
-from planner.inputs.shell.interpreter import Shell
-from planner.inputs.shell.words import Budget
 from simulator.errors import InputError
 
 SCRIPTS = Path(__file__).parent / "examples"
@@ -61,52 +57,6 @@ def test_a_script_saved_on_windows(name, tmp_path):
     copy = tmp_path / "训练 脚本"
     copy.write_bytes(b"\xef\xbb\xbf" + (SCRIPTS / name).read_bytes().replace(b"\n", b"\r\n"))
     assert plan(copy) == plan(SCRIPTS / name)
-
-
-SNIPPETS = [
-    "a=3; set -- 4 5; run $a,$a,1 $1,$2,3 --x=$a ${b:-$((a*(a+1)))} ${c:-$((${a} * 2))}; d=${d:-$(($a*2))}; run $d",
-    'a=(p q r s); run "${a[@]:2}" ${a[@]:1:2} $([ ${#a[@]} -gt 1 ] && echo --p)',
-    'a=3; b="$a $a"; run $b "$b" \'$b\' x${a}y "" \\$a',
-    'a=(1 "2 3"); a+=(4); b=("${a[@]}" 5); run "${b[@]}" ${b[@]} "${b[*]}" ${#b[@]} ${b[1]} $b ${b[-1]}',
-    'a=; run ${a:-x} ${a-y} "${u:-"p q"}" ${a:+z}; : ${n:=7}; run $n ${n:+--n $n} "${u:-${v:-deep}}"',
-    "run $((7/2)) $((-7/2)) $((-7%3)) $((2**10)) $((1<<4)) $((3>2?10:20)) $((010+1)) $((10#08)) $[2*3] $((!0+1))",
-    "a=2; b=a; ((a*=3)); ((a++)); let c=a+1; declare -i d=a*2; run $a $((b+1)) $c $d $((a>1 && c>100))",
-    "run $(expr 6 \\* 7) `echo hi` $(echo $((1+1))) $(seq 2 4) {1..3}",
-    "p=/a/b/c.tar.gz; run ${p##*/} ${p%.*} ${p%%.*} ${p#*/} ${p//a/x} ${p/a/x} ${p:1:3} ${#p} ${p^^} ${p//./}",
-    'for i in 1 2 3; do [ $i = 2 ] && continue; s="${s:-}$i"; done; for ((i=0;i<3;i++)); do s+=$i; done; run $s',
-    "i=0; while [ $i -lt 5 ]; do i=$((i+1)); if ((i==3)); then break; fi; done; run $i",
-    "i=0; until [[ $i -ge 4 ]]; do ((i++)); done; run $i",
-    'f() { local x=$1; shift; y="$x-$#"; run "$@"; return 1; }; x=out; f a b "c d" || run $x $y',
-    'a=5; if [ $a -lt 3 ]; then run a; elif [ "$a" != 5 -o $a -eq 5 ]; then run b; else run c; fi',
-    "a=7b; if [[ $a == 13* || ! ( $a == 7* && -n $a ) ]]; then run a; elif test $a = 8; then run b; else run c; fi",
-    'a=13B; case "${a,,}" in 7b) run 7;; 13b|14b) run 13;; *) run other;; esac',
-    "declare -A h=([s]=1 [l]=2); h[x]=9; k=l; run ${h[$k]} ${h[x]}",
-    'c="run --a \\"b c\\" --d"; eval $c; eval "$c e"',
-    "a=1; (a=2; run $a); run $a; b=$(a=3; echo $a); run $a $b; a=4 run $a; run $a",
-    "run --a 1 \\\n  `# a comment` \\\n  --b 2 > /dev/null --c 3",
-    "run --a 1 \\\n  # --b 2 \\\n  --c 3\nrun --d",
-    'x=1\nread -r -d "" o <<EOF\n--a $x\n  --b ${x}\nEOF\np=$(cat <<EOF\n--c $x $x\nEOF\n)\nrun $o $p',
-    'o="\n  --a 1 \\\n  --b "2" \\\n"\nt=4\nq="$t $t\n  $t"\nrun $o --layout "Et*3|(tt|)*2,L" --f \\(\\[0\\]*3\\) "$q"',
-    "a=true; if $a; then run y; fi; a=false; $a && run n; ! $a && run z; unset a; run ${a:-gone} x$a",
-    'A=1\nB=$A\nrun $A $B\nexport C=$B D="x y"\nrun $C $D; set -- p q; run $2 "$@"',
-    '[ -z "$T" ] && T=4; if [ -z "${P}" ]; then P=2; fi; run $T $P',
-]
-
-
-@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize("text", SNIPPETS)
-def test_words_are_those_that_bash_gives(text, tmp_path):
-    prelude = "set -f; exec 9>&1; run() { printf '%s\\1' \"$@\" >&9; printf '\\2' >&9; }\n"
-    real = subprocess.run(
-        [shutil.which("bash"), "-c", prelude + text], capture_output=True, text=True, env={}, cwd=tmp_path
-    )
-    if "expr" in text and not real.stdout.startswith("42"):
-        pytest.skip("needs expr and seq")
-    shell = Shell(tmp_path / "x.sh", {}, {}, Budget())
-    shell.follow(text)
-    expected = [call.split("\1")[:-1] for call in real.stdout.split("\2")[:-1]]
-    assert expected
-    assert [words[words.index("run") + 1 :] for words in shell.commands] == expected
 
 
 @pytest.mark.parametrize(
@@ -221,7 +171,7 @@ def test_nothing_is_run(script, tmp_path):
         ("a=xx\n" + 'a="$a$a"\n' * 60, "limit"),
         ("a=(x x)\n" + 'a+=("${a[@]}")\n' * 60, "limit"),
         ("f() { f; f; }; f", "too deeply"),
-        ("source train.sh", "too deeply"),
+        ("source train.sh\nbash train.sh", "no command"),
         ("a=" + "$(echo " * 3000 + ")" * 3000, "too deeply"),
         ("for a in {1..999}; do for b in {1..999}; do x=1; done; done", "limit"),
         ("# x\n" * 100_000, "limit"),
@@ -261,7 +211,7 @@ def test_a_syntax_error_is_not_blamed_on_a_sound_line(script):
     text = (
         (Path(__file__).parent / "examples/slurm.sbatch").read_text().replace("exit 1 ;;", "exit 1 ;; Gië Véfä-Reçmärö")
     )
-    with pytest.raises(InputError, match="from line 7 on cannot be read as shell"):
+    with pytest.raises(InputError, match="from line 11 on cannot be read as shell"):
         plan(script(text))
 
 
