@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from searchspaces.rules import objections, rules_of
 from searchspaces.space import SPLITS, Space
-from simulator.cost.passes import Grid
+from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
@@ -45,10 +45,10 @@ class Layout(NamedTuple):
 
     def values(self) -> dict[str, Any]:
         own = {"schedule": self.schedule, "vpp": self.vpp, "recompute_modules": self.recompute_modules}
-        return self.grid._asdict() | self.sharding._asdict() | own
+        return self.grid.values() | self.sharding._asdict() | own
 
     def strategy(self, gpus: int) -> Strategy:
-        return _BLANK.replace(dp=gpus // (self.grid.tp * self.grid.cp * self.sharding.pp), **self.values())
+        return _BLANK.replace(dp=gpus // (self.grid.dense.tp * self.grid.dense.cp * self.sharding.pp), **self.values())
 
 
 _BLANK = Strategy()
@@ -90,7 +90,7 @@ class Layouts:
         return [n for n in self._pick(name, (n for n in divisors(of) if n <= max(1, allowed))) if of % n == 0]
 
     @cached_property
-    def dense_grids(self) -> list[Grid]:
+    def dense_grids(self) -> list[DenseGrid]:
         job, grids = self.scenario.job, []
         for tp in self._degrees("tp", self.gpus, max(MOST_TP_OVER_FABRIC, self.scenario.cluster.nvlink_domain)):
             for cp in self._degrees("cp", self.gpus // tp, job.seq_len / FEWEST_TOKENS_A_CP_RANK):
@@ -98,8 +98,18 @@ class Layouts:
                 sizes = self._pick("micro_batch", (n for n in divisors(self._batch) if n <= most))
                 for mode in self._pick("cp_mode", self.rules.cp_modes if cp > 1 else ["ring"]):
                     for split, overlap in self._switches(tp, cp, mode):
-                        grids += [Grid(tp, cp, size, split, mode, overlap) for size in sizes]
-        return [grid for grid in grids if self.shardings(grid)]
+                        grids += [
+                            DenseGrid(
+                                tp=tp,
+                                cp=cp,
+                                micro_batch=size,
+                                sequence_parallel=split,
+                                cp_mode=mode,
+                                overlap_tp=overlap,
+                            )
+                            for size in sizes
+                        ]
+        return [grid for grid in grids if self.shardings(Grid(grid))]
 
     def _switches(self, tp: int, cp: int, mode: str) -> list[tuple[bool, bool]]:
         """Sequence parallelism and TP overlap never cost anything, so `auto` turns them on where it may."""
@@ -117,20 +127,19 @@ class Layouts:
         return list(found.values())
 
     @cached_property
-    def expert_grids(self) -> list[tuple[int, int, bool]]:
-        """ep, etp and overlap_ep."""
+    def expert_grids(self) -> list[ExpertGrid]:
         moe = self.scenario.model.moe
         eps = self._degrees("ep", math.gcd(moe.experts, self.gpus) if moe else 1, self.gpus)
         etps = self._degrees("etp", math.gcd(moe.expert_ffn_hidden, self.gpus) if moe else 1, MOST_ETP)
         overlaps = self._pick("overlap_ep", (False, True) if "ep" in self.rules.overlaps else (False,))
-        triples = product(eps, etps, overlaps)
-        return [(ep, etp, on) for ep, etp, on in triples if self.gpus % (ep * etp) == 0 and (ep > 1 or not on)]
+        grids = [ExpertGrid(ep=ep, etp=etp, overlap_ep=overlap) for ep, etp, overlap in product(eps, etps, overlaps)]
+        return [grid for grid in grids if self.gpus % grid.ranks == 0 and (grid.ep > 1 or not grid.overlap_ep)]
 
     def shardings(self, grid: Grid) -> list[Sharding]:
-        key = grid.tp, grid.cp, grid.micro_batch
+        key = grid.dense.tp, grid.dense.cp, grid.dense.micro_batch
         if key not in self._shardings:
             self._shardings[key] = list(self._dense_shardings(*key))
-        width = grid.ep * grid.etp
+        width = grid.experts.ranks
         return [sharding for sharding in self._shardings[key] if self.gpus // sharding.pp % width == 0]
 
     def _dense_shardings(self, tp: int, cp: int, micro_batch: int) -> Iterator[Sharding]:
@@ -151,7 +160,7 @@ class Layouts:
                     if group is None or dp * cp % group == 0:
                         yield Sharding(pp, zero, group, overlap)
 
-    def micro_batches(self, grid: Grid, pp: int) -> int:
+    def micro_batches(self, grid: DenseGrid, pp: int) -> int:
         return self._batch * grid.tp * grid.cp * pp // (self.gpus * grid.micro_batch)
 
     def schedules(self, pp: int) -> list[tuple[str, int]]:
@@ -203,12 +212,14 @@ class Layouts:
 
     def _too_little_ep(self, s: Strategy) -> bool:
         enough = self._enough_ep
-        others = (ep for ep, *_ in self.expert_grids if ep >= enough and self.gpus // s.pp % (ep * s.etp) == 0)
+        others = (
+            grid.ep for grid in self.expert_grids if grid.ep >= enough and self.gpus // s.pp % (grid.ep * s.etp) == 0
+        )
         return s.ep < enough and any(not objections(self.scenario, s.replace(ep=ep)) for ep in others)
 
     def families(self) -> Iterator[tuple[Grid, Sharding]]:
         for dense, experts in product(self.dense_grids, self.expert_grids):
-            grid = Grid(*dense[:6], *experts)
+            grid = Grid(dense, experts)
             for sharding in self.shardings(grid):
                 yield grid, sharding
 
@@ -223,12 +234,12 @@ class Layouts:
 
         @cache
         def usable(pp: int) -> int:
-            degrees = [ep for ep, etp, _ in self.expert_grids if self.gpus // pp % (ep * etp) == 0]
+            degrees = [grid.ep for grid in self.expert_grids if self.gpus // pp % grid.ranks == 0]
             return sum(ep >= self._enough_ep for ep in degrees) or len(degrees)
 
         total = 0
         for grid in self.dense_grids:
-            total += sum(usable(pp) * len(self.schedules(pp)) for pp, *_ in self.shardings(grid))
+            total += sum(usable(pp) * len(self.schedules(pp)) for pp, *_ in self.shardings(Grid(grid)))
         return total * len(self.module_sets)
 
     def refusal(self) -> str:

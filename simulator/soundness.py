@@ -1,7 +1,5 @@
 """The arithmetic that any strategy must satisfy, whatever the framework."""
 
-from itertools import accumulate
-
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
@@ -12,22 +10,37 @@ from simulator.spec.record import MAX_LAYERS, MAX_MICRO_BATCHES, suggest
 def even_split(layers: int, stages: int) -> tuple[int, ...]:
     """As even as can be. The ends, which hold the embedding and the head, are the first to go short."""
     size, spare = divmod(layers, stages)
-    favoured = [*range(stages - 2, -1, -1), stages - 1][:spare]
-    return tuple(size + (stage in favoured) for stage in range(stages))
+    sizes = [size] * stages
+    first_served = [*range(stages - 2, -1, -1), stages - 1]
+    for stage in first_served[:spare]:
+        sizes[stage] += 1
+    return tuple(sizes)
+
+
+def _all_on_first(layers: int, stages: int) -> tuple[int, ...]:
+    return (layers,) + (0,) * (stages - 1)
 
 
 def default_split(model: Model, stages: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The language model's layers on each stage, and the sub-models'."""
-    ahead = model.encoder_layers
-    if not ahead or any(encoder.kind != "text" for encoder in model.encoders):  # launchers keep a tower on the first
-        return even_split(model.layers, stages), (ahead,) + (0,) * (stages - 1) if ahead else None
-    sizes = even_split(ahead + model.layers, stages)  # an encoder-decoder is one stack of like layers
-    own = tuple(min(size, max(0, end - ahead)) for size, end in zip(sizes, accumulate(sizes), strict=True))
-    return own, tuple(map(int.__sub__, sizes, own))
+    if not model.encoders:
+        return even_split(model.layers, stages), None
+    if any(encoder.kind != "text" for encoder in model.encoders):  # launchers keep a vision tower on the first stage
+        return even_split(model.layers, stages), _all_on_first(model.encoder_layers, stages)
+    # An encoder-decoder is one stack of like layers.
+    own = []
+    ahead = []
+    left = model.encoder_layers
+    for size in even_split(model.encoder_layers + model.layers, stages):
+        ahead.append(min(size, left))
+        own.append(size - ahead[-1])
+        left -= ahead[-1]
+    return tuple(own), tuple(ahead)
 
 
 def check_job(scenario: Scenario) -> None:
-    job, device = scenario.job, scenario.device
+    job = scenario.job
+    device = scenario.device
     if job.precision == "fp8" and not device.fp8_tflops:
         raise InputError(f"{device.name} has no fp8; use --precision {'bf16' if device.has_bf16 else 'fp16'}")
     if job.precision == "bf16" and not device.has_bf16:
@@ -38,14 +51,15 @@ def settle(scenario: Scenario, strategy: Strategy) -> Strategy:
     """The strategy with its layer split written out, or an InputError that says why it is impossible."""
     check_job(scenario)
     _check_degrees(scenario, strategy)
-    model, stages = scenario.model, strategy.stages
+    model = scenario.model
+    stages = strategy.stages
     if strategy.layers_per_stage is None and strategy.encoder_layers_per_stage is None:
         own, ahead = default_split(model, stages)
         strategy = strategy.replace(layers_per_stage=own, encoder_layers_per_stage=ahead)
     if strategy.layers_per_stage is None:
         strategy = strategy.replace(layers_per_stage=even_split(model.layers, stages))
     if model.encoders and strategy.encoder_layers_per_stage is None:
-        strategy = strategy.replace(encoder_layers_per_stage=(model.encoder_layers,) + (0,) * (stages - 1))
+        strategy = strategy.replace(encoder_layers_per_stage=_all_on_first(model.encoder_layers, stages))
     totals = {"layers_per_stage": model.layers, "encoder_layers_per_stage": model.encoder_layers}
     for name in (*totals, "recompute_layers"):
         counts = getattr(strategy, name)
@@ -61,7 +75,9 @@ def settle(scenario: Scenario, strategy: Strategy) -> Strategy:
 
 
 def _check_degrees(scenario: Scenario, s: Strategy) -> None:
-    gpus, batch, moe = scenario.cluster.gpus, scenario.job.global_batch, scenario.model.moe
+    gpus = scenario.cluster.gpus
+    batch = scenario.job.global_batch
+    moe = scenario.model.moe
     if s.schedule not in SCHEDULES:
         raise InputError(f"unknown schedule {s.schedule!r}; {suggest(s.schedule, SCHEDULES)}")
     if (chunks := SCHEDULES[s.schedule].chunks) not in (None, s.vpp):

@@ -108,7 +108,7 @@ def _plan(
     from planner.balancing import problem_of
     from planner.questions.profiled import balance, balanced_plan
     from planner.report.balance import plan_text
-    from simulator.cost.costing import split_of
+    from simulator.cost.table import split_of
 
     hook = load_hook(hook_file)
     before = priced(load_plan(inputs, settings), hook)

@@ -10,8 +10,8 @@ from simulator.hardware.network import Network, Placement
 from simulator.scenario import Scenario
 from simulator.soundness import settle
 from simulator.spec import GIB, Cluster, Constants, Device
-from simulator.step.estimate import Step, reserved_gib
-from simulator.step.headroom import headroom
+from simulator.step.estimate import Step
+from simulator.step.headroom import headroom, reserved_gib
 from simulator.step.memory import peaks
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")

@@ -14,7 +14,7 @@ from planner.evidence.traces.reading import by_pipeline_rank, measure
 from planner.files import naming
 from planner.frameworks.registry import FRAMEWORKS
 from planner.inputs.reading import Reading
-from simulator.cost.costing import shape_of
+from simulator.cost.table import shape_of
 from simulator.errors import InputError
 
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')

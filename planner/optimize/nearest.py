@@ -14,8 +14,8 @@ def nearest_miss(objective: Objective, examine: int = 8) -> tuple[float, Strateg
     layouts, scenario = objective.layouts, objective.scenario
     smallest: dict[tuple[object, ...], Layout] = {}
     for grid, sharding in layouts.families():  # a larger micro-batch or expert TP only adds memory
-        key = (grid.tp, grid.cp, grid.ep * grid.etp, sharding)
-        if key not in smallest or grid.ep > smallest[key].grid.ep:
+        key = (grid.dense.tp, grid.dense.cp, grid.experts.ranks, sharding)
+        if key not in smallest or grid.experts.ep > smallest[key].grid.experts.ep:
             options = (Layout(grid, sharding, *pair) for pair in layouts.schedules(sharding.pp))
             if layout := next(
                 (

@@ -15,10 +15,11 @@ from planner.optimize.bounds.geometry import Array
 from planner.optimize.bounds.layouts import layout_bounds
 from searchspaces.layouts import Layout, Layouts, Sharding
 from searchspaces.rules.rules import Granularity
-from simulator.cost.costing import Costing, shape_of, split_of
-from simulator.cost.passes import Grid, Passes
+from simulator.cost.costing import Costing
+from simulator.cost.grid import Grid
+from simulator.cost.passes import Passes
 from simulator.cost.sharding import Replicas
-from simulator.cost.table import Split, Table, stage_runs
+from simulator.cost.table import Split, Table, shape_of, split_of, stage_runs
 from simulator.errors import InputError
 from simulator.schedules import Shape, stages_by_rank
 from simulator.spec import GIB, Strategy
@@ -59,7 +60,7 @@ class Objective:
         self._freedom = SplitRules(granularity, allowed, layouts.rules.empty_ends, sizes)
 
     def _costing(self, grid: Grid, sharding: Sharding, schedule: str) -> Costing:
-        replicas = Replicas(grid.tp, grid.ep * grid.etp, sharding.pp, sharding.zero, sharding.zero_group)
+        replicas = Replicas(grid.dense.tp, grid.experts.ranks, sharding.pp, sharding.zero, sharding.zero_group)
         return Costing(self.passes, grid, replicas, overlap_dp=sharding.overlap_dp, schedule=schedule)
 
     def _costing_of(self, layout: Layout) -> Costing:

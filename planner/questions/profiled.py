@@ -13,12 +13,13 @@ from planner.optimize.balance.tidy import with_split, without_idle_recompute
 from planner.optimize.result import Options
 from planner.plan import Plan
 from planner.scenarios import priced
-from simulator.cost.table import Split, stage_runs, time_step
+from simulator.cost.table import Split, stage_runs
 from simulator.errors import InputError, NothingFitsError
 from simulator.layers.hook import Hook
 from simulator.soundness import even_split
 from simulator.spec.record import MAX_LAYERS
 from simulator.step.memory import Peak, peaks
+from simulator.step.timing import time_step
 
 # Rounds and solver seconds. Between these an interrupt keeps the best split.
 STEPS = ((1, 2), (8, 2), (60, 2), (300, 10))

@@ -1,247 +1,210 @@
-"""Prices the operators of a layer kind, and adds them up to one micro-batch's pass through it."""
+"""Adds operators up to parts, and parts up to one micro-batch's pass through a layer.
+
+A part's times are plain sums. What is not a sum, such as EP overlap and waiting for the host, is worked out once for
+the whole layer. Nothing of that kind crosses a layer's edge, so a stage's time is again the sum of its layers'.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Hashable
 
-from simulator.hardware.kernels import Kernels, KernelTimes
+from simulator.arithmetic import ceil_div
+from simulator.cost.grid import Grid
+from simulator.cost.operators import OperatorPricer, PricedOp
+from simulator.cost.overlap import exposed_s, exposed_share, with_launches_s
+from simulator.cost.recompute import merged, reruns_of
+from simulator.cost.totals import CAUSES, MatrixShape, Parameters, Times, Totals, workspace_after
 from simulator.hardware.network import Network
-from simulator.layers.op import Collective, Op
-from simulator.layers.shard import WORD, Shard
+from simulator.layers.op import Op
+from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind, Part, Stack
 from simulator.scenario import Scenario
-from simulator.spec import Strategy
 
-CAUSES = ("matmul", "attention", "elementwise", "tp", "cp", "ep", "host", "imbalance")
-TP, CP, EP, HOST, IMBALANCE = range(3, 8)
-_CAUSE_OF = {"matmul": 0, "measured": 0, "attention": 1, "scores": 1, "elementwise": 2, "permute": 2, "loss": 2}
-_CAUSE_OF |= {"tp": TP, "etp": TP, "cp": CP, "ep": EP}
-
-
-class Grid(NamedTuple):
-    """The part of a strategy that a layer's operators depend on."""
-
-    tp: int = 1
-    cp: int = 1
-    micro_batch: int = 1
-    sequence_parallel: bool = False
-    cp_mode: str = "ring"
-    overlap_tp: bool = False
-    ep: int = 1
-    etp: int = 1
-    overlap_ep: bool = False
-
-    @classmethod
-    def of(cls, s: Strategy) -> "Grid":
-        split_sequence = s.sequence_parallel and s.tp > 1
-        return cls(s.tp, s.cp, s.micro_batch, split_sequence, s.cp_mode, s.overlap_tp, s.ep, s.etp, s.overlap_ep)
-
-
-class Transfer(NamedTuple):
-    collective: Collective
-    time_s: float
-    exposed_s: float  # what it adds to the operator's time
-
-
-class PricedOp(NamedTuple):
-    op: Op
-    kernel: KernelTimes
-    forward_comm: list[Transfer]
-    backward_comm: list[Transfer]
-    launch_s: float  # the host's time in each direction
-
-
-class Rerun(NamedTuple):
-    """Time spent, or bytes spared, if any of `modules` is recomputed."""
-
-    modules: tuple[str, ...]
-    time_s: float
-    spared_bytes: float
-
-
-class Totals(NamedTuple):
-    """A part, or a whole layer, before data parallelism."""
-
-    forward_s: list[float]  # by cause
-    backward_s: list[float]
-    weight_s: float
-    saved_bytes: float
-    workspace_bytes: float
-    input_bytes: float  # all that full recompute keeps
-    parameters: list[float]  # dense ones and the trainable of them, then the same for routed experts
-    reruns: list[Rerun]
-    matrices: frozenset[tuple[int, int]]  # the shapes of its trained weights
+CAUSE_OF_KERNEL = {
+    "matmul": "matmul",
+    "measured": "matmul",
+    "attention": "attention",
+    "scores": "attention",
+    "elementwise": "elementwise",
+    "permute": "elementwise",
+    "loss": "elementwise",
+}
+CAUSE_OF_GROUP = {"tp": "tp", "etp": "tp", "cp": "cp", "ep": "ep"}
+UNSTRAGGLING_GPUS = 8  # kernels' rates are those of one node, so waiting for stragglers starts beyond it
+REFERENCE_EXPERTS = 128  # the count at which `routing_imbalance` is stated
 
 
 class Passes:
-    """One scenario's pricing. It remembers parts, since a search meets each in many layouts."""
+    """One scenario's pricing. It remembers parts and layers, since a search meets each in many layouts."""
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        job, constants, cluster = scenario.job, scenario.constants, scenario.cluster
-        self.stack = Stack(scenario.model, job, scenario.hook)
-        self.network = Network(cluster, scenario.device, constants)
-        self._kernels = Kernels(scenario.device, constants, scenario.framework, job)
-        self._launch_share = constants.graph_share if job.cuda_graphs else constants.compile_share if job.compile else 1
+        self.stack = Stack(scenario.model, scenario.job, scenario.hook)
+        self.network = Network(scenario.cluster, scenario.device, scenario.constants)
+        self._pricer = OperatorPricer(scenario, self.network)
         # Every synchronous step waits for its slowest device, and a larger cluster has a slower one.
-        self.straggling = 1 + constants.straggler_share * math.log2(max(1, cluster.gpus / 8))
-        self.slowdown = self.straggling * constants.time_scale
-        self._parts: dict[tuple[object, ...], Totals] = {}
+        doublings = math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
+        self.straggling = 1 + scenario.constants.straggler_share * doublings
+        self.slowdown = self.straggling * scenario.constants.time_scale
+        self._parts: dict[Hashable, Totals] = {}
         self._layers: dict[tuple[LayerKind, Grid], Totals] = {}
 
     def shard(self, grid: Grid) -> Shard:
-        model, job = self.scenario.model, self.scenario.job
-        tp, cp, micro_batch, split_sequence, cp_mode, overlap_tp, ep, etp, _ = grid
-        split = (micro_batch, tp, cp, ep, etp, split_sequence, cp_mode, overlap_tp)
-        return Shard(model, job, self.scenario.framework, job.seq_len, *split, True, model.frozen, job.lora_rank)
+        scenario = self.scenario
+        return Shard(
+            model=scenario.model,
+            job=scenario.job,
+            framework=scenario.framework,
+            seq_len=scenario.job.seq_len,
+            micro_batch=grid.dense.micro_batch,
+            tp=grid.dense.tp,
+            cp=grid.dense.cp,
+            ep=grid.experts.ep,
+            etp=grid.experts.etp,
+            sequence_parallel=grid.dense.sequence_parallel,
+            cp_mode=grid.dense.cp_mode,
+            overlap_tp=grid.dense.overlap_tp,
+            frozen=scenario.model.frozen,
+            lora_rank=scenario.job.lora_rank,
+        )
 
     def priced_ops(self, part: Part, grid: Grid) -> list[PricedOp]:
-        constants, priced = self.scenario.constants, []
-        for op in self.stack.ops(part, self.shard(grid)):
-            kernel = self._kernels.times(op)
-            if not part.has_backward:
-                kernel = KernelTimes(kernel.forward_s, 0)
-            forward = self._transfers(op.forward_comm, grid, kernel.forward_s)
-            backward = self._transfers(op.backward_comm, grid, kernel.backward_s + kernel.weight_s)
-            launch_s = constants.launch_s * (op.launches + (len(forward) + len(backward)) / 2)
-            if op.kernel == "matmul":
-                launch_s += constants.expert_launch_s * (op.shape[3] - 1)
-            priced.append(PricedOp(op, kernel, forward, backward, launch_s * self._launch_share))
-        return priced
-
-    def _transfers(self, collectives: tuple[Collective, ...], grid: Grid, kernel_s: float) -> list[Transfer]:
-        if not collectives:
-            return []
-        constants, transfers = self.scenario.constants, []
-        groups = {"tp": (grid.tp, 1), "cp": (grid.cp, grid.tp), "ep": (grid.ep, grid.etp), "etp": (grid.etp, 1)}
-        for collective in collectives:
-            kind, group, size_bytes, overlapped, calls, copies = collective
-            exposed_s = time_s = calls * self.network.collective_s(
-                kind, self.network.place(*groups[group]), size_bytes, copies
-            )
-            if overlapped:
-                exposed_s = exposed(time_s, kernel_s, constants.cp_exposed if group == "cp" else constants.tp_exposed)
-                kernel_s -= time_s - exposed_s
-            transfers.append(Transfer(collective, time_s, exposed_s))
-        return transfers
+        ops = self.stack.ops(part, self.shard(grid))
+        return [self._pricer.price(op, grid, has_backward=part.has_backward) for op in ops]
 
     def part(self, part: Part, grid: Grid) -> Totals:
-        if part.routed:
-            tokens = grid.micro_batch * -(-self.scenario.job.seq_len // grid.cp)
-            key: tuple[object, ...] = (-(-tokens // grid.tp) if grid.sequence_parallel else tokens, grid.ep, grid.etp)
-        else:
-            key = (part, grid[:6])
-        if self.scenario.hook.name:  # a user's formula may read any of the grid
-            key = (part, grid)
-        if (totals := self._parts.get(key)) is None:
-            totals = self._parts[key] = self._add_up(part, grid)
-        return totals
+        key = self._part_key(part, grid)
+        if key not in self._parts:
+            self._parts[key] = self._add_up_part(part, grid)
+        return self._parts[key]
 
-    def _add_up(self, part: Part, grid: Grid) -> Totals:
-        forward, backward = [0.0] * len(CAUSES), [0.0] * len(CAUSES)
-        weight_s = saved = workspace = parameters = trainable = 0.0
-        reruns, matrices = [], set()
+    def _part_key(self, part: Part, grid: Grid) -> Hashable:
+        """As little of the grid as the part depends on, so that many layouts share one entry."""
+        if self.scenario.hook.name:  # a user's formula may read any of it
+            return part, grid
+        if not part.routed:
+            return part, grid.dense
+        own_tokens = grid.dense.micro_batch * ceil_div(self.scenario.job.seq_len, grid.dense.cp)
+        if grid.dense.sequence_parallel:
+            own_tokens = ceil_div(own_tokens, grid.dense.tp)
+        return own_tokens, grid.experts.ep, grid.experts.etp
+
+    def _add_up_part(self, part: Part, grid: Grid) -> Totals:
+        priced_ops = self.priced_ops(part, grid)
         skew = self.skew(part, grid)
-        for op, kernel, forward_comm, backward_comm, launch_s in self.priced_ops(part, grid):
-            cause, rerun_s = _CAUSE_OF[op.kernel], kernel.forward_s
-            forward[cause] += kernel.forward_s
-            backward[cause] += kernel.backward_s + kernel.weight_s
-            for transfer in forward_comm:
-                forward[_CAUSE_OF[transfer.collective.group]] += transfer.exposed_s
-                rerun_s += transfer.exposed_s
-            for transfer in backward_comm:
-                backward[_CAUSE_OF[transfer.collective.group]] += transfer.exposed_s
-            forward[HOST] += launch_s
-            backward[HOST] += launch_s * part.has_backward
-            weight_s += kernel.weight_s
-            saved += op.saved_bytes
-            workspace = max(workspace - op.saved_bytes, op.temp_bytes)
-            parameters += op.parameters
-            trainable += min(op.trainable, op.parameters)  # an operator may train weights that it shares
-            if op.kernel == "matmul" and op.trainable >= op.shape[1] * op.shape[2] and op.parameters:
-                matrices.add((op.shape[1], op.shape[2]))
+        forward, backward = _times_by_cause(priced_ops, has_backward=part.has_backward)
+
+        weight_s = saved_bytes = workspace_bytes = stored = trained = 0.0
+        reruns = []
+        matrices = set()
+        for priced in priced_ops:
+            op = priced.op
+            weight_s += priced.kernel.weight_s
+            saved_bytes += op.saved_bytes
+            workspace_bytes = workspace_after(workspace_bytes, op.saved_bytes, op.temp_bytes)
+            stored += op.parameters
+            trained += min(op.trainable, op.parameters)  # an operator may train weights that it shares
+            if matrix := _trained_matrix(op):
+                matrices.add(matrix)
             if part.has_backward:
-                reruns += reruns_of(op, max(rerun_s * (1 + skew), launch_s), kernel.forward_s)
-        if skew:
-            forward[IMBALANCE], backward[IMBALANCE] = skew * sum(forward[:HOST]), skew * sum(backward[:HOST])
-        counts = [0, 0, parameters, trainable] if part.routed else [parameters, trainable, 0, 0]
-        entry = self.stack.view(part, self.shard(grid)).hidden_bytes * part.has_backward
+                reruns += reruns_of(op, _rerun_s(priced, skew), priced.kernel.forward_s)
+
+        input_bytes = 0
+        if part.has_backward:
+            input_bytes = self.stack.view(part, self.shard(grid)).hidden_bytes
         return Totals(
-            forward, backward, weight_s, saved, workspace, entry, counts, _merged(reruns), frozenset(matrices)
+            forward=_with_imbalance(forward, skew),
+            backward=_with_imbalance(backward, skew),
+            weight_s=weight_s,
+            saved_bytes=saved_bytes,
+            workspace_bytes=workspace_bytes,
+            input_bytes=input_bytes,
+            parameters=Parameters.of(stored, trained, routed=part.routed),
+            reruns=merged(reruns),
+            matrices=frozenset(matrices),
         )
 
     def skew(self, part: Part, grid: Grid) -> float:
-        """Under real routing all wait for the rank with the most tokens. Many small experts are the least even."""
+        """The share by which the rank with the most tokens, for which all wait, is slower than the mean rank."""
         moe = self.scenario.model.moe
         if not (part.routed and moe and self.scenario.job.moe_routing == "dropless"):
             return 0
-        return self.scenario.constants.routing_imbalance * 2 * moe.experts / (moe.experts + 128) * (1 - 1 / grid.ep)
+        many_experts = 2 * moe.experts / (moe.experts + REFERENCE_EXPERTS)  # many small ones are the least even
+        many_ranks = 1 - 1 / grid.experts.ep
+        return self.scenario.constants.routing_imbalance * many_experts * many_ranks
 
     def layer(self, kind: LayerKind, grid: Grid) -> Totals:
-        """Here HOST is the time that the device waits for the host, where a part has the host's whole time."""
-        if (totals := self._layers.get((kind, grid))) is None:
-            totals = self._layers[kind, grid] = self._join([self.part(part, grid) for part in kind.parts], grid)
+        totals = self._layers.get((kind, grid))
+        if totals is None:
+            totals = self._add_up_layer([self.part(part, grid) for part in kind.parts], grid)
+            self._layers[kind, grid] = totals
         return totals
 
-    def _join(self, parts: list[Totals], grid: Grid) -> Totals:
-        forward, backward, weights, saved, workspaces, inputs, counts, reruns, matrices = zip(*parts, strict=True)
-        workspace = 0.0
-        for part_saved, part_workspace in zip(saved, workspaces, strict=True):
-            workspace = max(workspace - part_saved, part_workspace)
+    def _add_up_layer(self, parts: list[Totals], grid: Grid) -> Totals:
+        weight_s = saved_bytes = workspace_bytes = 0.0
+        reruns = []
+        for part in parts:
+            weight_s += part.weight_s
+            saved_bytes += part.saved_bytes
+            workspace_bytes = workspace_after(workspace_bytes, part.saved_bytes, part.workspace_bytes)
+            reruns += part.reruns
         return Totals(
-            self._settle(list(map(sum, zip(*forward, strict=True))), grid),
-            self._settle(list(map(sum, zip(*backward, strict=True))), grid),
-            sum(weights),
-            sum(saved),
-            workspace,
-            min(inputs[0], sum(saved)),
-            list(map(sum, zip(*counts, strict=True))),
-            [rerun for some in reruns for rerun in some],
-            frozenset().union(*matrices),
+            forward=self._overlapped(Times.added([part.forward for part in parts]), grid),
+            backward=self._overlapped(Times.added([part.backward for part in parts]), grid),
+            weight_s=weight_s,
+            saved_bytes=saved_bytes,
+            workspace_bytes=workspace_bytes,
+            input_bytes=min(parts[0].input_bytes, saved_bytes),
+            parameters=Parameters.added([part.parameters for part in parts]),
+            reruns=reruns,
+            matrices=frozenset().union(*(part.matrices for part in parts)),
         )
 
-    def _settle(self, times: list[float], grid: Grid) -> list[float]:
-        if grid.overlap_ep:
-            times[EP] = exposed(times[EP], sum(times[:TP]), self.scenario.constants.ep_exposed)
-        device_s = sum(times) - times[HOST]
-        # The host runs ahead through long kernels and falls behind through short ones: a soft maximum.
-        times[HOST] = (device_s**4 + times[HOST] ** 4) ** 0.25 - device_s
+    def ep_exposed_share(self, *, overlap_ep: bool) -> float:
+        return exposed_share(self.scenario.constants.ep_exposed, overlapped=overlap_ep)
+
+    def _overlapped(self, times: Times, grid: Grid) -> Times:
+        """Hides expert traffic behind the layer's kernels, and the host's launches behind the device."""
+        if grid.experts.overlap_ep:
+            times = times._replace(ep=exposed_s(times.ep, times.kernels_s, self.ep_exposed_share(overlap_ep=True)))
+        device_s = times.device_s
+        return times._replace(host=with_launches_s(device_s, times.host) - device_s)
+
+
+def _times_by_cause(priced_ops: list[PricedOp], *, has_backward: bool) -> tuple[Times, Times]:
+    forward = dict.fromkeys(CAUSES, 0.0)
+    backward = dict.fromkeys(CAUSES, 0.0)
+    for priced in priced_ops:
+        cause = CAUSE_OF_KERNEL[priced.op.kernel]
+        forward[cause] += priced.kernel.forward_s
+        backward[cause] += priced.kernel.backward_s + priced.kernel.weight_s
+        for transfer in priced.forward_comm:
+            forward[CAUSE_OF_GROUP[transfer.collective.group]] += transfer.exposed_s
+        for transfer in priced.backward_comm:
+            backward[CAUSE_OF_GROUP[transfer.collective.group]] += transfer.exposed_s
+        forward["host"] += priced.launch_s
+    if has_backward:
+        backward["host"] = forward["host"]
+    return Times(**forward), Times(**backward)
+
+
+def _with_imbalance(times: Times, skew: float) -> Times:
+    """The busiest rank's kernels and traffic all grow with its tokens. Its launches do not."""
+    if not skew:
         return times
+    return times._replace(imbalance=skew * (times.kernels_s + times.tp + times.cp + times.ep))
 
 
-def exposed(traffic_s: float, compute_s: float, share: float) -> float:
-    """What traffic costs when it runs beside compute: a share of it always, and all that outlasts the compute."""
-    return max(min(share, 1) * traffic_s, traffic_s - compute_s)
+def _rerun_s(priced: PricedOp, skew: float) -> float:
+    """The operator's forward when it runs again alone, with no long kernel of another to hide its launch."""
+    device_s = priced.kernel.forward_s
+    for transfer in priced.forward_comm:
+        device_s += transfer.exposed_s
+    return max(device_s * (1 + skew), priced.launch_s)
 
 
-def reruns_of(op: Op, rerun_s: float, kernel_s: float) -> list[Rerun]:
-    reruns = [Rerun(op.rerun_by, rerun_s, 0), Rerun(op.dropped_by, 0, op.saved_bytes)]
-    # torchtitan's policy keeps the outputs of attention and of every other matmul, and reruns all the rest.
-    if op.kernel == "matmul":
-        rows, outputs, _, groups = op.shape
-        scattered = any(collective.kind == "reduce_scatter" for collective in op.forward_comm)
-        kept = 0 if scattered else WORD * rows * outputs * groups / 2
-        reruns.append(Rerun(("per_op",), rerun_s - kernel_s / 2, op.saved_bytes - kept))
-    elif op.kernel != "attention":
-        reruns.append(Rerun(("per_op",), rerun_s, op.saved_bytes))
-    return reruns
-
-
-def _merged(reruns: list[Rerun]) -> list[Rerun]:
-    totals: dict[tuple[str, ...], list[float]] = {}
-    for modules, time_s, spared in reruns:
-        if modules:
-            total = totals.setdefault(modules, [0, 0])
-            total[0] += time_s
-            total[1] += spared
-    return [Rerun(modules, *total) for modules, total in totals.items()]
-
-
-def selective(totals: Totals, modules: tuple[str, ...]) -> tuple[float, float]:
-    """The time that recomputing `modules` adds to the backward, and the bytes that are then saved."""
-    time_s = spared = 0.0
-    for rerun in totals.reruns if modules else ():
-        if rerun.modules == ("per_op",) if "per_op" in modules else any(name in modules for name in rerun.modules):
-            time_s += rerun.time_s
-            spared += rerun.spared_bytes
-    saved = totals.saved_bytes - spared + totals.input_bytes * ("per_op" in modules)
-    return time_s, min(totals.saved_bytes, max(saved, totals.input_bytes))
+def _trained_matrix(op: Op) -> MatrixShape | None:
+    """The shape of a matmul's own weight, if all of it gets a gradient."""
+    if op.kernel != "matmul" or not op.parameters:
+        return None
+    _, outputs, inputs, _ = op.shape
+    return (outputs, inputs) if op.trainable >= outputs * inputs else None

@@ -1,7 +1,10 @@
-"""What data parallelism does with a layer's parameters: what each rank stores, and what it exchanges."""
+"""What data parallelism does with a layer's parameters: their shards, their traffic and their update."""
 
+from operator import add
 from typing import NamedTuple
 
+from simulator.cost.state import ParameterGroup, accumulated_gradient_bytes, gradient_width, held_bytes, optimizer_width
+from simulator.cost.totals import Parameters
 from simulator.hardware.kernels import memory_rate
 from simulator.hardware.network import Network
 from simulator.layers.shard import WORD
@@ -43,64 +46,87 @@ class State(NamedTuple):
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
 
-def layer_state(scenario: Scenario, network: Network, replicas: Replicas, parameters: list[float]) -> State:
-    """`parameters` is as in `Totals`. Experts have fewer replicas, farther apart."""
-    dense = _state(scenario, network, replicas, replicas.tp, *parameters[:2])
-    if not parameters[2]:
+class _Traffic(NamedTuple):
+    gather_s: float
+    scatter_s: float
+    reduce_s: float
+    broadcast_s: float
+
+
+def layer_state(scenario: Scenario, network: Network, replicas: Replicas, parameters: Parameters) -> State:
+    """The sum of the dense parameters' state and the experts', which have fewer replicas, farther apart."""
+    dense = _group_state(scenario, network, replicas, replicas.tp, parameters.dense, parameters.dense_trained)
+    if not parameters.routed:
         return dense
-    routed = _state(scenario, network, replicas, replicas.expert_ranks, *parameters[2:])
-    return State(*map(float.__add__, dense, routed))
+    stride = replicas.expert_ranks
+    routed = _group_state(scenario, network, replicas, stride, parameters.routed, parameters.routed_trained)
+    return State._make(map(add, dense, routed))
 
 
-def _state(
+def _group_state(
     scenario: Scenario, network: Network, replicas: Replicas, stride: int, stored: float, trained: float
 ) -> State:
-    job, framework, zero = scenario.job, scenario.framework, replicas.zero
+    """For parameters of which `stride` consecutive ranks hold one copy."""
     stage_ranks = scenario.cluster.gpus // replicas.pp
     copies = max(1, stage_ranks // stride)
-    shards = 1 if zero == 0 else max(1, min(copies, (replicas.zero_group or stage_ranks) * replicas.tp // stride))
-    group, across = network.place(shards, stride), network.place(max(1, copies // shards), stride * shards)
-    gradient = 4.0 if job.grad_dtype == "fp32" else 2.0
-    moments = 8 if job.optimizer_dtype == "fp32" else 4
-    own = trained / shards
-    whole = zero >= 2 and replicas.pp > 1 and framework.unsharded_in_pipeline
-    weights = WORD * (stored / shards if zero == 3 else float(stored))
-    if zero == 3 and framework.master_is_weight and not job.optimizer_offload:
-        weights -= WORD * own
-    gradients = gradient * (own if zero >= 2 else trained)
-    gather_s = network.collective_s("all_gather", group, WORD * (stored if zero == 3 else trained))
-    all_reduces = zero == 1 and framework.all_reduces_gradients
-    scatter_s = network.collective_s("all_reduce" if all_reduces else "reduce_scatter", group, gradient * trained)
-    across_s = network.collective_s("all_reduce", across, gradient * own)
-    each_gather, each_scatter = zero == 3 and not whole and shards > 1, zero >= 2 and not whole and shards > 1
-    # The step reads the gradient twice (for its norm too), rewrites the state, and writes the 16-bit weight.
-    state = (4 + moments) * own
-    step_bytes = 2 * state + (2 * gradient + WORD) * own
-    optimizer_s = (
-        (step_bytes + gradients)
-        * scenario.constants.optimizer_factor
-        / memory_rate(scenario.device, scenario.constants)
-    )
-    if job.optimizer_offload:
-        optimizer_s = (gradient + WORD) * own / (1e9 * scenario.device.host_gb_per_s)
-        optimizer_s += step_bytes * scenario.cluster.gpus_per_node / HOST_MEMORY_BYTES_PER_S
-    copy_s = 0.0
-    if each_gather and framework.master_is_weight:
-        copy_s = (2 * 2 * WORD * stored + (WORD + gradient) * trained) / memory_rate(
-            scenario.device, scenario.constants
-        )
+    if replicas.zero == 0:
+        shards = 1
+    elif replicas.zero_group:  # it counts copies of the dense weights
+        shards = max(1, min(copies, replicas.zero_group * replicas.tp // stride))
+    else:
+        shards = copies
+    stays_whole = replicas.zero >= 2 and replicas.pp > 1 and scenario.framework.unsharded_in_pipeline
+    group = ParameterGroup(stored, trained, replicas.zero, shards, stays_whole)
     return State(
-        weight_bytes=weights + (whole and zero == 3) * WORD * stored,
-        gradient_bytes=gradients + whole * gradient * trained,
-        optimizer_bytes=0.0 if job.optimizer_offload else state,
-        update_bytes=4 * own if gradient < 4 and zero < 3 and not job.optimizer_offload else 0.0,  # an fp32 copy
-        host_bytes=state + 4 * own if job.optimizer_offload else 0.0,
-        gathered_bytes=float(each_gather * WORD * stored),
-        scattered_bytes=each_scatter * gradient * trained,
-        gather_s=float(each_gather * (gather_s + network.ring_s(group))),
-        scatter_s=float(each_scatter * (scatter_s + network.ring_s(group)) * bool(trained)),
-        reduce_s=float(across_s + (not each_scatter) * scatter_s),
-        broadcast_s=float((not each_gather) * gather_s),
-        optimizer_s=optimizer_s,
-        copy_s=copy_s,
+        **held_bytes(scenario, group)._asdict(),
+        **_traffic(scenario, network, group, stride, copies)._asdict(),
+        optimizer_s=_optimizer_s(scenario, group),
+        copy_s=_copy_s(scenario, group),
     )
+
+
+def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride: int, copies: int) -> _Traffic:
+    """Shards are exchanged within their group. Under HSDP, equal shards of different groups are then all-reduced."""
+    within = network.place(group.shards, stride)
+    across = network.place(max(1, copies // group.shards), stride * group.shards)
+    width = gradient_width(scenario.job)
+
+    gathered = group.stored if group.zero == 3 else group.trained  # below stage 3, frozen weights are never sharded
+    weights_s = network.collective_s("all_gather", within, WORD * gathered)
+    all_reduces = group.zero == 1 and scenario.framework.all_reduces_gradients
+    reduction = "all_reduce" if all_reduces else "reduce_scatter"
+    gradients_s = network.collective_s(reduction, within, width * group.trained)
+
+    gather_s = scatter_s = broadcast_s = 0.0
+    reduce_s = network.collective_s("all_reduce", across, width * group.owned)
+    if group.gathers_each_pass:
+        gather_s = weights_s + network.ring_s(within)
+    else:
+        broadcast_s = weights_s
+    if not group.scatters_each_pass:
+        reduce_s += gradients_s
+    elif group.trained:
+        scatter_s = gradients_s + network.ring_s(within)
+    return _Traffic(gather_s, scatter_s, reduce_s, broadcast_s)
+
+
+def _optimizer_s(scenario: Scenario, group: ParameterGroup) -> float:
+    job = scenario.job
+    # The step reads and rewrites the state, reads the gradient twice (for its norm too), and writes the 16-bit weight.
+    step_bytes = (2 * optimizer_width(job) + 2 * gradient_width(job) + WORD) * group.owned
+    if job.optimizer_offload:
+        link_bytes = (gradient_width(job) + WORD) * group.owned  # gradients go out, and weights come back
+        link_s = link_bytes / (1e9 * scenario.device.host_gb_per_s)
+        return link_s + step_bytes * scenario.cluster.gpus_per_node / HOST_MEMORY_BYTES_PER_S
+    zeroed_bytes = accumulated_gradient_bytes(job, group)
+    moved_bytes = (step_bytes + zeroed_bytes) * scenario.constants.optimizer_factor
+    return moved_bytes / memory_rate(scenario.device, scenario.constants)
+
+
+def _copy_s(scenario: Scenario, group: ParameterGroup) -> float:
+    """PyTorch's FSDP exchanges flat buffers, and the layer works on tensors of their own."""
+    if not (group.gathers_each_pass and scenario.framework.master_is_weight):
+        return 0.0
+    weight_bytes = 2 * 2 * WORD * group.stored  # read and written, for the forward and again for the backward
+    gradient_bytes = (WORD + gradient_width(scenario.job)) * group.trained
+    return (weight_bytes + gradient_bytes) / memory_rate(scenario.device, scenario.constants)

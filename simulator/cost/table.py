@@ -1,10 +1,12 @@
-"""The balancer's whole view of a layout: layer kind x recompute option -> time and bytes."""
+"""The balancer's whole view of a layout: for each layer kind and recompute option, a time and some bytes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from simulator.schedules import SCHEDULES, Shape, stages_by_rank
-from simulator.step.pipeline import Path, critical_path
+from simulator.spec import Strategy
+
+END_OPTION = -1  # the embedding and the head have no choice, and take their row's last option
 
 
 class Pass(NamedTuple):
@@ -50,10 +52,10 @@ class Table(NamedTuple):
 
     @property
     def stages_by_rank(self) -> list[list[int]]:
-        return stages_by_rank(*self.shape[:3])
+        return stages_by_rank(self.shape.schedule, self.shape.pp, self.shape.vpp)
 
 
-class Run(NamedTuple):
+class LayerRun(NamedTuple):
     """Consecutive layers of one kind under one option."""
 
     row: Row
@@ -65,57 +67,64 @@ class Run(NamedTuple):
     def cost(self) -> Pass:
         return self.row.under(self.option)
 
+    @property
+    def key(self) -> tuple[Row, int]:
+        """Equal for runs whose layers cost the same."""
+        return self.row, self.option
 
-def stage_runs(table: Table, split: Split) -> list[list[Run]]:
+
+def shape_of(strategy: Strategy, global_batch: int) -> Shape:
+    micro_batches = global_batch // (strategy.dp * strategy.micro_batch)
+    # To overlap one micro-batch's expert traffic with another's compute, Megatron starts one more before the backward.
+    extra_warm_up = 1 if strategy.overlap_ep and strategy.schedule == "interleaved" else 0
+    return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches, extra_warm_up)
+
+
+def split_of(strategy: Strategy) -> Split:
+    """For a strategy whose layers are written out."""
+    assert strategy.layers_per_stage is not None
+    encoder_layers = strategy.encoder_layers_per_stage or (0,) * strategy.stages
+    sizes = tuple(own + ahead for own, ahead in zip(strategy.layers_per_stage, encoder_layers, strict=True))
+    recomputed = strategy.recomputed(sizes)
+    return tuple((full, size - full) for size, full in zip(sizes, recomputed, strict=True))
+
+
+def stage_runs(table: Table, split: Split) -> list[list[LayerRun]]:
+    """What each stage holds, in model order."""
     stages = []
     start = 0
     for counts in split:
-        runs: list[Run] = []
+        runs: list[LayerRun] = []
         for option, count in enumerate(counts):
-            runs += _runs(table, option, start, start + count)
+            runs += _runs_of_one_kind(table, option, start, start + count)
             start += count
         stages.append(runs)
-    stages[0].insert(0, Run(table.first, -1, 1, 0))
-    stages[-1].append(Run(table.last, -1, 1, start))
+    stages[0].insert(0, LayerRun(table.first, END_OPTION, layers=1, end=0))
+    stages[-1].append(LayerRun(table.last, END_OPTION, layers=1, end=start))
     return stages
 
 
-def _runs(table: Table, option: int, start: int, end: int) -> Iterator[Run]:
-    layers = table.layers
+def _runs_of_one_kind(table: Table, option: int, start: int, end: int) -> Iterator[LayerRun]:
+    kinds = table.layers
     for index in range(start + 1, end + 1):
-        if index == end or layers[index] != layers[start]:
-            yield Run(table.rows[layers[start]], option, index - start, index)
+        if index == end or kinds[index] != kinds[start]:
+            yield LayerRun(table.rows[kinds[start]], option, index - start, index)
             start = index
 
 
 def slot_times(cost: Pass, shape: Shape) -> tuple[float, float, float]:
-    """Its time in a forward, a backward and a weight-gradient slot."""
-    late_s = cost.weight_s if SCHEDULES[shape.schedule].splits_backward else 0
-    return cost.forward_s, cost.backward_s - late_s, late_s
+    """The pass's time in a forward, a backward and a weight-gradient slot of the schedule."""
+    if SCHEDULES[shape.schedule].splits_backward:
+        return cost.forward_s, cost.backward_s - cost.weight_s, cost.weight_s
+    return cost.forward_s, cost.backward_s, 0
 
 
-def durations(table: Table, stages: list[list[Run]]) -> list[float]:
-    """The time of each slot of `pipeline.Graph`."""
+def durations(table: Table, stages: list[list[LayerRun]]) -> list[float]:
+    """The time of each slot: every stage's forward, then every stage's backward, then its weight gradients."""
     count = len(stages)
-    times = [table.pass_s] * (2 * count) + [0.0] * count
+    times_s = [table.pass_s] * (2 * count) + [0.0] * count
     for stage, runs in enumerate(stages):
         for run in runs:
             for direction, time_s in enumerate(slot_times(run.cost, table.shape)):
-                times[direction * count + stage] += run.layers * time_s
-    return times
-
-
-class Timing(NamedTuple):
-    pipeline_s: float
-    tails_s: list[float]  # by rank
-    step_s: float
-    path: Path
-
-
-def time_step(table: Table, stages: list[list[Run]]) -> Timing:
-    """The pipeline, then the slowest rank's tail."""
-    times = durations(table, stages)
-    path = critical_path(table.shape, times, table.hops_s)
-    pipeline_s = path.length_s(times, table.hops_s)
-    tails = [sum(run.layers * run.row.tail_s for s in own for run in stages[s]) for own in table.stages_by_rank]
-    return Timing(pipeline_s, tails, pipeline_s + max(tails) + table.step_s, path)
+                times_s[direction * count + stage] += run.layers * time_s
+    return times_s

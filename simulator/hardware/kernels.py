@@ -3,27 +3,41 @@
 import math
 from typing import NamedTuple
 
+from simulator.arithmetic import ceil_div, round_up
 from simulator.layers.op import Op
+from simulator.layers.shard import FP8, FP32, WORD
 from simulator.spec import Constants, Device, Framework, Job
 
-TILE = 128
-WEIGHT_GRADIENT_BYTES = {"fp32": 8, "bf16": 4}  # the gradient buffer is read and written
+TILE = 128  # a compute unit works on this many rows and columns of a matmul's output at a time
+WEIGHT_GRADIENT_BYTES = {"fp32": 2 * FP32, "bf16": 2 * WORD}  # the gradient buffer is read and written
+FP8_CAST_BYTES = WORD + 2 * FP8  # a cast reads a value, and writes it in both layouts
+HEAD_WIDTH_MULTIPLE = 32  # attention kernels pad a head to this
+FULL_RATE_HEAD_WIDTH = 128
+TENSOR_CORE_ALIGNMENT = 8  # values; unaligned rows fall back to slower kernels
 
 
 def matmul_s(device: Device, constants: Constants, shape: tuple[int, ...], rate: float, moved_bytes: float) -> float:
-    """One product of (rows, outputs, inputs, groups) at `rate` FLOP/s for large shapes."""
+    """One product of (rows, outputs, inputs, groups) at `rate` FLOP/s for large shapes.
+
+    The output is computed in waves of one tile for each compute unit. A part-filled tile or wave wastes some of its
+    time, and so does each tile's prologue and epilogue.
+    """
     rows, outputs, inputs, groups = shape
-    tiles = -(-rows // TILE) * -(-outputs // TILE) * groups
-    area = rows * outputs * groups
-    covered = -(-tiles // device.compute_units) * device.compute_units * TILE * TILE
-    flops = 2 * (area + constants.idle_tile_weight * (covered - area)) * (inputs + constants.matmul_ramp_depth)
+    tiles = ceil_div(rows, TILE) * ceil_div(outputs, TILE) * groups
+    useful_area = rows * outputs * groups
+    idle_area = round_up(tiles, device.compute_units) * TILE * TILE - useful_area
+    area = useful_area + constants.idle_tile_weight * idle_area
+    flops = 2 * area * (inputs + constants.matmul_ramp_depth)
     return constants.kernel_floor_s + max(flops / rate, moved_bytes / memory_rate(device, constants))
 
 
 def matmul_rate(device: Device, constants: Constants, fp8_recipe: str | None = None) -> float:
+    """FLOP/s of a large matmul in a short benchmark: in 16 bits, or under an fp8 recipe."""
     if fp8_recipe is None:
         return 1e12 * device.bf16_tflops * constants.matmul_efficiency
-    share = constants.fp8_share * (1 if fp8_recipe == "tensorwise" else constants.block_fp8_share)
+    share = constants.fp8_share
+    if fp8_recipe in ("blockwise", "mxfp8"):
+        share *= constants.block_fp8_share
     return 1e12 * device.fp8_tflops * constants.matmul_efficiency * share
 
 
@@ -34,9 +48,10 @@ def attention_rate(device: Device, constants: Constants, kernel: str, span: int,
         "flash2": constants.flash2_efficiency,
         "flash1": constants.flash1_efficiency,
     }[kernel]
-    # Softmax costs the same for a narrow head as for a wide one, and kernels pad the width to a multiple of 32.
-    padded = -(-width // 32) * 32
-    efficiency *= width / padded * math.pow(min(1, padded / 128), constants.narrow_head_power)
+    padded_width = round_up(width, HEAD_WIDTH_MULTIPLE)
+    # Softmax costs the same for a narrow head as for a wide one.
+    narrow_share = math.pow(min(1, padded_width / FULL_RATE_HEAD_WIDTH), constants.narrow_head_power)
+    efficiency *= width / padded_width * narrow_share
     return 1e12 * device.bf16_tflops * efficiency * span / (span + constants.attention_ramp_tokens)
 
 
@@ -60,13 +75,15 @@ class Kernels:
     """Prices operators for one job on one device."""
 
     def __init__(self, device: Device, constants: Constants, framework: Framework, job: Job) -> None:
-        self._device, self._constants = device, constants
+        self._device = device
+        self._constants = constants
         self._sustained = sustained_share(device, constants)
         self._rate = self._sustained * matmul_rate(device, constants)
         self._fp8_rate = sustained_share(device, constants, fp8=True) * matmul_rate(device, constants, job.fp8_recipe)
         self._attention = framework.attention_kernel if job.attention == "flash" else job.attention
         self._gradient_bytes = WEIGHT_GRADIENT_BYTES[job.grad_dtype]
         self._byte_s = 1 / memory_rate(device, constants)
+        # Real traffic for each of an operator's `moved_bytes`, by its kernel.
         self._traffic = {
             "elementwise": constants.elementwise_factor * (constants.compile_share if job.compile else 1),
             "scores": constants.score_bytes,
@@ -76,42 +93,56 @@ class Kernels:
 
     def times(self, op: Op) -> KernelTimes:
         if op.kernel == "matmul":
-            return self._matmul(op)
+            return self._matmul_times(op)
         if op.kernel == "attention":
             return self._attention_times(op)
         if op.kernel == "measured":
             return KernelTimes(*op.measured_s)
-        streamed = op.moved_bytes * self._traffic[op.kernel] * self._byte_s
-        if op.kernel == "scores" and op.shape[3] % 8:  # unaligned rows lose the tensor cores
-            streamed *= self._constants.unaligned_factor
-        busy, floor = max(streamed, op.flops / self._rate), self._constants.kernel_floor_s * op.launches
-        return KernelTimes(floor + busy, floor + busy * op.backward_factor)
+        return self._streaming_times(op)
 
-    def _matmul(self, op: Op) -> KernelTimes:
-        device, constants = self._device, self._constants
+    def _streaming_times(self, op: Op) -> KernelTimes:
+        """For kernels that memory bandwidth bounds."""
+        streamed_s = op.moved_bytes * self._traffic[op.kernel] * self._byte_s
+        if op.kernel == "scores":
+            *_, head_width = op.shape
+            if head_width % TENSOR_CORE_ALIGNMENT:
+                streamed_s *= self._constants.unaligned_factor
+        busy_s = max(streamed_s, op.flops / self._rate)
+        floor_s = self._constants.kernel_floor_s * op.launches
+        return KernelTimes(floor_s + busy_s, floor_s + busy_s * op.backward_factor)
+
+    def _matmul_times(self, op: Op) -> KernelTimes:
+        """Each of the two gradients is a matmul of the same three sizes, in another order."""
+        device = self._device
+        constants = self._constants
         rows, outputs, inputs, groups = op.shape
-        rate = (self._fp8_rate if op.fp8 else self._rate) * (constants.grouped_share if groups > 1 else 1)
+        rate = self._fp8_rate if op.fp8 else self._rate
+        if groups > 1:
+            rate *= constants.grouped_share
         rate *= 2 * rows * outputs * inputs * groups / op.flops  # adapters, or a hook, add work to the shape's
-        forward = matmul_s(device, constants, op.shape, rate, op.moved_bytes)
-        backward = matmul_s(device, constants, (rows, inputs, outputs, groups), rate, op.moved_bytes)
+        forward_s = matmul_s(device, constants, op.shape, rate, op.moved_bytes)
+        backward_s = matmul_s(device, constants, (rows, inputs, outputs, groups), rate, op.moved_bytes)
+
         weights = inputs * outputs * groups
-        weight = 0.0
-        if op.trainable >= weights:
-            moved = op.moved_bytes + (self._gradient_bytes - 2) * weights
-            weight = matmul_s(device, constants, (outputs, inputs, rows, groups), rate, moved)
+        weight_s = 0.0
+        if op.trainable >= weights:  # the gradient buffer takes the place of the weights
+            moved_bytes = op.moved_bytes + (self._gradient_bytes - WORD) * weights
+            weight_s = matmul_s(device, constants, (outputs, inputs, rows, groups), rate, moved_bytes)
         elif op.trainable:  # adapters read the input and the output's gradient once more
-            weight = (op.moved_bytes - 2 * weights) * self._byte_s
-        if op.fp8:  # a cast reads two bytes, and writes one for each layout
-            cast_s = 4 * rows * groups * self._byte_s * constants.fp8_cast_factor
-            forward, backward = forward + inputs * cast_s, backward + outputs * cast_s
-        return KernelTimes(forward, backward, weight)
+            weight_s = (op.moved_bytes - WORD * weights) * self._byte_s
+
+        if op.fp8:  # the forward casts the input, and the backward the output's gradient
+            column_cast_s = FP8_CAST_BYTES * rows * groups * self._byte_s * constants.fp8_cast_factor
+            forward_s += inputs * column_cast_s
+            backward_s += outputs * column_cast_s
+        return KernelTimes(forward_s, backward_s, weight_s)
 
     def _attention_times(self, op: Op) -> KernelTimes:
         constants = self._constants
         _, span, _, width = op.shape
-        if self._attention == "unfused":
-            forward = op.flops / self._rate * (1 + constants.matmul_ramp_depth / (2 * width))
-            return KernelTimes(forward, 2 * forward)
+        if self._attention == "unfused":  # two batched matmuls, one of which is only as deep as a head is wide
+            forward_s = op.flops / self._rate * (1 + constants.matmul_ramp_depth / (2 * width))
+            return KernelTimes(forward_s, 2 * forward_s)
         rate = self._sustained * attention_rate(self._device, constants, self._attention, span, width)
-        forward = constants.kernel_floor_s + max(op.flops / rate, op.moved_bytes * self._byte_s)
-        return KernelTimes(forward, constants.attention_backward_factor * forward)
+        forward_s = constants.kernel_floor_s + max(op.flops / rate, op.moved_bytes * self._byte_s)
+        return KernelTimes(forward_s, constants.attention_backward_factor * forward_s)

@@ -39,7 +39,8 @@ def count_parameters(model: Model, hook: Hook | None = None) -> Counts:
             other += count * op.parameters
         else:
             text += count * op.parameters
-            active += count * op.parameters * (model.moe.top_k / model.moe.experts if model.moe and part.routed else 1)
+            active_share = model.moe.top_k / model.moe.experts if model.moe and part.routed else 1
+            active += count * op.parameters * active_share
     return Counts(round(text), round(active), round(other))
 
 

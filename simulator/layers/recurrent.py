@@ -1,7 +1,7 @@
 """Mixers whose cost is linear in the sequence: Mamba-2 and the gated delta rule. Both scan chunk by chunk."""
 
 from simulator.layers.op import Collective, Op
-from simulator.layers.shard import WORD, Shard
+from simulator.layers.shard import FP32, WORD, Shard
 
 DELTA_RULE_CHUNK = 64  # as in flash-linear-attention and transformers
 
@@ -9,7 +9,8 @@ DELTA_RULE_CHUNK = 64  # as in flash-linear-attention and transformers
 def mamba(shard: Shard) -> list[Op]:
     spec = shard.model.mamba
     assert spec
-    inner, shared = spec.heads * spec.head_dim, spec.groups * spec.state_dim
+    inner = spec.heads * spec.head_dim
+    shared = spec.groups * spec.state_dim  # the width of each of B and C, which the heads of a group share
     # Dao and Gu 2024, section 6: two products inside a chunk, one to build its state and one to read the last.
     flops = 2 * spec.chunk * (shared + inner) + 4 * inner * spec.state_dim
     mixed = inner + 2 * shared
@@ -28,7 +29,8 @@ def mamba(shard: Shard) -> list[Op]:
 def linear_attention(shard: Shard) -> list[Op]:
     spec = shard.model.linear_attention
     assert spec
-    keys, inner = spec.key_heads * spec.key_head_dim, spec.value_heads * spec.value_head_dim
+    keys = spec.key_heads * spec.key_head_dim
+    inner = spec.value_heads * spec.value_head_dim
     # Yang et al. 2024: three products of key width and two of value width inside a chunk, three with the state.
     within = 2 * DELTA_RULE_CHUNK * (3 * spec.value_heads * spec.key_head_dim + 2 * inner)
     mixed = 2 * keys + inner
@@ -61,8 +63,9 @@ def _mixer(
 ) -> list[Op]:
     """Project, convolve the `mixed` columns, scan, gate and norm, project back. Widths are before TP."""
     rows = shard.tokens / shard.tp
-    # A scan cannot be cut along the sequence, so CP trades tokens for heads and back.
-    swap = (Collective("all_to_all", "cp", WORD * rows * (projected + inner) / 2, calls=2),) if shard.cp > 1 else ()
+    swap: tuple[Collective, ...] = ()
+    if shard.cp > 1:  # a scan cannot be split along the sequence, so CP trades tokens for heads and back
+        swap = (Collective("all_to_all", "cp", WORD * rows * (projected + inner) / 2, calls=2),)
     return [
         shard.norm(f"{name}_norm", shard.model.hidden, rerun_by=("layernorm",)),
         shard.linear(f"{name}_in", shard.model.hidden, projected, "column", dropped_by=("layernorm",)),
@@ -70,12 +73,12 @@ def _mixer(
         Op(
             f"{name}_scan",  # priced by its traffic: the chunks' fp32 states are written, passed on and read
             flops=rows * token_flops,
-            moved_bytes=rows * (WORD * (mixed + inner) + 3 * 4 * token_state),
+            moved_bytes=rows * (WORD * (mixed + inner) + 3 * FP32 * token_state),
             backward_factor=3,
             parameters=small_parameters,
             trainable=shard.trained(small_parameters),
             saved_bytes=WORD * rows * scan_saves,
-            temp_bytes=rows * (2 * WORD * projected + 2 * 4 * token_state),
+            temp_bytes=rows * (2 * WORD * projected + 2 * FP32 * token_state),
             forward_comm=swap,
             backward_comm=swap,
             launches=6,

@@ -2,10 +2,23 @@
 
 from typing import Any, Literal, NamedTuple
 
+from simulator.arithmetic import ceil_div
 from simulator.layers.op import Collective, Op
 from simulator.spec import Framework, Job, Model
 
 WORD = 2  # bytes of a 16-bit value
+FP32 = 4
+FP8 = 1
+EAGER_PASSES = 3  # a norm or a rotation in plain fp32 tensor operations moves this many times a fused kernel's bytes
+
+Split = Literal["column", "row", "none"]
+
+
+class Traffic(NamedTuple):
+    """An operator's collectives."""
+
+    forward: tuple[Collective, ...] = ()
+    backward: tuple[Collective, ...] = ()
 
 
 class Shard(NamedTuple):
@@ -28,12 +41,12 @@ class Shard(NamedTuple):
     @property
     def tokens(self) -> int:
         """Rows of a matmul."""
-        return self.micro_batch * -(-self.seq_len // self.cp)
+        return self.micro_batch * ceil_div(self.seq_len, self.cp)
 
     @property
     def own_tokens(self) -> int:
         """Rows of the residual stream, which sequence parallelism splits."""
-        return -(-self.tokens // self.tp) if self.sequence_parallel else self.tokens
+        return ceil_div(self.tokens, self.tp) if self.sequence_parallel else self.tokens
 
     @property
     def hidden_bytes(self) -> int:
@@ -42,10 +55,11 @@ class Shard(NamedTuple):
 
     @property
     def eager_traffic(self) -> int:
-        """A norm or a rotation written as plain fp32 tensor operations makes several passes of twice the bytes."""
-        return 3 if self.framework.fp32_norm_input and not self.job.compile else 1
+        """The traffic of a norm or a rotation, against a fused kernel's."""
+        return EAGER_PASSES if self.framework.fp32_norm_input and not self.job.compile else 1
 
     def trained(self, parameters: float) -> float:
+        """How many of these base parameters get a gradient."""
         return 0 if self.frozen or self.lora_rank else parameters
 
     def linear(
@@ -53,91 +67,122 @@ class Shard(NamedTuple):
         name: str,
         inputs: int,
         outputs: int,
-        split: Literal["column", "row", "none"] = "none",
+        split: Split = "none",
         *,
         bias: bool = False,
         saves_input: bool = True,
         low_precision: bool = True,
         **more: Any,
     ) -> Op:
-        """A matmul. TP splits a column one's outputs and a row one's inputs; an unsplit one is replicated."""
+        """A matmul. TP splits a column one's outputs and a row one's inputs; an unsplit one is replicated.
+
+        `saves_input` is false where another operator already saves the same tensor. `low_precision` is false for a
+        matrix that neither fp8 nor LoRA touches, such as the router's or the head's.
+        """
         rows = self.own_tokens if split == "none" else self.tokens
-        saved_rows = rows if split == "row" or self.framework.saves_gathered_input else self.own_tokens
-        whole_bytes = WORD * rows * (inputs if split == "column" else outputs)
+        exchanged_bytes = WORD * rows * (inputs if split == "column" else outputs)  # the tensor that TP ranks share
         if split == "column":
-            outputs = -(-outputs // self.tp)
+            outputs = ceil_div(outputs, self.tp)
         elif split == "row":
-            inputs = -(-inputs // self.tp)
+            inputs = ceil_div(inputs, self.tp)
+
+        weights = inputs * outputs
+        if bias:
+            weights += outputs
+        adapter_weights = self.lora_rank * (inputs + outputs) if low_precision else 0
+        trainable = self.trained(weights) + adapter_weights
         fp8 = low_precision and self.job.precision == "fp8"
-        adapter = self.lora_rank * (inputs + outputs) if low_precision else 0
-        weights = inputs * outputs + bias * outputs
-        trainable = self.trained(weights) + adapter
-        # Only the weight gradient needs the input.
-        saved = (1 if fp8 else WORD) * saved_rows * inputs if saves_input and trainable else 0
-        forward, backward = self._tp_traffic(split, whole_bytes, bool(trainable))
-        gathered = whole_bytes if split == "column" and self.sequence_parallel else 0
+
+        saved_bytes = 0
+        if saves_input and trainable:  # only the weight gradient needs the input
+            saved_rows = rows if split == "row" or self.framework.saves_gathered_input else self.own_tokens
+            saved_bytes += (FP8 if fp8 else WORD) * saved_rows * inputs
+        temp_bytes = WORD * rows * (inputs + outputs)  # the gradients of both
+        if split == "column" and self.sequence_parallel:
+            temp_bytes += exchanged_bytes  # the input, gathered again
+
+        launches = 1
+        if fp8:
+            launches += 1  # the cast
+        if adapter_weights:
+            launches += 2  # two thin matmuls
+            saved_bytes += WORD * rows * self.lora_rank  # and what passes between them
+
+        traffic = self._tp_traffic(split, exchanged_bytes, trained=trainable > 0)
         return Op(
             name,
             "matmul",
-            flops=2 * rows * (inputs * outputs + adapter),
+            flops=2 * rows * (inputs * outputs + adapter_weights),
             moved_bytes=WORD * (rows * (inputs + outputs) + inputs * outputs),
             shape=(rows, outputs, inputs, 1),
-            parameters=weights + adapter,
+            parameters=weights + adapter_weights,
             trainable=trainable,
-            saved_bytes=saved + WORD * rows * self.lora_rank * bool(adapter),
-            temp_bytes=WORD * rows * (inputs + outputs) + gathered,
-            forward_comm=forward,
-            backward_comm=backward,
+            saved_bytes=saved_bytes,
+            temp_bytes=temp_bytes,
+            forward_comm=traffic.forward,
+            backward_comm=traffic.backward,
             fp8=fp8,
-            launches=1 + fp8 + 2 * bool(adapter),
+            launches=launches,
             **more,
         )
 
-    def _tp_traffic(self, split: str, size: int, trained: bool) -> tuple[tuple[Collective, ...], ...]:
+    def _tp_traffic(self, split: Split, size_bytes: int, *, trained: bool) -> Traffic:
+        """As in Megatron-LM (Shoeybi et al. 2019) and, with sequence parallelism, Korthikanti et al. 2022."""
         if self.tp == 1 or split == "none":
-            return (), ()
+            return Traffic()
+        # Even without `overlap_tp`, a weight gradient's matmul can hide the input gradient's traffic.
         hidden_in_backward = self.overlap_tp or (self.framework.async_tp_backward and trained)
         if not self.sequence_parallel:
             if split == "row":
-                return (Collective("all_reduce", "tp", size),), ()
-            return (), (Collective("all_reduce", "tp", size, hidden_in_backward),)
-        gather = Collective("all_gather", "tp", size, self.overlap_tp)
+                return Traffic(forward=(Collective("all_reduce", "tp", size_bytes),))
+            return Traffic(backward=(Collective("all_reduce", "tp", size_bytes, hidden_in_backward),))
+
+        gather = Collective("all_gather", "tp", size_bytes, self.overlap_tp)
         if split == "row":
-            return (Collective("reduce_scatter", "tp", size, self.overlap_tp),), (gather,)
-        scatter = Collective("reduce_scatter", "tp", size, hidden_in_backward)
+            scatter = Collective("reduce_scatter", "tp", size_bytes, self.overlap_tp)
+            return Traffic(forward=(scatter,), backward=(gather,))
+        scatter = Collective("reduce_scatter", "tp", size_bytes, hidden_in_backward)
         if self.framework.saves_gathered_input or not trained:
-            return (gather,), (scatter,)
-        return (gather,), (Collective("all_gather", "tp", size, hidden_in_backward), scatter)
+            return Traffic(forward=(gather,), backward=(scatter,))
+        gather_again = Collective("all_gather", "tp", size_bytes, hidden_in_backward)  # for the weight gradient
+        return Traffic(forward=(gather,), backward=(gather_again, scatter))
 
     def norm(self, name: str, width: int, rows: int | None = None, **more: Any) -> Op:
         """Its weights are replicated over TP."""
-        size = WORD * (self.own_tokens if rows is None else rows) * width
-        weights = width * (2 if self.model.norm == "layernorm" else 1)
+        values = (self.own_tokens if rows is None else rows) * width
+        weights = 2 * width if self.model.norm == "layernorm" else width  # a scale, and a LayerNorm's bias
+        saved_bytes = WORD * values
+        if self.eager_traffic > 1:  # it also keeps its input as fp32
+            saved_bytes += FP32 * values
         return Op(
             name,
-            moved_bytes=2 * size * self.eager_traffic,
+            moved_bytes=2 * WORD * values * self.eager_traffic,
             backward_factor=2,
             parameters=weights,
             trainable=self.trained(weights),
-            saved_bytes=size * (3 if self.eager_traffic > 1 else 1),
-            temp_bytes=size,
+            saved_bytes=saved_bytes,
+            temp_bytes=WORD * values,
             **more,
         )
 
     def residual(self, name: str) -> Op:
-        """Dropout, whose mask takes a byte a value, and the sum."""
-        mask = self.hidden_bytes / WORD if self.model.dropout else 0
-        return Op(name, moved_bytes=3 * self.hidden_bytes + mask, saved_bytes=mask)
+        """Dropout, whose mask takes a byte a value, and the sum, which reads two tensors and writes one."""
+        mask_bytes = self.hidden_bytes / WORD if self.model.dropout else 0
+        return Op(name, moved_bytes=3 * self.hidden_bytes + mask_bytes, saved_bytes=mask_bytes)
 
     def activation(self, name: str, rows: float, width: int, **more: Any) -> Op:
-        size = WORD * rows * width
+        tensor_bytes = WORD * rows * width
         inputs = 2 if self.model.gated_mlp else 1
-        middle = self.model.gated_mlp and not (self.framework.fused_activation or self.job.compile)
+        saved_tensors = inputs
+        if self.model.gated_mlp and not (self.framework.fused_activation or self.job.compile):
+            saved_tensors += 1  # the activated gate, before it is multiplied
+        forward_tensors = inputs + 1
+        backward_tensors = 2 * inputs + 1  # the inputs, their gradients, and the output's gradient
         return Op(
             name,
-            moved_bytes=(inputs + 1) * size,
-            backward_factor=(2 * inputs + 1) / (inputs + 1),
-            saved_bytes=(inputs + middle) * size,
-            temp_bytes=(inputs + 1) * size,
+            moved_bytes=forward_tensors * tensor_bytes,
+            backward_factor=backward_tensors / forward_tensors,
+            saved_bytes=saved_tensors * tensor_bytes,
+            temp_bytes=forward_tensors * tensor_bytes,
             **more,
         )

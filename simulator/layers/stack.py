@@ -48,7 +48,9 @@ class Stack:
     """`layers` indexes `kinds`, sub-models first. `first` and `last` ride on the pipeline's end stages."""
 
     def __init__(self, model: Model, job: Job, hook: Hook) -> None:
-        self.model, self.job, self.hook = model, job, hook
+        self.model = model
+        self.job = job
+        self.hook = hook
         self._known = PARTS | {layer.name: (partial(_measured, layer),) for layer in model.measured_layers}
         self._known |= {name: (partial(hooked_layer, hook, name),) for name in hook.layers}
         self._towers = [_as_model(encoder, model) for encoder in model.encoders]
@@ -61,24 +63,28 @@ class Stack:
         ordered += [by_name[name] for name in names]
         self.kinds = list(dict.fromkeys(ordered))
         self.layers = tuple(map(self.kinds.index, ordered))
-        mtp = (Part(ends.mtp_entry), *ordered[-1].parts, Part(ends.mtp_head)) * model.mtp_layers
-        self.first = LayerKind("embedding", (*entry, Part(ends.embedding, None, not (model.frozen or job.lora_rank))))
-        self.last = LayerKind("head", (*mtp, Part(ends.head)))
+        trains_embedding = not (model.frozen or job.lora_rank)
+        self.first = LayerKind("embedding", (*entry, Part(ends.embedding, has_backward=trains_embedding)))
+        # A multi-token-prediction module is one more layer like the last, with an entry and a head of its own.
+        mtp = (Part(ends.mtp_entry), *ordered[-1].parts, Part(ends.mtp_head))
+        self.last = LayerKind("head", (*mtp * model.mtp_layers, Part(ends.head)))
         self._refuse_unused()
 
     def _refuse_unused(self) -> None:
-        """A layer or formula that nothing uses is a slip, which would leave the estimate wrong in silence."""
+        """A layer or formula that nothing uses is a mistake, which would leave the estimate wrong in silence."""
         model = self.model
         used = {part for kind in model.layer_pattern for part in kind.split("+")}
         defined = {layer.name: "measured_layers" for layer in model.measured_layers}
-        defined |= {
-            part: key for part, key in (("mamba", "mamba"), ("linear", "linear_attention")) if getattr(model, key)
-        }
+        if model.mamba:
+            defined["mamba"] = "mamba"
+        if model.linear_attention:
+            defined["linear"] = "linear_attention"
         for part, key in defined.items():
             if part not in used:
                 raise InputError(f"model.{key} is given, but layer_pattern does not name {part!r}")
         if self.hook.operators:
-            shard, kinds = self.unsharded(), (self.first, *self.kinds, self.last)
+            shard = self.unsharded()
+            kinds = (self.first, *self.kinds, self.last)
             names = {op.name for kind in kinds for part in kind.parts for op in self._built(part, shard)}
             for name in self.hook.operators.keys() - names - set(_OCCASIONAL_OPERATORS):
                 raise InputError(
@@ -87,11 +93,15 @@ class Stack:
 
     def unsharded(self) -> Shard:
         """One sequence on one device."""
-        model, job = self.model, self.job
+        model = self.model
+        job = self.job
         return Shard(model, job, _PLAIN, job.seq_len, frozen=model.frozen, lora_rank=job.lora_rank)
 
     def _encoder_layers(self) -> tuple[list[LayerKind], list[Part]]:
-        layers, entry, trained = [], [], False
+        """The sub-models' layers in order, and their parts that ride on the first stage."""
+        layers = []
+        entry = []
+        trained = False  # gradients flow through every sub-model after the first that is trained
         for index, encoder in enumerate(self.model.encoders):
             trained = trained or not encoder.frozen
             if encoder.kind == "projector":
@@ -99,12 +109,10 @@ class Stack:
                 layers += [LayerKind(encoder.name, (Part(build, index, trained),))] * encoder.layers
                 continue
             entry.append(Part(ends.patches, index, trained))
-            usual, full = (
-                LayerKind(name, (Part(mixer, index, trained), Part(mlp.mlp, index, trained)))
-                for name, mixer in (
-                    (encoder.name, attention.windowed_attention),
-                    (f"{encoder.name}, full attention", attention.attention),
-                )
+            feed_forward = Part(mlp.mlp, index, trained)
+            usual = LayerKind(encoder.name, (Part(attention.windowed_attention, index, trained), feed_forward))
+            full = LayerKind(
+                f"{encoder.name}, full attention", (Part(attention.attention, index, trained), feed_forward)
             )
             layers += [full if layer in encoder.full_attention_layers else usual for layer in range(encoder.layers)]
         return layers, entry
@@ -168,7 +176,8 @@ def _linear_projector(shard: Shard) -> list[Op]:
 
 
 def _measured(layer: MeasuredLayer, shard: Shard) -> list[Op]:
-    share, weights = shard.tokens / layer.tokens / shard.tp, layer.parameters / shard.tp
+    share = shard.tokens / layer.tokens / shard.tp  # of the work that was measured
+    weights = layer.parameters / shard.tp
     times = (share * layer.forward_s, share * layer.backward_s)
     trainable = shard.trained(weights)
     return [

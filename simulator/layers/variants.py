@@ -2,6 +2,7 @@
 
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
+from simulator.spec import Model
 
 
 def vary(ops: list[Op], shard: Shard) -> list[Op]:
@@ -12,22 +13,27 @@ def vary(ops: list[Op], shard: Shard) -> list[Op]:
         ops = [op for op in ops if op.name not in ("mlp_norm", "moe_norm")]
         ops = [op._replace(saved_bytes=0) if op.name in ("mlp_up", "router") else op for op in ops]
     if model.norm_weights != "all":
-        share = 0 if model.norm_weights == "none" else 0.5 if model.norm == "layernorm" else 1
-        ops = [
-            op._replace(parameters=share * op.parameters, trainable=share * op.trainable)
-            if op.name.endswith("_norm")
-            else op
-            for op in ops
-        ]
+        ops = [_with_fewer_weights(op, model) if op.name.endswith("_norm") else op for op in ops]
     return ops
 
 
+def _with_fewer_weights(norm: Op, model: Model) -> Op:
+    if model.norm_weights == "none":
+        return norm._replace(parameters=0, trainable=0)
+    if model.norm == "layernorm":  # the scale stays, and the bias goes
+        return norm._replace(parameters=norm.parameters / 2, trainable=norm.trainable / 2)
+    return norm
+
+
 def _followers(op: Op, shard: Shard) -> list[Op]:
-    model, mla = shard.model, shard.model.mla
+    """The operators that this model adds after `op`."""
+    model = shard.model
+    mla = model.mla
     if op.name == "embedding" and model.embedding_norm:
         return [shard.norm("embedding_norm", model.hidden)]
     if op.name == "head" and model.head_bias:
-        return [Op("head_bias", parameters=op.shape[1], trainable=shard.trained(op.shape[1]), launches=0)]
+        _, outputs, _, _ = op.shape
+        return [Op("head_bias", parameters=outputs, trainable=shard.trained(outputs), launches=0)]
     if op.name == "latent_down" and mla and mla.index_heads:
         width = 2 * mla.index_head_dim  # a LayerNorm, whatever the model's other norms are
         queries = mla.index_heads * mla.index_head_dim

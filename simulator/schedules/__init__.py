@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 from simulator.schedules import dualpipev, gpipe, one_f_one_b, zero_bubble
-from simulator.schedules.schedule import BACKWARD, FORWARD, WEIGHT, Schedule, Shape
+from simulator.schedules.schedule import BACKWARD, DIRECTIONS, FORWARD, WEIGHT, Schedule, Shape
 
-__all__ = ["BACKWARD", "FORWARD", "SCHEDULES", "WEIGHT", "Schedule", "Shape", "stages_by_rank"]
+__all__ = ["BACKWARD", "DIRECTIONS", "FORWARD", "SCHEDULES", "WEIGHT", "Schedule", "Shape", "stages_by_rank"]
 
 SCHEDULES = {
     "1f1b": one_f_one_b.PLAIN,

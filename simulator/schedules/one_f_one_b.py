@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from simulator.arithmetic import round_up
 from simulator.schedules.schedule import BACKWARD, FORWARD, Schedule, Shape, Work
 
 
 def _order(shape: Shape, rank: int) -> Iterator[Work]:
-    count, warm_up = shape.micro_batches, min(shape.pp - rank - 1, shape.micro_batches)
+    count = shape.micro_batches
+    warm_up = min(shape.pp - rank - 1, count)  # one forward for each later rank
     for step in range(count + warm_up):
         if step < count:
             yield FORWARD, 0, step
@@ -16,15 +18,21 @@ def _order(shape: Shape, rank: int) -> Iterator[Work]:
 
 def _interleaved_order(shape: Shape, rank: int) -> Iterator[Work]:
     """Groups of pp micro-batches pass through each chunk in turn. A short last group leaves gaps."""
-    pp, vpp, count = shape.pp, shape.vpp, shape.micro_batches
-    slots = -(-count // pp) * pp * vpp
+    pp = shape.pp
+    vpp = shape.vpp
+    slots = round_up(shape.micro_batches, pp) * vpp  # in each direction
     warm_up = min(2 * (pp - rank - 1) + (vpp - 1) * pp + shape.extra_warm_up, slots)
+    # For each slot: how many chunks its group has already passed, and its micro-batch.
+    places = [(slot // pp % vpp, slot // (pp * vpp) * pp + slot % pp) for slot in range(slots)]
     for step in range(slots + warm_up):
-        if (micro_batch := step // (pp * vpp) * pp + step % pp) < count:
-            yield FORWARD, step // pp % vpp, micro_batch
-        back = step - warm_up
-        if back >= 0 and (micro_batch := back // (pp * vpp) * pp + back % pp) < count:
-            yield BACKWARD, vpp - 1 - back // pp % vpp, micro_batch
+        if step < slots:
+            passed, micro_batch = places[step]
+            if micro_batch < shape.micro_batches:
+                yield FORWARD, passed, micro_batch
+        if step >= warm_up:
+            passed, micro_batch = places[step - warm_up]
+            if micro_batch < shape.micro_batches:
+                yield BACKWARD, vpp - 1 - passed, micro_batch
 
 
 PLAIN = Schedule(_order)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-FORWARD, BACKWARD, WEIGHT = range(3)
+DIRECTIONS = range(3)
+FORWARD, BACKWARD, WEIGHT = DIRECTIONS
 Work = tuple[int, int, int]  # direction, chunk on this rank, micro-batch
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from simulator.schedules.schedule import BACKWARD, FORWARD, WEIGHT, Schedule, Shape, Work
 
 Step = tuple[int, int]  # direction and chunk
+# The forward, backward and weight gradient of a rank's first and second chunk, as the papers write them.
 F0, F1, B0, B1, W0, W1 = ((direction, chunk) for direction in (FORWARD, BACKWARD, WEIGHT) for chunk in (0, 1))
 
 
@@ -19,7 +20,8 @@ def numbered(steps: Iterable[Step], count: int) -> Iterator[Work]:
 
 def _h1_order(shape: Shape, rank: int) -> Iterator[Work]:
     """1F1B, in which rank r keeps r weight gradients back."""
-    count, warm_up = shape.micro_batches, shape.pp - rank - 1
+    count = shape.micro_batches
+    warm_up = shape.pp - rank - 1
     for step in range(count + shape.pp - 1):
         for direction, micro_batch in ((FORWARD, step), (BACKWARD, step - warm_up), (WEIGHT, step - warm_up - rank)):
             if 0 <= micro_batch < count:
@@ -29,9 +31,9 @@ def _h1_order(shape: Shape, rank: int) -> Iterator[Work]:
 def _v_order(shape: Shape, rank: int) -> Iterator[Work]:
     after = shape.pp - rank
     steady = max(shape.micro_batches, 2 * shape.pp - 1) - shape.pp
-    steps = [F0] * (2 * after - 1) + [F1, F0] * rank + [F1, B1, W1] * after
+    steps = [F0] * (2 * after - 1) + [F1, F0] * rank + [F1, B1, W1] * after  # the warm-up
     steps += [F0, B0, W0, F1, B1, W1] * steady
-    steps += [B0, B1] * rank + [B0, W0] * after + [W1] * rank + [W0] * rank
+    steps += [B0, B1] * rank + [B0, W0] * after + [W1] * rank + [W0] * rank  # the cool-down
     return numbered(steps, shape.micro_batches)
 
 

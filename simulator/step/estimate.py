@@ -1,137 +1,168 @@
 """Step time and memory of one strategy."""
 
-import math
+from collections import Counter
 from functools import lru_cache
 
-from simulator.cost.costing import FULL, Costing, Layer, shape_of, split_of
-from simulator.cost.passes import CAUSES, Passes, selective
-from simulator.cost.table import Run, stage_runs, time_step
+from simulator.cost import recompute
+from simulator.cost.costing import FULL, PLAIN, Costing, Layer
+from simulator.cost.passes import Passes
+from simulator.cost.table import LayerRun, Row, shape_of, split_of, stage_runs
+from simulator.cost.totals import CAUSES
 from simulator.layers.counts import sequence_flops
 from simulator.scenario import Scenario
 from simulator.spec import GIB, Strategy
-from simulator.step.headroom import Headroom, headroom, unvalidated
+from simulator.step.headroom import Headroom, headroom, reserved_gib
 from simulator.step.memory import Peak, peaks
 from simulator.step.prediction import Prediction, RankMemory
+from simulator.step.timing import time_step
+from simulator.step.trust import step_time_range_s, unvalidated_plan
 
-UNVALIDATED_SPREAD = 0.15  # added in quadrature to the 80% interval, for each untested part
+STEP_CAUSES = (*CAUSES, "recompute", "dp", "offload", "bubble", "optimizer")
+NEGLIGIBLE_SHARE = 1e-9  # of the step; a cause below it is rounding
 
 _passes = lru_cache(maxsize=256)(Passes)  # strategies of one job share most of their parts
 
 
 class Step:
-    """A settled strategy laid out over its stages: what the estimate and every view of the step are read from."""
+    """A strategy laid out over its stages: what the estimate and every view of the step are read from."""
 
     def __init__(self, scenario: Scenario, strategy: Strategy) -> None:
-        self.scenario, self.strategy = scenario, strategy
-        self.costing = costing = Costing.of(_passes(scenario), strategy)
-        self.table = table = costing.table(shape_of(strategy, scenario.job.global_batch), strategy.recompute_modules)
-        self.stages = stage_runs(table, split_of(strategy))
-        self.timing = time_step(table, self.stages)
-        rows, layers = (*table.rows, table.first, table.last), (*costing.body, costing.first, costing.last)
-        self._layers = {id(row): layer for row, layer in zip(rows, layers, strict=True)}
+        self.scenario = scenario
+        self.strategy = strategy
+        self.costing = Costing.of(_passes(scenario), strategy)
+        self.table = self.costing.table(shape_of(strategy, scenario.job.global_batch), strategy.recompute_modules)
+        self.stages = stage_runs(self.table, split_of(strategy))
+        self.timing = time_step(self.table, self.stages)
+        self._layers: dict[Row, Layer] = dict(zip(self.table.rows, self.costing.body, strict=True))
+        self._layers[self.table.first] = self.costing.first
+        self._layers[self.table.last] = self.costing.last
 
-    def layer(self, run: Run) -> Layer:
-        return self._layers[id(run.row)]
+    def layer(self, run: LayerRun) -> Layer:
+        return self._layers[run.row]
 
-    def modules(self, run: Run) -> tuple[str, ...] | None:
+    def modules(self, run: LayerRun) -> tuple[str, ...] | None:
         """What these layers recompute; None for everything."""
         if run.option == FULL:
             return None
-        has_layers = run.option > FULL or (run.row is self.table.last and self.scenario.model.mtp_layers)
-        return self.strategy.recompute_modules if has_layers else ()
+        holds_mtp_layers = run.row is self.table.last and self.scenario.model.mtp_layers
+        if run.option == PLAIN or holds_mtp_layers:
+            return self.strategy.recompute_modules
+        return ()
 
-    def rank_runs(self, rank: int) -> list[Run]:
+    def rank_runs(self, rank: int) -> list[LayerRun]:
         return [run for stage in self.table.stages_by_rank[rank] for run in self.stages[stage]]
 
-    def pass_causes(self, run: Run) -> dict[str, float]:
+    def pass_causes(self, run: LayerRun) -> dict[str, float]:
         """Where the time of one layer's forward and backward goes."""
-        totals, modules = self.layer(run).totals, self.modules(run)
-        scale = self.scenario.constants.time_scale
-        causes = {name: scale * (a + b) for name, a, b in zip(CAUSES, totals.forward_s, totals.backward_s, strict=True)}
-        rerun_s = sum(totals.forward_s) * any(totals.backward_s) if modules is None else selective(totals, modules)[0]
-        causes["recompute"] = scale * rerun_s
+        totals = self.layer(run).totals
+        time_scale = self.scenario.constants.time_scale
+        causes = {
+            cause: time_scale * (forward_s + backward_s)
+            for cause, forward_s, backward_s in zip(CAUSES, totals.forward, totals.backward, strict=True)
+        }
+        modules = self.modules(run)
+        recomputed = recompute.full(totals) if modules is None else recompute.selective(totals, modules)
+        causes["recompute"] = time_scale * recomputed.rerun_s
+
+        # What the pass takes beyond that is waiting: for sharded weights or for the host's memory, and for stragglers.
         whole_s = run.cost.forward_s + run.cost.backward_s
-        waits = "offload" if run.cost.host_bytes and self.strategy.zero < 2 else "dp"
-        causes[waits] = whole_s / self.costing.straggling - sum(causes.values())
-        causes["imbalance"] += whole_s * (1 - 1 / self.costing.straggling)
+        own_s = whole_s / self.costing.straggling
+        waits_for = "offload" if run.cost.host_bytes and self.strategy.zero < 2 else "dp"
+        causes[waits_for] = own_s - sum(causes.values())
+        causes["imbalance"] += whole_s - own_s
         return causes
 
     def time_by_cause(self) -> dict[str, float]:
-        shape, timing = self.table.shape, self.timing
-        times = dict.fromkeys((*CAUSES, "recompute", "dp", "offload", "bubble", "optimizer"), 0.0)
-        alike: dict[tuple[int, int], list[Run]] = {}
-        for runs in self.stages:
-            for run in runs:
-                alike.setdefault((id(run.row), run.option), []).append(run)
-        for runs in alike.values():
-            passes = sum(run.layers for run in runs) * shape.micro_batches / shape.pp
-            for name, time_s in self.pass_causes(runs[0]).items():
-                times[name] += passes * time_s
-        times["host"] += 2 * self.table.pass_s * shape.vpp * shape.micro_batches
-        times["bubble"] = timing.pipeline_s - sum(times.values())
-        for run in self.rank_runs(timing.tails_s.index(max(timing.tails_s))):
-            sync_s, optimizer_s = self.costing.tail(self.layer(run), shape.vpp)
-            times["dp"] += run.layers * sync_s
-            times["optimizer"] += run.layers * optimizer_s
-        times["optimizer"] += self.table.step_s
-        return {name: time_s for name, time_s in times.items() if time_s > 1e-9 * timing.step_s}
+        """The mean rank's time in the pipeline, and the slowest rank's after it."""
+        shape = self.table.shape
+        times_s = dict.fromkeys(STEP_CAUSES, 0.0)
+        for run, layers in counted([run for runs in self.stages for run in runs]):
+            passes_per_rank = layers * shape.micro_batches / shape.pp
+            for cause, time_s in self.pass_causes(run).items():
+                times_s[cause] += passes_per_rank * time_s
+        times_s["host"] += 2 * self.table.pass_s * shape.vpp * shape.micro_batches
+        times_s["bubble"] = self.timing.pipeline_s - sum(times_s.values())
+
+        slowest_rank = self.timing.tails_s.index(max(self.timing.tails_s))
+        for run, layers in counted(self.rank_runs(slowest_rank)):
+            tail = self.costing.tail(self.layer(run), shape.vpp)
+            times_s["dp"] += layers * tail.sync_s
+            times_s["optimizer"] += layers * tail.optimizer_s
+        times_s["optimizer"] += self.table.step_s
+        return {cause: time_s for cause, time_s in times_s.items() if time_s > NEGLIGIBLE_SHARE * self.timing.step_s}
+
+
+def counted(runs: list[LayerRun]) -> list[tuple[LayerRun, int]]:
+    """One run of each kind and option, with the number of layers that are like it."""
+    examples: dict[tuple[Row, int], LayerRun] = {}
+    layers = Counter[tuple[Row, int]]()
+    for run in runs:
+        examples[run.key] = run
+        layers[run.key] += run.layers
+    return [(run, layers[key]) for key, run in examples.items()]
 
 
 def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     """For a strategy that `soundness.settle` returned."""
+    job = scenario.job
+    capacity_gib = scenario.device.memory_gib
     step = Step(scenario, strategy)
-    job, device, step_s = scenario.job, scenario.device, step.timing.step_s
-    by_rank = peaks(step.table, step.stages)
+    step_s = step.timing.step_s
+
+    peak_by_rank = peaks(step.table, step.stages)
     room = headroom(scenario, step.costing.grid, strategy.pp)
-    memory = tuple(_rank_memory(step, room, rank, peak) for rank, peak in enumerate(by_rank))
-    worst = max(memory, key=lambda rank: rank.allocated_gib)
-    untested = unvalidated(scenario)
-    if scenario.model.moe and strategy.ep == 1 and strategy.zero >= 2 and strategy.dp * strategy.cp > 1:
-        untested += ("experts under ZeRO-2 or 3 without EP",)
-    spread = math.exp(math.hypot(scenario.constants.time_spread, UNVALIDATED_SPREAD * math.sqrt(len(untested))))
-    flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
-    on_host = [
-        peak.host_bytes + sum(run.layers * step.layer(run).state.host_bytes for run in step.rank_runs(rank))
-        for rank, peak in enumerate(by_rank)
-    ]
+    memory = tuple(_rank_memory(step, room, rank, peak) for rank, peak in enumerate(peak_by_rank))
+    fullest = max(memory, key=lambda rank: rank.allocated_gib)
+
+    unvalidated = unvalidated_plan(scenario, strategy)
+    model_flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
+    peak_flops_per_s = scenario.cluster.gpus * 1e12 * scenario.device.bf16_tflops
     return Prediction(
         step_time_s=step_s,
-        step_time_range_s=(step_s / spread, step_s * spread),
+        step_time_range_s=step_time_range_s(scenario, step_s, unvalidated),
         tokens_per_s=job.global_batch * job.seq_len / step_s,
-        mfu=flops / (step_s * scenario.cluster.gpus * 1e12 * device.bf16_tflops),
-        peak_allocated_gib=worst.allocated_gib,
-        peak_reserved_gib=reserved_gib(scenario, worst.allocated_gib, worst.needed_gib),
-        capacity_gib=device.memory_gib,
-        host_memory_gib=max(on_host) * min(scenario.cluster.gpus, scenario.cluster.gpus_per_node) / GIB,
-        fits=worst.needed_gib <= device.memory_gib,
-        safe=all(rank.needed_gib + rank.margin_gib <= device.memory_gib for rank in memory),
+        mfu=model_flops / (step_s * peak_flops_per_s),
+        peak_allocated_gib=fullest.allocated_gib,
+        peak_reserved_gib=reserved_gib(scenario, fullest.allocated_gib, fullest.needed_gib),
+        capacity_gib=capacity_gib,
+        host_memory_gib=_host_memory_gib(step, peak_by_rank),
+        fits=fullest.needed_gib <= capacity_gib,
+        safe=all(rank.needed_gib + rank.margin_gib <= capacity_gib for rank in memory),
         micro_batches=step.table.shape.micro_batches,
         time_by_cause_s=step.time_by_cause(),
         memory_by_rank=memory,
-        unvalidated=untested,
+        unvalidated=unvalidated,
     )
 
 
-def reserved_gib(scenario: Scenario, allocated_gib: float, needed_gib: float) -> float:
-    """The allocator caches what it has room for, and gives it back before it fails."""
-    tight_gib = allocated_gib * (1 + scenario.constants.fragmentation)
-    room_gib = scenario.device.memory_gib - (needed_gib - tight_gib)
-    return max(tight_gib, min(room_gib, allocated_gib * (1 + scenario.constants.cache_slack)))
+def _host_memory_gib(step: Step, peak_by_rank: list[Peak]) -> float:
+    """What offloading takes from a node whose devices all belong to the rank that offloads most."""
+    most_bytes = 0.0
+    for rank, peak in enumerate(peak_by_rank):
+        state_bytes = sum(run.layers * step.layer(run).state.host_bytes for run in step.rank_runs(rank))
+        most_bytes = max(most_bytes, peak.host_bytes + state_bytes)
+    cluster = step.scenario.cluster
+    return most_bytes * min(cluster.gpus, cluster.gpus_per_node) / GIB
 
 
 def _rank_memory(step: Step, room: Headroom, rank: int, peak: Peak) -> RankMemory:
-    states = [(run.layers, step.layer(run).state) for run in step.rank_runs(rank)]
-    scale = step.scenario.constants.memory_scale
-    weights, gradients, optimizer = (scale * sum(n * state[kind] for n, state in states) for kind in range(3))
-    allocated = peak.allocated_bytes
+    weight_bytes = gradient_bytes = optimizer_bytes = 0.0
+    for run in step.rank_runs(rank):
+        state = step.layer(run).state
+        copies = run.layers * step.scenario.constants.memory_scale
+        weight_bytes += copies * state.weight_bytes
+        gradient_bytes += copies * state.gradient_bytes
+        optimizer_bytes += copies * state.optimizer_bytes
+    allocated_bytes = peak.allocated_bytes
+    temporary_bytes = allocated_bytes - weight_bytes - gradient_bytes - optimizer_bytes - peak.saved_bytes
     has_head = step.strategy.stages - 1 in step.table.stages_by_rank[rank]
     return RankMemory(
-        weights_gib=weights / GIB,
-        gradients_gib=gradients / GIB,
-        optimizer_gib=optimizer / GIB,
+        weights_gib=weight_bytes / GIB,
+        gradients_gib=gradient_bytes / GIB,
+        optimizer_gib=optimizer_bytes / GIB,
         activations_gib=peak.saved_bytes / GIB,
-        temporary_gib=(allocated - weights - gradients - optimizer - peak.saved_bytes) / GIB,
-        allocated_gib=allocated / GIB,
-        needed_gib=room.needed_bytes(allocated) / GIB,
-        margin_gib=room.margin(allocated, has_head=has_head) / GIB,
+        temporary_gib=temporary_bytes / GIB,
+        allocated_gib=allocated_bytes / GIB,
+        needed_gib=room.needed_bytes(allocated_bytes) / GIB,
+        margin_gib=room.margin(allocated_bytes, has_head=has_head) / GIB,
     )

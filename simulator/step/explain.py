@@ -3,27 +3,22 @@
 A layer's and an operator's figures are for one layer, one micro-batch and one device.
 """
 
-from collections import Counter
 from typing import Any, get_args
 
-from simulator.cost.passes import Transfer
+from simulator.cost.operators import Transfer
 from simulator.cost.sharding import State, layer_state
-from simulator.cost.table import Run, durations
+from simulator.cost.table import LayerRun, durations
+from simulator.cost.totals import Parameters
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 from simulator.spec.strategy import Module
-from simulator.step.estimate import Step
+from simulator.step.entries import Entry, entries
+from simulator.step.estimate import Step, counted
 from simulator.step.headroom import headroom
 from simulator.step.memory import Peak, peaks, stage_workspace
-from simulator.timeline.layer import Entry, entries
 
 Data = dict[str, Any]
-Key = tuple[int, int]  # tells a layer kind under one recompute option from the others
 _DYNAMIC = ("saved_bytes", "rebuilt_bytes", "temp_bytes")
-
-
-def _key(run: Run) -> Key:
-    return id(run.row), run.option
 
 
 class Explanation:
@@ -33,13 +28,14 @@ class Explanation:
         count = len(step.stages)
         if stage is not None and not 0 <= stage < count:
             raise InputError(f"there is no stage {stage}; the plan has stages 0 to {count - 1}")
-        self._step, self._op = step, op
+        self._step = step
+        self._op = op
         self._stages = range(count) if stage is None else [stage]
         self._rank_of = {stage: rank for rank, own in enumerate(step.table.stages_by_rank) for stage in own}
         self._ranks = sorted({self._rank_of[stage] for stage in self._stages})
         self._peaks = peaks(step.table, step.stages)
         self._room = headroom(step.scenario, step.costing.grid, step.strategy.pp)
-        runs = {_key(run): run for stage in self._stages for run in step.stages[stage]}
+        runs = {run.key: run for stage in self._stages for run in step.stages[stage]}
         self._kinds = [(run, entries(step, run)) for run in runs.values()]
         if op is not None:
             known = {entry.priced.op.name for _, rows in self._kinds for entry in rows}
@@ -51,7 +47,7 @@ class Explanation:
     def _wanted(self, entry: Entry) -> bool:
         return self._op in (None, entry.priced.op.name)
 
-    def _named(self, run: Run) -> Data:
+    def _named(self, run: LayerRun) -> Data:
         modules = self._step.modules(run)
         return {"kind": run.row.name, "recompute": ["full"] if modules is None else list(modules)}
 
@@ -59,19 +55,12 @@ class Explanation:
         rank = self._rank_of[stage]
         return self._peaks[rank].held[self._step.table.stages_by_rank[rank].index(stage)]
 
-    def _counted(self, stage: int) -> list[tuple[Run, int]]:
-        counts, runs = Counter[Key](), {}
-        for run in self._step.stages[stage]:
-            counts[_key(run)] += run.layers
-            runs[_key(run)] = run
-        return [(runs[key], count) for key, count in counts.items()]
-
     def _static(self, states: list[tuple[int, State]]) -> Data:
         scale = self._step.scenario.constants.memory_scale
         names = ("weight_bytes", "gradient_bytes", "optimizer_bytes")
         return {name: round(scale * sum(count * getattr(state, name) for count, state in states)) for name in names}
 
-    def _static_of(self, runs: list[Run]) -> Data:
+    def _static_of(self, runs: list[LayerRun]) -> Data:
         return self._static([(run.layers, self._step.layer(run).state) for run in runs])
 
     def memory(self) -> Data:
@@ -83,9 +72,12 @@ class Explanation:
         }
 
     def _rank_memory(self, rank: int, peak: Peak) -> Data:
-        step, allocated = self._step, peak.allocated_bytes
-        own, static = step.table.stages_by_rank[rank], self._static_of(step.rank_runs(rank))
-        whole_static, needed = peak.static_bytes + step.table.buffer_bytes, self._room.needed_bytes(allocated)
+        step = self._step
+        allocated = peak.allocated_bytes
+        own = step.table.stages_by_rank[rank]
+        static = self._static_of(step.rank_runs(rank))
+        whole_static = peak.static_bytes + step.table.buffer_bytes
+        needed = self._room.needed_bytes(allocated)
         sizes = {
             "buffer_bytes": whole_static - sum(static.values()),
             "static_bytes": whole_static,
@@ -107,7 +99,7 @@ class Explanation:
         return {
             "stage": stage,
             "rank": self._rank_of[stage],
-            "layers": [self._named(run) | {"count": count} for run, count in self._counted(stage)],
+            "layers": [self._named(run) | {"count": count} for run, count in counted(runs)],
             **self._static_of(runs),
             "saved_bytes": round(sum(run.layers * run.cost.saved_bytes for run in runs)),
             "in_flight": self._in_flight(stage),
@@ -115,23 +107,27 @@ class Explanation:
             "workspace_in": where.row.name if where else None,
         }
 
-    def _kind_memory(self, run: Run, rows: list[Entry]) -> Data:
-        step, costing, layer = self._step, self._step.costing, self._step.layer(run)
-        operators, listed = [], [0.0] * 4
+    def _kind_memory(self, run: LayerRun, rows: list[Entry]) -> Data:
+        step = self._step
+        costing = self._step.costing
+        layer = self._step.layer(run)
+        operators = []
+        listed = Parameters()
 
-        def static(counts: list[float]) -> Data:
+        def static(counts: Parameters) -> Data:
             state = layer_state(step.scenario, costing.passes.network, costing.replicas, counts)
-            return {"parameters": round(counts[0] + counts[2]), **self._static([(1, state)])}
+            return {"parameters": round(counts.stored), **self._static([(1, state)])}
 
         for entry in rows:
             op = entry.priced.op
-            weights = op.parameters, min(op.trainable, op.parameters)  # it may train weights that it shares
-            counts = [0, 0, *weights] if entry.routed else [*weights, 0, 0]
-            listed = [total + count for total, count in zip(listed, counts, strict=True)]
+            trained = min(op.trainable, op.parameters)  # it may train weights that it shares
+            counts = Parameters.of(op.parameters, trained, routed=entry.routed)
+            listed = Parameters.added([listed, counts])
             if self._wanted(entry):
                 sizes = entry.kept_bytes, entry.rebuilt_bytes, entry.temp_bytes
                 operators.append({"name": op.name} | static(counts) | dict(zip(_DYNAMIC, sizes, strict=True)))
-        whole, own = static(layer.totals.parameters), static(listed)
+        whole = static(layer.totals.parameters)
+        own = static(listed)
         if self._op is None and whole["parameters"] != own["parameters"]:
             # A tied head gives up its own matrix, and MTP far from the first stage takes a copy of the embedding.
             shared = {name: whole[name] - own[name] for name in whole}
@@ -146,7 +142,9 @@ class Explanation:
         }
 
     def compute(self) -> Data:
-        step, table, count = self._step, self._step.table, len(self._step.stages)
+        step = self._step
+        table = self._step.table
+        count = len(self._step.stages)
         times = durations(table, step.stages)
         return {
             "step_time_s": step.timing.step_s,
@@ -182,9 +180,16 @@ class Explanation:
         op, kernel, forward, backward, launch_s = entry.priced
 
         def transfer(direction: str, priced: Transfer) -> Data:
-            kind, group, size_bytes, _, calls, _ = priced.collective
+            collective = priced.collective
+            size_bytes = round(collective.calls * collective.size_bytes)
             times = {"time_s": scale * priced.time_s, "exposed_s": scale * priced.exposed_s}
-            return {"direction": direction, "kind": kind, "group": group, "bytes": round(calls * size_bytes), **times}
+            return {
+                "direction": direction,
+                "kind": collective.kind,
+                "group": collective.group,
+                "bytes": size_bytes,
+                **times,
+            }
 
         return {
             "name": op.name,
@@ -202,8 +207,10 @@ class Explanation:
         """Each switch alone against no recompute, which comes first. Switches that change nothing are left out."""
         plain = self._step.strategy.replace(recompute_layers=0, recompute_modules=())
         choices = {name: plain.replace(recompute_modules=(name,)) for name in get_args(Module)}
-        base, result = Step(self._step.scenario, plain), []
-        base_peak, base_costs = self._peak_bytes(base), self._costs(base)
+        base = Step(self._step.scenario, plain)
+        result = []
+        base_peak = self._peak_bytes(base)
+        base_costs = self._costs(base)
         for name, strategy in {"none": plain, **choices, "full": plain.replace(recompute_layers="all")}.items():
             step = Step(self._step.scenario, strategy)
             layers = [
@@ -212,7 +219,8 @@ class Explanation:
                 if (size, s) != base_costs[kind]
             ]
             if layers or name == "none":
-                peak, step_s = self._peak_bytes(step), step.timing.step_s
+                peak = self._peak_bytes(step)
+                step_s = step.timing.step_s
                 totals = {"peak_bytes": peak, "spared_bytes": base_peak - peak, "step_time_s": step_s}
                 result.append({"switch": name, **totals, "added_s": step_s - base.timing.step_s, "layer_kinds": layers})
         return result

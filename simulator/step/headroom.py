@@ -1,10 +1,11 @@
-"""What a rank needs beyond its allocated tensors, and how far the memory estimate is trusted."""
+"""What a rank needs beyond its allocated tensors, and the margin that `safe` asks for on top."""
 
 from typing import NamedTuple
 
-from simulator.cost.passes import Grid
+from simulator.cost.grid import Grid
 from simulator.scenario import Scenario
 from simulator.spec import GIB
+from simulator.step.trust import unvalidated
 
 # The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
 COMMUNICATOR_MARGIN_GIB = 0.4  # for each after the first
@@ -20,52 +21,73 @@ class Headroom(NamedTuple):
     capacity_bytes: float
     fragmentation: float
     overhead_bytes: float  # the context and communicators
-    margin_share: float
-    margin_bytes: float
-    head_margin_bytes: float  # more, on the rank that holds the logits
+    margin_share: float = 0
+    margin_bytes: float = 0
+    head_margin_bytes: float = 0  # more, on the rank that holds the logits
 
     def needed_bytes(self, allocated_bytes: float) -> float:
         return allocated_bytes * (1 + self.fragmentation) + self.overhead_bytes
 
     def margin(self, allocated_bytes: float, *, has_head: bool) -> float:
-        return self.margin_share * allocated_bytes + self.margin_bytes + has_head * self.head_margin_bytes
+        margin_bytes = self.margin_share * allocated_bytes + self.margin_bytes
+        if has_head:
+            margin_bytes += self.head_margin_bytes
+        return margin_bytes
 
     def safe_limit_bytes(self, *, has_head: bool) -> float:
-        room = self.capacity_bytes - self.overhead_bytes - self.margin(0, has_head=has_head)
-        return room / (1 + self.fragmentation + self.margin_share)
-
-
-def unvalidated(scenario: Scenario) -> tuple[str, ...]:
-    """The parts of a scenario that no published run has tested."""
-    model, job = scenario.model, scenario.job
-    parts = {
-        f"device {scenario.device.name}": not scenario.device_validated,
-        f"framework {scenario.framework.name}": not scenario.framework_validated,
-        "sub-models": model.encoders,
-        "recurrent layers": model.mamba or model.linear_attention,
-        "custom layers": model.measured_layers or scenario.hook.name,
-        "frozen weights": model.frozen or job.lora_rank,
-        "offloading": job.optimizer_offload or job.activation_offload,
-        "bf16 optimizer state": job.optimizer_dtype == "bf16",
-        "chunked cross-entropy": job.cross_entropy_chunks > 1,
-    }
-    return tuple(name for name, applies in parts.items() if applies)
+        """The most allocated bytes with which the rank is safe."""
+        room_bytes = self.capacity_bytes - self.overhead_bytes - self.margin(0, has_head=has_head)
+        return room_bytes / (1 + self.fragmentation + self.margin_share)
 
 
 def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
-    constants, model, job = scenario.constants, scenario.model, scenario.job
-    replicas = scenario.cluster.gpus // (grid.tp * pp)  # gradients are summed over DP and CP together
-    # A pipeline rank has two neighbours. CP and EP each add their own group, and regroup the replicas.
-    communicators = (grid.tp > 1) + 2 * (pp > 1) + (replicas > 1) + 2 * (grid.cp > 1) + 2 * (grid.ep > 1)
-    overhead = GIB * (constants.context_gib + constants.communicator_gib * communicators)
-    physical = GIB * scenario.device.memory_gib, constants.fragmentation, overhead
-    if scenario.margin_gib is not None:
-        return Headroom(*physical, 0, GIB * scenario.margin_gib, 0)
-    share = constants.margin_share + UNVALIDATED_MARGIN * bool(unvalidated(scenario))
-    share += DROPLESS_MARGIN * (grid.ep > 1 and job.moe_routing == "dropless")
-    logits = grid.micro_batch * job.seq_len / grid.cp * model.vocab / grid.tp / job.cross_entropy_chunks
-    fixed = GIB * (
-        UNKNOWN_FRAMEWORK_MARGIN_GIB * (not scenario.framework.known)
-        + COMMUNICATOR_MARGIN_GIB * max(0, communicators - 1)
+    constants = scenario.constants
+    job = scenario.job
+    communicators = _communicators(scenario, grid, pp)
+    physical = Headroom(
+        capacity_bytes=GIB * scenario.device.memory_gib,
+        fragmentation=constants.fragmentation,
+        overhead_bytes=GIB * (constants.context_gib + constants.communicator_gib * communicators),
     )
-    return Headroom(*physical, share, fixed, LOGIT_MARGIN_BYTES * logits)
+    if scenario.margin_gib is not None:
+        return physical._replace(margin_bytes=GIB * scenario.margin_gib)
+
+    margin_share = constants.margin_share
+    if unvalidated(scenario):
+        margin_share += UNVALIDATED_MARGIN
+    if grid.experts.ep > 1 and job.moe_routing == "dropless":
+        margin_share += DROPLESS_MARGIN
+    margin_gib = COMMUNICATOR_MARGIN_GIB * max(0, communicators - 1)
+    if not scenario.framework.known:
+        margin_gib += UNKNOWN_FRAMEWORK_MARGIN_GIB
+    tokens = grid.dense.micro_batch * job.seq_len / grid.dense.cp
+    logits = tokens * scenario.model.vocab / grid.dense.tp / job.cross_entropy_chunks
+    return physical._replace(
+        margin_share=margin_share, margin_bytes=GIB * margin_gib, head_margin_bytes=LOGIT_MARGIN_BYTES * logits
+    )
+
+
+def _communicators(scenario: Scenario, grid: Grid, pp: int) -> int:
+    """The groups with which one rank exchanges data. NCCL allocates buffers for each."""
+    replicas = scenario.cluster.gpus // (grid.dense.tp * pp)  # gradients are summed over DP and CP together
+    count = 0
+    if grid.dense.tp > 1:
+        count += 1
+    if replicas > 1:
+        count += 1
+    if pp > 1:  # a neighbour on each side
+        count += 2
+    if grid.dense.cp > 1:  # its own group, and the replicas regrouped without it
+        count += 2
+    if grid.experts.ep > 1:  # likewise
+        count += 2
+    return count
+
+
+def reserved_gib(scenario: Scenario, allocated_gib: float, needed_gib: float) -> float:
+    """The allocator caches what it has room for, and gives it back before it fails."""
+    least_gib = allocated_gib * (1 + scenario.constants.fragmentation)
+    outside_allocator_gib = needed_gib - least_gib
+    room_gib = scenario.device.memory_gib - outside_allocator_gib
+    cached_gib = allocated_gib * (1 + scenario.constants.cache_slack)
+    return max(least_gib, min(room_gib, cached_gib))

@@ -1,11 +1,16 @@
-"""Each pipeline rank's peak of allocated memory."""
+"""Each pipeline rank's peak of allocated memory.
+
+A rank always holds its static bytes: weights, gradients, optimizer state and buffers. On top of those, its peak comes
+either in the optimizer step or as some backward starts, with the micro-batches that are then in flight. Each of these
+candidates is linear in the layer counts, which lets the balancer state them as constraints.
+"""
 
 from operator import mul
 from typing import NamedTuple
 
-from simulator.cost.table import Run, Table
+from simulator.cost.table import LayerRun, Table
 from simulator.schedules import SCHEDULES
-from simulator.step.pipeline import peak_moments
+from simulator.step.in_flight import Moment, peak_moments
 
 
 class Peak(NamedTuple):
@@ -20,32 +25,49 @@ class Peak(NamedTuple):
         return self.static_bytes + self.saved_bytes + self.temporary_bytes
 
 
-def stage_workspace(table: Table, runs: list[Run]) -> tuple[float, Run | None]:
+def stage_workspace(table: Table, runs: list[LayerRun]) -> tuple[float, LayerRun | None]:
     """The most that a stage's backward adds to what the stage saved, and the layers at whose end it does."""
-    frees = not SCHEDULES[table.shape.schedule].splits_backward
-    freed, most, where = 0.0, 0.0, None
+    frees_as_it_goes = not SCHEDULES[table.shape.schedule].splits_backward
+    freed_bytes = 0.0
+    most_bytes = 0.0
+    where = None
     for run in reversed(runs):
         cost = run.cost
-        if cost.workspace_bytes - freed > most:
-            most, where = cost.workspace_bytes - freed, run
-        freed += frees * run.layers * cost.saved_bytes
-    return most, where
+        if cost.workspace_bytes - freed_bytes > most_bytes:
+            most_bytes = cost.workspace_bytes - freed_bytes
+            where = run
+        if frees_as_it_goes:
+            freed_bytes += run.layers * cost.saved_bytes
+    return most_bytes, where
 
 
-def peaks(table: Table, stages: list[list[Run]]) -> list[Peak]:
-    result = []
-    for own, moments in zip(table.stages_by_rank, peak_moments(table.shape), strict=True):
-        chunks = [stages[stage] for stage in own]
-        static = sum(run.layers * run.row.static_bytes for runs in chunks for run in runs)
-        update = sum(run.layers * run.row.update_bytes for runs in chunks for run in runs)
-        saved = [sum(run.layers * run.cost.saved_bytes for run in runs) for runs in chunks]
-        on_host = [sum(run.layers * run.cost.host_bytes for run in runs) for runs in chunks]
-        workspace = [stage_workspace(table, runs)[0] for runs in chunks]
-        worst = (0.0, update, (0,) * len(own))
-        for held, chunk in moments:
-            in_flight, extra = sum(map(mul, held, saved)), 0 if chunk is None else workspace[chunk]
-            if in_flight + extra > worst[0] + worst[1]:
-                worst = in_flight, extra, held
-        host = max(sum(map(mul, held, on_host)) for held, _ in moments) if any(on_host) else 0
-        result.append(Peak(static, worst[0], worst[1] + table.buffer_bytes, host, worst[2]))
-    return result
+def peaks(table: Table, stages: list[list[LayerRun]]) -> list[Peak]:
+    """By pipeline rank."""
+    return [
+        _rank_peak(table, [stages[stage] for stage in own_stages], moments)
+        for own_stages, moments in zip(table.stages_by_rank, peak_moments(table.shape), strict=True)
+    ]
+
+
+def _rank_peak(table: Table, chunks: list[list[LayerRun]], moments: tuple[Moment, ...]) -> Peak:
+    static_bytes = sum(run.layers * run.row.static_bytes for runs in chunks for run in runs)
+    saved_by_chunk = [sum(run.layers * run.cost.saved_bytes for run in runs) for runs in chunks]
+    workspace_by_chunk = [stage_workspace(table, runs)[0] for runs in chunks]
+
+    # Start from the optimizer step, in which nothing is in flight.
+    peak_saved_bytes = 0.0
+    peak_temporary_bytes = sum(run.layers * run.row.update_bytes for runs in chunks for run in runs)
+    peak_held = (0,) * len(chunks)
+    for held, chunk in moments:
+        saved_bytes = sum(map(mul, held, saved_by_chunk))
+        temporary_bytes = 0 if chunk is None else workspace_by_chunk[chunk]
+        if saved_bytes + temporary_bytes > peak_saved_bytes + peak_temporary_bytes:
+            peak_saved_bytes = saved_bytes
+            peak_temporary_bytes = temporary_bytes
+            peak_held = held
+
+    host_bytes = 0.0
+    offloaded_by_chunk = [sum(run.layers * run.cost.host_bytes for run in runs) for runs in chunks]
+    if any(offloaded_by_chunk):
+        host_bytes = max(sum(map(mul, moment.held, offloaded_by_chunk)) for moment in moments)
+    return Peak(static_bytes, peak_saved_bytes, peak_temporary_bytes + table.buffer_bytes, host_bytes, peak_held)

@@ -7,9 +7,13 @@ Phase = Literal["forward", "recompute", "backward", "weight", "optimizer"]
 Holding = Literal["saved", "rebuilt", "temporary"]
 
 # Lanes. Compute and waits tile a rank's time; traffic runs beside them, and each of its lanes is one stream.
-COMPUTE, WAIT = "compute", "wait"
-TRAFFIC, EP_TRAFFIC, DP_TRAFFIC = "communication", "communication ep", "communication dp"
-FSDP_TRAFFIC, HOST_TRAFFIC = "communication fsdp", "communication host"
+COMPUTE = "compute"
+WAIT = "wait"
+TRAFFIC = "communication"
+EP_TRAFFIC = "communication ep"
+DP_TRAFFIC = "communication dp"
+FSDP_TRAFFIC = "communication fsdp"
+HOST_TRAFFIC = "communication host"
 NEGLIGIBLE_S = 2e-7  # shorter than a trace can show
 
 
@@ -86,7 +90,8 @@ def _queued(stream: list[Slice], end_s: float) -> list[Slice]:
     and what cannot fit at all is drawn shorter.
     """
     squeeze = min(1, end_s / sum(piece.time_s for piece in stream))
-    starts, free_s = [], 0.0
+    starts = []
+    free_s = 0.0
     for piece in stream:
         starts.append(max(free_s, piece.start_s))
         free_s = starts[-1] + squeeze * piece.time_s

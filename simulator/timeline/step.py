@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from simulator.cost.table import Run, durations
+from simulator.cost.table import END_OPTION, LayerRun, Row, durations
 from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT
 from simulator.step.estimate import Step
-from simulator.step.pipeline import end_times, graph
+from simulator.step.graph import end_times, graph
 from simulator.timeline.layer import LayerScripts
 from simulator.timeline.script import DP_TRAFFIC, Draft, Phase, Script
 
@@ -54,23 +54,24 @@ class Timeline:
     """`micro_batches` replays fewer than the step has. Ranks are pipeline ranks."""
 
     def __init__(self, step: Step, micro_batches: int | None = None) -> None:
-        self.step, table = step, step.table
+        self.step = step
+        table = step.table
         self.shape = table.shape._replace(micro_batches=micro_batches or table.shape.micro_batches)
         self.owned = table.stages_by_rank
         self.rank_of = {stage: rank for rank, stages in enumerate(self.owned) for stage in stages}
         splits = SCHEDULES[self.shape.schedule].splits_backward
         self.directions = (FORWARD, BACKWARD, WEIGHT) if splits else (FORWARD, BACKWARD)
         self._durations_s = durations(table, step.stages)
-        self._scripts: dict[tuple[int, int], tuple[Script, ...]] = {}
+        self._scripts: dict[tuple[Row, int], tuple[Script, ...]] = {}
         opening = {direction: Draft(PHASES[direction]) for direction in (FORWARD, BACKWARD)}
         for draft in opening.values():
             draft.wait("host", table.pass_s)
         self._openings = {direction: draft.finish() for direction, draft in opening.items()}
         self.scenes = [[self._scenes(d, stage) for stage in range(self.shape.stages)] for d in self.directions]
 
-    def _layers(self, stage: int) -> Iterator[tuple[str, Run]]:
+    def _layers(self, stage: int) -> Iterator[tuple[str, LayerRun]]:
         for run in self.step.stages[stage]:
-            if run.option < 0:  # the embedding or the head
+            if run.option == END_OPTION:  # the embedding or the head
                 yield run.row.name, run
             else:
                 yield from ((f"layer {n} ({run.row.name})", run) for n in range(run.end - run.layers, run.end))
@@ -78,10 +79,11 @@ class Timeline:
     def _scenes(self, direction: int, stage: int) -> list[Scene]:
         scripts = [("", self._openings[direction])] if direction in self._openings else []
         for name, run in list(self._layers(stage))[:: 1 if direction == FORWARD else -1]:
-            if (key := (id(run.row), run.option)) not in self._scripts:
-                self._scripts[key] = LayerScripts(self.step, run).scripts
-            scripts.append((name, self._scripts[key][direction]))
-        scenes, offset_s = [], 0.0
+            if run.key not in self._scripts:
+                self._scripts[run.key] = LayerScripts(self.step, run).scripts
+            scripts.append((name, self._scripts[run.key][direction]))
+        scenes = []
+        offset_s = 0.0
         for name, script in scripts:
             if script.slices or script.changes:
                 scenes.append(Scene(offset_s, name, script))
@@ -95,14 +97,18 @@ class Timeline:
 
     @cached_property
     def _replay(self) -> tuple[list[list[Work]], list[list[Hop]]]:
-        nodes, stages, hops_s = graph(self.shape), self.shape.stages, self.step.table.hops_s
+        nodes = graph(self.shape)
+        stages = self.shape.stages
+        hops_s = self.step.table.hops_s
         ends = end_times(nodes, self._durations_s, hops_s)
         works: list[list[Work]] = [[] for _ in self.owned]
         hops: list[list[Hop]] = [[] for _ in self.owned]
         done = [Work(FORWARD, 0, 0, 0, 0, 0)]
         for node in range(1, len(ends)):
             direction, stage = divmod(nodes.slot[node], stages)
-            rank, source, link = self.rank_of[stage], done[nodes.source[node]], nodes.link[node]
+            rank = self.rank_of[stage]
+            source = done[nodes.source[node]]
+            link = nodes.link[node]
             hop_s = hops_s[link] if link < len(hops_s) else 0
             start_s = max(ends[nodes.previous[node]], source.end_s + hop_s)
             done.append(Work(direction, stage, stage // self.shape.pp, nodes.micro_batch[node], start_s, ends[node]))
@@ -130,25 +136,30 @@ class Timeline:
 
     def static_bytes(self, rank: int) -> dict[str, int]:
         """What the rank holds throughout, by kind."""
-        step, scale = self.step, self.step.scenario.constants.memory_scale
+        step = self.step
+        scale = self.step.scenario.constants.memory_scale
         runs = step.rank_runs(rank)
+        states = [(scale * run.layers, step.layer(run).state) for run in runs]
         sizes = {
-            kind: scale * sum(run.layers * step.layer(run).state[index] for run in runs)
-            for index, kind in enumerate(("weights", "gradients", "optimizer"))
+            "weights": sum(copies * state.weight_bytes for copies, state in states),
+            "gradients": sum(copies * state.gradient_bytes for copies, state in states),
+            "optimizer": sum(copies * state.optimizer_bytes for copies, state in states),
         }
         whole = sum(run.layers * run.row.static_bytes for run in runs) + step.table.buffer_bytes
         return {kind: round(size) for kind, size in {**sizes, "buffers": whole - sum(sizes.values())}.items()}
 
     def around(self, rank: int) -> Script:
         """From the start of the step, all that lies outside the stages' passes: bubbles, sync and the optimizer."""
-        step, draft = self.step, Draft("forward")
+        step = self.step
+        draft = Draft("forward")
         reduce_s, broadcast_s = self._hidden_sync(rank, draft)
         for work in self.works(rank):
             draft.phase = PHASES[work.direction]
             draft.wait("bubble", work.start_s - draft.now_s)
             draft.now_s = work.end_s
         draft.wait("bubble", self.pipeline_s - draft.now_s)
-        tail, runs = Draft("optimizer"), step.rank_runs(rank)
+        tail = Draft("optimizer")
+        runs = step.rank_runs(rank)
         update = round(sum(run.layers * run.row.update_bytes for run in runs))
         tail.beside(DP_TRAFFIC, "gradient_sync", reduce_s, group="dp", exposed_us=round(1e6 * reduce_s, 3))
         tail.wait("dp", reduce_s)
@@ -159,7 +170,8 @@ class Timeline:
         tail.wait("dp", broadcast_s)
         tail.wait("slowest rank", max(step.timing.tails_s) - tail.now_s)
         tail.wait("step overhead", step.table.step_s)
-        pipeline, last = draft.finish(), Draft("optimizer")
+        pipeline = draft.finish()
+        last = Draft("optimizer")
         last.now_s = self.pipeline_s
         last.append(tail)
         closing = last.finish()
@@ -170,17 +182,20 @@ class Timeline:
 
         Weights are gathered from the start of the step, and a layer's gradients leave after its last backward.
         """
-        step, costing, exposed = self.step, self.step.costing, [0.0, 0.0]
+        step = self.step
+        costing = self.step.costing
+        exposed_reduce_s = exposed_broadcast_s = 0.0
         last = {work.stage: work for work in self.works(rank)}
         for stage in self.owned[rank]:
             scenes = self.scenes[last[stage].direction][stage]
             ready_s = {name: last[stage].start_s + offset_s + script.time_s for offset_s, name, script in scenes}
             for name, run in self._layers(stage):
                 layer = step.layer(run)
-                reduce_s = costing.tail(layer._replace(state=layer.state._replace(broadcast_s=0)), self.shape.vpp)[0]
-                broadcast_s = costing.tail(layer, self.shape.vpp)[0] - reduce_s
-                exposed[0] += reduce_s
-                exposed[1] += broadcast_s
+                gradients_alone = layer._replace(state=layer.state._replace(broadcast_s=0))
+                reduce_s = costing.tail(gradients_alone, self.shape.vpp).sync_s
+                broadcast_s = costing.tail(layer, self.shape.vpp).sync_s - reduce_s
+                exposed_reduce_s += reduce_s
+                exposed_broadcast_s += broadcast_s
                 details = {"group": "dp", "layer": name, "exposed_us": 0}
                 draft.phase = "forward"
                 hidden_s = costing.passes.slowdown * layer.state.broadcast_s - broadcast_s
@@ -188,14 +203,17 @@ class Timeline:
                 draft.phase = "backward"
                 hidden_s = costing.passes.slowdown * layer.state.reduce_s - reduce_s
                 draft.beside(DP_TRAFFIC, "gradient_sync", hidden_s, ready_s.get(name, last[stage].end_s), **details)
-        return exposed[0], exposed[1]
+        return exposed_reduce_s, exposed_broadcast_s
 
 
 def _outline(scenes: list[Scene]) -> Outline:
-    held, most, op = 0, 0, ""
+    held = 0
+    most = 0
+    op = ""
     for scene in scenes:
         for change in scene.script.changes:
             held += change.size_bytes
             if held > most and change.holding != "saved":
-                most, op = held, change.op
+                most = held
+                op = change.op
     return Outline(held, most, op)

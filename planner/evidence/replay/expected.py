@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from planner.evidence.replay.job import Job
 from planner.evidence.replay.traffic import transfers
 from simulator.cost.sharding import layer_state
-from simulator.cost.table import Run
+from simulator.cost.table import LayerRun
 from simulator.hardware.network import Network, Placement
 from simulator.layers.ends import padded_vocab
 from simulator.step.estimate import Step
@@ -66,7 +66,7 @@ def expected_bytes(step: Step) -> dict[Key, float]:
     return {key: size_bytes for key, size_bytes in totals.items() if size_bytes}
 
 
-def _in_passes(step: Step, run: Run) -> Iterator[tuple[Key, float]]:
+def _in_passes(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
     grid, modules = step.costing.grid, step.modules(run)
     for part in step.layer(run).kind.parts:
         for op in step.costing.passes.stack.ops(part, step.costing.passes.shard(grid)):
@@ -75,18 +75,18 @@ def _in_passes(step: Step, run: Run) -> Iterator[tuple[Key, float]]:
             else:
                 reruns = op.kernel != "attention" if "per_op" in modules else bool(set(op.rerun_by) & set(modules))
             for collective in (*op.forward_comm * (1 + (reruns and part.has_backward)), *op.backward_comm):
-                if (ranks := getattr(grid, collective.group)) > 1:
+                if (ranks := getattr(step.strategy, collective.group)) > 1:
                     key = SENDS if collective.kind == "send_recv" else (collective.kind, ranks)
                     yield key, step.table.shape.micro_batches * collective.calls * collective.size_bytes
 
 
-def _between_replicas(step: Step, run: Run) -> Iterator[tuple[Key, float]]:
+def _between_replicas(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
     totals, meter = step.layer(run).totals, _Meter(step)
     layer_state(step.scenario, meter, step.costing.replicas, totals.parameters)
     for key in list(meter.seen):
         meter.wanted = key
         state = layer_state(step.scenario, meter, step.costing.replicas, totals.parameters)
-        each_pass = state.gather_s + any(totals.backward_s) * (state.gather_s + state.scatter_s)
+        each_pass = state.gather_s + any(totals.backward) * (state.gather_s + state.scatter_s)
         yield key, step.table.shape.micro_batches * each_pass + state.reduce_s + state.broadcast_s
 
 

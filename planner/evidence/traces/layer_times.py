@@ -4,7 +4,7 @@ import numpy as np
 
 from planner.evidence.traces.compare import PASSES, Comparison
 from simulator.cost.costing import PLAIN
-from simulator.cost.table import Row, Run, Table
+from simulator.cost.table import LayerRun, Row, Table
 from simulator.errors import InputError
 from simulator.step.estimate import Step
 
@@ -44,7 +44,7 @@ def _plain_backward_s(row: Row) -> float:
     return row.under(min(PLAIN, len(row.options) - 1)).backward_s
 
 
-def _parts(run: Run) -> tuple[float, float, float]:
+def _parts(run: LayerRun) -> tuple[float, float, float]:
     plain_s = _plain_backward_s(run.row)
     return run.cost.forward_s, plain_s, run.cost.backward_s - plain_s
 

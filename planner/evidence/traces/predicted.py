@@ -3,14 +3,10 @@
 from typing import NamedTuple
 
 from planner.evidence.traces.measurement import ACTIVITIES, Span
-from simulator.cost.passes import CAUSES
-from simulator.cost.table import Run, durations
+from simulator.cost.table import LayerRun, durations
 from simulator.schedules import FORWARD
 from simulator.step.estimate import Step
-from simulator.step.pipeline import end_times, graph
-
-_KERNELS = [CAUSES.index(cause) for cause in ("matmul", "attention", "elementwise")]
-_HOST = CAUSES.index("host")
+from simulator.step.graph import end_times, graph
 
 
 class Predicted(NamedTuple):
@@ -57,13 +53,13 @@ def predict(step: Step, *, kernels_only: bool) -> Predicted:
     return Predicted(busy_s, passes_s, spans)
 
 
-def _kernel_times(step: Step, run: Run) -> tuple[float, float, float]:
+def _kernel_times(step: Step, run: LayerRun) -> tuple[float, float, float]:
     """The forward's kernels, the backward's with its recompute, and the exposed traffic of both."""
     totals, passes = step.layer(run).totals, step.costing.passes
-    sides = totals.forward_s, totals.backward_s
-    forward_s, backward_s = (passes.slowdown * sum(side[n] for n in _KERNELS) for side in sides)
-    rerun = passes.straggling * step.pass_causes(run)["recompute"] / (passes.slowdown * sum(totals.forward_s) or 1)
-    host_s = passes.slowdown * (totals.forward_s[_HOST] * (1 + rerun) + totals.backward_s[_HOST])
+    forward_s = passes.slowdown * totals.forward.kernels_s
+    backward_s = passes.slowdown * totals.backward.kernels_s
+    rerun = passes.straggling * step.pass_causes(run)["recompute"] / (passes.slowdown * totals.forward.total_s or 1)
+    host_s = passes.slowdown * (totals.forward.host * (1 + rerun) + totals.backward.host)
     backward_s += rerun * forward_s
     traffic_s = max(0.0, run.cost.forward_s + run.cost.backward_s - forward_s - backward_s - host_s)
     return run.layers * forward_s, run.layers * backward_s, run.layers * traffic_s

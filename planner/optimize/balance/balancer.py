@@ -19,10 +19,11 @@ from typing import NamedTuple
 
 from planner.optimize.balance.formulation import PLAIN, Formulation
 from planner.optimize.balance.splits import SplitRules
-from simulator.cost.table import Run, Split, Table, stage_runs, time_step
+from simulator.cost.table import LayerRun, Split, Table, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
 from simulator.step.pipeline import Path, busy_path
+from simulator.step.timing import time_step
 
 ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
 KEPT_PATHS = 40  # of each schedule, for the next layout
@@ -111,11 +112,11 @@ class Balancer:
         return Balanced(best, best_s, min(bound_s, best_s))
 
 
-def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[list[Run]]) -> list[int]:
+def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[list[LayerRun]]) -> list[int]:
     return [rank for rank, peak in enumerate(peaks(table, stages)) if peak.allocated_bytes > limits_bytes[rank]]
 
 
-def _add_exact_workspaces(program: Formulation, table: Table, stages: list[list[Run]], rank: int) -> None:
+def _add_exact_workspaces(program: Formulation, table: Table, stages: list[list[LayerRun]], rank: int) -> None:
     """The program took an overfull rank to fit, and workspace is the only term that it can count too low."""
     for stage in table.stages_by_rank[rank]:
         _, run = stage_workspace(table, stages[stage])

@@ -20,9 +20,10 @@ from planner.optimize.balance.cpsat import UNBOUNDED, Program
 from planner.optimize.balance.linear import Linear, constant, minus, plus, times, total, weighted_sum
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.variables import Holding, SplitVariables, larger_chunks_are_consecutive
-from simulator.cost.table import Pass, Row, Run, Split, Table, durations, slot_times, stage_runs
+from simulator.cost.table import LayerRun, Pass, Row, Split, Table, durations, slot_times, stage_runs
 from simulator.schedules import SCHEDULES
-from simulator.step.pipeline import Path, peak_moments
+from simulator.step.in_flight import peak_moments
+from simulator.step.pipeline import Path
 
 TIME_UNITS = 1e8  # in a typical step
 MEMORY_UNITS = 1e8  # in a device
@@ -151,7 +152,7 @@ class Formulation:
             self._require(workspace, embedding_need, self._saved(self._holdings_from(0, 0)))
         return workspace
 
-    def add_workspace_of(self, stage: int, run: Run) -> None:
+    def add_workspace_of(self, stage: int, run: LayerRun) -> None:
         """If the run's last layer lies in this stage under this option, that layer's workspace must fit."""
         program = self._program
         split = self._split

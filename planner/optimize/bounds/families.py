@@ -1,31 +1,44 @@
-"""Rough lower bounds for all expert grids, shardings and schedules of one dense grid at once.
+"""Rough lower bounds on step time, for all the expert grids, shardings and schedules of one dense grid at once.
 
-They count the work with all the overlap that it could have, the part of the bubble that no split avoids, and the
-recompute that the first half of the ranks cannot do without. Memory is counted for the model's main layer kinds only.
+A family is the layouts that share a grid, a sharding and a schedule. They differ only in their chunks a rank and in
+their recompute. A large search has millions of layouts, so this first sieve works on arrays, and counts three things:
+
+1. The work. Each layer's time comes from the simulator's own formulas in `simulator.cost.overlap`. Some small costs
+   are left out, and by the rule stated there, that can only lower the result.
+2. The busiest rank, with the recompute that memory forces on it (`busiest.py`).
+3. The part of the pipeline's bubble that no split of the layers avoids.
+
+An option is a sharding with a schedule. Arrays are by option, expert grid and layer kind, as far as they have those.
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from planner.optimize.bounds.busiest import MainLayer, busiest_rank_s
 from planner.optimize.bounds.geometry import Array
+from planner.optimize.bounds.work import Work, WorkArrays
 from planner.optimize.objective import Objective
 from searchspaces.layouts import Sharding
-from simulator.cost.passes import EP, HOST, TP, Grid, Totals, selective
-from simulator.cost.sharding import Replicas, State, layer_state
-from simulator.layers.stack import LayerKind
+from simulator.cost.grid import DenseGrid, Grid
+from simulator.cost.overlap import (
+    exposed_share,
+    fsdp_backward_wait_s,
+    fsdp_forward_wait_s,
+    interleaved_wait_s,
+    sync_wait_s,
+)
+from simulator.cost.sharding import State
+from simulator.cost.state import sharding_buffer_bytes
 from simulator.schedules import SCHEDULES, Shape
 from simulator.step.headroom import headroom
-from simulator.step.pipeline import first_backward
+from simulator.step.in_flight import first_backward
 
-# Layers on the later ranks, against an even split, at which the early ranks' memory is tested.
-SHIFTS = np.array([1, 1.1, 1.25, 1.6])[:, None, None]
-# The columns of a part. Each time has two, for forward and backward; each module has its time and spared bytes.
-DEVICE, LAUNCHES, TRAFFIC, KERNELS = (slice(start, start + 2) for start in (0, 2, 4, 6))
-SAVED, MODULES = 8, 9
-BODY = slice(0, -2)  # of the kinds; the embedding and the head come last
+# On the axis of kinds, the embedding and the head follow the kinds of the model's layers.
+BODY = slice(0, -2)
+ENDS = slice(-2, None)
+MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
 
 
 class Family(NamedTuple):
@@ -33,210 +46,222 @@ class Family(NamedTuple):
     sharding: Sharding
     schedule: str
     bound_s: float
-    pipeline_s: float  # a bound without the tail
+    pipeline_s: float  # a bound without the tail, which is the gradient sync and the optimizer step
     work_s: float  # the same without any bubble
     layer_s: float  # the least by which a layer on an earlier rank delays a later one
     tail_s: float  # with one micro-batch to hide traffic behind
     deep_tail_s: float  # with pp of them, as all chunks but one have
 
     def bound_at_s(self, vpp: int, least_chunk: int) -> float:
+        """A tighter bound for the members with `vpp` chunks a rank, each of at least `least_chunk` layers."""
         pp = self.sharding.pp
-        lead_s = (
-            (pp - 1) * (pp - 2) / (2 * pp) * least_chunk * self.layer_s
-        )  # rank r waits for r chunks; one may be empty
-        return max(self.pipeline_s, self.work_s + lead_s) + self.tail_s / vpp + self.deep_tail_s * (1 - 1 / vpp)
+        # Rank r starts after r chunks, of which the first may be empty. This is the mean of r - 1 over the ranks.
+        chunks_ahead = (pp - 1) * (pp - 2) / (2 * pp)
+        lead_s = chunks_ahead * least_chunk * self.layer_s
+        return max(self.pipeline_s, self.work_s + lead_s) + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
+
+
+class _Option(NamedTuple):
+    sharding: Sharding
+    schedule: str
+    fewest_chunks: int
 
 
 class _Options(NamedTuple):
-    """One row for each sharding and schedule."""
+    """What the bounds need of each option. Each array has one row for each, and one column."""
 
     pp: Array
     micro_batches: Array
-    held: Array  # passes of each layer in flight on the early ranks
-    limit_bytes: Array
-    overlap: Array
-    chunked: Array
+    in_flight: Array  # passes of each layer that every early rank holds, at least
+    limit_bytes: Array  # of allocated memory
+    fsdp_share: Array  # of that traffic, which is exposed however much compute there is
+    sync_share: Array
+    has_chunks: Array  # these three are 1 or 0
     splits_backward: Array
-    plain_1f1b: Array
+    is_plain_1f1b: Array
+
+
+class _States(NamedTuple):
+    """`State`, with an array for each field that the bounds read."""
+
+    static_bytes: Array
+    gathered_bytes: Array
+    scattered_bytes: Array
+    gather_s: Array
+    scatter_s: Array
+    reduce_s: Array
+    broadcast_s: Array
+    optimizer_s: Array
 
 
 class Families:
     def __init__(self, objective: Objective) -> None:
-        self._layouts, self._passes, self._scenario = objective.layouts, objective.passes, objective.scenario
-        stack = self._passes.stack
-        self._kinds: list[LayerKind] = [*stack.kinds, stack.first, stack.last]
-        self._counts = np.array([*objective.kind_counts, 1, 1], dtype=float)
-        self._parameters = cache(
-            lambda kind, tp, ep, etp: self._passes.layer(kind, Grid(tp, ep=ep, etp=etp)).parameters
-        )
-        sizes = np.array([sum(self._parameters(kind, 1, 1, 1)) for kind in stack.kinds])
-        self._main = np.flatnonzero(np.isclose(sizes, sizes[np.argmax(sizes * self._counts[BODY])], rtol=0.2))
-        self._modules = sorted({(name,) for modules in self._layouts.module_sets for name in modules})
-        self._experts = self._layouts.expert_grids
-        self._widths = np.array([ep * etp for ep, etp, _ in self._experts])
-        self._overlaps_ep = np.array([overlap for _, _, overlap in self._experts])[:, None, None]
-        self._state = cache(self._state_of)
-        self._states = cache(self._state_columns)
-        self._routed: dict[Grid | int, Array] = {}
+        self._layouts = objective.layouts
+        self._passes = objective.passes
+        self._scenario = objective.scenario
+        self._arrays = WorkArrays(self._passes, self._layouts)
+        self._counts = np.array([*objective.kind_counts, 1, 1], dtype=float)  # the layers of each kind
+        self._expert_ranks = np.array([experts.ranks for experts in self._layouts.expert_grids])
 
-    def _columns(self, totals: Totals) -> Array:
-        sides = totals.forward_s, totals.backward_s
-        columns = [sum(side) - side[HOST] for side in sides] + [side[HOST] for side in sides]
-        columns += [side[EP] for side in sides] + [sum(side[:TP]) for side in sides] + [totals.saved_bytes]
-        bare = totals._replace(input_bytes=0)
-        for modules in self._modules:
-            time_s, saved = selective(bare, modules)
-            columns += time_s, totals.saved_bytes - saved
-        return np.array(columns)
+        sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
+        usual_size = sizes[np.argmax(sizes * self._counts[BODY])]
+        self._main_kinds = np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE))
 
-    def _sum(self, grid: Grid, routed: bool) -> list[Array]:
-        """By kind."""
-        blank = np.zeros(MODULES + 2 * len(self._modules))
-        by_kind = [[part for part in kind.parts if part.routed == routed] for kind in self._kinds]
-        columns = {part: self._columns(self._passes.part(part, grid)) for part in set().union(*by_kind)}
-        return [sum(map(columns.__getitem__, parts), blank) for parts in by_kind]
+    def dense_bound_s(self, dense: DenseGrid) -> float:
+        """The roughest bound, for all families of a dense grid: its work outside the experts, spread over all GPUs."""
+        grid = Grid(dense)
+        micro_batch_s = 0.0
+        for kind, count in zip(self._arrays.kinds, self._counts.tolist(), strict=True):
+            for part in kind.parts:
+                if not part.routed:
+                    totals = self._passes.part(part, grid)
+                    micro_batch_s += count * (totals.forward.device_s + totals.backward.device_s)
+        micro_batches = self._scenario.job.global_batch / dense.micro_batch
+        at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
+        return self._passes.slowdown * micro_batch_s * micro_batches / at_once
 
-    def _routed_columns(self, dense: Grid) -> Array:
-        """By expert grid and kind. Routed experts see only a rank's own tokens, unless a hook says otherwise."""
-        key = dense if self._scenario.hook.name else self._passes.shard(dense).own_tokens
-        if key not in self._routed:
-            sums = cache(lambda ep, etp: self._sum(dense._replace(ep=ep, etp=etp), True))
-            self._routed[key] = np.array([sums(ep, etp) for ep, etp, _ in self._experts])
-        return self._routed[key]
-
-    def _state_of(self, replicas: Replicas, parameters: tuple[float, ...]) -> Array:
-        return np.array(layer_state(self._scenario, self._passes.network, replicas, list(parameters)))
-
-    def _state_columns(self, tp: int, sharding: Sharding) -> Array:
-        """The fields of `State` by expert grid and kind. A tied head has its weights in the embedding."""
-        rest = sharding.pp, sharding.zero, sharding.zero_group
-        dense = np.array(
-            [self._state(Replicas(tp, 1, *rest), (*self._parameters(kind, tp, 1, 1)[:2], 0, 0)) for kind in self._kinds]
-        )
-        dense[-1] *= not self._scenario.model.tied_embeddings
-        columns = np.tile(dense, (len(self._experts), 1, 1))
-        for index, kind in enumerate(self._kinds):
-            for row, (ep, etp, _) in enumerate(self._experts) if any(part.routed for part in kind.parts) else ():
-                replicas = Replicas(tp if sharding.zero_group else 1, ep * etp, *rest)
-                columns[row, index] += self._state(replicas, (0, 0, *self._parameters(kind, 1, ep, etp)[2:]))
-        return columns
-
-    def dense_bound_s(self, grid: Grid) -> float:
-        """The work outside the routed experts, spread over all devices."""
-        work_s = 0.0
-        for kind, count in zip(self._kinds, self._counts.tolist(), strict=True):
-            for totals in (self._passes.part(part, grid) for part in kind.parts if not part.routed):
-                work_s += count * sum(sum(side) - side[HOST] for side in (totals.forward_s, totals.backward_s))
-        share = grid.tp * grid.cp * self._scenario.job.global_batch / (self._scenario.cluster.gpus * grid.micro_batch)
-        return self._passes.slowdown * work_s * share
-
-    def of(self, dense: Grid) -> Iterator[Family]:
-        """Those that may fit, best bound first. Arrays are by option, expert grid, kind and direction."""
-        layouts, slow = self._layouts, self._passes.slowdown
-        named = [(s, *pair) for s in layouts.shardings(dense) for pair in dict(layouts.schedules(s.pp)[::-1]).items()]
-        if not named or not self._experts:
+    def of(self, dense: DenseGrid) -> Iterator[Family]:
+        """The families that may fit in memory, best bound first."""
+        listed = self._list_options(dense)
+        expert_grids = self._layouts.expert_grids
+        if not listed or not expert_grids:
             return
-        o = _Options(*np.array([self._option_row(dense, *option) for option in named]).T[..., None])
-        sums = np.array(self._sum(dense, False)) + self._routed_columns(dense)
-        state = State(*np.moveaxis(np.array([self._states(dense.tp, sharding) for sharding, _, _ in named]), -1, 0))
-        passes_s = self._passes_s(sums)
-        overlap, constants = o.overlap[..., None, None], self._scenario.constants
-        each_s = np.stack([state.gather_s, (state.gather_s + state.scatter_s) * (passes_s[..., 1] > 0)], -1)
-        least_exposed_s = each_s * np.where(overlap, min(1, constants.fsdp_exposed), 1)
-        # With recompute there is more to hide behind, but the pass is no shorter for that.
-        sides_s = np.maximum(passes_s + least_exposed_s, each_s)
-        layer_s, once_s = sides_s.sum(-1), np.stack([state.broadcast_s, state.reduce_s], -1)
-        least_once_s = once_s * np.where(overlap, min(1, constants.dp_exposed), 1)
-        tails_s = [
-            slow
-            * (np.maximum(least_once_s, once_s - cover * overlap * passes_s).sum(-1) + state.optimizer_s)
-            @ self._counts
-            / o.pp
-            for cover in (1, o.pp[..., None, None])
-        ]
-        whole_s, main = layer_s @ self._counts, self._main
-        spare_s = (sides_s - passes_s - least_exposed_s)[:, :, main, 1].max(
-            -1
-        )  # of the backward's wait, free for recompute
-        room = self._room_bytes(o, dense, state)
-        busiest_s = np.maximum(
-            self._busiest_s(
-                o, sums[:, main], layer_s, spare_s, np.asarray(state.static_bytes)[..., main].min(-1), room
-            ),
-            whole_s / o.pp,
-        )
-        count, pp = o.micro_batches, o.pp
-        with np.errstate(invalid="ignore"):  # see `bounds._round_trips`
-            trips_s = np.where(count > pp, 2 * whole_s + (count - pp - 1) * busiest_s, 2 * whole_s * count / (pp + 1))
-        pipeline_s = slow * np.fmax(
-            np.maximum(count * busiest_s, whole_s * (1 - o.splits_backward)), np.where(o.plain_1f1b, trips_s, 0)
-        )
-        bounds = pipeline_s + np.where(o.chunked, tails_s[1], tails_s[0])
-        possible = (np.asarray(state.static_bytes) @ self._counts <= pp * o.limit_bytes) & (
-            layouts.gpus // pp % self._widths == 0
-        )
-        possible &= np.isfinite(bounds)
-        work_s, least_s = slow * count * whole_s / pp, slow * layer_s[..., BODY].min(-1) * (1 - o.splits_backward)
-        columns = np.stack([bounds, pipeline_s, work_s, least_s, *tails_s], -1)
-        for flat in np.argsort(np.where(possible, bounds, np.inf), axis=None, kind="stable")[: possible.sum()]:
-            option, experts = divmod(int(flat), len(self._experts))
+        options = self._describe(dense, listed)
+        work = self._arrays.work(dense)
+        states = self._states(dense, listed)
+        slowdown = self._passes.slowdown
+
+        layer_s, idle_s = _sharded_layer_s(options, work, states)
+        whole_s = layer_s @ self._counts  # one micro-batch through the whole model
+        main_layer = self._main_layer(work, states, layer_s, idle_s)
+        room_bytes = self._room_bytes(dense, options, states)
+        busiest_s = busiest_rank_s(main_layer, options.pp, room_bytes, options.in_flight)
+        pipeline_s = slowdown * _pipeline_s(options, whole_s, np.maximum(busiest_s, whole_s / options.pp))
+
+        tail_s = self._mean_tail_s(options, work, states, micro_batches=np.ones_like(options.pp))
+        deep_tail_s = self._mean_tail_s(options, work, states, micro_batches=options.pp)
+        bound_s = pipeline_s + np.where(options.has_chunks, deep_tail_s, tail_s)
+        work_s = slowdown * options.micro_batches * whole_s / options.pp
+        delay_s = np.where(options.splits_backward, 0, slowdown * layer_s[..., BODY].min(axis=-1))
+
+        state_fits = states.static_bytes @ self._counts <= options.pp * options.limit_bytes
+        experts_divide = self._layouts.gpus // options.pp % self._expert_ranks == 0
+        possible = state_fits & experts_divide & np.isfinite(bound_s)
+        order = np.argsort(np.where(possible, bound_s, np.inf), axis=None, kind="stable")
+        for position in order[: possible.sum()]:
+            at = divmod(int(position), len(expert_grids))
+            option, experts = at
             yield Family(
-                Grid(*dense[:6], *self._experts[experts]), *named[option][:2], *columns[option, experts].tolist()
+                grid=Grid(dense, expert_grids[experts]),
+                sharding=listed[option].sharding,
+                schedule=listed[option].schedule,
+                bound_s=bound_s.item(at),
+                pipeline_s=pipeline_s.item(at),
+                work_s=work_s.item(at),
+                layer_s=delay_s.item(at),
+                tail_s=tail_s.item(at),
+                deep_tail_s=deep_tail_s.item(at),
             )
 
-    def _passes_s(self, sums: Array) -> Array:
-        """As `Passes.layer` settles them."""
-        traffic_s, share = sums[..., TRAFFIC], min(1, self._scenario.constants.ep_exposed)
-        hidden_s = self._overlaps_ep * np.minimum((1 - share) * traffic_s, sums[..., KERNELS])
-        passes_s: Array = ((sums[..., DEVICE] - hidden_s) ** 4 + sums[..., LAUNCHES] ** 4) ** 0.25
-        return passes_s
+    def _list_options(self, dense: DenseGrid) -> list[_Option]:
+        options = []
+        for sharding in self._layouts.shardings(Grid(dense)):
+            # The pairs rise in vpp, so in reverse each schedule is left with its smallest.
+            fewest_chunks = dict(reversed(self._layouts.schedules(sharding.pp)))
+            options += [_Option(sharding, schedule, chunks) for schedule, chunks in fewest_chunks.items()]
+        return options
 
-    def _option_row(self, dense: Grid, sharding: Sharding, name: str, fewest_chunks: int) -> list[float]:
-        pp, count, schedule = sharding.pp, self._layouts.micro_batches(dense, sharding.pp), SCHEDULES[name]
-        shape = Shape(name, pp, fewest_chunks, min(count, 2 * pp + 2))
-        held = max(1, min(min(first_backward(shape, rank).held) for rank in (0, (pp - 1) // 2)))
-        limit = (
-            headroom(self._scenario, dense, pp).safe_limit_bytes(has_head=pp == 1)
-            / self._scenario.constants.memory_scale
+    def _describe(self, dense: DenseGrid, listed: list[_Option]) -> _Options:
+        rows = [self._option_row(dense, option) for option in listed]
+        return _Options(**{name: np.array([[row[name]] for row in rows], dtype=float) for name in _Options._fields})
+
+    def _option_row(self, dense: DenseGrid, option: _Option) -> dict[str, float]:
+        constants = self._scenario.constants
+        pp = option.sharding.pp
+        schedule = SCHEDULES[option.schedule]
+        micro_batches = self._layouts.micro_batches(dense, pp)
+        # The longest warm-up is two periods, and further micro-batches change nothing in it.
+        shape = Shape(option.schedule, pp, option.fewest_chunks, min(micro_batches, 2 * pp + 2))
+        last_early_rank = (pp - 1) // 2
+        in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
+        room = headroom(self._scenario, Grid(dense), pp)  # EP only adds to the overhead
+        return {
+            "pp": pp,
+            "micro_batches": micro_batches,
+            "in_flight": max(1, in_flight),
+            "limit_bytes": room.safe_limit_bytes(has_head=pp == 1) / constants.memory_scale,
+            "fsdp_share": exposed_share(constants.fsdp_exposed, overlapped=option.sharding.overlap_dp),
+            "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),
+            "has_chunks": schedule.chunks != 1,
+            "splits_backward": schedule.splits_backward,
+            "is_plain_1f1b": option.schedule == "1f1b" and pp > 1,
+        }
+
+    def _states(self, dense: DenseGrid, listed: list[_Option]) -> _States:
+        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding) for option in listed])
+        state = State._make(np.moveaxis(rows, -1, 0))
+        return _States._make(getattr(state, name) for name in _States._fields)
+
+    def _mean_tail_s(self, options: _Options, work: Work, states: _States, micro_batches: Array) -> Array:
+        """The mean rank's gradient sync, behind so many micro-batches, and its optimizer step."""
+        cover = micro_batches[..., None]
+        share = options.sync_share[..., None]
+        sync_s = sync_wait_s(
+            states.reduce_s, states.broadcast_s, cover * work.forward_s, cover * work.backward_s, share
         )
-        return [
-            pp,
-            count,
-            held,
-            limit,
-            sharding.overlap_dp,
-            schedule.chunks != 1,
-            schedule.splits_backward,
-            name == "1f1b" and pp > 1,
-        ]
+        tail_s: Array = self._passes.slowdown * (sync_s + states.optimizer_s) @ self._counts / options.pp
+        return tail_s
 
-    def _room_bytes(self, o: _Options, dense: Grid, state: State) -> Array:
-        """What an early rank has left for its layers. Without a pipeline it also holds both ends and the logits."""
-        buffers = 2 * (np.asarray(state.gathered_bytes).max(-1) + np.asarray(state.scattered_bytes).max(-1))
-        head = self._passes.part(self._kinds[-1].parts[-1], dense)
-        logits = head.saved_bytes + head.workspace_bytes
-        ends = np.asarray(state.static_bytes)[..., -2:].sum(-1) + logits
-        return np.where(logits > o.limit_bytes, -1, o.limit_bytes - buffers - (o.pp == 1) * ends)
+    def _main_layer(self, work: Work, states: _States, layer_s: Array, idle_s: Array) -> MainLayer:
+        main = self._main_kinds
+        saved_bytes = work.saved_bytes[:, main]
+        least_saved_bytes = saved_bytes.min(axis=1)
+        if self._scenario.job.activation_offload:
+            least_saved_bytes = np.zeros_like(least_saved_bytes)
+        # Full recompute is one more way to spare bytes: all of them, for the time of a forward.
+        reruns_s = [work.module_rerun_s[:, main].min(axis=1), work.forward_s[:, main].min(axis=1)]
+        spared_bytes = [work.module_spared_bytes[:, main].max(axis=1), saved_bytes.max(axis=1)]
+        return MainLayer(
+            layers=self._counts[main].sum(),
+            time_s=layer_s[..., main].min(axis=-1),
+            idle_s=idle_s[..., main].max(axis=-1),
+            static_bytes=states.static_bytes[..., main].min(axis=-1),
+            saved_bytes=least_saved_bytes,
+            rerun_s=np.column_stack(reruns_s),
+            spared_bytes=np.column_stack(spared_bytes),
+        )
 
-    def _busiest_s(self, o: _Options, sums: Array, layer_s: Array, spare_s: Array, static: Array, room: Array) -> Array:
-        """The later ranks take more layers and are slower for it, or the early ones recompute to hold the rest."""
-        layers, main_s = self._counts[self._main].sum(), layer_s[..., self._main].min(-1)
-        early, late, even = np.ceil(o.pp / 2), np.floor(o.pp / 2), np.ceil(layers / o.pp)
-        on_late = np.ceil(even * SHIFTS)
-        on_early = np.ceil((layers - late * on_late) / early)
-        rerun_s = self._least_rerun_s(sums, (room / on_early.clip(1) - static) / o.held)
-        early_s = np.where(on_early < 1, 0, on_early.clip(1) * (main_s + (rerun_s - spare_s).clip(0)))
-        late_s = np.concatenate([even[None], on_late + 1]) * main_s
-        least: Array = np.minimum(np.maximum(late_s[:-1], early_s).min(0), np.where(late, late_s[-1], np.inf))
-        return least
+    def _room_bytes(self, dense: DenseGrid, options: _Options, states: _States) -> Array:
+        """What an early rank has left for its layers. It is negative if the last rank cannot even hold the logits."""
+        buffer_bytes = sharding_buffer_bytes(states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1))
+        head = self._passes.part(self._passes.stack.last.parts[-1], Grid(dense))
+        logit_bytes = head.saved_bytes + head.workspace_bytes
+        # Without a pipeline, the one rank also holds both ends of the model.
+        end_bytes = np.where(options.pp == 1, states.static_bytes[..., ENDS].sum(axis=-1) + logit_bytes, 0)
+        return np.where(logit_bytes > options.limit_bytes, -1, options.limit_bytes - buffer_bytes - end_bytes)
 
-    def _least_rerun_s(self, sums: Array, room_bytes: Array) -> Array:
-        """The cheapest way to make a layer save only `room_bytes`, if recompute could be had by the fraction."""
-        saved = sums[..., SAVED].min(1) * (not self._scenario.job.activation_offload)
-        times = np.column_stack([sums[..., MODULES::2].min(1), self._passes_s(sums)[..., 0].min(1)])
-        spared = np.column_stack([sums[..., MODULES + 1 :: 2].max(1), sums[..., SAVED].max(1)]).clip(1)
-        # By duality, each price of a byte gives a bound, and the best price is one of the items' own.
-        prices = times / spared
-        rebates = (prices[:, :, None] * spared[:, None, :] - times[:, None, :]).clip(0).sum(-1)
-        least: Array = ((saved - room_bytes)[..., None] * prices - rebates).max(-1).clip(0)
-        return np.where(room_bytes < 0, np.inf, least)
+
+def _sharded_layer_s(options: _Options, work: Work, states: _States) -> tuple[Array, Array]:
+    """A layer's forward and backward with its waits for sharded weights, and how much of that recompute could fill."""
+    share = options.fsdp_share[..., None]
+    forward_wait_s = fsdp_forward_wait_s(states.gather_s, work.forward_s, share)
+    backward_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, work.backward_s, share)
+    least_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, np.array(np.inf), share)
+    has_backward = work.backward_s > 0
+    layer_s = work.forward_s + forward_wait_s + np.where(has_backward, work.backward_s + backward_wait_s, 0)
+    return layer_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
+
+
+def _pipeline_s(options: _Options, whole_s: Array, busiest_s: Array) -> Array:
+    """The longest of three paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
+    micro_batches = options.micro_batches
+    pp = options.pp
+    along_busiest_s = micro_batches * busiest_s
+    one_round_trip_s = np.where(options.splits_backward, 0, whole_s)  # weight gradients are not on the way back
+    # 1F1B makes a round trip at each end of the step; whole.py derives these two forms.
+    with np.errstate(invalid="ignore"):  # 0 x infinity where nothing fits, which `fmax` then passes over
+        long_step_s = 2 * whole_s + (micro_batches - pp - 1) * busiest_s
+    short_step_s = 2 * whole_s * micro_batches / (pp + 1)
+    two_round_trips_s = np.where(options.is_plain_1f1b, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
+    longest_s: Array = np.fmax(np.maximum(along_busiest_s, one_round_trip_s), two_round_trips_s)
+    return longest_s

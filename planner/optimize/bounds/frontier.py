@@ -10,7 +10,7 @@ from itertools import count
 from planner.optimize.bounds.families import Families, Family
 from planner.optimize.objective import Objective
 from searchspaces.layouts import Layout
-from simulator.cost.passes import Grid
+from simulator.cost.grid import DenseGrid
 
 
 class Frontier:
@@ -61,7 +61,7 @@ class Frontier:
         for grid in self._layouts.dense_grids:
             self.push(self._families.dense_bound_s(grid), partial(self._push_families, grid))
 
-    def _push_families(self, dense: Grid) -> None:
+    def _push_families(self, dense: DenseGrid) -> None:
         self._push_next(self._families.of(dense))
 
     def _push_next(self, families: Iterator[Family]) -> None:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from planner.optimize.balance.splits import Range, SplitRules, start_ranges
 from simulator.schedules import Shape, stages_by_rank
-from simulator.step.pipeline import first_backward
+from simulator.step.in_flight import first_backward
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -8,7 +8,7 @@ from optuna.distributions import CategoricalDistribution
 
 from planner.optimize.study.loop import Distributions, Parameters
 from searchspaces.layouts import Layout, Layouts, Sharding
-from simulator.cost.passes import Grid
+from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 
 
 def parameters_of(layout: Layout) -> Parameters:
@@ -17,7 +17,7 @@ def parameters_of(layout: Layout) -> Parameters:
 
 def layout_of(parameters: Mapping[str, Any]) -> Layout:
     return Layout(
-        grid=Grid(**{name: parameters[name] for name in Grid._fields}),
+        grid=Grid.from_values(parameters),
         sharding=Sharding(**{name: parameters[name] for name in Sharding._fields}),
         schedule=parameters["schedule"],
         vpp=parameters["vpp"],
@@ -27,16 +27,16 @@ def layout_of(parameters: Mapping[str, Any]) -> Layout:
 
 def distributions_of(layouts: Layouts) -> Distributions:
     """Every value that each dimension takes anywhere in the space, since Optuna needs them fixed across trials."""
-    shardings = {sharding for grid in layouts.dense_grids for sharding in layouts.shardings(grid)}
+    shardings = {sharding for grid in layouts.dense_grids for sharding in layouts.shardings(Grid(grid))}
     pairs = {pair for pp in {sharding.pp for sharding in shardings} for pair in layouts.schedules(pp)}
     columns = [
-        *list(zip(*layouts.dense_grids, strict=True))[:6],
+        *zip(*layouts.dense_grids, strict=True),
         *zip(*layouts.expert_grids, strict=True),
         *zip(*shardings, strict=True),
         *zip(*pairs, strict=True),
         [",".join(modules) for modules in layouts.module_sets],
     ]
-    names = (*Grid._fields, *Sharding._fields, "schedule", "vpp", "recompute_modules")
+    names = (*DenseGrid._fields, *ExpertGrid._fields, *Sharding._fields, "schedule", "vpp", "recompute_modules")
     ordered = (sorted(set(column), key=lambda value: (value is not None, value)) for column in columns)
     return {name: CategoricalDistribution(values) for name, values in zip(names, ordered, strict=True)}
 
@@ -44,9 +44,9 @@ def distributions_of(layouts: Layouts) -> Distributions:
 def nearest_layout(layouts: Layouts, parameters: Mapping[str, Any]) -> Layout | None:
     """TPE draws each dimension alone, and few such draws go together. Take the nearest that do, level by level."""
     wanted = layout_of(parameters)
-    dense = min(layouts.dense_grids, key=lambda grid: _distance(grid[:6], wanted.grid[:6]))
-    grids = [Grid(*dense[:6], *experts) for experts in layouts.expert_grids]
-    for grid in sorted(grids, key=lambda grid: _distance(grid, wanted.grid)):
+    dense = min(layouts.dense_grids, key=lambda grid: _distance(grid, wanted.grid.dense))
+    grids = [Grid(dense, experts) for experts in layouts.expert_grids]
+    for grid in sorted(grids, key=lambda grid: _distance(grid.experts, wanted.grid.experts)):
         shardings = layouts.shardings(grid)
         if not shardings:
             continue

@@ -13,6 +13,7 @@ from planner.optimize.result import Options
 from planner.optimize.study.findings import Findings
 from planner.optimize.study.parameters import layout_of, parameters_of
 from searchspaces.layouts import Layout, Sharding
+from simulator.cost.grid import Grid
 from simulator.errors import InputError
 from simulator.spec import Strategy
 
@@ -76,7 +77,7 @@ def _solved_in(trial: FrozenTrial) -> Solved:
 def _pricing_digest(objective: Objective) -> str:
     """Times depend on the constants, the calibration and the formulas too. Trials priced otherwise stay, unused."""
     scenario = objective.scenario
-    probe = objective.costing(objective.layouts.dense_grids[0], Sharding(1, 1, None, True), "1f1b")
+    probe = objective.costing(Grid(objective.layouts.dense_grids[0]), Sharding(1, 1, None, True), "1f1b")
     moe = scenario.model.moe
     routing = [getattr(moe, key, None) for key in ROUTING_KEYS]
     costs = [probe.cost(layer, ()) for layer in probe.body]

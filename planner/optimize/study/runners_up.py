@@ -36,7 +36,9 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> "Signature":
-        return cls(layout.grid.tp, layout.grid.cp, layout.grid.ep, layout.sharding.pp, layout.sharding.zero)
+        return cls(
+            layout.grid.dense.tp, layout.grid.dense.cp, layout.grid.experts.ep, layout.sharding.pp, layout.sharding.zero
+        )
 
 
 def distinct(search: LayoutSearch) -> list[Solved]:

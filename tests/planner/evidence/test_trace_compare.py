@@ -10,8 +10,7 @@ from planner.evidence.traces.predicted import predict
 from planner.evidence.traces.reading import measure
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
-from simulator.cost.costing import split_of
-from simulator.cost.table import durations, stage_runs
+from simulator.cost.table import durations, split_of, stage_runs
 from simulator.soundness import settle
 from simulator.step.estimate import Step
 

@@ -8,9 +8,10 @@ import pytest
 
 from planner.optimize.balance.balancer import Balancer, Budget
 from planner.optimize.balance.splits import SplitRules
-from simulator.cost.table import Pass, Row, Table, stage_runs, time_step
+from simulator.cost.table import Pass, Row, Table, stage_runs
 from simulator.schedules import SCHEDULES, Shape
 from simulator.step.memory import peaks
+from simulator.step.timing import time_step
 
 THOROUGH = Budget(rounds=1000, solver_s=20)
 CASES = list(product(SCHEDULES, ("all", "shared", "rank", "stage")))

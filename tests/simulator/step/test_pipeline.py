@@ -6,7 +6,8 @@ from itertools import product
 import pytest
 
 from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT, Shape, stages_by_rank
-from simulator.step.pipeline import busy_path, critical_path, first_backward, peak_moments
+from simulator.step.in_flight import first_backward, peak_moments
+from simulator.step.pipeline import busy_path, critical_path
 
 SPLIT = ("zb-h1", "zbv", "dualpipev")
 

@@ -1,0 +1,145 @@
+"""The simulator's costs of each layer kind, as arrays over all the expert grids that go with one dense grid.
+
+Nothing is priced here. The figures come from `Passes.part` and `layer_state`, and are only laid side by side. That is
+quick because a dense part does not depend on the expert grid, and the routed experts depend on little of the dense one.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.optimize.bounds.geometry import Array
+from searchspaces.layouts import Layouts, Sharding
+from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
+from simulator.cost.overlap import exposed_s, with_launches_s
+from simulator.cost.passes import Passes
+from simulator.cost.recompute import selective
+from simulator.cost.sharding import Replicas, State, layer_state
+from simulator.cost.totals import Parameters, Totals
+from simulator.layers.stack import LayerKind, Part
+
+
+class Work(NamedTuple):
+    """One micro-batch through one layer. Arrays are by expert grid and layer kind."""
+
+    forward_s: Array  # with EP overlap and the host's launches, and before any sharding
+    backward_s: Array
+    saved_bytes: Array
+    module_rerun_s: Array  # with a last axis for each recompute module
+    module_spared_bytes: Array
+
+
+class _Sums(NamedTuple):
+    """What adds up over a layer's parts. The figures of the recompute modules follow these in a row."""
+
+    forward_device_s: float
+    forward_kernels_s: float
+    forward_ep_s: float
+    forward_launches_s: float
+    backward_device_s: float
+    backward_kernels_s: float
+    backward_ep_s: float
+    backward_launches_s: float
+    saved_bytes: float
+
+
+class WorkArrays:
+    """`kinds` has the kinds of the model's layers, then the embedding and the head."""
+
+    def __init__(self, passes: Passes, layouts: Layouts) -> None:
+        self._passes = passes
+        self._scenario = passes.scenario
+        self.kinds = [*passes.stack.kinds, passes.stack.first, passes.stack.last]
+        self._expert_grids = layouts.expert_grids
+        self._modules = sorted({name for modules in layouts.module_sets for name in modules})
+        shares = [passes.ep_exposed_share(overlap_ep=experts.overlap_ep) for experts in self._expert_grids]
+        self._ep_exposed_share = np.array(shares)[:, None]
+        self._routed_rows: dict[DenseGrid | int, Array] = {}
+        self.parameters = cache(self._parameters)
+        self._state_row = cache(self._new_state_row)
+        self.state_rows = cache(self._state_rows)
+
+    def work(self, dense: DenseGrid) -> Work:
+        rows = self._rows_by_kind(Grid(dense), routed=False) + self._routed_rows_of(dense)
+        sums = dict(zip(_Sums._fields, np.moveaxis(rows, -1, 0), strict=False))
+        by_module = rows[..., len(_Sums._fields) :]
+        return Work(
+            forward_s=self._pass_s(sums, "forward"),
+            backward_s=self._pass_s(sums, "backward"),
+            saved_bytes=sums["saved_bytes"],
+            module_rerun_s=by_module[..., : len(self._modules)],
+            module_spared_bytes=by_module[..., len(self._modules) :],
+        )
+
+    def _pass_s(self, sums: dict[str, Array], direction: str) -> Array:
+        ep_s = sums[f"{direction}_ep_s"]
+        hidden_s = ep_s - exposed_s(ep_s, sums[f"{direction}_kernels_s"], self._ep_exposed_share)
+        return with_launches_s(sums[f"{direction}_device_s"] - hidden_s, sums[f"{direction}_launches_s"])
+
+    def _row(self, totals: Totals) -> Array:
+        sums = _Sums(
+            forward_device_s=totals.forward.device_s,
+            forward_kernels_s=totals.forward.kernels_s,
+            forward_ep_s=totals.forward.ep,
+            forward_launches_s=totals.forward.host,
+            backward_device_s=totals.backward.device_s,
+            backward_kernels_s=totals.backward.kernels_s,
+            backward_ep_s=totals.backward.ep,
+            backward_launches_s=totals.backward.host,
+            saved_bytes=totals.saved_bytes,
+        )
+        # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
+        without_input = totals._replace(input_bytes=0)
+        recomputed = [selective(without_input, (module,)) for module in self._modules]
+        reruns_s = [each.rerun_s for each in recomputed]
+        spared_bytes = [totals.saved_bytes - each.saved_bytes for each in recomputed]
+        return np.array([*sums, *reruns_s, *spared_bytes])
+
+    def _rows_by_kind(self, grid: Grid, *, routed: bool) -> Array:
+        """For each kind, the sum over its dense parts or over its routed ones."""
+        rows = np.zeros((len(self.kinds), len(_Sums._fields) + 2 * len(self._modules)))
+        row_of: dict[Part, Array] = {}
+        for index, kind in enumerate(self.kinds):
+            for part in kind.parts:
+                if part.routed != routed:
+                    continue
+                if part not in row_of:
+                    row_of[part] = self._row(self._passes.part(part, grid))
+                rows[index] += row_of[part]
+        return rows
+
+    def _routed_rows_of(self, dense: DenseGrid) -> Array:
+        """By expert grid and kind. Routed experts see only a rank's own tokens, unless a hook says otherwise."""
+        key = dense if self._scenario.hook.name else self._passes.shard(Grid(dense)).own_tokens
+        if key not in self._routed_rows:
+            rows_of = cache(lambda experts: self._rows_by_kind(Grid(dense, experts), routed=True))
+            # Overlap is a matter for the whole layer, so a part is the same with it and without.
+            rows = [rows_of(experts._replace(overlap_ep=False)) for experts in self._expert_grids]
+            self._routed_rows[key] = np.array(rows)
+        return self._routed_rows[key]
+
+    def _parameters(self, kind: LayerKind, tp: int = 1, ep: int = 1, etp: int = 1) -> Parameters:
+        return self._passes.layer(kind, Grid(DenseGrid(tp=tp), ExpertGrid(ep=ep, etp=etp))).parameters
+
+    def _new_state_row(self, replicas: Replicas, parameters: Parameters) -> Array:
+        return np.array(layer_state(self._scenario, self._passes.network, replicas, parameters))
+
+    def _state_rows(self, tp: int, sharding: Sharding) -> Array:
+        """By expert grid, kind and field of `State`."""
+        replicas = Replicas(tp=tp, expert_ranks=1, pp=sharding.pp, zero=sharding.zero, zero_group=sharding.zero_group)
+        rows = np.zeros((len(self._expert_grids), len(self.kinds), len(State._fields)))
+        for index, kind in enumerate(self.kinds):
+            may_share_weights = kind is self._passes.stack.last and self._scenario.model.tied_embeddings
+            if not may_share_weights:  # a tied head's are counted in the embedding
+                dense = self.parameters(kind, tp)._replace(routed=0, routed_trained=0)
+                rows[:, index] = self._state_row(replicas, dense)
+            if any(part.routed for part in kind.parts):
+                rows[:, index] += [self._routed_state_row(kind, replicas, experts) for experts in self._expert_grids]
+        return rows
+
+    def _routed_state_row(self, kind: LayerKind, replicas: Replicas, experts: ExpertGrid) -> Array:
+        # TP matters to the experts only as the unit of `zero_group`. Leaving it out lets all TP degrees share a row.
+        tp = replicas.tp if replicas.zero_group else 1
+        routed = self.parameters(kind, 1, experts.ep, experts.etp)._replace(dense=0, dense_trained=0)
+        return self._state_row(replicas._replace(tp=tp, expert_ranks=experts.ranks), routed)

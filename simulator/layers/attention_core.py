@@ -1,0 +1,123 @@
+"""The attention kernel itself, from queries, keys and values to its output, with context parallelism."""
+
+from simulator.arithmetic import ceil_div
+from simulator.layers.op import Collective, Op
+from simulator.layers.shard import FP32, WORD, Shard, Traffic
+
+CORE = ("core_attn",)  # the recompute module
+KERNEL_LAUNCHES = 2
+RING_STEP_LAUNCHES = 4  # a send, a receive, the kernel and the merge
+RING_KV_BUFFERS = 3  # the gradients of the keys and values, and a buffer in each direction
+
+# Unfused attention. The saved bytes of a score are from Korthikanti et al. 2022, section 4.1.
+SCORE_BYTES_WITH_DROPOUT = 5  # the softmax's output, the mask, and the dropout's output
+SCORE_BYTES_WITHOUT_DROPOUT = 2
+SCORE_TRAFFIC_WITHOUT_DROPOUT = 0.65  # of `Constants.score_bytes`, which counts dropout's reads and writes
+SCORE_BACKWARD_FACTOR = 1.7
+
+
+def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_dim: int, v_dim: int) -> list[Op]:
+    """`keys` is the length of a whole sequence of keys, and `kv_heads` is this rank's."""
+    model = shard.model
+    tokens = shard.tokens
+    heads = ceil_div(model.heads, shard.tp)
+    own_keys = ceil_div(keys, shard.cp)
+    q_bytes = WORD * tokens * heads * qk_dim
+    kv_bytes = WORD * shard.micro_batch * own_keys * kv_heads * (qk_dim + v_dim)
+    out_bytes = WORD * tokens * heads * v_dim
+    log_sum_exp_bytes = FP32 * tokens * heads
+
+    span = min(window or keys, keys)
+    kernel_span = span  # the keys of one call of the kernel
+    launches = KERNEL_LAUNCHES
+    is_ring = shard.cp > 1 and shard.cp_mode == "ring"
+    if is_ring:
+        kernel_span = min(span, own_keys)
+        launches += RING_STEP_LAUNCHES * (shard.cp - 1)
+
+    traffic = _cp_traffic(shard, q_bytes + out_bytes, kv_bytes)
+    sinks = heads if model.attention_sinks else 0
+    ops = [
+        Op("qkv_heads", saved_bytes=q_bytes + kv_bytes, dropped_by=("mla_up_proj",) if model.mla else (), launches=0),
+        Op(
+            "attention",
+            "attention",
+            flops=2 * tokens * _keys_seen(shard, keys, span) * heads * (qk_dim + v_dim),
+            moved_bytes=q_bytes + kv_bytes + out_bytes,
+            shape=(tokens, kernel_span, heads, qk_dim),
+            parameters=sinks,
+            trainable=shard.trained(sinks),
+            saved_bytes=out_bytes + log_sum_exp_bytes,
+            temp_bytes=out_bytes + q_bytes + kv_bytes * _kv_buffers(shard),
+            forward_comm=traffic.forward,
+            backward_comm=traffic.backward,
+            rerun_by=CORE,
+            launches=launches,
+        ),
+    ]
+    if is_ring:  # each step's partial output, or partial gradient, is added to the running one
+        merged_bytes = (shard.cp - 1) * 2 * (out_bytes + kv_bytes)
+        ops.append(Op("ring_merge", moved_bytes=merged_bytes, rerun_by=CORE, launches=0))
+    if shard.job.attention == "unfused":
+        ops.append(_scores(shard, keys, heads, qk_dim))
+    return ops
+
+
+def _keys_seen(shard: Shard, keys: int, span: int) -> float:
+    """The keys that the mean query is multiplied with."""
+    if shard.job.attention == "unfused":  # it computes every score, and masks afterwards
+        return keys
+    if not shard.causal:
+        return span
+    # The first `span` queries see half the span on average, and the later ones all of it.
+    return span * (1 - span / (2 * keys))
+
+
+def _kv_buffers(shard: Shard) -> int:
+    """How many tensors of the size of this rank's keys and values the backward makes."""
+    if shard.cp == 1:
+        return 1  # their gradients
+    if shard.cp_mode == "all_gather":
+        return 2 * shard.cp  # those of the whole sequence, and their gradients
+    return RING_KV_BUFFERS
+
+
+def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
+    """The mask, softmax and dropout of unfused attention, on the whole matrix of scores."""
+    scores = shard.tokens * keys * heads
+    if shard.model.dropout:
+        traffic_share = 1.0
+        saved_bytes = SCORE_BYTES_WITH_DROPOUT * scores
+    else:
+        traffic_share = SCORE_TRAFFIC_WITHOUT_DROPOUT
+        saved_bytes = SCORE_BYTES_WITHOUT_DROPOUT * scores
+    return Op(
+        "scores",
+        "scores",
+        moved_bytes=scores * traffic_share,  # in units of `Constants.score_bytes`
+        backward_factor=SCORE_BACKWARD_FACTOR,
+        shape=(shard.tokens, keys, heads, qk_dim),
+        saved_bytes=saved_bytes,
+        temp_bytes=2 * WORD * scores,
+        rerun_by=CORE,
+        dropped_by=CORE,
+        launches=3,
+    )
+
+
+def _cp_traffic(shard: Shard, q_and_out_bytes: int, kv_bytes: int) -> Traffic:
+    cp = shard.cp
+    if cp == 1:
+        return Traffic()
+    if shard.cp_mode == "a2a":  # queries, keys, values and the output each trade tokens for heads
+        tensors = 4
+        swap = Collective("all_to_all", "cp", (q_and_out_bytes + kv_bytes) / tensors, calls=tensors)
+        return Traffic(forward=(swap,), backward=(swap,))
+    if shard.cp_mode == "all_gather":
+        gather = Collective("all_gather", "cp", cp * kv_bytes)
+        scatter = Collective("reduce_scatter", "cp", cp * kv_bytes)
+        return Traffic(forward=(gather,), backward=(gather, scatter))
+    # Keys and values go round the ring. In the backward their gradients go round with them.
+    forward = Collective("send_recv", "cp", kv_bytes, overlapped=True, calls=cp - 1)
+    backward = forward._replace(size_bytes=2 * kv_bytes)
+    return Traffic(forward=(forward,), backward=(backward,))

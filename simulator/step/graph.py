@@ -1,0 +1,114 @@
+"""A schedule as a graph of work, and the time at which each piece of work ends.
+
+A piece of work is one micro-batch's forward, backward or weight gradient on one stage. It waits for two things: for its
+rank to finish the work before it, and for the result that it needs to arrive from a neighbouring stage.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from simulator.errors import InputError
+from simulator.schedules import BACKWARD, DIRECTIONS, FORWARD, SCHEDULES, Shape, stages_by_rank
+
+MAX_OPERATIONS = 4_000_000
+START = 0  # the node that stands for the start of the step
+_NOT_YET = -1  # in place of a node that has not been added
+
+
+class Graph(NamedTuple):
+    """Nodes in an order that respects every dependency. Each list has one entry for each node."""
+
+    previous: list[int]  # the node before, on the same rank
+    source: list[int]  # the node whose result it needs
+    link: list[int]  # the boundary between stages that this result crosses; `stages` for none
+    slot: list[int]  # direction * stages + stage: the index of its duration
+    micro_batch: list[int]
+    last_period: list[tuple[int, int]]  # for each stage: its last forward, and the one pp micro-batches before
+
+
+class _Need(NamedTuple):
+    slot: int  # whose result a slot's work needs, for the same micro-batch
+    link: int
+
+
+def _needs(stages: int) -> list[_Need]:
+    """By slot. The slot after the last one stands for the input, which is there from the start."""
+    no_link = stages
+    backwards = BACKWARD * stages
+    forward = [_Need(len(DIRECTIONS) * stages, no_link)]
+    forward += [_Need(stage - 1, link=stage - 1) for stage in range(1, stages)]
+    backward = [_Need(backwards + stage + 1, link=stage) for stage in range(stages - 1)]
+    backward.append(_Need(FORWARD * stages + stages - 1, no_link))  # the last stage turns round at the loss
+    weight = [_Need(backwards + stage, no_link) for stage in range(stages)]
+    return forward + backward + weight
+
+
+@lru_cache(maxsize=64)
+def graph(shape: Shape) -> Graph:
+    """Lets each rank go through its order until it needs a result that is not there yet, then wakes its neighbours."""
+    stages = shape.stages
+    slots = len(DIRECTIONS) * stages
+    if slots * shape.micro_batches > MAX_OPERATIONS:
+        raise InputError(
+            f"replaying {stages} stages over {shape.micro_batches} micro-batches "
+            f"passes the limit of {MAX_OPERATIONS:,} operations"
+        )
+    owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
+    order = SCHEDULES[shape.schedule].order
+    to_do = [list(order(shape, rank))[::-1] for rank in range(shape.pp)]  # the next piece of work is the last
+    needs = _needs(stages)
+    node_of = [[_NOT_YET] * shape.micro_batches for _ in range(slots)]  # by slot and micro-batch
+    node_of.append([START] * shape.micro_batches)
+
+    nodes = [(START, START, stages, 0, 0)]  # each has the first five fields of `Graph`
+    latest = [START] * shape.pp
+    awake = deque(range(shape.pp))
+    while awake:
+        rank = awake.popleft()
+        queue = to_do[rank]
+        own_stages = owned[rank]
+        node = latest[rank]
+        while queue:
+            direction, chunk, micro_batch = queue[-1]
+            slot = direction * stages + own_stages[chunk]
+            needed_slot, link = needs[slot]
+            source = node_of[needed_slot][micro_batch]
+            if source == _NOT_YET:
+                break
+            queue.pop()
+            nodes.append((node, source, link, slot, micro_batch))
+            node = len(nodes) - 1
+            node_of[slot][micro_batch] = node
+        if node != latest[rank]:
+            latest[rank] = node
+            awake.append((rank - 1) % shape.pp)
+            awake.append((rank + 1) % shape.pp)
+    assert not any(to_do), f"{shape} deadlocks"
+
+    last_period = []
+    if shape.micro_batches > shape.pp:
+        last_period = [(forwards[-1], forwards[-1 - shape.pp]) for forwards in node_of[:stages]]
+    previous, sources, links, node_slots, micro_batches = map(list, zip(*nodes, strict=True))
+    return Graph(previous, sources, links, node_slots, micro_batches, last_period)
+
+
+def link_delays_s(hops_s: Sequence[float]) -> list[float]:
+    """By `Graph.link`. No boundary follows the last stage, and the entry after it is for results that cross none."""
+    return [*hops_s, 0.0, 0.0]
+
+
+def end_times(work: Graph, durations_s: Sequence[float], hops_s: Sequence[float]) -> list[float]:
+    """When each node ends. `hops_s` has the transfer time after each stage but the last."""
+    delays_s = link_delays_s(hops_s)
+    ends_s = [0.0]
+    nodes = zip(work.previous, work.source, work.link, work.slot, strict=True)
+    next(nodes)  # the start
+    for previous, source, link, slot in nodes:
+        rank_free_s = ends_s[previous]
+        input_ready_s = ends_s[source] + delays_s[link]
+        # This is the simulator's innermost loop, and calling `max` would double its time.
+        start_s = rank_free_s if rank_free_s > input_ready_s else input_ready_s
+        ends_s.append(start_s + durations_s[slot])
+    return ends_s

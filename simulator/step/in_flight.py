@@ -1,0 +1,81 @@
+"""How many micro-batches each chunk of a rank holds, at the moments when the rank's memory may peak.
+
+Memory grows with each forward and shrinks with each backward, so it peaks as some backward starts. Which one depends
+on what the chunks save. These moments depend only on the schedule, so they serve every split of the layers.
+"""
+
+from functools import lru_cache
+from itertools import groupby, pairwise
+from operator import le, sub
+from typing import NamedTuple
+
+from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT, Shape
+from simulator.step.pipeline import shortened
+
+# Enough periods for the warm-up and one whole period after it. Interleaving warms up for twice as long.
+PLAIN_PERIODS = 2
+INTERLEAVED_PERIODS = 3
+
+Counts = tuple[int, ...]  # micro-batches in flight, for each chunk
+
+
+class Moment(NamedTuple):
+    held: Counts
+    chunk: int | None  # the one whose backward starts; None if it is a weight gradient that does
+
+
+def peak_moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
+    """For each rank, the moments among which its memory peaks, whatever the stages hold."""
+    periods = INTERLEAVED_PERIODS if shape.vpp > 1 else PLAIN_PERIODS
+    return _moments_by_rank(shortened(shape, periods))
+
+
+@lru_cache(maxsize=1024)
+def _moments_by_rank(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
+    return tuple(_moments(shape, rank) for rank in range(shape.pp))
+
+
+def _moments(shape: Shape, rank: int) -> tuple[Moment, ...]:
+    schedule = SCHEDULES[shape.schedule]
+    freeing_direction = WEIGHT if schedule.splits_backward else BACKWARD
+    held = [0] * shape.vpp
+    seen_by_chunk: dict[int | None, list[Counts]] = {}
+    for direction, chunk, _ in schedule.order(shape, rank):
+        if direction == FORWARD:
+            held[chunk] += 1
+            continue
+        starting = chunk if direction == BACKWARD else None
+        seen_by_chunk.setdefault(starting, []).append(tuple(held))
+        if direction == freeing_direction:
+            held[chunk] -= 1
+    return tuple(Moment(counts, chunk) for chunk, seen in seen_by_chunk.items() for counts in _extremes(seen))
+
+
+def _extremes(history: list[Counts]) -> list[Counts]:
+    """Of counts in the order of time, those at which some weighted sum of them could be the largest.
+
+    Counts that lie midway between their neighbours cannot be, and neither can counts that others exceed in every chunk.
+    """
+    history = [counts for counts, _ in groupby(history)]  # a steady state repeats itself
+    moves = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(history)]
+    turns = {history[0], history[-1]}
+    for counts, (move_in, move_out) in zip(history[1:], pairwise(moves), strict=False):
+        if move_in != move_out:
+            turns.add(counts)
+
+    kept: list[Counts] = []
+    for counts in sorted(turns, key=lambda some: (-sum(some), some)):
+        if not any(all(map(le, counts, other)) for other in kept):
+            kept.append(counts)
+    return kept
+
+
+@lru_cache(maxsize=65536)
+def first_backward(shape: Shape, rank: int) -> Moment:
+    """The end of a rank's warm-up: one of its moments, and a cheap one to find."""
+    held = [0] * shape.vpp
+    for direction, chunk, _ in SCHEDULES[shape.schedule].order(shape, rank):
+        if direction != FORWARD:
+            break
+        held[chunk] += 1
+    return Moment(tuple(held), chunk)

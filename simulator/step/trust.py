@@ -1,0 +1,42 @@
+"""Which parts of a plan no real run has tested, and the range of its step time."""
+
+import math
+
+from simulator.scenario import Scenario
+from simulator.spec import Strategy
+
+UNVALIDATED_SPREAD = 0.15  # added in quadrature to the 80% interval, for each untested part
+
+
+def unvalidated(scenario: Scenario) -> tuple[str, ...]:
+    """The parts of a scenario that no published run has tested."""
+    model = scenario.model
+    job = scenario.job
+    parts = {
+        f"device {scenario.device.name}": not scenario.device_validated,
+        f"framework {scenario.framework.name}": not scenario.framework_validated,
+        "sub-models": model.encoders,
+        "recurrent layers": model.mamba or model.linear_attention,
+        "custom layers": model.measured_layers or scenario.hook.name,
+        "frozen weights": model.frozen or job.lora_rank,
+        "offloading": job.optimizer_offload or job.activation_offload,
+        "bf16 optimizer state": job.optimizer_dtype == "bf16",
+        "chunked cross-entropy": job.cross_entropy_chunks > 1,
+    }
+    return tuple(name for name, applies in parts.items() if applies)
+
+
+def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
+    """Those of the scenario, and those of the strategy."""
+    parts = unvalidated(scenario)
+    shards_gradients = strategy.zero >= 2 and strategy.dp * strategy.cp > 1
+    if scenario.model.moe and strategy.ep == 1 and shards_gradients:
+        parts += ("experts under ZeRO-2 or 3 without EP",)
+    return parts
+
+
+def step_time_range_s(scenario: Scenario, step_s: float, untested: tuple[str, ...]) -> tuple[float, float]:
+    """An 80% interval. Errors are taken to be independent, and normal in the logarithm of the time."""
+    log_spread = math.hypot(scenario.constants.time_spread, UNVALIDATED_SPREAD * math.sqrt(len(untested)))
+    factor = math.exp(log_spread)
+    return step_s / factor, step_s * factor
