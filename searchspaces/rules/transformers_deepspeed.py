@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 
 from searchspaces.rules.rules import Rules
+from searchspaces.rules.trainer import check_sequence_split, check_trainer
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
 
 def _check_rest(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     job = scenario.job
-    if strategy.zero == 0 and job.grad_dtype == "fp32":
+    yield from check_trainer(scenario, strategy)
+    if job.master_weights != "fp32":
+        yield "ZeRO keeps fp32 master weights"
+    if strategy.zero == 0 and job.grad_dtype == "fp32" and job.precision != "fp32":
         yield "fp32 gradients need zero 1 or more"
     if strategy.zero == 0 and job.optimizer_offload:
         yield "an offloaded optimizer needs zero 1 or more"
@@ -18,10 +22,12 @@ def _check_rest(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
 
 
 RULES = Rules(
+    check_dense=check_sequence_split,
     check_rest=_check_rest,
+    cp_modes=("a2a", "all_gather", "ring"),
     modules=(),
     overlaps=("dp",),
-    degrees=(),
+    degrees=("cp",),
     hybrid_sharding=False,
     recompute="all",
     finest_recompute="all",

@@ -1,0 +1,72 @@
+"""What Hugging Face's Trainer, and the tools that are built on it, accept under any way of sharding."""
+
+from collections.abc import Iterator
+
+from searchspaces.rules.rules import parts_of, recomputes_layers
+from simulator.scenario import Scenario
+from simulator.spec import Job, Strategy
+
+TITLES = {
+    "transformers": "the Trainer",
+    "trl": "TRL",
+    "llama-factory": "LLaMA-Factory",
+    "axolotl": "axolotl",
+    "ms-swift": "ms-swift",
+}
+# These leave context parallelism to Accelerate. The others bring their own, or have none.
+ON_ACCELERATE = ("transformers", "trl")
+
+
+def cp_mode_of(job: Job, framework: str) -> str | None:
+    """How this trainer splits a sequence over ranks, or None if it cannot."""
+    if job.trainer == "llama-factory":
+        return None
+    if job.trainer == "axolotl":  # ring-flash-attn, whose kernel for packed sequences gathers keys and values
+        return "all_gather" if job.packing else "ring"
+    if job.trainer == "ms-swift" or framework == "transformers-deepspeed":  # Ulysses
+        return "a2a"
+    return "all_gather"  # PyTorch's own
+
+
+def check_sequence_split(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
+    if strategy.cp == 1:
+        return
+    job, model = scenario.job, scenario.model
+    title = TITLES[job.trainer]
+    mode = cp_mode_of(job, scenario.framework.name)
+    if mode is None:
+        yield f"{title} has no context parallelism"
+        return
+    if strategy.cp_mode != mode:
+        yield f"here {title} splits sequences by cp_mode {mode}"
+    if job.attention != "flash":
+        yield "CP needs flash attention"
+    if job.seq_len % (2 * strategy.cp):
+        yield f"2 x cp {strategy.cp} does not divide seq_len {job.seq_len}"
+    if model.mamba or model.linear_attention or model.encoders:
+        yield "CP is planned only for language models whose layers all have attention"
+    if job.objective != "sft" and job.trainer != "ms-swift":
+        yield f"{title} has no CP for preference pairs"
+    if mode == "a2a" and model.heads % strategy.cp:
+        yield f"cp {strategy.cp} does not divide the {model.heads} heads"
+    if mode == "a2a" and model.kv_heads % strategy.cp and strategy.cp % model.kv_heads:
+        yield f"cp {strategy.cp} neither divides the {model.kv_heads} KV heads nor is a multiple of them"
+    if mode != "a2a" and "window" in parts_of(model):
+        yield "this CP has no sliding window"
+
+
+def check_trainer(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
+    job = scenario.job
+    title = TITLES[job.trainer]
+    if job.objective != "sft" and strategy.micro_batch % 2:
+        yield "a preference pair is two sequences of one micro-batch, so micro_batch must be even"
+    if job.base_weights != "bf16" and not job.lora_rank:
+        yield f"base_weights {job.base_weights} are frozen, so they need lora_rank"
+    if job.optimizer != "adam" and job.optimizer_offload:
+        yield f"the optimizer {job.optimizer} does not run on the host"
+    if job.trainer == "axolotl" and job.packing and strategy.cp > 1 and strategy.micro_batch > 1:
+        yield "axolotl's CP over packed sequences needs micro_batch 1"
+    if job.activation_offload and job.trainer == "ms-swift":
+        yield "offloaded activations are not planned for ms-swift"
+    elif job.activation_offload and job.trainer not in ("trl", "axolotl") and not recomputes_layers(strategy):
+        yield f"{title} offloads only the inputs of recomputed layers; give --recompute-layers all"
