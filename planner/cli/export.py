@@ -1,6 +1,8 @@
 """`planner export`."""
 
 import json
+import sys
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -42,3 +44,10 @@ def command(
         write_text(output, text)
     else:
         print(text, end="")
+    for name, other_text in () if as_json else exported.files.items():
+        if output:
+            write_text(output.with_name(name), other_text)
+            print(f"also wrote {output.with_name(name)}; launch from that folder", file=sys.stderr)
+        else:
+            print(f"# Save this as {name}, or give -o to have both files written:")
+            print(textwrap.indent(other_text, "# "), end="")

@@ -50,7 +50,7 @@ def export_cautions(plan: Plan, hook: Hook | None = None) -> list[str]:
 
 def first_format(plan: Plan, hook: Hook | None) -> str | None:
     """The first of the framework's own formats that can express the plan."""
-    for name in (name for name in FORMATS if name.partition("-")[0] == plan.framework):
+    for name in (name for name in FORMATS if plan.framework in (name, name.partition("-")[0])):
         with suppress(InputError):
             checked(plan, name, hook)
             return name
@@ -81,6 +81,7 @@ def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
 def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     """The plan as a format accepts it, and warnings about it."""
     writer = FORMATS[name]
+    writer = replace(writer, framework=writer.framework_for.get(plan.framework, writer.framework))
     scenario = scenario_of(plan.replace(framework=writer.framework), hook)
     strategy = settle(scenario, plan.chosen)
     run = Run(replace(scenario, job=effective_job(scenario)), strategy)

@@ -29,6 +29,14 @@ class Support:
 # Readers are asked in this order.
 FRAMEWORKS = (
     Support(
+        "transformers",
+        formats={
+            "accelerate": "write_accelerate:ACCELERATE_TARGET",
+            "transformers": "write_accelerate:TARGET",
+            "transformers-deepspeed": "write_accelerate:DEEPSPEED_TARGET",
+        },
+    ),
+    Support(
         "torchtitan",
         config_readers=("read_toml:read",),
         formats={"torchtitan": "write_recipe:TARGET", "torchtitan-toml": "write_toml:TARGET"},

@@ -7,13 +7,24 @@ from typing import Any
 from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
-from simulator.spec import GIB, Device, Model, Strategy
+from simulator.spec import GIB, Device, Job, Model, Strategy
 
 DEFAULT_SEQ_LEN = 4096
 LORA_RANK = 16  # of the adapters that advice suggests
 STEP_TOKENS = 2**22  # what most published pre-training runs use
 LORA_STEP_TOKENS = 2**19
 FEWEST_TOKENS_A_GPU = 4096  # in a step; with fewer, the gradients' traffic takes over
+FINE_TUNING_BATCH = 128  # sequences in a step, as in most published instruction tuning
+DEFAULT_SAMPLES = 100_000  # a data set of middling size, for sizing a run whose length is not given
+
+
+def is_hugging_face(framework: str) -> bool:
+    return framework in ("transformers", "transformers-deepspeed")
+
+
+def is_fine_tuning(framework: str, job: Job) -> bool:
+    """Whether the job is thought of in samples, epochs and hours, and not in tokens and days."""
+    return is_hugging_face(framework) or bool(job.lora_rank or job.samples or job.objective != "sft")
 
 
 def ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: int) -> int:
@@ -32,6 +43,8 @@ def usual_batch(job: Mapping[str, Any], seq_len: int, gpus: int, strategy: Strat
     """Without a strategy, a multiple or a divisor of the device count, so that most layouts can split it."""
     tokens = LORA_STEP_TOKENS if job.get("lora_rank") else STEP_TOKENS
     wanted = max(tokens, FEWEST_TOKENS_A_GPU * gpus) // seq_len
+    if is_hugging_face(framework):
+        wanted = max(min(wanted, FINE_TUNING_BATCH), gpus)
     unit = strategy.dp * strategy.micro_batch if strategy else gpus
     if strategy or wanted >= gpus or "cp" not in rules_of(framework).degrees:
         return unit * max(1, wanted // unit)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from planner.inputs.defaults import LORA_RANK
 from planner.optimize.balance.balancer import ROUNDING, Budget
 from planner.optimize.nearest import nearest_miss
+from planner.optimize.nothing_fits import nothing_fits
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import Candidate, OnProgress, Options, SearchResult, Stop
 from planner.optimize.study.runners_up import distinct, find_runners_up, shortlist
@@ -25,14 +25,8 @@ from searchspaces.layouts import Layouts
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
 from simulator.soundness import check_job
-from simulator.spec.record import MAX_GPUS
 
 POLISH_GAP = 0.001  # the winner's own split is worth a few more rounds
-MOST_DOUBLINGS = 10
-SAVERS = {
-    "--optimizer-offload": ("optimizer_offload", True),
-    f"--lora-rank {LORA_RANK}": ("lora_rank", LORA_RANK),
-}
 
 
 def objective_of(plan: Plan, options: Options, hook: Hook | None) -> Objective:
@@ -197,32 +191,7 @@ def _better_batches(gpus: int, batch: int) -> tuple[int, ...]:
 
 def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: LayoutSearch) -> PlannerError:
     over_gib, strategy = nearest_miss(study.objective)
-    gpus, device = plan.cluster.gpus, plan.cluster.device_name
     if study.out_of_trials:
         return NothingFitsError(f"no plan that fits was found in {study.trials} trials; allow more with --trials")
-    degrees = ", ".join(
-        f"{name} {getattr(strategy, name)}"
-        for name in ("tp", "pp", "cp", "ep", "zero")
-        if name == "zero" or getattr(strategy, name) > 1
-    )
-    message = f"nothing fits on {gpus:,} x {device}. The nearest plan ({degrees}) "
-    message += f"is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."
     unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=10)
-
-    def fits(other: Plan) -> bool:
-        try:
-            return best_plan(other, unpinned, hook) is not None
-        except InputError:
-            return False
-
-    counts = (gpus << doubling for doubling in range(1, MOST_DOUBLINGS + 1) if gpus << doubling <= MAX_GPUS)
-    if more := next((count for count in counts if fits(plan.replace(cluster=plan.cluster.replace(gpus=count)))), None):
-        message += f" It fits with --gpus {more}."
-    else:
-        message += " More GPUs alone do not help: free the pinned values, or raise the batch, or shorten the sequence."
-    savers = [
-        flag
-        for flag, (key, value) in SAVERS.items()
-        if not getattr(plan.job, key) and fits(plan.replace(job=plan.job.replace(**{key: value})))
-    ]
-    return NothingFitsError(message + (f" On these GPUs it fits with {' or '.join(savers)}." if savers else ""))
+    return nothing_fits(plan, over_gib, strategy, lambda other: best_plan(other, unpinned, hook), hook)

@@ -192,3 +192,6 @@ TARGET = Target(
     start=_start,
 )
 DEEPSPEED_TARGET = replace(TARGET, framework="transformers-deepspeed")
+ACCELERATE_TARGET = replace(
+    TARGET, framework_for=dict.fromkeys(("deepspeed", "transformers-deepspeed"), "transformers-deepspeed")
+)

@@ -15,6 +15,7 @@ class Export:
     text: str  # the config or script
     data: dict[str, Any]  # the same for programs
     warnings: tuple[str, ...] = ()  # what the user should hear before launching
+    files: Mapping[str, str] = field(default_factory=dict)  # the text of other files that it names, by their names
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Target:
     limits: Callable[[Scenario], Iterable[str]] = lambda _: ()  # refusals that depend on values
     objections: Callable[[Run], Iterable[str]] = lambda _: ()  # where the format says less than its framework can
     start: Callable[[Run], Start] | None = None  # for frameworks that run under torchrun
+    framework_for: Mapping[str, str] = field(default_factory=dict)  # replaces `framework`, by the plan's own
 
     def refusals(self, scenario: Scenario) -> list[str]:
         """Why this format cannot express the model or the job, whatever the strategy."""

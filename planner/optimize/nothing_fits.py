@@ -1,0 +1,167 @@
+"""What to say when nothing fits: how near the search came, and what would make the job fit.
+
+Each way out is proved by a search of its own, which stops at the first plan that fits, and whose plan can be exported.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from planner.optimize.savers import (
+    ADAPTERS,
+    CHUNKED_LOSS,
+    KERNELS,
+    OFFLOADS,
+    ROUNDINGS,
+    Saver,
+    export_objections,
+    flag_words,
+    with_savers,
+)
+from planner.plan import Plan
+from planner.scenarios import scenario_of
+from searchspaces.layouts import divisors
+from searchspaces.rules import objections, rules_of
+from simulator.errors import InputError, NothingFitsError
+from simulator.layers.hook import Hook
+from simulator.spec import Job, Strategy
+from simulator.spec.record import MAX_GPUS
+
+AnyPlan = Callable[[Plan], Plan | None]  # a plan of this job that fits, if there is one; it may raise an InputError
+MOST_DOUBLINGS = 10
+MOST_DIVISORS = 4  # of the batch, tried as GPU counts
+MOST_TRADES = 3  # ways to fit that change what is trained
+
+
+def nothing_fits(
+    plan: Plan, over_gib: float, nearest: Strategy, any_plan: AnyPlan, hook: Hook | None
+) -> NothingFitsError:
+    degrees = [f"{name} {getattr(nearest, name)}" for name in ("tp", "pp", "cp", "ep") if getattr(nearest, name) > 1]
+    layout = ", ".join([*degrees, f"zero {nearest.zero}"])
+    finder = _WayFinder(plan, nearest, any_plan, hook)
+    lines = [
+        f"nothing fits on {plan.cluster.gpus:,} x {plan.cluster.device_name}. "
+        f"The nearest plan ({layout}) is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin. "
+        f"{finder.more_gpus()}"
+    ]
+    if lossless := finder.fewest_savers(()):
+        lines.append(f"On these GPUs it fits with {finder.flags(lossless)}.")
+    if trades := list(islice(finder.trades(alone=bool(lossless)), MOST_TRADES)):
+        lines.append("These fit on these GPUs, but change what is trained, the first the least:")
+        lines += [f"  {finder.flags(savers)}" for savers in trades]
+    return NothingFitsError("\n".join(lines))
+
+
+class _WayFinder:
+    def __init__(self, plan: Plan, nearest: Strategy, any_plan: AnyPlan, hook: Hook | None) -> None:
+        self.plan = plan.replace(strategy=None)
+        self.any_plan = any_plan
+        self.hook = hook
+        # Such as a model that the launcher cannot build, which no flag changes.
+        self.known_objections = export_objections(plan.replace(strategy=nearest), hook)
+        # Savers are tried for legality on the layout that admits the most of them.
+        self.lean = nearest.replace(zero=rules_of(plan.framework).zeros[-1] if nearest.pp == 1 else nearest.zero)
+        self._fits: dict[tuple[Job, int], bool] = {}
+
+    def fits(self, plan: Plan) -> bool:
+        key = (plan.job, plan.cluster.gpus)
+        if key not in self._fits:
+            try:
+                found = self.any_plan(plan)
+            except InputError:
+                found = None
+            self._fits[key] = found is not None and export_objections(found, self.hook) <= self.known_objections
+        return self._fits[key]
+
+    def flags(self, savers: Sequence[Saver]) -> str:
+        job = with_savers(self.plan, savers).job
+        changed = [(key, value) for key, value in job if value != getattr(self.plan.job, key)]
+        return " ".join(word for key, value in changed for word in flag_words(key, value))
+
+    def more_gpus(self) -> str:
+        plan = self.plan
+        counts = _larger_counts(plan)
+        for count in counts:
+            if self.fits(plan.replace(cluster=plan.cluster.replace(gpus=count))):
+                return f"It fits with --gpus {count}."
+        # Sharding needs more replicas, and each of them needs a sequence.
+        for count in _doublings(plan.cluster.gpus):
+            unit = count * self.lean.micro_batch
+            batch = math.ceil(plan.job.global_batch / unit) * unit
+            larger = plan.replace(cluster=plan.cluster.replace(gpus=count), job=plan.job.replace(global_batch=batch))
+            if self.fits(larger):
+                return f"It fits with --gpus {count} --global-batch {batch}."
+        if not counts:
+            return "Shorten the sequence, or free the pinned values."
+        return (
+            f"Nor does it fit on the {len(counts)} larger counts that were tried, up to {counts[-1]:,} GPUs: "
+            "shorten the sequence, or free the pinned values."
+        )
+
+    def _usable(self, savers: Sequence[Saver]) -> bool:
+        """Whether the last of these changes anything, and the framework and its export take them together."""
+        before = with_savers(self.plan, savers[:-1])
+        if not savers[-1].changes(before):
+            return False
+        after = with_savers(before, savers[-1:])
+        refused_before = set(objections(scenario_of(before, self.hook), self.lean))
+        refused_after = set(objections(scenario_of(after, self.hook), self.lean))
+        return refused_after <= refused_before and export_objections(after, self.hook) <= self.known_objections
+
+    def _joined(self, first: Sequence[Saver], more: Sequence[Saver]) -> list[Saver]:
+        """The first savers, and as many of the others as go with them."""
+        savers = list(first)
+        for saver in more:
+            if self._usable([*savers, saver]):
+                savers.append(saver)
+        return savers
+
+    def fewest_savers(self, trade: Sequence[Saver]) -> list[Saver]:
+        """The trade and the cheapest savers with which the job fits; empty if even all of them do not do."""
+        savers = self._joined(trade, (*KERNELS, CHUNKED_LOSS, *OFFLOADS))
+        if not savers or not self.fits(with_savers(self.plan, savers)):
+            return []
+        if trade and self.fits(with_savers(self.plan, trade)):
+            return list(trade)
+        for saver in reversed(savers[len(trade) :]):  # the dearest goes first
+            fewer = [other for other in savers if other is not saver]
+            if fewer and self.fits(with_savers(self.plan, fewer)):
+                savers = fewer
+        return savers
+
+    def trades(self, alone: bool) -> Iterator[list[Saver]]:
+        """Ways to fit that change the numerics. With `alone`, only those that spare the user the offloading."""
+        singles = [[saver] for saver in (*ROUNDINGS, *ADAPTERS) if self._usable([saver])]
+        roundings = [trade for trade in singles if trade[0] in ROUNDINGS]
+        adapters = [trade for trade in singles if trade[0] in ADAPTERS]
+        for group in (roundings, [self._joined((), ROUNDINGS[::-1])]):
+            if found := next(filter(None, (self._way(trade, alone) for trade in group if trade)), None):
+                yield found
+                break
+        for trade in adapters:
+            if found := self._way(trade, alone):
+                yield found
+                if not set(found) & set(OFFLOADS):
+                    break  # quantising would gain nothing
+
+    def _way(self, trade: list[Saver], alone: bool) -> list[Saver]:
+        if not alone:
+            return self.fewest_savers(trade)
+        with_kernels = self._joined(trade, KERNELS)
+        if not self.fits(with_savers(self.plan, with_kernels)):
+            return []
+        return trade if self.fits(with_savers(self.plan, trade)) else with_kernels
+
+
+def _doublings(gpus: int) -> list[int]:
+    return [gpus << times for times in range(1, MOST_DOUBLINGS + 1) if gpus << times <= MAX_GPUS]
+
+
+def _larger_counts(plan: Plan) -> list[int]:
+    """Twice as many, and so on. Replicas must divide the batch, so also the counts that do."""
+    gpus, batch = plan.cluster.gpus, plan.job.global_batch
+    counts = _doublings(gpus)
+    most = max(counts, default=0)
+    dividing = [count for count in divisors(batch) if gpus < count <= most]
+    whole_nodes = [count for count in dividing if count % plan.cluster.gpus_per_node == 0]
+    return sorted({*counts, *(whole_nodes or dividing)[:MOST_DIVISORS], *dividing[-1:]})

@@ -1,0 +1,129 @@
+"""The keys of a job that save memory, in the order of what they cost.
+
+Kernels cost nothing. Offloading costs time. The rest cost accuracy, so a search never turns them, and advice lists
+them from the least harm to the most: rounder sums, rounder moments, no master weights, adapters, quantised weights.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
+
+from planner import catalog
+from planner.frameworks.export import FORMATS
+from planner.frameworks.writing.target import Run
+from planner.inputs.defaults import LORA_RANK, is_hugging_face
+from planner.plan import Plan
+from planner.scenarios import scenario_of
+from simulator.layers.hook import Hook
+
+Alters = Literal["nothing", "numerics", "job"]
+Changes = dict[str, Any]
+LOSS_PIECES = 8
+
+
+class Saver(NamedTuple):
+    name: str
+    alters: Alters
+    wanted: Callable[[Plan], Changes]  # the job's keys with the saver on; empty if it does not apply
+
+    def changes(self, plan: Plan) -> Changes:
+        return {key: value for key, value in self.wanted(plan).items() if getattr(plan.job, key) != value}
+
+
+def with_savers(plan: Plan, savers: Iterable[Saver]) -> Plan:
+    for saver in savers:
+        plan = plan.replace(job=plan.job.replace(**saver.changes(plan)))
+    return plan
+
+
+def _fused_loss(plan: Plan) -> Changes:
+    job = plan.job
+    if not is_hugging_face(plan.framework):
+        return {"fused_cross_entropy": True} | ({"loss_kernel": "best"} if job.loss_kernel == "native" else {})
+    if job.objective != "sft" and job.trainer != "trl":  # the others' preference losses need the logits
+        return {}
+    return {"fused_cross_entropy": True, "loss_kernel": "linear", "fused_kernels": True}
+
+
+def _chunked_loss(plan: Plan) -> Changes:
+    if is_hugging_face(plan.framework):
+        return {}
+    return {"cross_entropy_chunks": max(LOSS_PIECES, plan.job.cross_entropy_chunks)}
+
+
+def _flash_attention(plan: Plan) -> Changes:
+    return {"attention": "flash"} if catalog.device_of(plan.cluster.device).has_bf16 else {}  # both came with Ampere
+
+
+def _optimizer_offload(plan: Plan) -> Changes:
+    if plan.framework == "transformers":  # FSDP has one switch for both
+        return {"optimizer_offload": True, "weight_offload": True}
+    return {"optimizer_offload": True}
+
+
+def _weight_offload(plan: Plan) -> Changes:
+    return {} if plan.framework == "transformers" else {"optimizer_offload": True, "weight_offload": True}
+
+
+def _of_full_training(**changes: Any) -> Callable[[Plan], Changes]:
+    """Adapters have too little state for these to matter."""
+    return lambda plan: {} if plan.job.lora_rank else changes
+
+
+def _lora(plan: Plan) -> Changes:
+    return {"lora_rank": plan.job.lora_rank or LORA_RANK}
+
+
+def _quantised_base(plan: Plan) -> Changes:
+    return _lora(plan) | {"base_weights": "nf4"} if is_hugging_face(plan.framework) else {}
+
+
+KERNELS = (
+    Saver("sync_each_batch", "nothing", lambda plan: {"sync_each_batch": True}),
+    Saver("attention", "nothing", _flash_attention),
+    Saver("fused_cross_entropy", "nothing", _fused_loss),
+)
+CHUNKED_LOSS = Saver("cross_entropy_chunks", "nothing", _chunked_loss)
+OFFLOADS = (
+    Saver("activation_offload", "job", lambda plan: {"activation_offload": True}),
+    Saver("optimizer_offload", "job", _optimizer_offload),
+    Saver("weight_offload", "job", _weight_offload),
+)
+ROUNDINGS = (
+    Saver("grad_dtype", "numerics", _of_full_training(grad_dtype="bf16")),
+    Saver("optimizer_dtype", "numerics", _of_full_training(optimizer_dtype="bf16")),
+    Saver("optimizer", "numerics", _of_full_training(optimizer="adam8bit")),
+    Saver(
+        "master_weights",
+        "numerics",
+        _of_full_training(master_weights="none", grad_dtype="bf16", optimizer_dtype="bf16"),
+    ),
+)
+ADAPTERS = (Saver("lora_rank", "job", _lora), Saver("base_weights", "job", _quantised_base))
+
+
+def export_objections(plan: Plan, hook: Hook | None) -> set[str]:
+    """What the framework's own formats refuse of a plan, by the format that refuses least.
+
+    Megatron's flags have no LoRA, for one, but Bridge runs the same plan with it.
+    """
+    scenario = scenario_of(plan, hook)
+    refused = []
+    for name in FORMATS:
+        if plan.framework in (name, name.partition("-")[0]) and FORMATS[name].framework == plan.framework:
+            reasons = set(FORMATS[name].refusals(scenario))
+            if plan.strategy:
+                reasons.update(FORMATS[name].objections(Run(scenario, plan.strategy)))
+            if not reasons:
+                return reasons
+            refused.append(reasons)
+    return min(refused, key=len, default=set())
+
+
+def flag_words(key: str, value: Any) -> list[str]:
+    """A key of the plan as a flag of the command line."""
+    name = key.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, tuple):
+        return [f"--{name}", ",".join(map(str, value)) or "none"]
+    return [f"--{name}", str(value)]
