@@ -7,6 +7,7 @@ from typing import Any
 from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
+from simulator.samples import LENGTH_SPREAD
 from simulator.spec import GIB, Device, Job, Model, Strategy
 
 DEFAULT_SEQ_LEN = 4096
@@ -25,6 +26,27 @@ def is_hugging_face(framework: str) -> bool:
 def is_fine_tuning(framework: str, job: Job) -> bool:
     """Whether the job is thought of in samples, epochs and hours, and not in tokens and days."""
     return is_hugging_face(framework) or bool(job.lora_rank or job.samples or job.objective != "sft")
+
+
+def usual_kernels(job: Mapping[str, Any], device: Device, framework: str) -> dict[str, Any]:
+    """The job's keys whose default depends on the device or the framework."""
+    keys: dict[str, Any] = {}
+    if not device.has_bf16:  # FlashAttention-2 needs Ampere too
+        keys["precision"] = "fp16"
+        # SDPA has an older kernel that saves no scores either, and runs at about FlashAttention-1's speed.
+        keys["attention"] = "flash1" if is_hugging_face(framework) else "unfused"
+    if not is_hugging_face(framework):
+        return keys
+    if str(job.get("trainer")).lower() == "trl":  # its trainers never build the logits
+        keys["loss_kernel"] = "linear"
+    elif "loss_kernel" not in job:
+        keys["fused_cross_entropy"] = False
+    if framework == "transformers-deepspeed":  # as DeepSpeed has it
+        keys["grad_dtype"] = "bf16"
+    if job.get("packing") and str(job.get("sample_tokens")).isdecimal():
+        # A token is more likely to lie in a long sample than in a short one.
+        keys["document_tokens"] = round(int(job["sample_tokens"]) * (1 + LENGTH_SPREAD**2))
+    return keys
 
 
 def ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: int) -> int:

@@ -19,7 +19,7 @@ from planner.optimize.savers import (
     with_savers,
 )
 from planner.plan import Plan
-from planner.scenarios import scenario_of
+from planner.scenarios import priced, scenario_of
 from searchspaces.layouts import divisors
 from searchspaces.rules import objections, rules_of
 from simulator.errors import InputError, NothingFitsError
@@ -57,6 +57,7 @@ class _WayFinder:
         self.plan = plan.replace(strategy=None)
         self.any_plan = any_plan
         self.hook = hook
+        self.nearest = nearest
         # Such as a model that the launcher cannot build, which no flag changes.
         self.known_objections = export_objections(plan.replace(strategy=nearest), hook)
         # Savers are tried for legality on the layout that admits the most of them.
@@ -67,11 +68,19 @@ class _WayFinder:
         key = (plan.job, plan.cluster.gpus)
         if key not in self._fits:
             try:
-                found = self.any_plan(plan)
+                found = self._nearest_if_it_does(plan) or self.any_plan(plan)
             except InputError:
                 found = None
             self._fits[key] = found is not None and export_objections(found, self.hook) <= self.known_objections
         return self._fits[key]
+
+    def _nearest_if_it_does(self, plan: Plan) -> Plan | None:
+        """Pricing one layout is far quicker than a search, and often proof enough."""
+        if plan.cluster.gpus != self.nearest.gpus:
+            return None
+        tried = priced(plan.replace(strategy=self.nearest), self.hook)
+        assert tried.predicted
+        return tried if tried.predicted.safe and not tried.objections else None
 
     def flags(self, savers: Sequence[Saver]) -> str:
         job = with_savers(self.plan, savers).job

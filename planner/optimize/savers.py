@@ -13,6 +13,7 @@ from planner.frameworks.writing.target import Run
 from planner.inputs.defaults import LORA_RANK, is_hugging_face
 from planner.plan import Plan
 from planner.scenarios import scenario_of
+from searchspaces.rules.trainer import loss_needs_logits
 from simulator.layers.hook import Hook
 
 Alters = Literal["nothing", "numerics", "job"]
@@ -39,8 +40,8 @@ def _fused_loss(plan: Plan) -> Changes:
     job = plan.job
     if not is_hugging_face(plan.framework):
         return {"fused_cross_entropy": True} | ({"loss_kernel": "best"} if job.loss_kernel == "native" else {})
-    if job.objective != "sft" and job.trainer != "trl":  # the others' preference losses need the logits
-        return {}
+    if loss_needs_logits(job):
+        return {"fused_kernels": True}
     return {"fused_cross_entropy": True, "loss_kernel": "linear", "fused_kernels": True}
 
 

@@ -28,6 +28,11 @@ def cp_mode_of(job: Job, framework: str) -> str | None:
     return "all_gather"  # PyTorch's own
 
 
+def loss_needs_logits(job: Job) -> bool:
+    """These trainers work out a preference loss themselves, from the logits."""
+    return job.objective != "sft" and job.trainer in ("llama-factory", "ms-swift")
+
+
 def check_sequence_split(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     if strategy.cp == 1:
         return
@@ -60,6 +65,8 @@ def check_trainer(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     title = TITLES[job.trainer]
     if job.objective != "sft" and strategy.micro_batch % 2:
         yield "a preference pair is two sequences of one micro-batch, so micro_batch must be even"
+    if job.fused_cross_entropy and loss_needs_logits(job):
+        yield f"{title} has no fused loss for preference pairs"
     if job.base_weights != "bf16" and not job.lora_rank:
         yield f"base_weights {job.base_weights} are frozen, so they need lora_rank"
     if job.optimizer != "adam" and job.optimizer_offload:

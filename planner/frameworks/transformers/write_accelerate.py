@@ -147,7 +147,7 @@ def _limits(scenario: Scenario) -> Iterator[str]:
     job = scenario.job
     if job.precision not in ("bf16", "fp16", "fp32"):
         yield "job.precision: it is exported in bf16, fp16 or fp32 only"
-    if job.attention == "flash1":
+    if job.attention == "flash1" and scenario.device.has_bf16:
         yield "job.attention: transformers has no FlashAttention-1"
     if loss_of(job) == "native":
         yield "job.loss_kernel: native is Megatron's; there are linear and chunked"

@@ -124,7 +124,8 @@ def attention_name(run: Run) -> str:
     job = run.job
     if job.attention == "unfused":
         return "eager"
-    return "flash_attention_2" if job.packing or job.padding == "none" else "sdpa"
+    lacks_padding = job.packing or job.padding == "none"
+    return "flash_attention_2" if lacks_padding and job.attention == "flash" else "sdpa"
 
 
 def loaded_dtype(run: Run) -> str:

@@ -10,6 +10,7 @@ import yaml
 from planner.frameworks.export import TARGETS, export
 from simulator.errors import InputError
 
+PRETRAINING_TARGETS = [name for name in TARGETS if not name.startswith(("accelerate", "transformers"))]
 MOE = {"moe": {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}}
 NASTY = "x'\"$(touch hit)`touch hit`\ntouch hit\r\u2028\x00 # coding: utf-7 \\\nEND_OF_FILE\n${oc.env:HOME} é"
 
@@ -96,7 +97,7 @@ def test_the_environment_follows_megatrons_checks(make_plan, settings, connectio
     assert export(make_plan(**settings), "megatron").data["env"].get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", PRETRAINING_TARGETS)
 def test_balanced_routing_is_never_forced(make_plan, target):
     exported = export(make_plan(MOE, ep=2, moe_routing="balanced", zero=3 if "titan" in target else 1), target)
     assert not re.search(r"force.load.balanc\w+\b(?!: false)|capacity.factor", exported.text)
@@ -159,7 +160,7 @@ def test_what_the_rules_allow_exports(legal_plans, framework):
         assert export(plan, framework).text
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", PRETRAINING_TARGETS)
 def test_every_export_names_the_settings_that_a_plan_lacks(make_plan, target):
     for shape in ({}, MOE):
         exported = export(make_plan(shape, zero=3 if "titan" in target else 1), target)

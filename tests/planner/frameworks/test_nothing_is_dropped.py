@@ -7,6 +7,8 @@ from simulator.errors import InputError
 from simulator.spec import Job, Model, Strategy
 from simulator.spec.model import LinearAttention, Mamba, Mla, Moe
 
+# The Trainer's formats are read back instead, in transformers/test_round_trip.py.
+TARGETS = [name for name in FORMATS if not name.startswith(("accelerate", "transformers"))]
 MOE = {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}
 MLA = {"q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MAMBA = {"heads": 32, "head_dim": 64, "state_dim": 128, "groups": 8, "conv_kernel": 4, "chunk": 128}
@@ -130,7 +132,7 @@ def test_every_key_is_tried():
     assert all(set(values) == set(record.model_fields) for record, values, _ in PARTS.values())
 
 
-@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_job_and_strategy(make_plan, target):
     assert outcome(make_plan, target, {})
     for key, (values, settings) in SETTINGS.items():
@@ -139,7 +141,7 @@ def test_job_and_strategy(make_plan, target):
         assert len(set(accepted)) == len(accepted), key
 
 
-@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_model(make_plan, target):
     patterns = {name: pattern for name, (_, _, pattern) in PARTS.items()} | {"measured_layers": ["mine"]}
     pairs = [({}, {"layer_pattern": patterns.get(key), key: value}) for key, value in SHAPES.items()]
