@@ -4,3 +4,4 @@ memory_gib: 79.14
 memory_gb_per_s: 1935
 link_gb_per_s: 32
 topology: pcie
+dispatchers: [alltoall]

@@ -7,3 +7,4 @@ memory_gb_per_s: 2039
 compute_units: 108
 link_gb_per_s: 300
 inter_node_gbit_per_gpu: 200
+dispatchers: [alltoall, deepep, hybridep]

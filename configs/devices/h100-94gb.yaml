@@ -4,3 +4,5 @@ memory_gib: 93
 memory_gb_per_s: 2396
 gpus_per_node: 4
 inter_node_gbit_per_gpu: 200
+topology: mesh  # a board of four has no NVSwitch
+dispatchers: [alltoall]

@@ -6,3 +6,4 @@ memory_gb_per_s: 2000
 compute_units: 114
 link_gb_per_s: 64
 topology: pcie
+dispatchers: [alltoall]

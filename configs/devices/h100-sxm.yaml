@@ -8,3 +8,4 @@ compute_units: 132
 link_gb_per_s: 450
 host_gb_per_s: 64
 inter_node_gbit_per_gpu: 400
+dispatchers: [alltoall, deepep, hybridep]

@@ -9,3 +9,4 @@ memory_gb_per_s: 900
 compute_units: 80
 link_gb_per_s: 150
 host_gb_per_s: 16
+dispatchers: [alltoall]

@@ -23,6 +23,12 @@ class Cluster(Record):
     network: Annotated[Literal["infiniband", "roce", "efa", "slingshot", "tcp"], AnyCase] = Field(
         default="infiniband", description="Between nodes: infiniband, roce, efa, slingshot or tcp"
     )
+    pod_gpus: Ranks | None = Field(
+        default=None, description="Devices with the network's full bandwidth between them; default: all"
+    )
+    pod_oversubscription: Annotated[Positive, Field(ge=1, le=1000)] = Field(
+        default=1, description="How many times less bandwidth a device has to other pods: 7 for 1:7"
+    )
     host_memory_gib: Annotated[Gib, Field(gt=0)] | None = Field(
         default=None, description="Host memory of one node, to check what is offloaded"
     )

@@ -23,6 +23,10 @@ class Job(Record):
     attention: Annotated[Literal["flash", "flash1", "unfused"], AnyCase] = Field(
         default="flash", description="flash, flash1 or unfused"
     )
+    attention_kernel: Annotated[Literal["flash2", "flash3", "flash4", "cudnn"], AnyCase] | None = Field(
+        default=None,
+        description="What `attention: flash` runs: flash2, flash3, flash4 or cudnn; default: the framework's",
+    )
     document_tokens: Size | None = Field(
         default=None, description="Token-weighted mean length of packed documents, if attention is masked by document"
     )
@@ -42,6 +46,11 @@ class Job(Record):
     )
     moe_dispatcher: Annotated[Literal["alltoall", "deepep", "hybridep"], AnyCase] = Field(
         default="alltoall", description="alltoall, deepep or hybridep"
+    )
+    fp8_dispatch: bool = Field(default=False, description="DeepEP sends tokens to their experts in fp8")
+    expert_load_spread: Annotated[NonNegative, Field(le=10)] | None = Field(
+        default=None,
+        description="Measured standard deviation of the tokens an expert, over their mean; default: by moe.balancing",
     )
     cuda_graphs: bool = Field(default=False, description="Layers are replayed from CUDA graphs")
     cuda_graph_scope: Annotated[Literal["layers", "step"], AnyCase] = Field(
