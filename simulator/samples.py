@@ -41,8 +41,8 @@ def timed_tokens(job: Job, micro_batch: int) -> int:
 
 def run_steps(job: Job) -> int | None:
     """The optimizer steps of the whole run, or None if the job does not say how long it is."""
-    if job.steps or job.samples is None:
-        return job.steps
+    if job.max_steps or job.samples is None:
+        return job.max_steps
     sequences = float(job.samples * sequences_per_sample(job))
     if job.packing and job.sample_tokens:
         sequences *= min(job.sample_tokens, job.seq_len) / job.seq_len

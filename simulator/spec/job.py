@@ -124,4 +124,4 @@ class Job(Record):
     )
     samples: Size | None = Field(default=None, description="Samples, or preference pairs, in the data set")
     epochs: Positive = Field(default=1, description="Passes over the samples")
-    steps: Size | None = Field(default=None, description="Steps of the whole run, in place of samples and epochs")
+    max_steps: Size | None = Field(default=None, description="Steps of the whole run, in place of samples and epochs")

@@ -10,6 +10,8 @@ from simulator.soundness import settle
 
 MOE = "mixtral-8x7b"
 
+WITHOUT_TP = {"fsdp", "transformers", "transformers-deepspeed"}
+
 
 def objected(framework, model, **settings):
     defaults = {"framework": framework, "device": "h100", "gpus": 32, "seq_len": 4096, "global_batch": 128}
@@ -18,7 +20,7 @@ def objected(framework, model, **settings):
     return "; ".join(objections(scenario, settle(scenario, plan.chosen)))
 
 
-@pytest.mark.parametrize("framework", sorted(set(catalog.names("frameworks")) - {"fsdp"}))
+@pytest.mark.parametrize("framework", sorted(set(catalog.names("frameworks")) - WITHOUT_TP))
 def test_tp_8_names_the_28_heads_of_qwen(framework):
     assert "tp 8 does not divide the 28 heads" in objected(framework, "qwen2.5-7b", tp=8)
 

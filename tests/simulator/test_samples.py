@@ -40,7 +40,7 @@ def test_the_timed_length(keys, tokens):
         ({"samples": 1000, "epochs": 3}, 96),  # as the Trainer, which ends each epoch with a short step
         ({"samples": 1000, "objective": "dpo"}, 63),
         ({"samples": 64_000, "sample_tokens": 512, "packing": True}, 125),
-        ({"samples": 1000, "steps": 7}, 7),
+        ({"samples": 1000, "max_steps": 7}, 7),
     ],
 )
 def test_the_steps_of_a_run(keys, steps):

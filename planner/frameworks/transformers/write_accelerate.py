@@ -180,7 +180,7 @@ _JOB_KEYS = (
     *("optimizer", "fused_optimizer", "master_weights", "grad_dtype", "optimizer_dtype"),
     *("optimizer_offload", "weight_offload", "activation_offload"),
     *("sync_each_batch", "meta_device_init", "immediate_grad_update"),
-    *("trainer", "objective", "sample_tokens", "packing", "padding", "samples", "epochs", "steps"),
+    *("trainer", "objective", "sample_tokens", "packing", "padding", "samples", "epochs", "max_steps"),
 )
 TARGET = Target(
     "transformers",
