@@ -8,15 +8,14 @@ from typer import Argument, Option
 from planner.cli.options import HookFile, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_data
 from planner.inputs.hooks import load_hook
-from planner.inputs.loading import gather
 from planner.report.file_progress import show_progress
-from simulator.errors import InputError
 
 
 @with_settings
 def command(
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Measured plans, logs, nccl-tests output, traces, replay timings.")
+        list[Path],
+        Argument(metavar="FILE...", help="Measured plans, logs, nccl-tests output, traces, verify results."),
     ],
     settings: Settings,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The calibration to write.")],
@@ -29,26 +28,21 @@ def command(
     hook_file: HookFile = None,
     as_json: Json = False,
 ) -> None:
-    """Learn your cluster from its logs, traces and measured runs. The flags fill in what a file lacks."""
-    from planner.evidence.learning import learn
-    from planner.evidence.sources import read_evidence
-    from planner.report.calibration import calibration_text, skipped_text
+    """Learn your cluster from its logs, traces and measured runs. The flags fill in what a file lacks.
 
-    if "calibration" in settings:
-        raise InputError("calibrations do not stack; leave out --calibration, and give the old evidence with the new")
+    With --calibration, the evidence is added to that one.
+    """
+    from planner.evidence.calibrating import calibrate
+    from planner.report.calibration import calibration_text
+
     refuse_overwrite(output, [*files, *input_files(plan_inputs or [], settings, hook_file)])
-    context, hook = gather(plan_inputs or [], settings), load_hook(hook_file)
-    warn(context.notes)
-    found = []
-    for path in {path.resolve(): path for path in files}.values():  # a file named twice is no more evidence
-        evidence = read_evidence(path, context, show_progress, collective=collective)
-        warn(evidence.notes)
-        warn([skipped_text(path, evidence.skipped_lines)] if evidence.skipped_lines else [])
-        found.append((path, evidence))
-    learnt = learn(found, context, hook)
+    hook = load_hook(hook_file)
+    learnt = calibrate(
+        files, settings, plan=plan_inputs or [], collective=collective, hook=hook, progress=show_progress
+    )
     warn(learnt.notes)
     write_data(output, learnt.calibration.to_dict())
     if as_json:
-        print_json(learnt.to_dict() | {"skipped_lines": sum(evidence.skipped_lines for _, evidence in found)})
+        print_json(learnt.to_dict())
     else:
         print(calibration_text(learnt, output))

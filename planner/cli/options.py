@@ -45,6 +45,8 @@ _TRUTH = {"true", "false", "yes", "no", "on", "off", "1", "0", "auto"}
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each key of cluster, job and strategy. It gets those in use as `settings`."""
     flags = _GENERAL | {key: ("--" + key.replace("_", "-"), field.description or "") for key, field in _FIELDS.items()}
+    # A command's own flag of the same name, such as replay's --steps, keeps its meaning.
+    flags = {key: flag for key, flag in flags.items() if key not in inspect.signature(command).parameters}
     added = [
         inspect.Parameter(
             key,

@@ -92,6 +92,10 @@ def command(
         answer = answers.sized(grid, target, options, hook)
     else:
         plan = load_job(inputs, settings, options.space)
+        if plan.measured:
+            from planner.evidence.calibrating import calibrated_on_itself
+
+            plan = calibrated_on_itself(plan, hook)
         warn([*plan.cautions(), *export_cautions(plan, hook)])
         answer = (answers.longest if longest_sequence else answers.fastest)(plan, options, hook)
     unsaved = None

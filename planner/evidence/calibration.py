@@ -1,4 +1,9 @@
-"""Fits a user's own runs: how their cluster differs from those behind the shipped constants."""
+"""Fits a user's own runs: how their cluster differs from those behind the shipped constants.
+
+Most clusters are near the shipped constants, and a few are far from them. One prior would either chase the noise of
+three runs on the first kind, or be deaf on the second. So the runs are fitted under a *familiar* and an *unfamiliar*
+prior, and the answers are averaged by how well each explains them.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from planner.evidence.fit import Fit, Observation
+from planner.evidence.fit import Array, Fit, Observation
 from planner.evidence.observations import MEMORY, run_observations
 from planner.plan import Plan
 from simulator.scenario import Scenario
@@ -15,86 +20,129 @@ from simulator.scenario import Scenario
 T = TypeVar("T")
 SCOPE = "cluster"
 
-
-class _Prior(NamedTuple):
-    """Most clusters are near the shipped constants, and a few are far from them. The evidence picks between the two."""
-
-    scale: str  # the constant that multiplies the whole prediction
-    spreads: Mapping[str, float]  # how much a far cluster differs in others: the deviation of the log factor
-    familiar_narrowing: float  # of those, for a near one
-    tail: float  # Student's degrees of freedom
-
-
-_TIME = _Prior(
-    "time_scale",
-    {
-        "sustained_share": 0.06,
-        "elementwise_factor": 0.45,
-        "vendor_attention_efficiency": 0.2,
-        "flash2_efficiency": 0.2,
-        "score_bytes": 0.3,
-        "fp8_share": 0.1,
-        "link_efficiency": 0.3,
-        "link_latency_s": 0.9,
-        "network_efficiency": 0.6,
-        "network_latency_s": 1.5,
-        "launch_s": 0.45,
-        "tp_exposed": 0.3,
-        "routing_imbalance": 1.2,
-        "straggler_share": 1.0,
-        "ring_stall_share": 1.2,
-        "tp_stall_s": 1.2,
-    },
-    familiar_narrowing=1 / 3,
-    tail=2,  # runs stall
-)
-_MEMORY = _Prior(
-    "memory_scale",
-    {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4},
-    familiar_narrowing=1,
-    tail=8,  # a reading of memory repeats itself, so even a lone one is believed
-)
-FAMILIAR_SPREAD, UNFAMILIAR_SPREAD = 0.01, 0.2  # of the scale
-FAMILIAR_SHARE, FAMILIAR_SHARE_IF_UNVALIDATED = 0.75, 0.2
+# How much an unfamiliar cluster differs in each constant: the standard deviation of its log factor.
+TIME_SPREADS = {
+    "sustained_share": 0.04,
+    "elementwise_factor": 0.3,
+    "vendor_attention_efficiency": 0.12,
+    "flash2_efficiency": 0.12,
+    "score_bytes": 0.2,
+    "fp8_share": 0.07,
+    "link_efficiency": 0.2,
+    "link_latency_s": 0.5,
+    "network_efficiency": 0.45,
+    "network_latency_s": 0.9,
+    "launch_s": 0.3,
+    "tp_exposed": 0.2,
+    "routing_imbalance": 0.5,
+    "straggler_share": 0.6,
+    "ring_stall_share": 0.7,
+    "tp_stall_s": 0.7,
+}
+MEMORY_SPREADS = {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4}
+FAMILIAR_SPREAD = 0.01  # of the scale, the constant that multiplies the whole prediction
+UNFAMILIAR_SPREAD = 0.2
+FAMILIAR_PROBABILITY = 0.75
+FAMILIAR_PROBABILITY_IF_UNVALIDATED = 0.2
+PLAN_NOISE = 0.05  # the simulator's error on one plan, which no constant explains and none should be bent to
 MOST_TIMED_RUNS = 20  # runs of one cluster share their errors, so more of them count only as this many
 MOST_RUNS_PRICED = 60
+PASSES = 2
+
+
+class _Prior(NamedTuple):
+    scale: str
+    spreads: Mapping[str, float]
+    familiar_narrowing: float  # on the spreads, for a familiar cluster
+    tail: float  # Student's degrees of freedom
+    # Whether the scale takes all that the readings have in common. Then only differences between runs move the other
+    # constants, so a cluster that is slow throughout keeps the order of its plans.
+    scale_first: bool
+
+
+# Runs stall, so their tail is heavy. A reading of memory repeats itself, so even a lone one is believed.
+_TIME = _Prior("time_scale", TIME_SPREADS, familiar_narrowing=0.4, tail=2, scale_first=True)
+_MEMORY = _Prior("memory_scale", MEMORY_SPREADS, familiar_narrowing=1, tail=8, scale_first=False)
+
+
+class _Answer(NamedTuple):
+    logs: Array  # the scale's, then those of the prior's spreads
+    log_evidence: float
 
 
 def fit_factors(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation] = ()) -> dict[str, float]:
-    """Only constants that the evidence is sensitive to move from 1. `others` inform the constants of time."""
-    keyed = [pair for run, scenario in runs for pair in run_observations(run, scenario, (SCOPE,))]
-    timed = spread_over([seen for key, seen in keyed if key == "step_time_s"], MOST_RUNS_PRICED)
-    timed = [seen._replace(weight=min(1, MOST_TIMED_RUNS / len(timed))) for seen in timed]
-    readings = [seen for key, seen in keyed if key.startswith("peak_")]
-    verdicts = [seen for key, seen in keyed if key == "oom" and seen.informs == MEMORY]
-    validated = all(scenario.device_validated for _, scenario in runs)
-    share = FAMILIAR_SHARE if validated else FAMILIAR_SHARE_IF_UNVALIDATED
-    time = _fit(_TIME, timed, others, share) if timed else {}
-    return time | (_fit(_MEMORY, readings, verdicts, share) if runs else {})
+    """Of time and of memory. Only constants that the evidence is sensitive to move from 1."""
+    return fit_time(runs, others) | fit_memory(runs)
+
+
+def fit_time(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation] = ()) -> dict[str, float]:
+    """`others` are timings of kernels or links, which hold the constants that they have settled."""
+    timed = [seen for key, seen in _observe(runs) if key == "step_time_s"]
+    if not timed:
+        return {}
+    timed = spread_over(timed, MOST_RUNS_PRICED)
+    weight = min(1, MOST_TIMED_RUNS / len(timed))
+    timed = [seen._replace(weight=weight, noise=PLAN_NOISE) for seen in timed]
+    return _fit(_TIME, timed, others, _familiar_probability(runs))
+
+
+def fit_memory(runs: Sequence[tuple[Plan, Scenario]], traced: Sequence[tuple[Plan, Scenario]] = ()) -> dict[str, float]:
+    """A traced step has peaks, but it never met a real device's limit, so it gives no verdict."""
+    if not runs and not traced:
+        return {}
+    observed = _observe(runs)
+    readings = [seen for key, seen in (*observed, *_observe(traced)) if key.startswith("peak_")]
+    verdicts = [seen for key, seen in observed if key == "oom" and seen.informs == MEMORY]
+    return _fit(_MEMORY, readings, verdicts, _familiar_probability([*runs, *traced]))
 
 
 def spread_over(items: list[T], most: int) -> list[T]:
     """At most this many, evenly spaced, and ending with the last."""
-    return items[:: -max(1, math.ceil(len(items) / most))][::-1]
+    stride = max(1, math.ceil(len(items) / most))
+    return items[::-stride][::-1]
+
+
+def _observe(runs: Sequence[tuple[Plan, Scenario]]) -> list[tuple[str, Observation]]:
+    return [pair for run, scenario in runs for pair in run_observations(run, scenario, (SCOPE,))]
+
+
+def _familiar_probability(runs: Sequence[tuple[Plan, Scenario]]) -> float:
+    if all(scenario.device_validated for _, scenario in runs):
+        return FAMILIAR_PROBABILITY
+    return FAMILIAR_PROBABILITY_IF_UNVALIDATED
 
 
 def _fit(
-    prior: _Prior, readings: list[Observation], others: Sequence[Observation], familiar_share: float
+    prior: _Prior, readings: list[Observation], others: Sequence[Observation], familiar_probability: float
 ) -> dict[str, float]:
-    cases = [(FAMILIAR_SPREAD, familiar_share, 0.0, prior.familiar_narrowing)]
-    if readings:  # from the median, since a robust loss hardly pulls from afar
-        typical = median(math.log(seen.measured / seen.predict(seen.base)) for seen in readings)
-        spread = max(UNFAMILIAR_SPREAD, abs(typical) / 2)  # a heavy tail: a few clusters are several times off
-        cases.append((spread, 1 - familiar_share, typical, 1))
-    # What timed collectives have settled is as well known in either case.
-    settled = {name: prior.familiar_narrowing for seen in others for name in seen.informs}
-    scores, answers = [], []
-    for spread, probability, start, narrowing in cases:
-        spreads = {prior.scale: spread}
-        spreads |= {name: settled.get(name, narrowing) * own for name, own in prior.spreads.items()}
-        fit = Fit([*readings, *others], {(SCOPE, name): own for name, own in spreads.items()}, prior.tail)
-        answers.append(fit.solve(passes=2, start=np.array([start, *[0.0] * len(prior.spreads)])))
-        scores.append(fit.log_evidence(answers[-1]) + math.log(probability))
-    # Average the two by their posterior probability, so that the answer does not jump with the evidence.
-    odds = np.exp(np.array(scores) - max(scores))
-    return fit.factors(odds @ np.array(answers) / odds.sum()).get(SCOPE, {})
+    spreads = {name: prior.familiar_narrowing * spread for name, spread in prior.spreads.items()}
+    familiar = _fit_of(prior, [*readings, *others], FAMILIAR_SPREAD, spreads)
+    logs = familiar.solve(PASSES)
+    if readings:
+        unfamiliar = _unfamiliar(prior, readings, others)
+        scores = np.array([familiar.log_evidence(logs), unfamiliar.log_evidence])
+        odds = np.exp(scores - scores.max()) * [familiar_probability, 1 - familiar_probability]
+        logs = np.average([logs, unfamiliar.logs], axis=0, weights=odds)
+    return familiar.factors(logs).get(SCOPE, {})
+
+
+def _unfamiliar(prior: _Prior, readings: list[Observation], others: Sequence[Observation]) -> _Answer:
+    typical = median(math.log(seen.measured / seen.predict(seen.base)) for seen in readings)
+    scale_spread = max(UNFAMILIAR_SPREAD, abs(typical) / 2)  # a heavy tail: a few clusters are several times off
+    spreads = dict(prior.spreads)
+    for name in spreads.keys() & {name for seen in others for name in seen.informs}:
+        spreads[name] *= prior.familiar_narrowing  # what was timed directly is as well known on any cluster
+    at_typical = np.array([typical, *np.zeros(len(spreads))])
+    if not prior.scale_first:
+        fit = _fit_of(prior, [*readings, *others], scale_spread, spreads)
+        logs = fit.solve(PASSES, start=at_typical)  # a robust loss hardly pulls from afar
+        return _Answer(logs, fit.log_evidence(logs))
+    centred = [seen._replace(base=seen.base.scaled({prior.scale: math.exp(typical)})) for seen in readings]
+    fit = _fit_of(prior, [*centred, *others], scale_spread, spreads)
+    logs = fit.solve(PASSES)
+    return _Answer(at_typical + logs, fit.log_evidence(logs) - (typical / scale_spread) ** 2 / 2)
+
+
+def _fit_of(prior: _Prior, observations: list[Observation], scale_spread: float, spreads: Mapping[str, float]) -> Fit:
+    unknowns = {prior.scale: scale_spread, **spreads}
+    return Fit(observations, {(SCOPE, name): spread for name, spread in unknowns.items()}, prior.tail)

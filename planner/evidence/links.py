@@ -1,16 +1,19 @@
 """Fits the constants of the links to timed collectives."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from statistics import median
 
 import numpy as np
 
+from planner.evidence.appraisal import Timed
 from planner.evidence.calibration import SCOPE, spread_over
 from planner.evidence.fit import Fit, Observation
 from planner.evidence.observations import collective_s
 from planner.evidence.records import CollectiveTiming
+from planner.evidence.setting import Files
 from simulator.spec import Cluster, Constants, Device
 
 # Wide, since a collective times the link itself, and a network may be many times slower than its cards.
@@ -23,12 +26,16 @@ SPREADS = {
     "network_latency_s": 0.5,
 }
 LATENCIES = ("link_latency_s", "network_latency_s")
-SMALL_BYTES, LARGE_BYTES = 2**20, 2**25  # training sends little below the first; from the second on, the rate decides
+SMALL_BYTES = 2**20  # training sends little below this
+LARGE_BYTES = 2**25  # from here on, the rate decides
+SLOW_QUANTILE = 7 / 8  # of the slowdowns: the network's, where most timings are of one node
 STALL_RATIO = 1.5  # a message this much slower than a larger one met a stall or a bad protocol
 POINTS_A_BAND = 6
 # A curve's points share their errors, so each band of sizes counts as a few, with this noise.
-LARGE_WEIGHT, LARGE_NOISE = 3, 0.08
-SMALLER_WEIGHT, SMALLER_NOISE = 1, 0.3
+LARGE_WEIGHT = 3
+LARGE_NOISE = 0.08
+SMALLER_WEIGHT = 1
+SMALLER_NOISE = 0.3
 
 
 def curves(timings: Iterable[CollectiveTiming]) -> list[list[CollectiveTiming]]:
@@ -36,10 +43,11 @@ def curves(timings: Iterable[CollectiveTiming]) -> list[list[CollectiveTiming]]:
     times: dict[tuple[str, int, int], dict[int, list[CollectiveTiming]]] = {}
     for timing in timings:
         if timing.ranks > 1 and timing.size_bytes:
-            times.setdefault(timing[:3], {}).setdefault(timing.size_bytes, []).append(timing)
+            times.setdefault(timing.group, {}).setdefault(timing.size_bytes, []).append(timing)
     found = []
     for by_size in times.values():
-        healthy, fastest_s = list[CollectiveTiming](), math.inf
+        healthy: list[CollectiveTiming] = []
+        fastest_s = math.inf
         for size in sorted(by_size, reverse=True):
             time_s = median(timing.time_s for timing in by_size[size])
             if time_s <= STALL_RATIO * fastest_s:
@@ -53,43 +61,50 @@ def crosses_network(timing: CollectiveTiming, cluster: Cluster) -> bool:
     return timing.nodes > 1 and timing.nodes * cluster.gpus_per_node > cluster.nvlink_domain
 
 
-def link_observations(
-    timings: Iterable[CollectiveTiming], cluster: Cluster, device: Device, base: Constants
-) -> list[Observation]:
-    observations = []
-    for curve in curves(timings):
-        large = [timing for timing in curve if timing.size_bytes >= LARGE_BYTES]
-        smaller = curve[: len(curve) - len(large)]
+def timed_collectives(files: Files, cluster: Cluster, device: Device, base: Constants) -> list[Timed]:
+    """A few points of each curve. Files that timed the same collective share the weight of one."""
+    found = [(path, curve) for path, evidence in files for curve in curves(evidence.collectives)]
+    repeats = Counter(curve[0].group for _, curve in found)
+    timed = []
+    for path, curve in found:
+        smaller = [timing for timing in curve if timing.size_bytes < LARGE_BYTES]
+        large = curve[len(smaller) :]
         # Without large messages, a slow link cannot be told from a late start.
         informs = tuple(SPREADS) if curve[-1].size_bytes >= SMALL_BYTES else LATENCIES
-        for band, weight, noise in ((large, LARGE_WEIGHT, LARGE_NOISE), (smaller, SMALLER_WEIGHT, SMALLER_NOISE)):
+        for band, weight, noise in ((smaller, SMALLER_WEIGHT, SMALLER_NOISE), (large, LARGE_WEIGHT, LARGE_NOISE)):
             points = spread_over(band, POINTS_A_BAND)
-            for kind, ranks, nodes, size_bytes, time_s in points:
-                predict = partial(collective_s, cluster, device, kind, ranks, nodes, size_bytes)
-                share = min(1, weight / len(points))
-                observations.append(Observation(predict, time_s, base, (SCOPE,), informs, noise, share))
-    return observations
+            for timing in points:
+                predict = partial(collective_s, cluster, device, *timing.group, timing.size_bytes)
+                share = min(1, weight / len(points)) / repeats[timing.group]
+                seen = Observation(predict, timing.time_s, base, (SCOPE,), informs, noise, share)
+                timed.append(Timed(str(path), "collectives", _in_words(timing), seen))
+    return timed
 
 
-def fit_links(observations: Sequence[Observation]) -> dict[str, float]:
+def _in_words(timing: CollectiveTiming) -> str:
+    nodes = "one node" if timing.nodes == 1 else f"{timing.nodes} nodes"
+    return f"{timing.kind} on {timing.ranks} ranks of {nodes}, {timing.size_bytes / 2**20:.4g} MiB"
+
+
+def fit_links(timings: Sequence[Timed]) -> dict[str, float]:
     """A collective runs at its slower link's rate, which hides the other. So each link gets a turn at being slow."""
-    if not observations:
-        return {}
-    slowdowns = sorted(math.log(seen.measured / seen.predict(seen.base)) for seen in observations)
+    observations = [timing.observation for timing in timings]
+    slowdowns = [math.log(seen.measured / seen.predict(seen.base)) for seen in observations]
     starts = [{}, {"link_efficiency": -median(slowdowns)}]
-    for slowdown in (median(slowdowns), slowdowns[len(slowdowns) * 7 // 8]):
+    for slowdown in (median(slowdowns), float(np.quantile(slowdowns, SLOW_QUANTILE))):
         starts.append({"network_efficiency": -slowdown, "p2p_efficiency": -slowdown})
     answers = []
     for start in starts:
         fit = Fit(observations, {(SCOPE, name): spread for name, spread in SPREADS.items()})
-        logs = np.array([start.get(name, 0.0) for name in SPREADS])
+        logs = fit.solve(passes=4, start=np.array([start.get(name, 0.0) for name in SPREADS]))
         # A start on a constant that nothing depends on is undone exactly, not just pulled back by its prior.
-        moved = fit.solve(passes=4, start=logs)
-        for column in np.flatnonzero(moved):
-            if np.array_equal(fit.errors(moved), fit.errors(without := moved * (np.arange(len(moved)) != column))):
-                moved = without
-        answers.append((fit.cost(moved, fit.errors(moved), fit.weights), fit.factors(moved).get(SCOPE, {})))
-    factors = min(answers, key=lambda answer: answer[0])[1]
+        for column in np.flatnonzero(logs):
+            without = logs.copy()
+            without[column] = 0
+            if np.array_equal(fit.errors(logs), fit.errors(without)):
+                logs = without
+        answers.append((fit.cost(logs, fit.errors(logs), fit.weights), fit.factors(logs).get(SCOPE, {})))
+    _, factors = min(answers, key=lambda answer: answer[0])
     if "network_efficiency" in factors:  # a pipeline's messages leave through the same cards
         factors.setdefault("p2p_efficiency", factors["network_efficiency"])
     return factors

@@ -1,4 +1,4 @@
-"""Plans with a `measured` section: one in a YAML or JSON file, or one on each line."""
+"""Plans with a `measured` section, or with what `planner verify` traced: in YAML, JSON or JSON Lines."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -43,7 +43,7 @@ def read_document(path: Path, context: Reading) -> Evidence:
     evidence, data = Evidence(), document(path)
     if isinstance(data, list):
         return _read(path, ((f"record {number}", record) for number, record in enumerate(data, 1)), context, evidence)
-    evidence.runs.append(_run(path, data, context))
+    _add(evidence, path, data, context)
     return evidence
 
 
@@ -51,18 +51,36 @@ def _read(path: Path, records: Iterable[tuple[str, Any]], context: Reading, evid
     errors = []
     for where, record in records:
         try:
-            evidence.runs.append(_run(path, parse_json(record) if isinstance(record, str) else record, context))
+            _add(evidence, path, parse_json(record) if isinstance(record, str) else record, context)
         except InputError as error:
             evidence.skipped_lines += 1
             if evidence.skipped_lines <= MOST_ERRORS_SHOWN:
                 errors.append(f"{where}: {error}")
-    if not evidence.runs:
+    if evidence.is_empty:
         raise InputError(errors[0] if errors else "holds no records")
     evidence.notes += [f"{path}: skipped {error}" for error in errors]
     return evidence
 
 
-def _run(path: Path, record: Any, context: Reading) -> Plan:
+def _add(evidence: Evidence, path: Path, record: Any, context: Reading) -> None:
+    if isinstance(record, Mapping) and {"plan", "traced"} <= record.keys():
+        evidence.traced.append(_traced(path, record["plan"], record["traced"], context))
+    else:
+        evidence.runs.append(run_of(path, record, context))
+
+
+def _traced(path: Path, plan: Any, traced: Any, context: Reading) -> Plan:
+    """What `planner verify --json` prints."""
+    if not (isinstance(plan, Mapping) and isinstance(traced, Mapping)):
+        raise InputError("expected `plan` and `traced` as `planner verify --json` prints them")
+    measured = {"peak_allocated_gib": traced.get("peak_allocated_gib")}
+    if traced.get("fits"):  # otherwise no allocator could have reserved it
+        measured["peak_reserved_gib"] = traced.get("peak_reserved_gib")
+    return run_of(path, {**plan, "measured": measured}, context)
+
+
+def run_of(path: Path, record: Any, context: Reading) -> Plan:
+    """The complete plan of one record. Files that it names are looked for beside `path`."""
     if not isinstance(record, Mapping):
         raise InputError("expected a plan, as keys and values")
     given = record.get("measured")

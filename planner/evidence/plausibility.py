@@ -1,8 +1,8 @@
 """Memory evidence that cannot be true of its plan. The cause is a wrong plan, device or unit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from planner.evidence.calibration import fit_factors
+from planner.evidence.calibration import fit_memory
 from planner.evidence.measured_run import MeasuredRun
 from planner.evidence.verdicts import MOST_UNEXPLAINED
 from simulator.step.prediction import Prediction
@@ -12,26 +12,36 @@ DOUBTFUL_OVERHEAD = 0.1  # of the memory, added outside tensors
 MOST_RUNS_NAMED = 5
 
 
+def possible(runs: list[MeasuredRun], notes: list[str]) -> list[MeasuredRun]:
+    """Those whose peaks a device can have. The others are named in `notes`."""
+    return _sifted(runs, _impossible_peak, "left out", notes)
+
+
 def believable(runs: list[MeasuredRun], notes: list[str]) -> list[MeasuredRun]:
-    """The others are named in `notes`. A failure is judged once the finished runs have said how memory differs here."""
-    runs = _sifted(runs, _impossible_peak, notes)
+    """Those fit to move constants. A failure is judged once the finished runs have said how memory differs here."""
     if not any(run.measured.oom for run in runs):
         return runs
-    finished = [run for run in runs if not run.measured.oom]
-    factors = fit_factors(
-        [(run.plan.replace(measured=run.plan.measured | {"step_time_s": None}), run.scenario) for run in finished]
-    )
-    return _sifted(runs, lambda run: _unexplained(run, run.predicted(factors)) if run.measured.oom else None, notes)
+    factors = fit_memory([(run.plan, run.scenario) for run in runs if not run.measured.oom])
+
+    def fault(run: MeasuredRun) -> str | None:
+        return _unexplained(run, run.predicted(factors)) if run.measured.oom else None
+
+    return _sifted(runs, fault, "left out of the fit, and held against its own plan only", notes)
 
 
-def memory_doubts(runs: list[MeasuredRun], before: list[Prediction], after: list[Prediction]) -> list[str]:
-    """About a calibration, from the predictions without it and with it."""
-    doubts = [(run.name, _unexplained(run, predicted)) for run, predicted in zip(runs, after, strict=True)]
-    notes = _first([f"{name}: {why}" for name, why in doubts if why])
-    added_gib = [_overhead_gib(new) - _overhead_gib(old) for old, new in zip(before, after, strict=True)]
-    if runs and max(added_gib) > DOUBTFUL_OVERHEAD * after[0].capacity_gib:
+def memory_doubts(runs: list[MeasuredRun], factors: Mapping[str, float]) -> list[str]:
+    """About a calibration with these factors."""
+    unexplained = []
+    added_gib = 0.0
+    for run in runs:
+        after = run.predicted(factors)
+        added_gib = max(added_gib, _overhead_gib(after) - _overhead_gib(run.predicted({})))
+        if why := _unexplained(run, after):
+            unexplained.append(f"{run.name}: {why}")
+    notes = _first(unexplained)
+    if runs and added_gib > DOUBTFUL_OVERHEAD * runs[0].scenario.device.memory_gib:
         notes.append(
-            f"to agree with these runs, a plan now needs up to {max(added_gib):.0f} GiB more outside its tensors; "
+            f"to agree with these runs, a plan now needs up to {added_gib:.0f} GiB more outside its tensors; "
             "check that each plan is its run's, and that each run had the device to itself"
         )
     return notes
@@ -65,12 +75,15 @@ def _overhead_gib(predicted: Prediction) -> float:
     return max(rank.needed_gib - rank.allocated_gib for rank in predicted.memory_by_rank)
 
 
-def _sifted(runs: list[MeasuredRun], fault: Callable[[MeasuredRun], str | None], notes: list[str]) -> list[MeasuredRun]:
+def _sifted(
+    runs: list[MeasuredRun], fault: Callable[[MeasuredRun], str | None], fate: str, notes: list[str]
+) -> list[MeasuredRun]:
     judged = [(run, fault(run)) for run in runs]
-    notes += _first([f"{run.name}: left out: {why}" for run, why in judged if why])
+    notes += _first([f"{run.name}: {fate}: {why}" for run, why in judged if why])
     return [run for run, why in judged if not why]
 
 
 def _first(notes: list[str]) -> list[str]:
-    more = len(notes) - MOST_RUNS_NAMED
-    return notes[:MOST_RUNS_NAMED] + [f"and {more:,} more like these"] * (more > 0)
+    if len(notes) <= MOST_RUNS_NAMED:
+        return notes
+    return [*notes[:MOST_RUNS_NAMED], f"and {len(notes) - MOST_RUNS_NAMED:,} more like these"]

@@ -48,7 +48,7 @@ def run_plan(found: Reading, context: Reading, device: str | None = None) -> Pla
     }
     if any(missing.values()):
         names = ", ".join(name for name, absent in missing.items() if absent)
-        raise InputError(f"it does not give {names}; add these flags, or the run's config with --plan")
+        raise InputError(f"it does not give {names}; add these flags, or the run's config (for calibrate, with --plan)")
     plan = complete(reading)
     settle(scenario_of(plan.replace(hook=None)), plan.chosen)
     return plan
@@ -81,4 +81,5 @@ def _overlay(found: Reading, context: Reading) -> Reading:
 
     unknown = {key: why for key, why in context.unknown.items() if is_open(key, found.values)}
     unknown |= {key: why for key, why in found.unknown.items() if is_open(key, given)}
-    return Reading(values, list(found.notes), unknown, found.micro_batches or context.micro_batches)
+    micro_batches = found.micro_batches or context.micro_batches
+    return Reading(values, list(found.notes), unknown, micro_batches, doubts=list(found.doubts))

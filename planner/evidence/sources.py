@@ -19,8 +19,8 @@ from simulator.errors import InputError
 
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _TRACE = re.compile(r'"(?:traceEvents|schemaVersion|distributedInfo|deviceProperties|mergedRanks|ph)"\s*:')
-_PLAN = re.compile(r'(?m)^(?:- |  )?measured\s*:|"measured"\s*:')
-_RECORD_LINES = re.compile(r'(?m)^\{.*"measured".*\}\s*^\{')
+_PLAN = re.compile(r'(?m)^(?:- |  )?(?:measured|traced)\s*:|"(?:measured|traced)"\s*:')
+_RECORD_LINES = re.compile(r'(?m)^\{.*"(?:measured|traced)".*\}\s*^\{')
 
 
 def read_evidence(

@@ -53,6 +53,9 @@ def read(name: str | Path, caller: Caller | None = None) -> Reading:
         raise InputError(f"{name!s:.200}: {error.strerror}") from None
     if not exists:
         return _read_name(str(name))
+    if evidence := resolve_name("planner.evidence.as_input:read")(path):  # by name, as it is of a higher layer
+        reading: Reading = evidence
+        return reading
     path = path / "config.json" if is_folder else path
     source = Source(path, caller)
     with naming(path):

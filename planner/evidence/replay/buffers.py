@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from planner.evidence.replay.job import Job, Worker
-from planner.evidence.replay.journal import Lifetime, Member, ProcessLog
+from planner.evidence.replay.call_log import Lifetime, Member, ProcessLog
+from planner.evidence.replay.job import LoggedJob, Worker
 
 
-def peak_bytes(job: Job) -> dict[Worker, int]:
+def peak_bytes(job: LoggedJob) -> dict[Worker, int]:
     changes: dict[Worker, list[tuple[int, int]]] = defaultdict(list)
     by_process = defaultdict(list)
     for worker in job.workers:
         by_process[worker.process].append(worker)
     for process, workers in by_process.items():
-        log = job.journal.processes[process]
+        log = job.call_log.processes[process]
         for size_bytes, life in (*_used(log), *log.freed, *log.allocated.values()):
             if isinstance(life.owner, Member):
                 worker = job.worker_of[life.owner]

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import chain
 
+from planner.evidence.replay.call_log import Member
 from planner.evidence.replay.calls import Call, Process
-from planner.evidence.replay.journal import Member
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ def _divide(pool: list[Member], calls: list[Call]) -> list[Communicator]:
     return parts
 
 
-def _fill(pool: Iterable[Member], shares: bool) -> list[Communicator]:
+def _fill(pool: list[Member], shares: bool) -> list[Communicator]:
     """The k-th member with a given rank goes to the k-th communicator, which is right for any regular grid."""
     found: list[Communicator] = []
     unfinished: dict[Communicator, set[tuple[Process, int | None]]] = {}
@@ -83,6 +83,8 @@ def _fill(pool: Iterable[Member], shares: bool) -> list[Communicator]:
         rank = member.rank
         if rank is None:
             candidates = chain(range(len(communicator.members), member.size), range(member.size))
+            if len(pool) < member.size:  # with logs missing, its place in the order says less than whom it talks to
+                candidates = chain((other for other in range(member.size) if other not in member.peers), candidates)
             rank = next(free for free in candidates if free not in communicator.members)
         communicator.members[rank] = member
         unfinished[communicator].add(seat)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
+from planner.evidence.replay.call_log import CallLog, Member
 from planner.evidence.replay.calls import KINDS, PAIRED, Process, checked_call
-from planner.evidence.replay.journal import Journal, Member
 from simulator.spec.record import MAX_GPUS
 
 _MARK = " NCCL INFO "
@@ -24,7 +24,7 @@ _LIFE = re.compile(
 _DETAIL = re.compile(r"\b(commId|parent|color|splitCount|childCount) (\S+)")
 
 
-def read(lines: Iterable[str], journal: Journal) -> int:
+def read(lines: Iterable[str], call_log: CallLog) -> int:
     """Returns how many lines were understood. Processes write into each other's lines, so each prefix starts anew."""
     understood = 0
     for line in lines:
@@ -32,32 +32,32 @@ def read(lines: Iterable[str], journal: Journal) -> int:
             continue
         pieces = line.split(_MARK)
         if len(pieces) == 1:
-            journal.skipped_lines += "sendbuff" in line or "nranks" in line
+            call_log.skipped_lines += "sendbuff" in line or "nranks" in line
         for before, text in pairwise(pieces):
             if ": opCount" in text or ("COMPLETE" in text and "nranks" in text):
-                process = _process(before[-_PREFIX_LENGTH:], journal)
-                done = process is not None and (_call(process, text, journal) or _life(process, text, journal))
+                process = _process(before[-_PREFIX_LENGTH:], call_log)
+                done = process is not None and (_call(process, text, call_log) or _life(process, text, call_log))
                 understood += done
-                journal.skipped_lines += not done
+                call_log.skipped_lines += not done
     return understood
 
 
-def _process(before: str, journal: Journal) -> Process | None:
+def _process(before: str, call_log: CallLog) -> Process | None:
     prefix = _PREFIX.search(before, before.rfind(" ", 0, before.rfind(" ")) + 1)
     if prefix is None:
         return None
     host, pid = prefix.groups()
-    if (host, pid) in journal.processes or not prefix.start():
+    if (host, pid) in call_log.processes or not prefix.start():
         return host, pid
     # After an unfinished line, the host's name is glued to that line's last word.
-    return next((known for known in journal.processes if known[1] == pid and host.endswith(known[0])), (host, pid))
+    return next((known for known in call_log.processes if known[1] == pid and host.endswith(known[0])), (host, pid))
 
 
 def _address(pointer: str) -> int:
     return int(pointer, 16) if pointer.startswith("0x") else 0
 
 
-def _call(process: Process, text: str, journal: Journal) -> bool:
+def _call(process: Process, text: str, call_log: CallLog) -> bool:
     found = _CALL.match(text)
     if found is None or (kind := KINDS.get(found[1].lower())) is None:
         return False
@@ -66,36 +66,36 @@ def _call(process: Process, text: str, journal: Journal) -> bool:
     call = checked_call(kind, size, int(elements), int(datatype), int(reduction), int(root))
     if call is None or size > MAX_GPUS or (rank or 0) >= size:
         return False
-    member, log, op_count = journal.member(process, pointer, size, rank), journal.log(process), int(launch, 16)
+    member, log, op_count = call_log.member(process, pointer, size, rank), call_log.log(process), int(launch, 16)
     # Grouped calls share an opCount. Some versions leave it at 0, which then says nothing about collectives.
     mark = (member, op_count, kind in PAIRED) if op_count or kind in PAIRED else None
     if mark is None or mark != log.last_mark:
-        journal.launch(log)
+        call_log.launch(log)
     log.last_mark = mark
     buffers = zip((_address(source), _address(target)), call.buffer_bytes(size), strict=True)
-    journal.add(member, call, op_count, stream, buffers)
+    call_log.add(member, call, op_count, stream, buffers)
     return True
 
 
-def _life(process: Process, text: str, journal: Journal) -> bool:
+def _life(process: Process, text: str, call_log: CallLog) -> bool:
     found = _LIFE.search(text)
     if found is None:
         return False
     pointer, rank, size, device = found[1], int(found[2]), int(found[3]), int(found[4])
     if not rank < size <= MAX_GPUS:
         return False
-    journal.setup_calls += 1
+    call_log.setup_calls += 1
     if found[6] != "Init":
-        journal.destroy(process, pointer)
+        call_log.destroy(process, pointer)
         return True
     details = dict(_DETAIL.findall(found[5]))
     member = Member(process, size, rank, device, from_start=True)
-    if parent := journal.log(process).handles.get(details.get("parent", "")):
+    if parent := call_log.log(process).handles.get(details.get("parent", "")):
         parent.splits += 1
     if "commId" in details:
         member.identity = details["commId"], details.get("color")
     elif parent:
         member.parent = parent
         member.identity = details.get("splitCount") or details.get("childCount") or parent.splits, details.get("color")
-    journal.create(pointer, member)
+    call_log.create(pointer, member)
     return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from planner.evidence.replay.calls import PAIRED
 from planner.evidence.replay.communicators import Communicator
-from planner.evidence.replay.job import Issued, Job
+from planner.evidence.replay.job import Issued, LoggedJob
 from planner.evidence.replay.matching import Matching
 from planner.evidence.replay.script import Benchmark, Script, benchmarks, runnable, script_for
 from planner.evidence.replay.timings import Timing, Timings
@@ -44,7 +44,7 @@ def launched_rank() -> int:
     return int(os.environ["RANK"])
 
 
-def execute(job: Job) -> Timings:
+def execute(job: LoggedJob) -> Timings:
     """Every process must call this with the same job. All return the same timings."""
     rank, world = launched_rank(), int(os.environ["WORLD_SIZE"])
     if world != len(job.workers):
@@ -69,7 +69,7 @@ def execute(job: Job) -> Timings:
 
 
 class _Runner:
-    def __init__(self, torch: Any, job: Job, usable: list[Communicator]) -> None:
+    def __init__(self, torch: Any, job: LoggedJob, usable: list[Communicator]) -> None:
         self._torch, self._dist = torch, torch.distributed
         self._on_gpu = torch.cuda.is_available()
         self._device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if self._on_gpu else "cpu")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from planner.evidence.replay.job import Job
+from planner.evidence.replay.job import LoggedJob
 from planner.evidence.replay.traffic import transfers
 from simulator.cost.sharding import layer_state
 from simulator.cost.table import LayerRun
@@ -90,7 +90,7 @@ def _between_replicas(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
         yield key, step.table.shape.micro_batches * each_pass + state.reduce_s + state.broadcast_s
 
 
-def check(job: Job, step: Step, steps: int | None) -> PlanCheck:
+def check(job: LoggedJob, step: Step, steps: int | None) -> PlanCheck:
     """Without `steps`, the logs are taken to hold the number that most of the expected bytes point to."""
     expected, logged = expected_bytes(step), defaultdict[Key, float](float)
     devices = sum(bool(worker.program) for worker in job.workers)

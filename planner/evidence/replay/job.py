@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from planner.evidence import streams
 from planner.evidence.replay import debug_lines, recorder
+from planner.evidence.replay.call_log import CallLog, Member
 from planner.evidence.replay.calls import Call, Process
 from planner.evidence.replay.communicators import Communicator, join, natural
-from planner.evidence.replay.journal import Journal, Member
 from simulator.errors import InputError
 
 MOST_NAMED = 8
@@ -37,7 +37,7 @@ class Worker:
 
     process: Process
     device: int | None
-    program: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `Job.groups`
+    program: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `LoggedJob.groups`
     number: int = 0
 
     @property
@@ -45,18 +45,18 @@ class Worker:
         return ":".join(filter(None, self.process)) + ("" if self.device is None else f" device {self.device}")
 
 
-class Job:
-    def __init__(self, journal: Journal) -> None:
-        journal.close()
-        self.journal, self.notes = journal, journal.notes
-        self.calls = list(journal.calls)
-        self.communicators = join(journal.members, self.calls)
+class LoggedJob:
+    def __init__(self, call_log: CallLog) -> None:
+        call_log.close()
+        self.call_log, self.notes = call_log, call_log.notes
+        self.calls = list(call_log.calls)
+        self.communicators = join(call_log.members, self.calls)
         self._seats = {m: (own, rank) for own in self.communicators for rank, m in own.members.items()}
         self.worker_of = self._place_members()
         self.workers = self._numbered(set(self.worker_of.values()))
         self.groups: list[Group] = []
-        shares = [self._by_worker(*launch) for launch in journal.launches]
-        for log in journal.processes.values():
+        shares = [self._by_worker(*launch) for launch in call_log.launches]
+        for log in call_log.processes.values():
             for launch in log.launches:
                 for worker, group in shares[launch]:
                     worker.program.append(group)
@@ -122,14 +122,14 @@ class Job:
         if self.groups and (silent := [worker.name for worker in self.workers if not worker.program]):
             self.notes.append(f"no call is logged by {_some(silent)}: it never got that far, or was not asked to log")
         guessed = any(
-            member.rank is None and not member.from_start and member.size > 1 for member in self.journal.members
+            member.rank is None and not member.from_start and member.size > 1 for member in self.call_log.members
         )
         if guessed or any(communicator.inferred for communicator in self.communicators):
             self.notes.append(
                 "the logs do not tie every handle to a communicator and a rank, so these are inferred from the order "
                 "of processes; NCCL_DEBUG_SUBSYS=INIT,COLL or a binary recording removes the doubt"
             )
-        if skipped := self.journal.skipped_lines:
+        if skipped := self.call_log.skipped_lines:
             self.notes.append(f"skipped {skipped:,} cut or garbled lines; a call lost with one shows as a mismatch")
 
 
@@ -138,29 +138,29 @@ def _some(items: Iterable[object]) -> str:
     return ", ".join(first[:MOST_NAMED]) + " and more" * (len(first) > MOST_NAMED)
 
 
-def read_job(paths: Sequence[Path], progress: streams.Progress | None = None) -> Job:
+def read_job(paths: Sequence[Path], progress: streams.Progress | None = None) -> LoggedJob:
     """From files, or folders of files, in any mix of formats."""
-    journal, empty = Journal(), []
+    call_log, empty = CallLog(), []
     for path in log_files(paths):
-        head, skipped = streams.head(path), journal.skipped_lines
+        head, skipped = streams.head(path), call_log.skipped_lines
         if recorder.is_binary(head):
-            with streams.contents(path, journal.notes, progress) as stream:
-                found = recorder.read_binary(stream, recorder.process_of(path, head), journal, path)
+            with streams.contents(path, call_log.notes, progress) as stream:
+                found = recorder.read_binary(stream, recorder.process_of(path, head), call_log, path)
         elif recorder.is_text(head):
-            lines = streams.lines(path, journal.notes, progress)
-            found = recorder.read_text(lines, recorder.process_of(path, head), journal)
+            lines = streams.lines(path, call_log.notes, progress)
+            found = recorder.read_text(lines, recorder.process_of(path, head), call_log)
         else:
-            found = debug_lines.read(streams.lines(path, journal.notes, progress), journal)
+            found = debug_lines.read(streams.lines(path, call_log.notes, progress), call_log)
         if not found:
-            cut = journal.skipped_lines - skipped
+            cut = call_log.skipped_lines - skipped
             empty.append(f"{path} holds no whole call" + (f" ({cut:,} cut or garbled)" if cut else ""))
-    if not journal.members:
+    if not call_log.members:
         raise InputError(
             f"{empty[0] if empty else 'the logs hold no communicator'}; expected RCCL recorder files, "
             "or UTF-8 output of a run under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL"
         )
-    journal.notes += empty
-    return Job(journal)
+    call_log.notes += empty
+    return LoggedJob(call_log)
 
 
 def log_files(paths: Sequence[Path]) -> list[Path]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from planner.evidence.replay.calls import PAIRED, TYPE_BYTES, Call
 from planner.evidence.replay.communicators import Communicator
-from planner.evidence.replay.job import Job
+from planner.evidence.replay.job import LoggedJob
 
 Pair = tuple[Communicator, int, int]  # the sender's rank, then the receiver's
 
@@ -36,7 +36,7 @@ class Mismatch:
 class Matching:
     """Which calls have their counterparts."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         self._job = job
         self.mismatches: list[Mismatch] = []
         self.skipped: dict[tuple[Communicator, int], int] = {}  # collectives from before every log had begun

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from planner.evidence.replay.calls import PAIRED
-from planner.evidence.replay.job import Issued, Job, Worker
+from planner.evidence.replay.job import Issued, LoggedJob, Worker
 from planner.evidence.replay.matching import Matching, Mismatch, pair_of
 
 MOST_CIRCLES = 8  # that are reported; one fault of order tends to repeat in every step
@@ -42,7 +42,7 @@ class _Track(NamedTuple):
 
 
 class Walk:
-    def __init__(self, job: Job, matching: Matching, costs_s: Sequence[float]) -> None:
+    def __init__(self, job: LoggedJob, matching: Matching, costs_s: Sequence[float]) -> None:
         """`costs_s` has the time of each of the job's groups."""
         self._job, self._matching, self._costs_s = job, matching, costs_s
         self._numbers: dict[Hashable, int] = {}

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from planner.evidence.replay.call_log import CallLog, Member
 from planner.evidence.replay.calls import KINDS, MAX_COUNT, Buffer, Process, checked_call
-from planner.evidence.replay.journal import Journal, Member
 from simulator.errors import InputError
 from simulator.spec.record import MAX_GPUS
 
@@ -65,15 +65,15 @@ def process_of(path: Path, head: bytes) -> Process:
     return host[1].decode() if host else named[2] if named else "", named[1] if named else str(path)
 
 
-def read_binary(stream: io.BufferedReader, process: Process, journal: Journal, path: Path) -> int:
-    return _apply(_binary_entries(stream, journal, path), process, journal)
+def read_binary(stream: io.BufferedReader, process: Process, call_log: CallLog, path: Path) -> int:
+    return _apply(_binary_entries(stream, call_log, path), process, call_log)
 
 
-def read_text(lines: Iterable[str], process: Process, journal: Journal) -> int:
-    return _apply(_text_entries(lines, journal), process, journal)
+def read_text(lines: Iterable[str], process: Process, call_log: CallLog) -> int:
+    return _apply(_text_entries(lines, call_log), process, call_log)
 
 
-def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> Iterator[_Entry]:
+def _binary_entries(stream: io.BufferedReader, call_log: CallLog, path: Path) -> Iterator[_Entry]:
     number = first_pid = 0
     while len(record := stream.read(RECORD.size)) == RECORD.size:
         values = RECORD.unpack(record)
@@ -112,11 +112,11 @@ def _binary_entries(stream: io.BufferedReader, journal: Journal, path: Path) -> 
         context = name, own, captured, graph
         yield _Entry(*context, comm, size, rank, identity, op_count, numbers, queue, buffers, counts)
     if record:
-        journal.skipped_lines += 1
-        journal.notes.append(f"{path} ends inside a record")
+        call_log.skipped_lines += 1
+        call_log.notes.append(f"{path} ends inside a record")
 
 
-def _text_entries(lines: Iterable[str], journal: Journal) -> Iterator[_Entry]:
+def _text_entries(lines: Iterable[str], call_log: CallLog) -> Iterator[_Entry]:
     depth = -1  # the file's own braces are no group
     for line in lines:
         bare = line.strip().rstrip(",")
@@ -128,9 +128,9 @@ def _text_entries(lines: Iterable[str], journal: Journal) -> Iterator[_Entry]:
             try:
                 yield _text_entry(named[1], bare)
             except (KeyError, ValueError):
-                journal.skipped_lines += 1
+                call_log.skipped_lines += 1
         elif bare and "version : " not in bare:
-            journal.skipped_lines += 1
+            call_log.skipped_lines += 1
 
 
 def _text_entry(name: str, line: str) -> _Entry:
@@ -159,23 +159,23 @@ def _text_entry(name: str, line: str) -> _Entry:
     )
 
 
-def _apply(entries: Iterable[_Entry], process: Process, journal: Journal) -> int:
+def _apply(entries: Iterable[_Entry], process: Process, call_log: CallLog) -> int:
     """Returns how many entries there were."""
-    log, depth, count = journal.log(process), 0, 0
+    log, depth, count = call_log.log(process), 0, 0
     log.exact = True
     for entry in entries:
         name, count = entry.name, count + 1
         kind = KINDS.get(name.lower())
         if not _makes_sense(entry, is_call=bool(kind)):
-            journal.skipped_lines += 1
+            call_log.skipped_lines += 1
         elif kind:
-            _add_call(kind, entry, process, journal)
+            _add_call(kind, entry, process, call_log)
         elif name.startswith("Group"):
             depth = max(0, depth + (1 if name == "GroupStart" else -1))
         else:
-            _set_up(entry, process, journal)
+            _set_up(entry, process, call_log)
         if not depth:
-            journal.launch(log)
+            call_log.launch(log)
     return count
 
 
@@ -186,34 +186,34 @@ def _makes_sense(entry: _Entry, *, is_call: bool) -> bool:
     return 0 < entry.size <= MAX_GPUS if entry.name == "CommInitDev" else sized or entry.name != "MemAlloc"
 
 
-def _set_up(entry: _Entry, process: Process, journal: Journal) -> None:
+def _set_up(entry: _Entry, process: Process, call_log: CallLog) -> None:
     """A split's record does not identify the child reliably, so the child is learnt from its first call."""
-    journal.setup_calls += 1
+    call_log.setup_calls += 1
     if entry.name == "CommInitDev":
         identity = str(entry.identity) if entry.identity not in (0, "0") else None
         rank = entry.rank if 0 <= entry.rank < entry.size else None
         if rank is None:
-            journal.notes.append(f"a communicator of {entry.size} has a rank {entry.rank}, which takes a free place")
-        journal.create(entry.comm, Member(process, entry.size, rank, entry.device, identity, from_start=True))
+            call_log.notes.append(f"a communicator of {entry.size} has a rank {entry.rank}, which takes a free place")
+        call_log.create(entry.comm, Member(process, entry.size, rank, entry.device, identity, from_start=True))
     elif entry.name in ("CommDestroy", "CommAbort"):
-        journal.destroy(process, entry.comm)
+        call_log.destroy(process, entry.comm)
     elif entry.name == "MemAlloc":
-        journal.allocate(process, *entry.buffers[0], entry.device)
+        call_log.allocate(process, *entry.buffers[0], entry.device)
     elif entry.name == "MemFree":
-        journal.free(process, entry.buffers[0][0])
+        call_log.free(process, entry.buffers[0][0])
 
 
-def _add_call(kind: str, entry: _Entry, process: Process, journal: Journal) -> None:
-    call, log = checked_call(kind, entry.size, *entry.numbers, *entry.counts), journal.log(process)
+def _add_call(kind: str, entry: _Entry, process: Process, call_log: CallLog) -> None:
+    call, log = checked_call(kind, entry.size, *entry.numbers, *entry.counts), call_log.log(process)
     if call is None:
-        journal.skipped_lines += 1
+        call_log.skipped_lines += 1
     elif entry.captured == 1:  # it runs only when its graph is launched, which is logged again
         log.captured[entry.graph] += 1
     else:
         if entry.captured == 0 and entry.graph:
             log.launched[entry.graph] += 1
-        member = journal.member(process, entry.comm, entry.size, entry.rank)
+        member = call_log.member(process, entry.comm, entry.size, entry.rank)
         if not member.from_start:  # the recorder runs from the start of the process
             member.from_start, member.identity = True, str(entry.identity) if entry.identity else None
             member.current_device = entry.device
-        journal.add(member, call, entry.op_count, entry.stream, entry.buffers)
+        call_log.add(member, call, entry.op_count, entry.stream, entry.buffers)

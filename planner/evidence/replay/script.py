@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from planner.evidence.replay.calls import PAIRED, TYPE_BYTES, Call
 from planner.evidence.replay.communicators import Communicator
-from planner.evidence.replay.job import Issued, Job, Worker
+from planner.evidence.replay.job import Issued, LoggedJob, Worker
 from planner.evidence.replay.matching import Matching
 from planner.evidence.replay.meetings import Met, Walk
 from planner.evidence.replay.traffic import transfers
@@ -40,7 +40,7 @@ class Benchmark(NamedTuple):
         return (Issued(self.communicator, rank, Call(self.kind, elements, _HALF, 0, 0)),)
 
 
-def runnable(job: Job, matching: Matching) -> list[Communicator]:
+def runnable(job: LoggedJob, matching: Matching) -> list[Communicator]:
     """Those whose every rank has a device of its own, and logged its calls."""
     return [
         own
@@ -49,7 +49,7 @@ def runnable(job: Job, matching: Matching) -> list[Communicator]:
     ]
 
 
-def script_for(job: Job, matching: Matching, worker: Worker) -> Script:
+def script_for(job: LoggedJob, matching: Matching, worker: Worker) -> Script:
     """Only calls that all their ranks make, and in one order for all devices, so that no replay can hang."""
     usable, numbers, order, calls = set(runnable(job, matching)), dict[tuple[Issued, ...], int](), array("I"), 0
     batch: list[Issued] = []
@@ -74,7 +74,7 @@ def script_for(job: Job, matching: Matching, worker: Worker) -> Script:
     return Script(list(numbers), order, calls)
 
 
-def benchmarks(job: Job, matching: Matching) -> list[Benchmark]:
+def benchmarks(job: LoggedJob, matching: Matching) -> list[Benchmark]:
     """Each kind and size that the simulator prices, on each shape of communicator; the most traffic first."""
     hosts = {own: {rank: member.process[0] for rank, member in own.members.items()} for own in runnable(job, matching)}
     spans = {own: len(set(names.values())) for own, names in hosts.items()}

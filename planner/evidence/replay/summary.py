@@ -9,7 +9,7 @@ from typing import Any
 from planner.evidence.replay.buffers import peak_bytes
 from planner.evidence.replay.communicators import Communicator
 from planner.evidence.replay.expected import PlanCheck, check
-from planner.evidence.replay.job import Job
+from planner.evidence.replay.job import LoggedJob
 from planner.evidence.replay.matching import Matching, Mismatch
 from planner.evidence.replay.meetings import Launch, Walk
 from planner.evidence.replay.traffic import Pricing, Transfer, transfers
@@ -75,7 +75,7 @@ class Summary:
         return data
 
 
-def pricing_for(job: Job, given: Reading) -> Pricing | None:
+def pricing_for(job: LoggedJob, given: Reading) -> Pricing | None:
     """On the cluster that the user gave, if any. It needs no model."""
     cluster = given.values.get("cluster", {})
     if "device" not in cluster:
@@ -94,7 +94,7 @@ def pricing_for(job: Job, given: Reading) -> Pricing | None:
     return Pricing(job, network, plan.cluster.nvlink_domain if by_number or unnamed else None)
 
 
-def check_plan(job: Job, given: Reading, hook: Hook | None, steps: int | None) -> PlanCheck:
+def check_plan(job: LoggedJob, given: Reading, hook: Hook | None, steps: int | None) -> PlanCheck:
     plan = complete(given)
     scenario = scenario_of(plan, hook)
     step = Step(scenario, settle(scenario, plan.chosen))
@@ -108,7 +108,9 @@ def check_plan(job: Job, given: Reading, hook: Hook | None, steps: int | None) -
     return check(job, step, steps)
 
 
-def summarise(job: Job, pricing: Pricing | None, plan_check: PlanCheck | None, trace: Path | None = None) -> Summary:
+def summarise(
+    job: LoggedJob, pricing: Pricing | None, plan_check: PlanCheck | None, trace: Path | None = None
+) -> Summary:
     matching, moved = Matching(job), [transfers(group) for group in job.groups]
     costs_s = [pricing.group_s(own) if pricing else 0 for own in moved]
     walk = Walk(job, matching, costs_s)
@@ -117,15 +119,15 @@ def summarise(job: Job, pricing: Pricing | None, plan_check: PlanCheck | None, t
         chrome.write(trace, _events(job, launches, moved, costs_s), {"displayTimeUnit": "ms"})
     for _ in launches:
         pass
-    peaks, traffic, logs = peak_bytes(job), _traffic(job, moved, pricing), job.journal.processes.values()
+    peaks, traffic, logs = peak_bytes(job), _traffic(job, moved, pricing), job.call_log.processes.values()
     return Summary(
         calls=sum(uses for _, uses in job.issued()),
-        setup_calls=job.journal.setup_calls,
+        setup_calls=job.call_log.setup_calls,
         groups=sum(uses for group, uses in zip(job.groups, job.uses, strict=True) if len(group.calls) > 1),
         graph_launches=sum(
             -(-ran // (log.captured[graph] or ran)) for log in logs for graph, ran in log.launched.items()
         ),
-        skipped_lines=job.journal.skipped_lines,
+        skipped_lines=job.call_log.skipped_lines,
         time_s=max(walk.clocks_s.values()) if pricing else None,
         devices=[DeviceSummary(own.name, peaks[own], walk.clocks_s[own] if pricing else None) for own in job.workers],
         communicators=[
@@ -145,7 +147,9 @@ def summarise(job: Job, pricing: Pricing | None, plan_check: PlanCheck | None, t
     )
 
 
-def _traffic(job: Job, moved: list[list[Transfer]], pricing: Pricing | None) -> dict[Communicator, dict[str, Traffic]]:
+def _traffic(
+    job: LoggedJob, moved: list[list[Transfer]], pricing: Pricing | None
+) -> dict[Communicator, dict[str, Traffic]]:
     found: dict[Communicator, dict[str, Traffic]] = defaultdict(dict)
     active = {own: sum(bool(job.worker_of[m].program) for m in own.members.values()) for own in job.communicators}
     for own, uses in zip(moved, job.uses, strict=True):
@@ -160,7 +164,7 @@ def _traffic(job: Job, moved: list[list[Transfer]], pricing: Pricing | None) -> 
 
 
 def _events(
-    job: Job, launches: Iterator[Launch], moved: list[list[Transfer]], costs_s: list[float]
+    job: LoggedJob, launches: Iterator[Launch], moved: list[list[Transfer]], costs_s: list[float]
 ) -> Iterator[chrome.Event]:
     yield from (chrome.lane_name(worker.number, None, worker.name) for worker in job.workers)
     for own in job.communicators:

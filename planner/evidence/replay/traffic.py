@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from planner.evidence.replay.calls import PAIRED
 from planner.evidence.replay.communicators import Communicator
-from planner.evidence.replay.job import Group, Issued, Job
+from planner.evidence.replay.job import Group, Issued, LoggedJob
 from simulator.hardware.network import Network, Placement
 
 
@@ -42,7 +42,7 @@ def transfers(group: Group) -> list[Transfer]:
 
 
 class Pricing:
-    def __init__(self, job: Job, network: Network, domain: int | None) -> None:
+    def __init__(self, job: LoggedJob, network: Network, domain: int | None) -> None:
         """With a `domain`, that many consecutive devices share a fabric. Without, the logged hosts do."""
         self._network = network
         self._fabrics = {

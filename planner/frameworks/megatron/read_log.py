@@ -36,7 +36,7 @@ class _Interval(NamedTuple):
 
 
 @dataclass
-class _Run:
+class _LoggedRun:
     arguments: dict[str, Any] = field(default_factory=dict)
     intervals: dict[int, _Interval] = field(default_factory=dict)
     peaks_mib: dict[int, tuple[float, float]] = field(default_factory=dict)  # by rank: allocated and reserved
@@ -47,7 +47,7 @@ class _Run:
 class MegatronLog:
     def __init__(self, path: Path, context: Reading) -> None:
         self._path, self._context = path, context
-        self._runs, self._in_arguments, self._skipped = [_Run()], False, 0
+        self._runs, self._in_arguments, self._skipped = [_LoggedRun()], False, 0
 
     @property
     def found(self) -> bool:
@@ -56,7 +56,7 @@ class MegatronLog:
     def feed(self, line: str) -> None:
         run = self._runs[-1]
         if "arguments -" in line and "- arguments -" in line:  # a restart appends a new run to the same file
-            self._runs.append(_Run())
+            self._runs.append(_LoggedRun())
             self._in_arguments = True
         elif self._in_arguments and "end of arguments" in line:
             self._in_arguments = False
@@ -80,7 +80,7 @@ class MegatronLog:
         if "emory" in line and OUT_OF_MEMORY.search(line):
             run.oom = True
 
-    def _add_interval(self, run: _Run, line: str) -> None:
+    def _add_interval(self, run: _LoggedRun, line: str) -> None:
         iteration, elapsed, batch = _ITERATION.search(line), _ELAPSED.search(line), _BATCH.search(line)
         if not iteration or not elapsed or not float(elapsed[2]):
             self._skipped += 1
@@ -96,7 +96,7 @@ class MegatronLog:
             (run for run in self._runs if run.arguments or run.intervals or run.peaks_mib), self._plan
         )
 
-    def _plan(self, run: _Run, notes: list[str]) -> Plan:
+    def _plan(self, run: _LoggedRun, notes: list[str]) -> Plan:
         intervals = list(run.intervals.values())
         # While the batch ramps up, only the latest size has a plan.
         batch = next((interval.global_batch for interval in reversed(intervals) if interval.global_batch), None)
@@ -119,7 +119,7 @@ class MegatronLog:
         measured: dict[str, Any] = {"oom": run.oom, "step_time_s": median(times_s) if times_s else None}
         return with_measured(plan, measured if run.oom else measured | self._memory(run, plan, notes))
 
-    def _memory(self, run: _Run, plan: Plan, notes: list[str]) -> dict[str, float]:
+    def _memory(self, run: _LoggedRun, plan: Plan, notes: list[str]) -> dict[str, float]:
         strategy = plan.chosen
         seen = {rank // (strategy.gpus // strategy.pp) for rank in run.peaks_mib}
         if not seen:

@@ -36,21 +36,26 @@ _SCHEDULES |= {"dualpipev": "dualpipev"}
 # What a set-up line implies: the section, the key and its value.
 _SIGNS: dict[str, tuple[str, str, Any]] = {
     "Applied full activation": ("strategy", "recompute_layers", "all"),
+    "Applied FullActivationRematConfig": ("strategy", "recompute_layers", "all"),
     "Applied DDP": ("strategy", "zero", 0),
     "Async TP": ("strategy", "overlap_tp", True),
     "Compiling each": ("job", "compile", True),
     "Applied CPU Offloading": ("job", "optimizer_offload", True),
     "Float8 training active": ("job", "precision", "fp8"),
     "Float8 tensorwise": ("job", "precision", "fp8"),
+    "Converted Linear layers to MXFP8Linear": ("job", "precision", "fp8"),
     "Swapped to Float8Linear": ("job", "precision", "fp8"),
 }
-_SETUP = re.compile("|".join([*_SIGNS, "Applied selective activation", "Training starts"]))
+_PARTIAL_RECOMPUTE = ("Applied selective activation", "Applied DefaultActivationRematConfig", "Applied ActivationRemat")
+_SETUP = re.compile("|".join([*_SIGNS, *_PARTIAL_RECOMPUTE, "Training starts"]))
+# From 0.4 on, a policy lists the regions of a layer that it saves, and those of them that it recomputes after all.
+_REMAT_POLICY = re.compile(r"Applied \w+ to \d+ transformer blocks\. Save patterns: (.*), recompute patterns: (.*)")
 _LLAMA_KEYS = ("dim", "n_layers", "n_heads", "vocab_size", "multiple_of")
 MOST_MODEL_LINES = 200
 
 
 @dataclass
-class _Run:
+class _LoggedRun:
     mesh: dict[str, int] = field(default_factory=dict)
     model: dict[str, str] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
@@ -62,12 +67,13 @@ class _Run:
     reserved_gib: float = 0
     step_lines: int = 0
     oom: bool = False
+    saves_no_region: bool = False  # whatever its class, such a policy recomputes whole layers
 
 
 class TorchtitanLog:
     def __init__(self, path: Path, context: Reading) -> None:
         self._path, self._context = path, context
-        self._runs, self._model_lines, self._skipped = [_Run()], 0, 0
+        self._runs, self._model_lines, self._skipped = [_LoggedRun()], 0, 0
 
     @property
     def found(self) -> bool:
@@ -83,7 +89,7 @@ class TorchtitanLog:
                 run.reserved_gib, run.step_lines = max(run.reserved_gib, float(reserved)), run.step_lines + 1
         elif "device mesh with" in line and (mesh := _mesh(line)):
             if run.tokens_per_s or run.oom:  # a restart appends a new run to the same file
-                self._runs.append(run := _Run())
+                self._runs.append(run := _LoggedRun())
             run.mesh = run.mesh or mesh
         elif "emory" in line and OUT_OF_MEMORY.search(line):
             run.oom = True
@@ -92,7 +98,7 @@ class TorchtitanLog:
         elif run.mesh and not run.tokens_per_s:
             self._set_up(run, line)
 
-    def _set_up(self, run: _Run, line: str) -> None:
+    def _set_up(self, run: _LoggedRun, line: str) -> None:
         if "Building " in line and ("Args(" in line or "with {" in line):
             self._model_lines = MOST_MODEL_LINES if line.rstrip().endswith("{") else 1
         if self._model_lines:  # newer versions print the arguments as indented JSON
@@ -104,6 +110,8 @@ class TorchtitanLog:
             run.sizes |= {key: int(size[1]) for key, pattern in _SIZES.items() if (size := pattern.search(line))}
         if pipeline := _PIPELINE.search(line):
             run.pipeline = pipeline[1], int(pipeline[2]), int(pipeline[3])
+        if policy := _REMAT_POLICY.search(line):
+            run.saves_no_region = policy[1] == "none" or "'*'" in policy[2]
         run.signs.update(_SETUP.findall(line))
 
     def add_to(self, evidence: Evidence) -> list[str]:
@@ -112,7 +120,7 @@ class TorchtitanLog:
         evidence.device = evidence.device or next((run.device for run in self._runs if run.device), None)
         return evidence.add_runs(self._runs, self._plan)
 
-    def _plan(self, run: _Run, notes: list[str]) -> Plan:
+    def _plan(self, run: _LoggedRun, notes: list[str]) -> Plan:
         from_start = bool(run.mesh) or 1 in run.tokens_per_s
         rates = [rate for rate in after_warm_up(list(run.tokens_per_s.values()), from_start=from_start) if rate]
         if not rates and not run.oom:
@@ -126,15 +134,15 @@ class TorchtitanLog:
         strategy, known = found.values["strategy"], given.get("strategy", {})
         if (strategy or known) and "zero" not in known:
             strategy.setdefault("zero", 3)
-        if "Applied selective activation" in run.signs and not known.keys() & {"recompute_layers", "recompute_modules"}:
+        if run.saves_no_region:
+            strategy["recompute_layers"] = "all"
+        elif run.signs & set(_PARTIAL_RECOMPUTE) and not known.keys() & {"recompute_layers", "recompute_modules"}:
             strategy["recompute_modules"] = ["per_op"]
             notes.append(
                 f"{self._path}: selective checkpointing is taken as per-operator; else give --recompute-layers"
             )
-        if "step_tokens" in run.sizes and not known.keys() & {"recompute_layers", "recompute_modules"}:
-            notes.append(
-                f"{self._path}: checkpointing and compiling are unknown for this release; give them with --plan"
-            )
+        if "step_tokens" in run.sizes and "compile" not in found.values["job"] | given.get("job", {}):
+            notes.append(f"{self._path}: this release does not log whether it compiles; if it did, give --compile")
         plan = run_plan(found, self._context, run.device)
         counted = stored_parameters(plan.model)
         if run.parameters and abs(counted / run.parameters - 1) > 0.02:
@@ -160,7 +168,7 @@ def _mesh(line: str) -> dict[str, int]:
     return {name: int(size) for name, size in pairs if int(size)}
 
 
-def _layout(run: _Run, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _layout(run: _LoggedRun, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The sections of a plan, as far as the set-up lines give them."""
     sections: dict[str, dict[str, Any]] = {"cluster": {}, "job": {}, "strategy": {}}
     if not run.mesh:
@@ -189,6 +197,8 @@ def _layout(run: _Run, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
             raise InputError(f"the simulator has no {name} schedule; give the nearest with --schedule")
     for section, key, value in (_SIGNS[sign] for sign in run.signs & _SIGNS.keys()):
         sections[section][key] = value
+    if any("MXFP8" in sign for sign in run.signs):
+        job["fp8_recipe"] = "mxfp8"
     return sections
 
 

@@ -113,7 +113,6 @@ def test_a_plan_that_both_finished_and_failed_fits_but_is_not_safe(calibrate):
 @pytest.mark.parametrize(
     ("measured", "cause"),
     [
-        ({"oom": True}, "ran out of memory, but its plan needs"),
         ({"peak_allocated_gib": 95, "step_time_s": 1}, "peak_allocated_gib is 95, but the device has"),
         ({"peak_reserved_gib": 30_000}, "check the unit"),
         ({"peak_allocated_gib": 30, "peak_reserved_gib": 20}, "swapped"),
@@ -229,7 +228,6 @@ def test_a_records_own_calibration_and_margin_are_set_aside(calibrate):
     runs = timed({"time_scale": 1.3}, (1, 1, 1))
     carried = {"calibration": {"device": "a100", "factors": {"time_scale": 1.3}}, "margin_gib": 30}
     assert calibrate([run | carried for run in runs]).factors == calibrate(runs).factors
-    assert "do not stack" in calibrate(runs, "--calibration", "c.yaml", status=2).err
 
 
 def test_several_devices_need_a_choice(calibrate, tmp_path):
@@ -271,3 +269,47 @@ def test_vocab_fills_the_gap_of_a_log():
     del found.values["model"]["vocab"]
     found.unknown["model.vocab"] = "left to the tokenizer"
     assert run_plan(found, context).model == plan_of(LAYOUTS[0]).model.replace(vocab=1000)
+
+
+def test_it_shows_each_run_and_the_direction_of_its_error(calibrate, cli):
+    runs = timed({"time_scale": 1.25}, (1, 1, 1))
+    readings = [one for one in calibrate(runs).json()["readings"] if one["key"] == "step_time_s"]
+    assert [one["before"] / one["measured"] for one in readings] == pytest.approx([0.8] * 3)
+    text = cli("calibrate", "runs.jsonl", "-o", "c.yaml").out
+    assert "runs.jsonl, run 2: " in text and "tp 4, pp 1, dp 8, micro-batch 2" in text and "-20.0%" in text
+
+
+def test_evidence_that_disagrees_is_named(calibrate, tmp_path):
+    plan = plan_of(LAYOUTS[0])
+    twice = [record(plan, step_time_s=time_s) for time_s in (4, 6)]
+    assert "run 1 and runs.jsonl, run 2 disagree" in calibrate(twice).err
+    done = calibrate([], timings(tmp_path / "well.json", 2, 150), timings(tmp_path / "sick.json", 2, 20))
+    assert "well.json and" in done.err and "sick.json disagree" in done.err
+    error = done.json()["errors"]["collectives"]
+    assert error["after"] <= error["before"]
+    assert "disagree" not in calibrate([], tmp_path / "well.json", timings(tmp_path / "too.json", 2, 140)).err
+
+
+def test_factors_that_fit_worse_than_none_are_not_written(calibrate):
+    done = calibrate(timed({}, (1.3, 1.3, 0.3)))
+    assert done.factors == {} and "no constant is moved" in done.err
+
+
+@pytest.mark.parametrize("ratio", [1.1, 1.25])
+def test_a_traced_step_teaches_memory_but_is_no_run(calibrate, tmp_path, ratio):
+    plan = filling(0.95)  # so that the traced peak does not fit
+    peak_gib = ratio * predicted(plan).peak_allocated_gib
+    traced = {"peak_allocated_gib": peak_gib, "peak_reserved_gib": 1.02 * peak_gib, "fits": False}
+    (tmp_path / "verify.json").write_text(json.dumps({"plan": plan.to_dict(), "traced": traced}))
+    done = calibrate([], "verify.json")
+    after = predicted(plan, done.factors)
+    assert after.peak_allocated_gib == pytest.approx(peak_gib, rel=0.02) and not after.fits
+    assert done.saved["jobs"] == [] and done.saved["fitted_on"] == ["verify.json: 1 traced step"]
+
+
+def test_a_calibration_of_the_first_release_opens(cli, tmp_path):
+    stored = "version: 1\ndevice: a100-sxm-80gb\nframework: megatron\ntimed_runs: 3\nfitted_on: ['a: 3 timed runs']\n"
+    (tmp_path / "old.yaml").write_text(stored + "factors: {time_scale: 1.4}\n")
+    plan = plan_of(LAYOUTS[0])
+    slow = planner.estimate(plan, calibration=tmp_path / "old.yaml").predicted
+    assert slow.step_time_s == pytest.approx(1.4 * predicted(plan).step_time_s)

@@ -307,3 +307,9 @@ def test_misuse_is_explained(cli, synthetic, monkeypatch, tmp_path):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert "of 2 devices, but torchrun started 3" in cli("replay", log, "--execute").err
+
+
+@pytest.mark.parametrize("peer", [0, 1])
+def test_one_ranks_log_cannot_mismatch_itself(replay, synthetic, peer):
+    found = replay([synthetic.call(9, "Send", 16, 2, number, root=peer) for number in range(2)])
+    assert found["mismatches"] == [] and list(found["communicators"][0]["devices"]) == [str(1 - peer)]

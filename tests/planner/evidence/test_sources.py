@@ -219,3 +219,57 @@ def test_cut_gzip_keeps_what_is_whole_and_shows_progress(synthetic, monkeypatch,
 def test_other_files_are_refused(synthetic, contents, message):
     with pytest.raises(InputError, match=message):
         read(synthetic.write("out", contents))
+
+
+FAST_TABLE = [
+    "# nThread 1 nGpus 1 minBytes 1048576 maxBytes 8589934592 step: 2(factor)",
+    *(f"#  Rank  {rank} Group  0 Pid 50{rank} on node0 device  {rank} [0x10] NVIDIA B200" for rank in range(2)),
+    "#       size         count      type   redop    root     time   algbw   busbw  #wrong",
+    "     1048576        131072     float    none      -1    20.00   52.43   26.21       0",
+    "  1073741824     134217728     float    none      -1  1000.00  1073.7  536.87       0",
+    "  8589934592    1073741824     float    none      -1  4000.00  2147.5  1073.7       0",
+]
+FAST_TIMINGS = [("all_gather", 2, 1, size, time_s) for size, time_s in ((2**20, 2e-5), (2**30, 1e-3), (2**33, 4e-3))]
+FOOTER = "# Avg bus bandwidth    : 200.0"
+STRAY = "  1073741824     134217728     float    none      -1  9000.00  119.30  111.85       0"
+
+
+@pytest.mark.parametrize(
+    ("lines", "skipped"),
+    [
+        (FAST_TABLE, 0),
+        (FAST_TABLE[1:], 0),
+        ([*FAST_TABLE, FOOTER, FAST_TABLE[-1]], 1),
+        ([*FAST_TABLE, STRAY], 1),
+        ([*FAST_TABLE, FAST_TABLE[3], FAST_TABLE[-1]], 1),
+        *(
+            ([tag + line.replace("-1 ", f"-1{tag} ") for line in FAST_TABLE], 0)
+            for tag in ("[1,0]<stdout>:", "[prterun-n0-41@1,0]<stdout>: ", "Tue Mar  3 10:00:00 2026[1,0]<stdout>:")
+        ),
+    ],
+)
+def test_nccl_tables_as_they_are_really_saved(synthetic, lines, skipped):
+    found = read(synthetic.write("out", "\n".join(lines)), collective="all_gather")
+    assert (found.collectives, found.skipped_lines) == (FAST_TIMINGS, skipped)
+
+
+def test_two_nccl_tables_that_both_lack_their_first_line(synthetic):
+    other = [line.replace("Rank  1 Group  0 Pid 501 on node0", "Rank  1 Pid 501 on node1") for line in FAST_TABLE[1:]]
+    found = read(synthetic.write("out", "\n".join([*FAST_TABLE[1:], *other])), collective="all_gather")
+    assert [timing.nodes for timing in found.collectives] == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "saved", "recompute"),
+    [
+        ("FullActivationRematConfig", "none", ("all", ())),
+        ("ActivationRematConfig", "none", ("all", ())),
+        ("DefaultActivationRematConfig", "['*']", (0, ("per_op",))),
+    ],
+)
+def test_torchtitans_recompute_policy_is_read(synthetic, policy, saved, recompute):
+    line = f"Applied {policy} to 32 transformer blocks. Save patterns: {saved}, recompute patterns: none"
+    text = synthetic.torchtitan_log().replace("Applied full activation checkpointing to the model", line)
+    assert line in text
+    strategy = read(synthetic.write("out", text)).runs[0].strategy
+    assert (strategy.recompute_layers, strategy.recompute_modules) == recompute

@@ -23,11 +23,12 @@ class Member:
     from_start: bool = False  # its creation is in the log
     current_device: int | None = None  # of the thread that made its first call
     splits: int = 0
-    collectives: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `Journal.calls`
+    collectives: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `CallLog.calls`
     opening: list[int] = field(default_factory=list)
+    peers: set[int] = field(default_factory=set)  # the ranks that it sends to or receives from
 
 
-Launch = tuple[tuple[Member, int], ...]  # calls that are issued together, as indexes of `Journal.calls`
+Launch = tuple[tuple[Member, int], ...]  # calls that are issued together, as indexes of `CallLog.calls`
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Lifetime:
 
 @dataclass
 class ProcessLog:
-    launches: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `Journal.launches`
+    launches: "array[int]" = field(default_factory=lambda: array("I"))  # indexes of `CallLog.launches`
     handles: dict[str | int, Member] = field(default_factory=dict)
     clock: int = 0
     used: dict[Buffer, Lifetime] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class ProcessLog:
     launched: Counter[int] = field(default_factory=Counter)
 
 
-class Journal:
+class CallLog:
     def __init__(self) -> None:
         self.processes: dict[Process, ProcessLog] = {}
         self.members: list[Member] = []
@@ -86,7 +87,9 @@ class Journal:
         log = self.processes[member.process]
         index = self.calls.setdefault(call, len(self.calls))
         log.pending.append((member, index, stream))
-        if call.kind not in PAIRED:
+        if call.kind in PAIRED:
+            member.peers.add(call.root)
+        else:
             member.collectives.append(index)
             if len(member.opening) < OPENING_CALLS:
                 member.opening.append(op_count)

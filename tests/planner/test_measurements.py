@@ -1,0 +1,99 @@
+"""A calibration's runs outrank the simulator."""
+
+import pytest
+
+import planner
+from planner.evidence.calibrating import calibrate
+from planner.measurements import Measurements
+
+JOB = {"device": "a100", "gpus": 32, "seq_len": 4096, "global_batch": 256}
+
+
+def plan_of(**settings):
+    return planner.estimate("llama3-8b", **JOB | settings)
+
+
+def run_of(slowdown=1.0, **settings):
+    plan = plan_of(**settings)
+    return plan.replace(measured={"step_time_s": slowdown * plan.predicted.step_time_s})
+
+
+@pytest.fixture(scope="module")
+def one_slow():
+    """Three plans ran as predicted, and a fourth 20% slower."""
+    runs = [run_of(tp=8), run_of(tp=4, micro_batch=4), run_of(tp=8, pp=4, micro_batch=2), run_of(1.2, tp=1, pp=4)]
+    return runs, calibrate(runs, {}).calibration
+
+
+def test_a_measured_plan_takes_its_measurement(one_slow):
+    runs, calibration = one_slow
+    for run in runs:
+        predicted = planner.estimate(run.replace(measured=None), calibration=calibration).predicted
+        low_s, high_s = predicted.step_time_range_s
+        assert low_s < predicted.step_time_s == run.measured["step_time_s"] < high_s
+        assert "step_time_s" in predicted.measured
+        assert sum(predicted.time_by_cause_s.values()) == pytest.approx(predicted.step_time_s)
+        assert predicted.tokens_per_s == pytest.approx(256 * 4096 / predicted.step_time_s)
+
+
+def test_a_plan_is_recognised_however_it_is_written(one_slow):
+    _, calibration = one_slow
+    spelling = {"layers_per_stage": "8,8,8,8", "recompute_layers": "0,0,0,0", "cp_mode": "a2a", "zero_group": 8}
+    assert "step_time_s" in plan_of(tp=1, pp=4, calibration=calibration, **spelling).predicted.measured
+    for change in ({"recompute_layers": 1}, {"seq_len": 2048}, {"grad_dtype": "bf16"}, {"device": "h100"}):
+        assert not plan_of(tp=1, pp=4, calibration=calibration, **change).predicted.measured
+
+
+def test_plans_inherit_more_the_more_alike_they_are(one_slow):
+    _, calibration = one_slow
+
+    def slowdown(**settings):
+        return (
+            plan_of(calibration=calibration, **settings).predicted.step_time_s
+            / plan_of(**settings).predicted.step_time_s
+        )
+
+    assert (
+        1.2 > slowdown(tp=1, pp=4, micro_batch=2) > slowdown(tp=2, pp=2, micro_batch=2) > slowdown(tp=8, micro_batch=2)
+    )
+    assert slowdown(tp=1, pp=4, micro_batch=2) > 1.06
+    assert slowdown(tp=8, micro_batch=2) == pytest.approx(1, abs=0.025)
+
+
+def test_no_factor_is_below_the_least(one_slow):
+    fast = [run_of(0.85, tp=2), run_of(0.85, tp=2, micro_batch=2), run_of(1.15, tp=4)]
+    plan = plan_of(tp=1, calibration=calibrate(fast, {}).calibration)
+    known = Measurements.of(plan)
+    strategies = [plan.chosen.replace(tp=tp, dp=32 // tp, micro_batch=b) for tp in (1, 2, 4, 8) for b in (1, 2, 4, 8)]
+    assert known.least_time_factor <= min(map(known.time_factor, strategies)) < 1
+
+
+def test_a_failure_that_no_constant_explains_still_holds_for_its_plan():
+    roomy = {"tp": 8, "pp": 4, "recompute_layers": 2}
+    learnt = calibrate([plan_of(**roomy).replace(measured={"oom": True})], {})
+    assert learnt.calibration.factors == {} and "left out of the fit" in learnt.notes[0]
+
+    def fits(**change):
+        return plan_of(calibration=learnt.calibration, **roomy | change).predicted.fits
+
+    assert not fits() and not fits(recompute_layers=0)
+    assert fits(recompute_layers=3) and fits(pp=2)
+
+
+def test_a_uniformly_slow_cluster_keeps_the_order_of_its_plans():
+    runs = [run_of(1.4, tp=2), run_of(1.4, tp=8), run_of(1.4, tp=2, pp=4)]
+    assert calibrate(runs, {}).calibration.factors == pytest.approx({"time_scale": 1.4}, rel=0.005)
+
+
+def test_evidence_can_be_added_to_a_calibration(one_slow, tmp_path):
+    runs, whole = one_slow
+    first = calibrate(runs[:2], {}).calibration
+    both = calibrate(runs[1:], {"calibration": first}).calibration
+    assert both.jobs == whole.jobs
+
+
+def test_the_terminal_says_what_is_measured(one_slow, cli, tmp_path):
+    runs, calibration = one_slow
+    runs[-1].replace(measured=None, calibration=calibration).save(tmp_path / "plan.yaml")
+    assert "(measured)" in cli("estimate", tmp_path / "plan.yaml").out
+    assert "only plans like this one" in cli("estimate", tmp_path / "plan.yaml", "--micro-batch", 2).out
