@@ -188,8 +188,8 @@ def test_the_numerics_of_a_class_with_its_defaults(model_type):
         config["num_hidden_layers"] = 6
     if model_type == "dots1":
         config |= {"n_routed_experts": 8, "n_shared_experts": 1}
-    if model_type == "hunyuan_v1_dense":
-        config["head_dim"] = 128
+    if model_type in ("hunyuan_v1_dense", "ministral", "nemotron"):  # their defaults alone do not build
+        config |= {"head_dim": 128, "num_key_value_heads": 8}
     model = Model.parse(model_values(config))
     numerics = model.numerics
     network = build(config)
