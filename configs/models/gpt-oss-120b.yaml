@@ -11,7 +11,7 @@ attention_sinks: true
 sliding_window: 128
 moe: {experts: 128, top_k: 4, expert_ffn_hidden: 2880, bias: true}
 layer_pattern: [window+moe, attention+moe]
-# As gpt-oss-20b's config; torchtitan 0.4.0 builds both sizes alike.
+# As gpt-oss-20b; torchtitan 0.4.0 builds both sizes alike.
 numerics:
   rotary_base: 150000
   norm_epsilon: 1.0e-05
@@ -19,7 +19,7 @@ numerics:
   init_std: 0.02
   router_score: softmax
   router_normalized: true
-  router_loss_weight: 0.9
+  router_loss_weight: 0
   rotary_scaling: {kind: yarn, factor: 32, original_positions: 4096, truncate: false}
   activation_limit: 7
   gate_offset: 1

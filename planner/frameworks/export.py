@@ -10,10 +10,13 @@ from planner.frameworks.writing.target import Export, Run, Target, effective_job
 from planner.frameworks.writing.text import uneven_nodes
 from planner.plan import Plan
 from planner.scenarios import scenario_of
-from searchspaces.rules import objections
+from searchspaces.rules import job_objections, objections, rules_of
+from searchspaces.rules.torchtitan import FIRST_WITHOUT_TOML
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
+from simulator.scenario import Scenario
 from simulator.soundness import settle
+from simulator.spec import Framework
 from simulator.spec.record import suggest
 from simulator.step.estimate import predict
 
@@ -41,9 +44,21 @@ SCRIPTS = ("torchrun", "slurm")  # each wraps the format of the plan's framework
 TARGETS = (*FORMATS, *SCRIPTS)
 
 
+def own_format(framework: Framework) -> str | None:
+    """The format in which a framework's assumed release is configured."""
+    if framework.name == "torchtitan" and framework.is_before(FIRST_WITHOUT_TOML):
+        return "torchtitan-toml"
+    return framework.name if framework.name in FORMATS else None
+
+
+def job_refusals(scenario: Scenario) -> list[str]:
+    """What the framework or its own export would refuse of the model or the job, whatever the strategy."""
+    name = own_format(scenario.framework)
+    return [*(FORMATS[name].refusals(scenario) if name else ()), *job_objections(scenario)]
+
+
 def export_cautions(plan: Plan, hook: Hook | None = None) -> list[str]:
-    """What the framework's own export would refuse of the model or the job, whatever the strategy."""
-    if plan.framework not in FORMATS or not (reasons := FORMATS[plan.framework].refusals(scenario_of(plan, hook))):
+    if plan.framework not in FORMATS or not (reasons := job_refusals(scenario_of(plan, hook))):
         return []
     return [f"`planner export --to {plan.framework}` will refuse this job: {'; '.join(reasons)}"]
 
@@ -64,13 +79,16 @@ def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
         raise InputError(f"{name} has no launcher of its own; give --to with one of {', '.join(TARGETS)}")
     if name not in TARGETS:
         raise InputError(f"there is no launcher named {target!r}; {suggest(name, TARGETS)}")
+    own = own_format(catalog.framework(plan.framework, plan.framework_version))
+    if name == plan.framework and own:
+        name = own
     if name in FORMATS:
         run, warnings = checked(plan, name, hook)
         written = FORMATS[name].write(run)
     else:
         from planner.frameworks.writing import scripts
 
-        inner = plan.framework if plan.framework in FORMATS else "megatron"
+        inner = own or "megatron"
         if (start := FORMATS[inner].start) is None:
             raise InputError(f"{inner} does not run under torchrun; export its config with --to {inner}")
         run, warnings = checked(plan, inner, hook)
@@ -82,19 +100,26 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     """The plan as a format accepts it, and warnings about it."""
     writer = FORMATS[name]
     writer = replace(writer, framework=writer.framework_for.get(plan.framework, writer.framework))
-    scenario = scenario_of(plan.replace(framework=writer.framework), hook)
+    is_own_framework = plan.framework == writer.framework
+    version = writer.version or (plan.framework_version if is_own_framework else None)
+    scenario = scenario_of(plan.replace(framework=writer.framework, framework_version=version), hook)
     strategy = settle(scenario, plan.chosen)
     run = Run(replace(scenario, job=effective_job(scenario)), strategy)
     ruled_out = objections(scenario, strategy)
     if reasons := [*writer.refusals(scenario), *ruled_out, *writer.objections(run)]:
         advice = f". `planner search --framework {writer.framework}` plans within its rules" if ruled_out else ""
-        raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}")
+        raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}{plan.doubt()}")
     warnings = [uneven] if (uneven := uneven_nodes(run)) else []
-    if plan.framework != writer.framework:
+    if not is_own_framework:
         warnings.append(
             f"the plan's figures are for {plan.framework}; "
             f"`planner estimate --framework {writer.framework}` gives those for this export"
         )
+    elif plan.framework_version not in (None, scenario.framework.version):
+        warnings.append(f"the plan's figures are for {plan.framework_version}, and this is {scenario.framework.version}")
+    for overlap, why in rules_of(writer.framework).idle_overlaps(scenario, strategy).items():
+        if getattr(strategy, overlap) and strategy.gpus > 1:
+            warnings.append(f"expect no gain from {overlap}: {why}")
     predicted = predict(scenario, strategy)
     if not predicted.fits:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")

@@ -17,8 +17,9 @@ from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge
 from planner.inputs.reading import Reading
 from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
-from searchspaces.rules import rules_of
+from searchspaces.rules import rules_of, without_idle_overlaps
 from simulator.errors import InputError
+from simulator.scenario import Scenario
 from simulator.spec import Model, Record, Strategy
 from simulator.spec.record import Ranks, Size, suggest
 
@@ -204,4 +205,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         default(job, "attention", "unfused")
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
     values |= {"assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]}
-    return Plan.parse({**values, "doubts": reading.doubts or None})
+    plan = Plan.parse({**values, "doubts": reading.doubts or None})
+    if plan.strategy:
+        scenario = Scenario(plan.model, plan.job, plan.cluster, device, framework)
+        plan = plan.replace(strategy=without_idle_overlaps(scenario, plan.strategy, plan.strategy.model_fields_set))
+    return plan

@@ -1,5 +1,6 @@
 """Each framework's rules stand in a file of its name, as `RULES`. A hyphen in the name is an underscore there."""
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -10,7 +11,7 @@ from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
-__all__ = ["Rules", "objections", "rules_of"]
+__all__ = ["Rules", "job_objections", "objections", "rules_of", "without_idle_overlaps"]
 
 
 @cache
@@ -30,7 +31,19 @@ def objections(scenario: Scenario, strategy: Strategy, *, to_export: bool = True
         hybrid = rules.hybrid_sharding or strategy.zero in rules.unexported_zeros
         rules = replace(rules, schedules=schedules, zeros=zeros, hybrid_sharding=hybrid)
     return [
+        *rules.check_job(scenario),
         *rules.check_dense(scenario, strategy),
         *check_support(rules, scenario, strategy),
         *rules.check_rest(scenario, strategy),
     ]
+
+
+def job_objections(scenario: Scenario) -> list[str]:
+    """Those of the objections that hold for every strategy, such as a dispatcher that the device lacks."""
+    return list(rules_of(scenario.framework.name).check_job(scenario))
+
+
+def without_idle_overlaps(scenario: Scenario, strategy: Strategy, chosen: Container[str] = ()) -> Strategy:
+    """The strategy with each overlap off that would do nothing, but for those that the user has `chosen`."""
+    idle = rules_of(scenario.framework.name).idle_overlaps(scenario, strategy)
+    return strategy.replace(**{name: False for name in idle if getattr(strategy, name) and name not in chosen})

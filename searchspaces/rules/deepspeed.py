@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from searchspaces.rules.devices import check_dispatch_group, check_dispatcher
 from searchspaces.rules.rules import Rules, check_whole_kv_heads
 from simulator.scenario import Scenario
-from simulator.spec import Strategy
+from simulator.spec import Job, Strategy
 
 
 def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
@@ -13,14 +14,34 @@ def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "AutoTP has no sequence parallelism; give --no-sequence-parallel"
 
 
+def _check_job(scenario: Scenario) -> Iterator[str]:
+    yield from check_dispatcher(scenario)
+    if scenario.model.moe and scenario.job.moe_dispatcher == "hybridep":
+        yield "it has no hybridep dispatcher"
+
+
+def has_bf16_optimizer(job: Job, s: Strategy) -> bool:
+    """This combination gets BF16_Optimizer in place of ZeRO's own."""
+    return s.zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32" and not job.optimizer_offload
+
+
+def idle_overlaps(scenario: Scenario, s: Strategy) -> dict[str, str]:
+    if has_bf16_optimizer(scenario.job, s):  # it all-reduces after the last backward, whatever `overlap_comm` says
+        return {"overlap_dp": "zero 1 with bf16 weights and fp32 gradients has no overlap_dp; give --no-overlap-dp"}
+    return {}
+
+
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
     job = scenario.job
-    if s.zero == 0 and job.grad_dtype == "fp32":
+    if s.zero == 0 and job.grad_dtype == "fp32" and job.precision != "fp32":
         yield "fp32 gradients need zero 1 or more"
     if s.zero == 0 and job.optimizer_offload:
         yield "an offloaded optimizer needs zero 1 or more"
-    if scenario.model.moe and job.moe_dispatcher != "alltoall" and s.ep == 1:
-        yield f"the {job.moe_dispatcher} dispatcher needs ep above 1"
+    if s.zero < 3 and job.weight_offload:
+        yield "offloaded weights need zero 3"
+    if s.overlap_dp and s.dp > 1:
+        yield from idle_overlaps(scenario, s).values()
+    yield from check_dispatch_group(scenario, s)
     if s.tp > 1 and scenario.model.moe:
         yield "AutoTP is planned only for dense models"
 
@@ -28,6 +49,8 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
 RULES = Rules(
     _check_dense,
     _check_rest,
+    check_job=_check_job,
+    idle_overlaps=idle_overlaps,
     modules=(),
     overlaps=("dp",),
     degrees=("tp", "ep"),

@@ -14,6 +14,22 @@ from searchspaces.rules.rules import (
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
+LEAST_COMPRESSED_TOKENS = 2048  # it refuses to compress the attention mask of a shorter sequence
+
+
+def _check_job(scenario: Scenario) -> Iterator[str]:
+    job = scenario.job
+    if job.fused_cross_entropy and job.loss_kernel != "best":  # its best is the plain one
+        yield f"it has no fused loss, so no loss_kernel {job.loss_kernel}"
+    if scenario.model.moe and job.moe_dispatcher != "alltoall":
+        yield f"it has no {job.moe_dispatcher} dispatcher"
+
+
+def compresses_mask(scenario: Scenario, s: Strategy) -> bool:
+    """Whether attention can do without a seq_len x seq_len mask. Ring CP makes its own."""
+    is_ring = s.cp > 1 and s.cp_mode == "ring"
+    return scenario.job.attention != "unfused" and scenario.job.seq_len >= LEAST_COMPRESSED_TOKENS and not is_ring
+
 
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
     yield from check_experts(scenario, s)
@@ -35,6 +51,7 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
 RULES = Rules(
     check_whole_kv_heads,
     _check_rest,
+    check_job=_check_job,
     schedules=("1f1b", "interleaved"),
     zeros=(0, 1),
     unexported_schedules=("zbv",),

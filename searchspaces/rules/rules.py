@@ -14,7 +14,7 @@ Check = Callable[[Scenario, Strategy], Iterator[str]]
 Granularity = Literal["all", "shared", "rank", "stage"]
 
 
-def nothing(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
+def nothing(scenario: Scenario, strategy: Strategy | None = None) -> Iterator[str]:
     yield from ()
 
 
@@ -25,6 +25,10 @@ class Rules:
     # Reads only tp, cp, cp_mode, sequence_parallel and overlap_tp, so that a search can ask it early.
     check_dense: Check = nothing
     check_rest: Check = nothing  # `layers_per_stage` may still be None
+    check_job: Callable[[Scenario], Iterator[str]] = nothing  # what no strategy can mend
+    # The overlaps that would do nothing in this strategy if they were on, each with the reason.
+    idle_overlaps: Callable[[Scenario, Strategy], dict[str, str]] = lambda scenario, strategy: {}
+    least_first_stage: Callable[[Model], int] = lambda model: 0  # layers that a pipeline's first stage must hold
     schedules: tuple[str, ...] = tuple(SCHEDULES)
     zeros: tuple[int, ...] = (0, 1, 2, 3)
     # The framework has these too, but no export writes them. So a search leaves them out, and an estimate accepts them.
@@ -66,6 +70,8 @@ def check_support(rules: Rules, scenario: Scenario, s: Strategy) -> Iterator[str
             yield f"it cannot recompute the module {module}"
     if s.layers_per_stage is not None:
         yield from _check_stages(rules, s, s.layers_per_stage)
+        if s.pp > 1 and s.layers_per_stage[0] < (least := rules.least_first_stage(scenario.model)):
+            yield f"the first stage must hold {least} layers or more"
 
 
 def _check_stages(rules: Rules, s: Strategy, layers: tuple[int, ...]) -> Iterator[str]:
@@ -111,7 +117,7 @@ def check_widths(scenario: Scenario, s: Strategy) -> Iterator[str]:
     kv_heads = model.heads if model.mla else model.kv_heads
     if s.cp > 1 and s.cp_mode == "a2a" and kv_heads % (s.tp * s.cp):
         yield f"all-to-all CP needs tp {s.tp} x cp {s.cp} to divide the {kv_heads} KV heads"
-    if s.cp > 1 and scenario.job.attention != "flash":
+    if s.cp > 1 and scenario.job.attention in ("flash1", "unfused"):
         yield "CP needs flash attention"
     if s.cp > 1 and s.cp_mode == "ring" and "window" in parts:
         yield "ring CP has no sliding window; use cp_mode a2a or all_gather"
@@ -149,7 +155,12 @@ def parts_of(model: Model) -> set[str]:
     if model.layer_pattern:
         return set("+".join(model.layer_pattern[: model.layers]).split("+"))
     dense = model.moe.dense_layers if model.moe else model.layers
-    return {"window" if model.sliding_window else "attention", *["mlp"][:dense], *["moe"][: model.layers - dense]}
+    parts = {"window" if model.sliding_window else "attention"}
+    if dense > 0:
+        parts.add("mlp")
+    if dense < model.layers:
+        parts.add("moe")
+    return parts
 
 
 def recomputes_layers(s: Strategy) -> bool:

@@ -1,7 +1,8 @@
-"""What torchtitan 0.4.0 accepts."""
+"""What torchtitan 0.4.0 and 0.2.2 accept."""
 
 from collections.abc import Iterator
 
+from searchspaces.rules.devices import check_dispatch_group, check_dispatcher, check_precision
 from searchspaces.rules.rules import (
     Rules,
     check_experts,
@@ -13,11 +14,43 @@ from searchspaces.rules.rules import (
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
+FIRST_WITHOUT_TOML = "0.3"
+
+
+def _check_job(scenario: Scenario) -> Iterator[str]:
+    model, job = scenario.model, scenario.job
+    yield from check_precision(scenario)
+    yield from check_dispatcher(scenario)
+    if not scenario.framework.is_before(FIRST_WITHOUT_TOML):
+        return
+    if model.moe and job.moe_dispatcher == "hybridep":
+        yield "0.2.2 has no hybridep"
+    if model.mtp_layers:
+        yield "0.2.2 has no MTP"
+    if job.cuda_graphs:
+        yield "0.2.2 has no CUDA graphs"
+
+
+def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
+    yield from check_whole_kv_heads(scenario, s)
+    if not scenario.framework.is_before(FIRST_WITHOUT_TOML):
+        return
+    if s.tp > 1 and not s.sequence_parallel:
+        yield "in 0.2.2 TP always has sequence parallelism"
+    if s.tp > 1 and s.overlap_tp and not scenario.job.compile:
+        yield "in 0.2.2 overlap_tp needs --compile"
+    if s.cp > 1 and s.cp_mode == "a2a":
+        yield "0.2.2 has no cp_mode a2a"
+    if s.cp > 1 and (scenario.model.mla or scenario.model.attention_sinks):  # its DeepSeek and gpt-oss
+        yield "0.2.2 has no CP for latent attention or attention sinks"
+
 
 def _check_pipeline(scenario: Scenario, s: Strategy) -> Iterator[str]:
     model = scenario.model
     if model.tied_embeddings or model.mtp_layers:
         yield "a pipeline cannot have tied embeddings or MTP"
+    if scenario.framework.is_before(FIRST_WITHOUT_TOML) and (model.qk_norm == "head" or model.attention_sinks):
+        yield "0.2.2 has no pipeline for Qwen3 or gpt-oss, its models with a QK norm or attention sinks"
     if model.encoders:
         yield "its pipeline stages are planned only for a language model alone"
     least = {"gpipe": 1, "zbv": 1, "dualpipev": 2 * s.pp}.get(s.schedule, s.pp)
@@ -44,15 +77,17 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield f"MoE needs ep {s.ep} to be at least tp {s.tp}"
     if shards * s.tp % s.ep:
         yield f"ep {s.ep} does not divide the ranks that share shards"
-    if job.moe_dispatcher != "alltoall" and s.ep == 1:
-        yield f"the {job.moe_dispatcher} dispatcher needs ep above 1"
+    yield from check_dispatch_group(scenario, s)
+    if job.moe_dispatcher == "hybridep" and s.ep == 1:
+        yield "the hybridep dispatcher needs ep above 1"
     if job.cuda_graphs and s.ep > 1:
         yield "CUDA graphs with ep need a dispatcher that drops tokens"
 
 
 RULES = Rules(
-    check_whole_kv_heads,
+    _check_dense,
     _check_rest,
+    check_job=_check_job,
     schedules=("1f1b", "interleaved", "gpipe", "zbv", "dualpipev"),
     zeros=(3,),
     cp_modes=("all_gather", "a2a"),

@@ -1,6 +1,7 @@
 """The physical habits of a training framework. What it accepts is in `searchspaces.rules`."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from pydantic import Field
 from simulator.spec.record import Record
 
 
+@lru_cache(maxsize=64)  # the rules ask for each layout
 def release_of(text: str) -> tuple[int, ...]:
     """The numbers of the last version in a text: (0, 19, 2) for "megatron-core 0.19.2". Empty if it holds none."""
     versions = re.findall(r"\d{1,4}(?:\.\d{1,4}){1,2}", text)

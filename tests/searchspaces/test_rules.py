@@ -5,16 +5,19 @@ import pytest
 from planner import catalog
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
-from searchspaces.rules import objections
+from searchspaces.rules import job_objections, objections, without_idle_overlaps
 from simulator.soundness import settle
 
 MOE = "mixtral-8x7b"
+TP_OVERLAP = {"tp": 2, "overlap_tp": True}
+MXFP8 = {"device": "b200", "precision": "fp8", "fp8_recipe": "mxfp8"}
+STEP_GRAPH = {"cuda_graphs": True, "cuda_graph_scope": "step"}
 
 WITHOUT_TP = {"fsdp", "transformers", "transformers-deepspeed"}
 
 
 def objected(framework, model, **settings):
-    defaults = {"framework": framework, "device": "h100", "gpus": 32, "seq_len": 4096, "global_batch": 128}
+    defaults = {"framework": framework, "device": "h100", "gpus": 32, "seq_len": 4096, "global_batch": 128, "tp": 1}
     plan = complete(gather(model, defaults | settings))
     scenario = scenario_of(plan)
     return "; ".join(objections(scenario, settle(scenario, plan.chosen)))
@@ -65,6 +68,23 @@ def test_tp_above_the_kv_heads():
         ("megatron", MOE, {"ep": 8, "recompute_modules": "moe"}, {"overlap_ep": True}, "module moe"),
         ("megatron", MOE, {"ep": 1, "moe_dispatcher": "hybridep"}, {"moe_dispatcher": "deepep"}, "ep or etp above 1"),
         ("megatron", MOE, {"tp": 2}, {"sequence_parallel": False}, "needs sequence parallelism"),
+        ("megatron", "llama3-8b", TP_OVERLAP | {"precision": "fp8"}, {"fp8_recipe": "blockwise"}, "blockwise"),
+        ("megatron", "llama3-8b", TP_OVERLAP | MXFP8, {"seq_len": 4096 + 128}, "multiple of 128 tokens"),
+        ("megatron", "qwen2.5-72b", MXFP8 | {"tp": 4}, {"tp": 8}, "multiples of 32, and tp 8 leaves 3696"),
+        ("megatron", "llama3-8b", {"precision": "fp8", "fp8_recipe": "blockwise"}, {"device": "l40s"}, "Hopper"),
+        ("megatron", "llama3-8b", {"precision": "nvfp4", "device": "b200"}, {"device": "h100"}, "Blackwell"),
+        ("megatron", "deepseek-v3", {"tp": 2}, {"overlap_tp": True}, "latent attention turns overlap_tp off"),
+        ("megatron", "nemotron-h-56b", {"tp": 8}, {"activation_offload": True}, "ignores activation offload"),
+        ("megatron", MOE, {"ep": 8, "moe_dispatcher": "hybridep"}, {"device": "mi300x"}, "does not run on mi300x"),
+        ("megatron", MOE, {"ep": 8, "moe_dispatcher": "deepep"}, {"device": "l40s"}, "does not run on l40s"),
+        ("megatron", MOE, {"ep": 8, "cuda_graphs": True}, {"cuda_graph_scope": "step"}, "hybridep"),
+        ("megatron", "llama3-8b", STEP_GRAPH | {"recompute_layers": 2}, {"cuda_graph_scope": "layers"}, "CUDA graphs"),
+        ("megatron", "llama3-8b", {"optimizer": "muon"}, {"zero": 3}, "excludes Megatron FSDP"),
+        ("megatron", MOE, {"ep": 8, "overlap_ep": True, "recompute_layers": 2}, {"framework_version": "0.19"}, "0.19"),
+        ("deepspeed", "llama3-8b", {"zero": 1}, {"overlap_dp": True}, "has no overlap_dp"),
+        ("mindspeed", "deepseek-v3", {"pp": 8}, {"pp": 16}, "3 leading dense layers"),
+        ("mindspeed", "deepseek-v3", {"pp": 2, "layers_per_stage": "3,58"}, {"layers_per_stage": "2,59"}, "hold 3"),
+        ("torchtitan", "qwen3-8b", {"zero": 3, "pp": 2}, {"framework_version": "0.2.2"}, "no pipeline for Qwen3"),
         ("torchtitan", MOE, {"zero": 3, "tp": 2, "ep": 2}, {"ep": 1}, "at least tp 2"),
         (
             "torchtitan",
@@ -110,3 +130,16 @@ def test_recipes_that_really_ran_raise_no_objection(shared, source):
         plan = complete(gather(run, {}))
         scenario = scenario_of(plan)
         assert objections(scenario, settle(scenario, plan.chosen)) == [], run["id"]
+
+
+@pytest.mark.parametrize(("device", "kept"), [("h100", False), ("b200", True)])
+def test_tp_overlap_is_idle_under_fsdp_before_blackwell(device, kept):
+    plan = complete(gather("llama3-8b", TP_OVERLAP | {"device": device, "gpus": 8, "zero": 3}))
+    scenario = scenario_of(plan)
+    assert without_idle_overlaps(scenario, plan.chosen).overlap_tp == kept
+    assert without_idle_overlaps(scenario, plan.chosen, {"overlap_tp"}).overlap_tp
+
+
+def test_a_job_is_judged_without_a_strategy():
+    plan = complete(gather(MOE, {"device": "mi300x", "gpus": 8, "moe_dispatcher": "hybridep"}))
+    assert job_objections(scenario_of(plan)) == ["the hybridep dispatcher does not run on mi300x"]

@@ -2,12 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
+from planner.frameworks.writing.environment import CUDA_ALLOCATOR, allocator
 from planner.frameworks.writing.target import Export, Run, Start, Target
-from planner.frameworks.writing.text import content_name, routing_notes, shell_file
+from planner.frameworks.writing.text import content_name, routing_notes, shell_exports, shell_file
 from planner.frameworks.writing.unplanned import source_note
+from searchspaces.rules.deepspeed import has_bf16_optimizer
 from simulator.scenario import Scenario
+from simulator.spec import Job
+
+_LOSSES = {
+    "best": "a fused cross-entropy",
+    "linear": "the head and the loss in one kernel, as Liger's",
+    "chunked": "a loss that runs in pieces over 16-bit logits",
+}
 
 
 def _config(run: Run) -> dict[str, Any]:
@@ -17,12 +26,19 @@ def _config(run: Run) -> dict[str, Any]:
         "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": s.micro_batch,
         "gradient_accumulation_steps": run.micro_batches,
-        job.precision: {"enabled": True},
-        "data_types": {"grad_accum_dtype": "fp32" if job.grad_dtype == "fp32" else job.precision},
         "zero_optimization": zero,
     }
+    if job.precision != "fp32":
+        config[job.precision] = {"enabled": True}
+        config["data_types"] = {"grad_accum_dtype": "fp32" if job.grad_dtype == "fp32" else job.precision}
+    if has_bf16_optimizer(job, s):  # which otherwise keeps the 16-bit gradients beside the fp32 ones
+        config["bf16"]["immediate_grad_update"] = job.immediate_grad_update
     if job.optimizer_offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+    if job.weight_offload:
+        zero["offload_param"] = {"device": "cpu", "pin_memory": True}
+    if job.optimizer == "adam8bit":
+        config["zero_allow_untested_optimizer"] = True
     if s.tp > 1:
         config["tensor_parallel"] = {"autotp_size": s.tp}
         del config["train_batch_size"]  # DeepSpeed checks it before it knows that TP ranks share a batch
@@ -36,40 +52,74 @@ def _config(run: Run) -> dict[str, Any]:
     return config
 
 
+def _loss(job: Job) -> str:
+    if not job.fused_cross_entropy:
+        return "the plain cross-entropy"
+    return _LOSSES[job.loss_kernel]
+
+
+def _optimizer(job: Job) -> str:
+    if job.optimizer_offload:  # it raises for any other
+        return "deepspeed.ops.adam.DeepSpeedCPUAdam, or an optimizer section in this config"
+    if job.optimizer == "adam8bit":
+        return "an 8-bit Adam"
+    return "a fused Adam" if job.fused_optimizer else "PyTorch's foreach Adam"
+
+
 def _left_to_code(run: Run) -> str:
     job = run.job
+    adapters = f"LoRA of rank {job.lora_rank} on {', '.join(job.lora_targets)}, with dropout {job.lora_dropout:g}"
     settings = {
         f"sequences of {job.seq_len} tokens": True,
         f"{job.attention} attention": True,
-        f"{'a fused' if job.fused_cross_entropy else 'the plain'} cross-entropy": True,
+        "attention masked by document": job.document_tokens is not None,
+        _loss(job): True,
         f"the loss in {job.cross_entropy_chunks} pieces": job.cross_entropy_chunks > 1,
+        "Liger's kernels": job.fused_kernels,
+        "a fused gated activation": job.fused_activation,
+        _optimizer(job): True,
+        "a model built under deepspeed.zero.Init": run.strategy.zero == 3 and job.meta_device_init,
         "recompute of every layer, as by model.gradient_checkpointing_enable()": run.recomputes_all,
         "torch.compile, as by engine.compile()": job.compile,
-        f"LoRA of rank {job.lora_rank}": job.lora_rank > 0,
+        adapters: job.lora_rank > 0,
+        "frozen weights in NF4": job.base_weights == "nf4",
     }
     return f"your training code must provide: {'; '.join(setting for setting, used in settings.items() if used)}"
 
 
+def _trainer_note(run: Run) -> str:
+    precision = "" if run.job.precision == "fp32" else f" --{run.job.precision}"
+    return (
+        "Hugging Face's Trainer stops unless its own flags agree: "
+        f"--per_device_train_batch_size {run.strategy.micro_batch} "
+        f"--gradient_accumulation_steps {run.micro_batches}{precision}"
+    )
+
+
 def _write(run: Run) -> Export:
     config = _config(run)
-    notes = (source_note(run.model, "your training code"), _left_to_code(run), *routing_notes(run))
-    return Export(json.dumps(config, indent=2) + "\n", config, notes)
+    notes = [source_note(run.model, "your training code"), _left_to_code(run), _trainer_note(run), *routing_notes(run)]
+    if run.job.expandable_segments:
+        notes.append(f"the figures assume {CUDA_ALLOCATOR}=expandable_segments:True in the environment")
+    return Export(json.dumps(config, indent=2) + "\n", config, tuple(notes))
 
 
 def _start(run: Run) -> Start:
     written = _write(run)
     name = f"{content_name('deepspeed', written.text)}.json"
-    setup = f'export DEEPSPEED_CONFIG="$PWD/{name}"\n{shell_file(name, written.text)}'
+    setup = shell_exports(allocator(run))
+    setup += f'export DEEPSPEED_CONFIG="$PWD/{name}"\n{shell_file(name, written.text)}'
     usage = "your training script and its flags. It gets the config after the flag in CONFIG_FLAG, or --deepspeed"
     program = '"${1:?name your training script}" "${@:2}" "${CONFIG_FLAG:---deepspeed}" "$DEEPSPEED_CONFIG"'
     return Start(usage, setup, program, written.warnings)
 
 
 def _limits(scenario: Scenario) -> Iterator[str]:
-    if scenario.job.precision == "fp8":
-        yield "job.precision: it is exported in bf16 or fp16 only"
-    if scenario.model.moe and scenario.job.moe_dispatcher == "hybridep":
-        yield "job.moe_dispatcher: it has no hybridep"
+    job = scenario.job
+    if job.precision == "fp32" and job.grad_dtype != "fp32":
+        yield "job.grad_dtype: fp32 weights have fp32 gradients"
+    if job.optimizer_offload and (job.optimizer != "adam" or not job.fused_optimizer):
+        yield "job.optimizer_offload: it runs only DeepSpeed's own Adam on the host"
 
 
 TARGET = Target(
@@ -77,12 +127,27 @@ TARGET = Target(
     _write,
     job_keys=frozenset(
         {
-            *("seq_len", "global_batch", "precision", "fp8_recipe", "attention", "grad_dtype", "fused_cross_entropy"),
-            *("moe_routing", "moe_dispatcher", "compile", "lora_rank", "optimizer_offload", "cross_entropy_chunks"),
+            *("seq_len", "global_batch", "document_tokens", "precision", "grad_dtype", "immediate_grad_update"),
+            *("attention", "fused_cross_entropy", "loss_kernel", "cross_entropy_chunks"),
+            *("fused_kernels", "fused_activation", "compile", "moe_routing", "moe_dispatcher"),
+            *("lora_rank", "lora_targets", "lora_dropout", "base_weights"),
+            *("optimizer", "fused_optimizer", "optimizer_offload", "weight_offload"),
+            *("meta_device_init", "expandable_segments"),
         }
     ),
+    job_values={
+        "precision": ("bf16", "fp16", "fp32"),
+        "grad_dtype": ("fp32", "bf16"),
+        "attention": get_args(Job.model_fields["attention"].annotation),  # the training code picks the kernel
+        "loss_kernel": tuple(_LOSSES),
+        "moe_routing": ("dropless", "balanced"),
+        "moe_dispatcher": ("alltoall", "deepep"),
+        "base_weights": ("bf16", "nf4"),
+        "optimizer": ("adam", "adam8bit"),
+    },
     reasons={
         "job.optimizer_dtype": "its bf16 moments come only with bf16 master weights",
+        "job.master_weights": "it always keeps master weights",
         "job.activation_offload": "its config offloads only the inputs of recomputed layers",
     },
     limits=_limits,

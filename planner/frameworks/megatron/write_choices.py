@@ -4,27 +4,57 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from planner.frameworks.megatron import write_numerics as numerics
 from planner.frameworks.megatron.write_model import symbols_per_layer
 from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import routing_notes
-from searchspaces.rules.megatron import is_hybrid
+from searchspaces.rules.megatron import fp8_recipe, is_hybrid
 from searchspaces.rules.rules import parts_of
 from simulator.scenario import Scenario
 
 JOB_KEYS = frozenset(
     {
-        *("seq_len", "global_batch", "precision", "fp8_recipe", "attention", "grad_dtype", "fused_cross_entropy"),
-        *("moe_routing", "moe_dispatcher", "cuda_graphs", "optimizer_dtype", "optimizer_offload", "activation_offload"),
+        *("seq_len", "global_batch", "document_tokens", "precision", "grad_dtype"),
+        *("fp8_recipe", "fp8_attention", "fp8_param_gather"),
+        *("attention", "fused_cross_entropy", "loss_kernel", "fused_activation", "moe_routing", "moe_dispatcher"),
+        *("cuda_graphs", "cuda_graph_scope", "activation_offload", "expandable_segments", "dataloader_mask"),
+        *("optimizer", "master_weights", "optimizer_dtype", "optimizer_offload"),
+        *("meta_device_init", "fsdp_double_buffer"),
     }
 )
+JOB_VALUES = {
+    "precision": ("bf16", "fp16", "fp32", "fp8", "nvfp4"),
+    "grad_dtype": ("fp32", "bf16"),
+    "fp8_recipe": ("tensorwise", "delayed", "blockwise", "mxfp8"),
+    "attention": ("flash", "unfused"),
+    "loss_kernel": ("best", "native"),
+    "moe_routing": ("dropless", "balanced"),
+    "moe_dispatcher": ("alltoall", "deepep", "hybridep"),
+    "cuda_graph_scope": ("layers", "step"),
+    "optimizer": ("adam", "muon"),
+    "master_weights": ("fp32", "remainders"),
+    "optimizer_dtype": ("fp32", "bf16"),
+}
 REASONS = {
+    "job.attention": "Transformer Engine no longer runs FlashAttention 1",
     "job.compile": "it does not put layers through torch.compile",
     "job.lora_rank": "its training scripts have no LoRA; try --to megatron-bridge",
     "job.cross_entropy_chunks": "it does not run the head and loss in pieces",
+    "job.fused_kernels": "Liger's kernels are for Hugging Face modules, and Transformer Engine has its own",
+    "job.base_weights": "it does not quantize frozen weights",
+    "job.weight_offload": "it keeps the weights on the device",
+}
+HYBRIDEP_SMS = 32  # as in Megatron-Bridge's recipes
+# A graph of the step needs fixed buffers for the experts. These are sized for this many times the even load, and a
+# step that overflows them is run again, so no token is dropped.
+GRAPHED_EXPERT_FIELDS = {
+    "moe_expert_rank_capacity_factor": 1.5,
+    "moe_paged_stash": True,
+    "use_transformer_engine_op_fuser": True,
+    "moe_mlp_glu_interleave_size": 32,
 }
 CP_COMM = {"ring": "p2p", "a2a": "a2a", "all_gather": "all_gather"}
 FSDP_SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
-CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 class Recompute(NamedTuple):
@@ -37,13 +67,9 @@ class Recompute(NamedTuple):
 
 
 def limits(scenario: Scenario) -> Iterator[str]:
-    model, job, device = scenario.model, scenario.job, scenario.device
-    if job.attention == "flash1":
-        yield "job.attention: Transformer Engine no longer runs FlashAttention 1"
-    if job.precision == "fp8" and job.fp8_recipe == "mxfp8" and device.generation in ("hopper", "ada"):
-        yield f"job.fp8_recipe: mxfp8 needs Blackwell, not {device.name}"
-    if job.activation_offload and job.cuda_graphs:
-        yield "job.activation_offload: it excludes CUDA graphs"
+    model, job = scenario.model, scenario.job
+    if job.precision == "fp32" and job.grad_dtype != "fp32":
+        yield "job.grad_dtype: fp32 weights have fp32 gradients"
     if job.activation_offload and model.layers == 1:
         yield "job.activation_offload: it never offloads the last layer"
     yield from position_limits(scenario)
@@ -56,22 +82,58 @@ def position_limits(scenario: Scenario) -> Iterator[str]:
 
 
 def notes(run: Run) -> list[str]:
-    lines = routing_notes(run)
-    if run.job.precision == "fp8" and not gathers_fp8(run):
+    job = run.job
+    lines = [*routing_notes(run), *numerics.notes(run.model)]
+    if job.precision == "fp8" and job.fp8_param_gather and not gathers_quantized(run):
         lines.append(
             "without a sharded optimizer on the device, Megatron keeps 16-bit weights beside the fp8 ones: "
             "allow up to 2 more bytes a parameter than the figures say"
         )
+    if fp8_recipe(job) == "delayed":
+        lines.append(
+            "the plan does not hold delayed scaling's history, which is 1 step unless you set it; "
+            "NVIDIA's recipes take the maximum over 1024"
+        )
+    if run.strategy.zero >= 2 and not job.meta_device_init:
+        lines.append("each rank first builds the unsharded model; --meta-device-init builds only its shards")
     return lines
 
 
-def gathers_fp8(run: Run) -> bool:
-    return run.job.precision == "fp8" and run.strategy.zero > 0 and not run.job.optimizer_offload
+def gathers_quantized(run: Run) -> bool:
+    """Whether the weights are stored, and gathered, in fp8 or fp4."""
+    job = run.job
+    is_quantized = job.precision in ("fp8", "nvfp4")
+    return is_quantized and job.fp8_param_gather and run.strategy.zero > 0 and not job.optimizer_offload
+
+
+def reuses_gradient_buffer(run: Run) -> bool:
+    """MXFP8 weights cannot lie in the buffer that the optimizer gathers into. FSDP has buffers of its own."""
+    return gathers_quantized(run) and fp8_recipe(run.job) == "mxfp8" and run.strategy.zero == 1
 
 
 def fp8_format(run: Run) -> str:
     """Fine-grained scales leave gradients enough range in e4m3."""
-    return "hybrid" if run.job.fp8_recipe == "tensorwise" else "e4m3"
+    return "hybrid" if run.job.fp8_recipe in ("tensorwise", "delayed") else "e4m3"
+
+
+def loss_fusion(run: Run) -> str:
+    """Transformer Engine's works in place, but 0.19 refuses it."""
+    return "native" if run.job.loss_kernel == "native" or run.scenario.framework.is_before("0.20") else "te"
+
+
+def graph_impl(run: Run) -> str | None:
+    if not run.job.cuda_graphs:
+        return None
+    return "full_iteration" if run.job.cuda_graph_scope == "step" else "transformer_engine"
+
+
+def unfuses_activation(run: Run) -> bool:
+    return run.job.fused_activation is False or numerics.lacks_fused_activation(run.model)
+
+
+def has_fp32_router(run: Run) -> bool:
+    """The fused dispatchers take only fp32 probabilities, and a bias's small steps are lost in 16 bits."""
+    return run.job.moe_dispatcher != "alltoall" or numerics.router_score(run.model) == "sigmoid"
 
 
 def optimizer_instances(run: Run) -> int:
@@ -81,7 +143,10 @@ def optimizer_instances(run: Run) -> int:
 
 def offloaded_layers(run: Run) -> int | None:
     """Megatron requires the last layer's activations to stay."""
-    return run.model.layers * symbols_per_layer(run.model) - 1 if run.job.activation_offload else None
+    if not run.job.activation_offload:
+        return None
+    wanted = round(run.strategy.activation_offload_share * run.model.layers)
+    return max(1, min(wanted, run.model.layers - 1))
 
 
 def graphed_modules(run: Run) -> tuple[str, ...]:
@@ -97,14 +162,6 @@ def graphed_modules(run: Run) -> tuple[str, ...]:
         "moe_preprocess": "moe" in parts,
     }
     return tuple(module for module, present in wanted.items() if present)
-
-
-def environment(run: Run) -> dict[str, str]:
-    s = run.strategy
-    if s.zero >= 2 or s.overlap_ep:  # these need kernels on several streams at once, and FSDP refuses 1
-        return {CONNECTIONS: "32"}
-    # Before Blackwell, one queue is what makes a collective start ahead of the matmul that it overlaps.
-    return {CONNECTIONS: "1"} if s.tp * s.cp > 1 and run.scenario.device.generation != "blackwell" else {}
 
 
 def is_even(run: Run) -> bool:

@@ -4,38 +4,50 @@ from collections.abc import Iterator
 
 from planner.frameworks.megatron import write_choices as choices
 from planner.frameworks.megatron import write_model as megatron_model
+from planner.frameworks.megatron import write_numerics as numerics
+from planner.frameworks.megatron.write_environment import environment
 from planner.frameworks.writing.flag_list import FlagList
 from planner.frameworks.writing.target import Run, Target
 from planner.frameworks.writing.text import Flags
-from searchspaces.rules.megatron import is_hybrid
+from searchspaces.rules.megatron import is_hybrid, is_precision_aware
 from simulator.scenario import Scenario
+
+
+FP8_ATTENTION_NOTE = (
+    "Megatron has no flag for fp8 attention. Set fp8_dot_product_attention in your training script's config, or "
+    "export --to megatron-bridge; otherwise attention runs in 16 bits, and slower than the figures say"
+)
 
 
 def flag_list(run: Run) -> FlagList:
     recompute = [recompute_flags(setting) for setting in choices.recompute_by_rank(run)]
     shared = recompute.pop() if len(recompute) == 1 else {}
-    flags = megatron_model.shape_flags(run) | batch_flags(run) | degree_flags(run) | _stage_flags(run)
-    flags |= shared | _sharding_flags(run) | _kernel_flags(run) | _saver_flags(run)
+    flags = megatron_model.shape_flags(run) | numerics.flags(run.model)
+    flags |= batch_flags(run) | degree_flags(run) | _stage_flags(run) | shared | _sharding_flags(run)
+    flags |= _data_flags(run) | _quantization_flags(run) | _kernel_flags(run) | _expert_flags(run) | _graph_flags(run)
+    flags |= _optimizer_flags(run)
     script = "pretrain_hybrid.py" if is_hybrid(run.model) else "pretrain_gpt.py"
     notes = [*megatron_model.notes(run.model), *choices.notes(run)]
-    if run.model.mamba:
-        notes.append(
-            "the flags assume rotary positions, and SwiGLU or GELU. Mamba hybrids often have neither: "
-            "for Nemotron-H, add --position-embedding-type none --squared-relu"
-        )
-    return FlagList(script, flags, choices.environment(run), notes, recompute)
+    if run.job.fp8_attention:
+        notes.append(FP8_ATTENTION_NOTE)
+    if run.job.dataloader_mask:
+        notes.append("the plan keeps the data loader's dense attention mask; --no-dataloader-mask frees that memory")
+    return FlagList(script, flags, environment(run), notes, recompute)
 
 
 def batch_flags(run: Run) -> Flags:
-    job, fp16 = run.job, run.job.precision == "fp16"
+    job = run.job
+    is_fp16 = job.precision == "fp16"
+    is_bf16 = job.precision not in ("fp16", "fp32")  # fp8 and fp4 run inside a bf16 model
     return {
         "--seq-length": job.seq_len,
         "--global-batch-size": job.global_batch,
         "--micro-batch-size": run.strategy.micro_batch,
-        "--fp16" if fp16 else "--bf16": True,
+        "--bf16": is_bf16,
+        "--fp16": is_fp16,
         # Gradients default to fp32 under bf16, and to 16 bits under fp16.
-        "--accumulate-allreduce-grads-in-fp32": fp16 and job.grad_dtype == "fp32",
-        "--grad-reduce-in-bf16": not fp16 and job.grad_dtype == "bf16",
+        "--accumulate-allreduce-grads-in-fp32": is_fp16 and job.grad_dtype == "fp32",
+        "--grad-reduce-in-bf16": is_bf16 and job.grad_dtype == "bf16",
     }
 
 
@@ -80,52 +92,106 @@ def _sharding_flags(run: Run) -> Flags:
         flags["--data-parallel-sharding-strategy"] = choices.FSDP_SHARDING[s.zero]
         flags["--megatron-fsdp-main-grads-dtype"] = run.job.grad_dtype == "fp32" and "fp32"
         flags["--ckpt-format"] = "fsdp_dtensor"
+        flags["--init-model-with-meta-device"] = run.job.meta_device_init
+        flags["--fsdp-double-buffer"] = run.job.fsdp_double_buffer
+    return flags
+
+
+def _data_flags(run: Run) -> Flags:
+    return {
+        "--no-create-attention-mask-in-dataloader": not run.job.dataloader_mask,
+        "--dataloader-inter-document-masking": run.job.document_tokens is not None,
+    }
+
+
+def _quantization_flags(run: Run) -> Flags:
+    job = run.job
+    is_fp8 = job.precision == "fp8"
+    is_fp4 = job.precision == "nvfp4"
+    gathers = choices.gathers_quantized(run)
+    flags: Flags = {
+        "--fp8-format": is_fp8 and choices.fp8_format(run),
+        "--fp8-recipe": is_fp8 and job.fp8_recipe,
+        "--fp8-param-gather": is_fp8 and gathers,
+        "--fp4-format": is_fp4 and "e2m1",
+        "--fp4-param-gather": is_fp4 and gathers,
+    }
+    if run.scenario.framework.is_before("0.21"):  # which does this by itself
+        flags["--reuse-grad-buf-for-mxfp8-param-ag"] = choices.reuses_gradient_buffer(run)
     return flags
 
 
 def _kernel_flags(run: Run) -> Flags:
-    job, fp8 = run.job, run.job.precision == "fp8"
-    flags: Flags = {
+    job = run.job
+    is_swiglu = run.model.gated_mlp and run.model.numerics.activation != "quick_gelu"
+    return {
         "--transformer-impl": "transformer_engine",
         "--attention-backend": job.attention == "unfused" and "unfused",
-        "--fp8-format": fp8 and choices.fp8_format(run),
-        "--fp8-recipe": fp8 and job.fp8_recipe,
-        "--fp8-param-gather": choices.gathers_fp8(run),
+        "--no-bias-swiglu-fusion" if is_swiglu else "--no-bias-gelu-fusion": choices.unfuses_activation(run),
         "--cross-entropy-loss-fusion": job.fused_cross_entropy,
-        "--cross-entropy-fusion-impl": job.fused_cross_entropy and "te",  # the one that works in place
-        "--cuda-graph-impl": job.cuda_graphs and "transformer_engine",
-        "--cuda-graph-modules": job.cuda_graphs and choices.graphed_modules(run),
-        "--te-rng-tracker": job.cuda_graphs,
-    }
-    if run.model.moe:
-        flex = job.moe_dispatcher != "alltoall"
-        flags["--moe-grouped-gemm"] = flags["--moe-permute-fusion"] = True
-        flags["--moe-token-dispatcher-type"] = "flex" if flex else "alltoall"
-        flags["--moe-flex-dispatcher-backend"] = flex and job.moe_dispatcher
-        flags["--moe-router-dtype"] = flex and "fp32"  # these dispatchers take only fp32 probabilities
-    return flags
-
-
-def _saver_flags(run: Run) -> Flags:
-    job, narrow = run.job, run.job.optimizer_dtype == "bf16"
-    return {
-        "--use-precision-aware-optimizer": narrow or job.optimizer_offload,
-        "--exp-avg-dtype": narrow and "bf16",
-        "--exp-avg-sq-dtype": narrow and "bf16",
-        "--optimizer-cpu-offload": job.optimizer_offload,
+        "--cross-entropy-fusion-impl": job.fused_cross_entropy and choices.loss_fusion(run),
         "--cpu-offloading-num-layers": choices.offloaded_layers(run),
     }
 
 
+def _expert_flags(run: Run) -> Flags:
+    if not run.model.moe:
+        return {}
+    dispatcher = run.job.moe_dispatcher
+    is_fused = dispatcher != "alltoall"
+    flags: Flags = {
+        "--moe-grouped-gemm": True,
+        "--moe-permute-fusion": True,
+        "--moe-token-dispatcher-type": "flex" if is_fused else "alltoall",
+        "--moe-flex-dispatcher-backend": is_fused and dispatcher,
+        "--moe-router-dtype": choices.has_fp32_router(run) and "fp32",
+    }
+    if dispatcher == "hybridep":
+        flags["--moe-flex-dispatcher-num-sms"] = choices.HYBRIDEP_SMS
+    return flags
+
+
+def _graph_flags(run: Run) -> Flags:
+    impl = choices.graph_impl(run)
+    flags: Flags = {
+        "--cuda-graph-impl": impl,
+        "--cuda-graph-modules": impl == "transformer_engine" and choices.graphed_modules(run),
+        "--te-rng-tracker": run.job.cuda_graphs,
+    }
+    if impl == "full_iteration":
+        flags["--no-check-for-nan-in-loss-and-grad"] = True  # the check reads the loss on the host
+        if run.model.moe:
+            flags |= numerics.as_flags(choices.GRAPHED_EXPERT_FIELDS)
+    return flags
+
+
+def _optimizer_flags(run: Run) -> Flags:
+    job = run.job
+    has_narrow_moments = job.optimizer_dtype == "bf16"
+    flags: Flags = {
+        "--use-precision-aware-optimizer": is_precision_aware(job),
+        "--exp-avg-dtype": has_narrow_moments and "bf16",
+        "--exp-avg-sq-dtype": has_narrow_moments and "bf16",
+        "--optimizer-cpu-offload": job.optimizer_offload,
+    }
+    if job.optimizer == "muon":
+        flags["--optimizer"] = "muon"
+    return flags
+
+
 def _limits(scenario: Scenario) -> Iterator[str]:
     yield from megatron_model.limits(scenario.model)
+    yield from numerics.limits(scenario.model, scenario.framework)
     yield from choices.limits(scenario)
+    if scenario.job.document_tokens and scenario.job.cuda_graphs:
+        yield "job.document_tokens: the flags' data loader gives shapes that vary, and CUDA graphs need fixed ones"
 
 
 TARGET = Target(
     "megatron",
     lambda run: flag_list(run).export(run),
     job_keys=choices.JOB_KEYS,
+    job_values=choices.JOB_VALUES,
     model_keys=megatron_model.KEYS,
     reasons=megatron_model.REASONS | choices.REASONS,
     limits=_limits,

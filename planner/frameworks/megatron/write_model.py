@@ -1,5 +1,6 @@
 """A model's shape as Megatron's flags."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
@@ -78,7 +79,9 @@ def notes(model: Model) -> Iterator[str]:
 
 def shape_flags(run: Run) -> Flags:
     model, parts = run.model, parts_of(run.model)
-    grouped, biased = model.kv_heads != model.heads and not model.mla, any(_biases(model).values())
+    grouped = model.kv_heads != model.heads and not model.mla
+    biased = any(_biases(model).values())
+    vocab_multiple = run.scenario.framework.vocab_multiple * run.strategy.tp
     return {
         "--num-layers": model.layers * symbols_per_layer(model),
         "--hidden-size": model.hidden,
@@ -89,16 +92,13 @@ def shape_flags(run: Run) -> Flags:
         "--kv-channels": model.head_dim,
         "--vocab-size": model.vocab,
         "--make-vocab-size-divisible-by": run.scenario.framework.vocab_multiple,
-        "--position-embedding-type": "learned_absolute" if model.learned_positions else "rope",
+        # A tokenizer's size replaces --vocab-size, and a model often has more rows than its tokenizer has tokens.
+        "--padded-vocab-size": math.ceil(model.vocab / vocab_multiple) * vocab_multiple,
         "--max-position-embeddings": model.learned_positions or run.job.seq_len,
         "--normalization": "RMSNorm" if model.norm == "rmsnorm" else "LayerNorm",
-        "--swiglu": model.gated_mlp,
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
         "--disable-bias-linear": not biased,
         "--add-qkv-bias": model.qkv_bias and not biased,
-        # A plan has no rate, so dropout stays at Megatron's 0.1.
-        "--attention-dropout": not model.dropout and "0.0",
-        "--hidden-dropout": not model.dropout and "0.0",
         "--qk-layernorm": model.qk_norm == "head" or model.mla is not None,  # for MLA, the norms of the latents
         "--softmax-type": model.attention_sinks and "learnable",
         "--attention-output-gate": model.attention_gate,
@@ -131,7 +131,6 @@ def _expert_flags(model: Model) -> Flags:
     return {
         "--num-experts": moe.experts,
         "--moe-router-topk": moe.top_k,
-        "--moe-router-pre-softmax": moe.top_k == 1,  # a softmax over one chosen score would be constant
         "--moe-ffn-hidden-size": moe.expert_ffn_hidden,
         "--moe-shared-expert-intermediate-size": moe.shared_ffn_hidden or None,
         "--moe-shared-expert-gate": moe.shared_gate,
@@ -144,14 +143,18 @@ def _recurrent_flags(model: Model) -> Flags:
     if is_hybrid(model):
         flags["--spec"] = ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
     if mamba := model.mamba:
-        flags["--mamba-num-heads"], flags["--mamba-head-dim"] = mamba.heads, mamba.head_dim
-        flags["--mamba-state-dim"], flags["--mamba-num-groups"] = mamba.state_dim, mamba.groups
+        flags["--mamba-num-heads"] = mamba.heads
+        flags["--mamba-head-dim"] = mamba.head_dim
+        flags["--mamba-state-dim"] = mamba.state_dim
+        flags["--mamba-num-groups"] = mamba.groups
     if linear := model.linear_attention:
         if "linear" in parts_of(model) and not is_hybrid(model):
-            flags["--experimental-attention-variant"] = "gdn"
+            flags["--experimental-attention-variant"] = "gated_delta_net"
             flags["--linear-attention-freq"] = _mask(model, "linear")
-        flags["--linear-num-key-heads"], flags["--linear-key-head-dim"] = linear.key_heads, linear.key_head_dim
-        flags["--linear-num-value-heads"], flags["--linear-value-head-dim"] = linear.value_heads, linear.value_head_dim
+        flags["--linear-num-key-heads"] = linear.key_heads
+        flags["--linear-key-head-dim"] = linear.key_head_dim
+        flags["--linear-num-value-heads"] = linear.value_heads
+        flags["--linear-value-head-dim"] = linear.value_head_dim
         flags["--linear-conv-kernel-dim"] = linear.conv_kernel
     return flags
 

@@ -21,6 +21,31 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     | dict.fromkeys(("qkv_bias", "attention_out_bias", "attention_sinks"), True),
 }
 _TIED = {"tied_embeddings": True}
+# The numerics are those of 0.2.2, whose configs cannot change them.
+_YARN = {"kind": "yarn", "factor": 40, "original_positions": 4096, "mscale_all_dim": 1}
+_LLAMA_SCALING = {"kind": "llama3", "factor": 8, "original_positions": 8192}
+_SILU = {"activation": "silu", "norm_epsilon": 1e-5}
+_NUMERICS: dict[str, dict[str, Any]] = {
+    "llama3": _SILU | {"rotary_base": 500000, "rotary_scaling": _LLAMA_SCALING},
+    "llama4": {"unexpressed": ["routing weights on the experts' inputs"]},
+    "qwen3": _SILU | {"rotary_base": 1000000, "norm_epsilon": 1e-6, "router_score": "softmax", "router_normalized": True},
+    "qwen3 235B-A22B": {"rotary_base": 5000000},
+    "deepseek_v3": _SILU
+    | {"rotary_base": 10000, "rotary_scaling": _YARN, "router_score": "softmax", "router_normalized": False},
+    "deepseek_v3 16B": {"rotary_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "deepseek_v3 236B": {"router_scale": 16},
+    "deepseek_v3 671B": {"router_score": "sigmoid", "router_normalized": True, "router_scale": 2.5},
+    "gpt_oss": {
+        "activation": "quick_gelu",
+        "activation_limit": 7,
+        "gate_offset": 1,
+        "norm_epsilon": 1e-5,
+        "rotary_base": 150000,
+        "rotary_scaling": {"kind": "yarn", "factor": 32, "original_positions": 4096, "truncate": False},
+        "router_score": "softmax",
+        "router_normalized": True,
+    },
+}
 
 
 class Flavor(NamedTuple):
@@ -40,6 +65,8 @@ class Flavor(NamedTuple):
         model = dict(zip(_SIZES, self.sizes, strict=True)) | _FAMILIES[self.family] | dict(self.others)
         if self.moe:
             model["moe"] = dict(zip(_MOE, self.moe, strict=True), bias=self.family == "gpt_oss")
+        numerics = _NUMERICS[self.family] | _NUMERICS.get(f"{self.family} {self.name}", {})
+        model["numerics"] = {key: value for key, value in numerics.items() if self.moe or "router" not in key}
         return {"name": f"{self.family}-{self.name.lower()}", **model}
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from planner.frameworks.torchtitan import write_choices as choices
+from planner.frameworks.torchtitan import write_numerics as numerics
 from planner.frameworks.torchtitan.flavors import Flavor
-from planner.frameworks.writing.target import Export, Run, Target
-from planner.frameworks.writing.text import heading, routing_notes
+from planner.frameworks.writing.environment import allocator
+from planner.frameworks.writing.target import Export, Run, Start, Target
+from planner.frameworks.writing.text import content_name, heading, shell_exports, shell_file
 from simulator.scenario import Scenario
 from simulator.spec import Model
 
@@ -35,8 +37,10 @@ def _config(run: Run) -> dict[str, Any]:
     if run.model.moe:
         parallelism["expert_tensor_parallel_degree"] = 1
         parallelism["expert_parallel_comm_backend"] = "deepep" if job.moe_dispatcher == "deepep" else "standard"
-    mode = "full" if run.recomputes_all else "selective" if s.recompute_modules else "none"
-    compiled = ["model"] * job.compile + ["loss"] * job.fused_cross_entropy
+    mode = "selective" if s.recompute_modules else "none"
+    if run.recomputes_all:
+        mode = "full"
+    compiled = [name for name, wanted in (("model", job.compile), ("loss", job.fused_cross_entropy)) if wanted]
     config = {
         "model": model,
         "training": {
@@ -46,15 +50,18 @@ def _config(run: Run) -> dict[str, Any]:
             "seq_len": job.seq_len,
             "dataset": "c4",
             "enable_cpu_offload": job.optimizer_offload,
+            **choices.dtypes(run),
         },
         "parallelism": parallelism,
         "activation_checkpoint": {"mode": mode, "selective_ac_option": "op"},
         "compile": {"enable": bool(compiled), "components": compiled},
     }
+    if not job.fused_optimizer:
+        config["optimizer"] = {"implementation": "foreach"}
     if job.precision == "fp8":
         kind = "mx" if job.fp8_recipe == "mxfp8" else "float8"
         linear: dict[str, Any] = {"filter_fqns": UNQUANTIZED}
-        if kind == "float8":
+        if kind == "float8" and job.fp8_param_gather:
             linear |= {"enable_fsdp_float8_all_gather": True, "precompute_float8_dynamic_scale_for_fsdp": True}
         config["quantize"] = {"linear": {kind: linear}}
         if run.model.moe:
@@ -78,36 +85,35 @@ def _tables(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _write(run: Run) -> Export:
     config = _config(run)
-    notes = [choices.flavor_note(run, _flavor(run.model), "put its names under [model]"), *routing_notes(run)]
-    if run.job.optimizer_offload:
-        notes.append(choices.OFFLOAD_NOTE)
-    usage = f"Run on {run.strategy.gpus} ranks: torchrun ... -m torchtitan.train --job.config_file THIS_FILE"
+    flavor = _flavor(run.model)
+    notes = [choices.flavor_note(run, flavor, "put its names under [model]"), *choices.notes(run)]
+    if flavor:
+        notes += numerics.toml_notes(run.model, flavor)
+    usage = f"Run on {run.strategy.gpus} ranks: {choices.command(run, '--job.config_file THIS_FILE')}"
     return Export(heading(run, VERSION, usage, notes) + "".join(_tables(config)), config, tuple(notes))
 
 
+def _start(run: Run) -> Start:
+    written = _write(run)
+    name = f"{content_name('job', written.text)}.toml"
+    setup = shell_exports(allocator(run)) + shell_file(name, written.text)
+    program = f'-m torchtitan.train --job.config_file {name} "$@"'
+    return Start("further options of torchtitan.train", setup, program, written.warnings)
+
+
 def _limits(scenario: Scenario) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
     yield from choices.limits(scenario)
-    if job.precision == "fp8" and job.fp8_recipe == "blockwise":
-        yield "job.fp8_recipe: it has tensorwise and mxfp8"
-    if model.moe and job.moe_dispatcher == "hybridep":
-        yield "job.moe_dispatcher: 0.2.2 has no hybridep"
-    if model.mtp_layers:
-        yield "model.mtp_layers: 0.2.2 has no MTP"
+    if scenario.job.optimizer_dtype == "bf16" and scenario.job.master_weights != "none":
+        yield "job.optimizer_dtype: in 0.2.2 Adam's moments take the type of the weights"
 
 
-def _objections(run: Run) -> Iterator[str]:
-    s, flavor = run.strategy, _flavor(run.model)
-    if s.tp > 1 and not s.sequence_parallel:
-        yield "in 0.2.2 TP always has sequence parallelism"
-    if s.tp > 1 and s.overlap_tp and not run.job.compile:
-        yield "in 0.2.2 overlap_tp needs --compile"
-    if s.cp > 1 and s.cp_mode == "a2a":
-        yield "0.2.2 has no cp_mode a2a"
-    if flavor and s.pp > 1 and flavor.family in ("qwen3", "gpt_oss"):
-        yield f"0.2.2 has no pipeline for {flavor.family}"
-    if flavor and s.cp > 1 and flavor.family in ("deepseek_v3", "gpt_oss"):
-        yield f"0.2.2 has no CP for {flavor.family} {flavor.name}"
-
-
-TARGET = Target("torchtitan", _write, job_keys=choices.JOB_KEYS, limits=_limits, objections=_objections)
+TARGET = Target(
+    "torchtitan",
+    _write,
+    job_keys=choices.JOB_KEYS | {"fp8_param_gather"},
+    job_values=choices.JOB_VALUES | {"precision": ("bf16", "fp32", "fp8"), "fp8_recipe": ("tensorwise", "mxfp8")},
+    version=VERSION,
+    reasons=choices.REASONS,
+    limits=_limits,
+    start=_start,
+)

@@ -6,7 +6,7 @@ from typing import Any
 
 from planner.frameworks.writing.target import Export, Run, Start
 from planner.frameworks.writing.text import Flags, comments, heading, shell_array, shell_exports, words
-from planner.frameworks.writing.unplanned import flags_note
+from planner.frameworks.writing.unplanned import flags_notes
 
 ARRAY = "MEGATRON_ARGS"
 TRIAL = (
@@ -31,13 +31,14 @@ class FlagList:
 
     def export(self, run: Run) -> Export:
         """A file for bash to source."""
-        notes = [*self.notes, flags_note(run.model)]
+        notes = [*self.notes, *flags_notes(run.model)]
         if self.by_pipeline_rank:
             notes.append(
                 "recompute differs by pipeline rank, so one flag list cannot hold it. Start the job with "
                 "planner launch, or export it to torchrun or slurm"
             )
         usage = f'Source this in bash, then run: torchrun ... {self.script} "${{{ARRAY}[@]}}" YOUR_OWN_FLAGS'
+        usage += ", which name the data, tokenizer and learning rate"
         text = heading(run, run.scenario.framework.version, usage, notes)
         text += shell_exports(self.env) + shell_array(ARRAY, self.flags)
         text += comments(
@@ -63,5 +64,5 @@ fi
             setup += "# Each process adds the recompute flags of its pipeline rank.\n"
             setup += f"BY_PIPELINE_RANK={shlex.quote(picker)}\n"
             program = f'--no-python bash -c "$BY_PIPELINE_RANK" rank {program}'
-        usage = f"the flags that the plan lacks. Set TRAIN_SCRIPT to run another than ./{self.script}"
-        return Start(usage, setup, program, [*self.notes, flags_note(run.model)])
+        usage = f"the flags for the data, tokenizer and learning rate. Set TRAIN_SCRIPT to run another than ./{self.script}"
+        return Start(usage, setup, program, [*self.notes, *flags_notes(run.model)])

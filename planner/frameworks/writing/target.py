@@ -1,7 +1,7 @@
 """What a launcher's writer is given, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from simulator.scenario import Scenario
@@ -80,7 +80,10 @@ class Target:
     write: Callable[[Run], Export]
     job_keys: frozenset[str]
     model_keys: frozenset[str] | None = None  # None: the user's recipe or code defines the model
-    reasons: Mapping[str, str] = field(default_factory=dict)  # why an unlisted key is refused
+    # For a listed key whose values are words, those that it writes. Another word is refused.
+    job_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    version: str | None = None  # the one release of the framework that this format is for
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why an unlisted key or word is refused
     limits: Callable[[Scenario], Iterable[str]] = lambda _: ()  # refusals that depend on values
     objections: Callable[[Run], Iterable[str]] = lambda _: ()  # where the format says less than its framework can
     start: Callable[[Run], Start] | None = None  # for frameworks that run under torchrun
@@ -93,15 +96,36 @@ class Target:
         if self.model_keys is not None:
             lost += [f"model.{key}" for key in changed_keys(model) if key not in self.model_keys]
         why = [f"{key}: {self.reasons.get(key, 'it has no such setting')}" for key in lost]
-        return [*why, *self.limits(scenario)]
+        for key, words in self.job_values.items():
+            if (word := getattr(job, key)) not in words:
+                reason = self.reasons.get(f"job.{key}", f"it is exported only with {', '.join(words)}")
+                why.append(f"job.{key} {word}: {reason}")
+        return [*why, *self.limits(replace(scenario, job=job))]
 
 
 def changed_keys(record: Model | Job) -> list[str]:
-    return [key for key, spec in type(record).model_fields.items() if getattr(record, key) != spec.default]
+    fields = type(record).model_fields
+    return [key for key, spec in fields.items() if getattr(record, key) != spec.get_default(call_default_factory=True)]
 
 
 def effective_job(scenario: Scenario) -> Job:
     """The job, with the keys that have no effect on this model or precision back at their defaults."""
-    idle = ["fp8_recipe"] * (scenario.job.precision != "fp8")
-    idle += ["moe_routing", "moe_dispatcher"] * (scenario.model.moe is None)
-    return scenario.job.replace(**{key: Job.model_fields[key].default for key in idle})
+    job = scenario.job
+    idle = []
+    if job.precision != "fp8":
+        idle.append("fp8_recipe")
+    if job.precision not in ("fp8", "nvfp4"):
+        idle += ["fp8_attention", "fp8_param_gather"]
+    if scenario.model.moe is None:
+        idle += ["moe_routing", "moe_dispatcher"]
+    if not job.fused_cross_entropy:
+        idle.append("loss_kernel")
+    if not job.cuda_graphs:
+        idle.append("cuda_graph_scope")
+    if job.fused_activation == scenario.framework.fused_activation:
+        idle.append("fused_activation")
+    if not job.lora_rank:
+        idle += ["lora_targets", "lora_dropout"]
+    if set(job.lora_targets) == set(Job.model_fields["lora_targets"].default):
+        idle.append("lora_targets")
+    return job.replace(**{key: Job.model_fields[key].default for key in idle})

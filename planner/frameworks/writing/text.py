@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from planner.frameworks.writing.environment import KEPT_IF_SET
 from planner.frameworks.writing.target import Run
 
 # A flag's value is one word, several words, True for a bare switch, or False or None to leave the flag out.
@@ -79,7 +80,11 @@ def shell_array(name: str, flags: Flags) -> str:
 
 
 def shell_exports(env: Mapping[str, str]) -> str:
-    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
+    lines = []
+    for name, value in env.items():
+        text = f'"${{{name}:-{value}}}"' if name in KEPT_IF_SET else shlex.quote(value)
+        lines.append(f"export {name}={text}\n")
+    return "".join(lines)
 
 
 def shell_file(name: str, text: str) -> str:

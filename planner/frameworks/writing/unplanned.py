@@ -1,54 +1,60 @@
-"""Settings that change what is trained but not what it costs. A plan does not hold them, so every export says so."""
+"""What an export cannot know: the numerics that the plan leaves open, and a model that comes from elsewhere."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from simulator.spec import Model
 
 
-def _settings(model: Model) -> dict[str, tuple[str, str]]:
-    """By Megatron's flag: what it sets, and its default."""
-    settings = {} if model.learned_positions else {"--rotary-base": ("the rotary base", "10000")}
-    settings["--norm-epsilon"] = "the norm's epsilon", "1e-5"
-    if model.moe:
-        settings["--moe-router-score-function"] = "the router's score function", "softmax"
-        settings["--moe-aux-loss-coeff"] = "the balancing loss", "0"
+class Open(NamedTuple):
+    """A key of the numerics that every model with that part must choose."""
+
+    key: str
+    words: str
+    flag: str  # Megatron's
+    default: str  # what Megatron trains without the flag
+
+
+def unknown_numerics(model: Model) -> list[Open]:
+    """Those that apply to this model, and that the plan does not state."""
+    numerics = model.numerics
+    needed = []
+    if not model.learned_positions and numerics.rotary_share != 0:
+        needed.append(Open("rotary_base", "the rotary base and scaling", "--rotary-base", "10000"))
+    needed.append(Open("norm_epsilon", "the norm's epsilon", "--norm-epsilon", "1e-5"))
     if model.dropout:
-        settings["--hidden-dropout"] = "the dropout rate", "0.1"
-        settings["--attention-dropout"] = "the attention's dropout rate", "0.1"
-    return settings
-
-
-def _others(model: Model) -> str:
-    """Those that only some models set, or that take several flags."""
-    kinds = {
-        "rotary scaling": not model.learned_positions,
-        "the router's bias, groups and scaling": model.moe,
-        "the weight of the MTP loss": model.mtp_layers,
-        f"an activation other than {'SwiGLU' if model.gated_mlp else 'GELU'}": True,
-    }
-    return "; ".join([*(kind for kind, applies in kinds.items() if applies), "the initialisation"])
+        needed.append(Open("hidden_dropout", "the dropout rate", "--hidden-dropout", "0.1"))
+        needed.append(Open("attention_dropout", "the attention's dropout rate", "--attention-dropout", "0.1"))
+    if model.moe and model.moe.balancing != "bias":  # a bias implies the sigmoid
+        needed.append(Open("router_score", "the router's score function", "--moe-router-score-function", "softmax"))
+    if model.moe:
+        needed.append(Open("router_loss_weight", "the balancing loss", "--moe-aux-loss-coeff", "0"))
+    if model.mtp_layers:
+        needed.append(Open("mtp_loss_weight", "the MTP loss's weight", "--mtp-loss-scaling-factor", "0.1"))
+    return [setting for setting in needed if getattr(numerics, setting.key) is None]
 
 
 def missing_flags(model: Model, given: Container[str] = ()) -> str:
-    missing = ((flag, *setting) for flag, setting in _settings(model).items() if flag not in given)
-    return "; ".join(f"{kind} ({flag}, by default {default})" for flag, kind, default in missing)
+    missing = (setting for setting in unknown_numerics(model) if setting.flag not in given)
+    return "; ".join(f"{setting.words} ({setting.flag}, by default {setting.default})" for setting in missing)
 
 
-def flags_note(model: Model) -> str:
-    """For formats whose flags build the model."""
-    return (
-        "a plan holds only what decides cost, so add the rest of your model, or Megatron's defaults are trained: "
-        f"{missing_flags(model)}; {_others(model)}. Add the data, tokenizer, optimizer and learning rate too"
-    )
+def flags_notes(model: Model) -> list[str]:
+    """For formats whose flags build the model. Empty if the plan holds all of it."""
+    missing = [missing_flags(model)]
+    if model.numerics.activation is None:
+        missing.append(f"the activation (written as {'SwiGLU' if model.gated_mlp else 'GELU'})")
+    if not any(missing):
+        return []
+    return [f"the plan lacks {'; '.join(filter(None, missing))}. Give the model's config.json, or set model.numerics"]
 
 
 def source_note(model: Model, source: str) -> str:
     """For formats that name a model, or leave it to the user's code."""
-    frozen = ["the language model"] * model.frozen + [encoder.name for encoder in model.encoders if encoder.frozen]
+    frozen = [encoder.name for encoder in model.encoders if encoder.frozen]
+    if model.frozen:
+        frozen.insert(0, "the language model")
     sizes = f"{model.layers} layers of width {model.hidden}, a vocabulary of {model.vocab}"
-    sizes += f", and frozen: {', '.join(frozen)}" if frozen else ""
-    kinds = "; ".join(kind for kind, _ in _settings(model).values())
-    return (
-        f"the model comes from {source}. Check that it is the plan's: {sizes}. A plan holds only what decides cost, "
-        f"so the rest is yours to set: {kinds}; {_others(model)}; the data, tokenizer, optimizer and learning rate"
-    )
+    if frozen:
+        sizes += f", and frozen: {', '.join(frozen)}"
+    return f"the model comes from {source}. Check that it is the plan's: {sizes}"
