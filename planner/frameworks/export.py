@@ -10,7 +10,7 @@ from planner.frameworks.writing.target import Export, Run, Target, effective_job
 from planner.frameworks.writing.text import uneven_nodes
 from planner.plan import Plan
 from planner.scenarios import scenario_of
-from searchspaces.rules import job_objections, objections, rules_of
+from searchspaces.rules import job_objections, objections, rules_of, without_idle_overlaps
 from searchspaces.rules.torchtitan import FIRST_WITHOUT_TOML
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
@@ -104,6 +104,8 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     version = writer.version or (plan.framework_version if is_own_framework else None)
     scenario = scenario_of(plan.replace(framework=writer.framework, framework_version=version), hook)
     strategy = settle(scenario, plan.chosen)
+    if not is_own_framework:  # its figures are void anyway
+        strategy = without_idle_overlaps(scenario, strategy)
     run = Run(replace(scenario, job=effective_job(scenario)), strategy)
     ruled_out = objections(scenario, strategy)
     if reasons := [*writer.refusals(scenario), *ruled_out, *writer.objections(run)]:
@@ -116,7 +118,9 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
             f"`planner estimate --framework {writer.framework}` gives those for this export"
         )
     elif plan.framework_version not in (None, scenario.framework.version):
-        warnings.append(f"the plan's figures are for {plan.framework_version}, and this is {scenario.framework.version}")
+        warnings.append(
+            f"the plan's figures are for {plan.framework_version}, and this is {scenario.framework.version}"
+        )
     for overlap, why in rules_of(writer.framework).idle_overlaps(scenario, strategy).items():
         if getattr(strategy, overlap) and strategy.gpus > 1:
             warnings.append(f"expect no gain from {overlap}: {why}")

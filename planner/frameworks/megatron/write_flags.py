@@ -12,7 +12,6 @@ from planner.frameworks.writing.text import Flags
 from searchspaces.rules.megatron import is_hybrid, is_precision_aware
 from simulator.scenario import Scenario
 
-
 FP8_ATTENTION_NOTE = (
     "Megatron has no flag for fp8 attention. Set fp8_dot_product_attention in your training script's config, or "
     "export --to megatron-bridge; otherwise attention runs in 16 bits, and slower than the figures say"

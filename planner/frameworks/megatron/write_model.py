@@ -1,6 +1,5 @@
 """A model's shape as Megatron's flags."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
@@ -8,6 +7,7 @@ from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import Flags
 from searchspaces.rules.megatron import is_hybrid
 from searchspaces.rules.rules import parts_of
+from simulator.arithmetic import round_up
 from simulator.spec import Model
 
 KEYS = frozenset(
@@ -93,7 +93,7 @@ def shape_flags(run: Run) -> Flags:
         "--vocab-size": model.vocab,
         "--make-vocab-size-divisible-by": run.scenario.framework.vocab_multiple,
         # A tokenizer's size replaces --vocab-size, and a model often has more rows than its tokenizer has tokens.
-        "--padded-vocab-size": math.ceil(model.vocab / vocab_multiple) * vocab_multiple,
+        "--padded-vocab-size": round_up(model.vocab, vocab_multiple),
         "--max-position-embeddings": model.learned_positions or run.job.seq_len,
         "--normalization": "RMSNorm" if model.norm == "rmsnorm" else "LayerNorm",
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,

@@ -1,6 +1,5 @@
 """A MindFormers YAML for graph mode, to lay over the model's own config."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from planner.frameworks.writing.text import block_yaml, heading, routing_notes
 from planner.frameworks.writing.unplanned import source_note
 from searchspaces.rules.mindformers import compresses_mask
 from searchspaces.rules.rules import parts_of
+from simulator.arithmetic import ceil_div
 from simulator.spec import Model
 
 # `select_recompute` names the cells of a layer by regular expressions.
@@ -66,7 +66,7 @@ def _shape(model: Model) -> dict[str, Any]:
         shape |= {"num_experts_per_tok": moe.top_k, "moe_intermediate_size": moe.expert_ffn_hidden}
         if deepseek_like:
             shape["first_k_dense_replace"] = moe.dense_layers
-            shape["n_shared_experts"] = math.ceil(moe.shared_ffn_hidden / moe.expert_ffn_hidden)
+            shape["n_shared_experts"] = ceil_div(moe.shared_ffn_hidden, moe.expert_ffn_hidden)
         if moe.shared_ffn_hidden:
             shape["moe_shared_expert_intermediate_size"] = moe.shared_ffn_hidden
     return shape
@@ -206,7 +206,7 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"this export has no key for the model's {', '.join(unwritten)}, so the base config must have them"
     yield (
         f"the base config's dataset must have seq_length {job.seq_len}, and the {DATASET_COLUMNS} columns of "
-        f"dataset_strategy; add [{dp}, 1] there for a compressed end-of-document mask, or [{dp}, 1, 1, 1] for a full one"
+        f"dataset_strategy; add [{dp}, 1] for a compressed end-of-document mask, or [{dp}, 1, 1, 1] for a full one"
     )
     yield "the figures assume a 16-bit residual, so fp32_residual_connection is turned off"
     yield from routing_notes(run)

@@ -28,7 +28,8 @@ _SILU = {"activation": "silu", "norm_epsilon": 1e-5}
 _NUMERICS: dict[str, dict[str, Any]] = {
     "llama3": _SILU | {"rotary_base": 500000, "rotary_scaling": _LLAMA_SCALING},
     "llama4": {"unexpressed": ["routing weights on the experts' inputs"]},
-    "qwen3": _SILU | {"rotary_base": 1000000, "norm_epsilon": 1e-6, "router_score": "softmax", "router_normalized": True},
+    "qwen3": _SILU
+    | {"rotary_base": 1000000, "norm_epsilon": 1e-6, "router_score": "softmax", "router_normalized": True},
     "qwen3 235B-A22B": {"rotary_base": 5000000},
     "deepseek_v3": _SILU
     | {"rotary_base": 10000, "rotary_scaling": _YARN, "router_score": "softmax", "router_normalized": False},

@@ -22,7 +22,7 @@ _USUAL_BIAS_RATE = 1e-3
 
 
 def edits(model: Model, flavor: Flavor | None) -> str:
-    """Statements for the recipe's body. A flavor has numerics of its own, and these replace those that the plan knows."""
+    """Statements for the recipe's body, which put the numerics that the plan knows in place of the flavor's."""
     numerics = model.numerics
     by_class = {
         "RoPE": _rotary(numerics),

@@ -64,5 +64,5 @@ fi
             setup += "# Each process adds the recompute flags of its pipeline rank.\n"
             setup += f"BY_PIPELINE_RANK={shlex.quote(picker)}\n"
             program = f'--no-python bash -c "$BY_PIPELINE_RANK" rank {program}'
-        usage = f"the flags for the data, tokenizer and learning rate. Set TRAIN_SCRIPT to run another than ./{self.script}"
+        usage = f"the flags for data, tokenizer and learning rate. TRAIN_SCRIPT replaces ./{self.script}"
         return Start(usage, setup, program, [*self.notes, *flags_notes(run.model)])

@@ -34,7 +34,13 @@ def slurm(run: Run, start: Start) -> Export:
     nodes, per_node = _shape(run)
     # sbatch reads its directives by rules of its own, so only plain letters of the name go there.
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", run.model.name)[:64].strip("-") or "train"
-    directives: tuple[str, ...] = (f"job-name={name}", f"nodes={nodes}", "ntasks-per-node=1", f"gpus-per-node={per_node}", "exclusive")
+    directives: tuple[str, ...] = (
+        f"job-name={name}",
+        f"nodes={nodes}",
+        "ntasks-per-node=1",
+        f"gpus-per-node={per_node}",
+        "exclusive",
+    )
     if spans_nodes(run.scenario) and nodes > 1:
         directives += (f"segment={_segment(run)}",)
     options = [

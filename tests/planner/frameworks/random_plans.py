@@ -2,6 +2,7 @@
 
 import random
 
+from planner.frameworks.export import job_refusals
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from searchspaces.rules import objections, rules_of
@@ -43,20 +44,28 @@ NEWER = {
 # Job keys that each framework's export carries; the first value of each is the most likely.
 JOBS = {
     "megatron": {
-        "precision": ["bf16", "fp8", "fp8", "fp16"],
-        "fp8_recipe": ["tensorwise", "blockwise", "mxfp8"],
+        "precision": ["bf16", "bf16", "fp8", "fp8", "fp8", "fp16", "fp32", "nvfp4"],
+        "fp8_recipe": ["tensorwise", "delayed", "blockwise", "mxfp8", "mxfp8"],
         "attention": ["flash", "flash", "unfused"],
         "grad_dtype": ["fp32", "bf16"],
         "fused_cross_entropy": [True, False],
         "moe_routing": ["dropless", "balanced"],
         "moe_dispatcher": ["alltoall", "deepep", "hybridep"],
         "cuda_graphs": [False, True],
+        "cuda_graph_scope": ["layers", "step"],
+        "loss_kernel": ["best", "native"],
+        "document_tokens": [None, None, None, 512],
+        "optimizer": ["adam", "adam", "muon"],
+        "master_weights": ["fp32", "fp32", "remainders"],
+        "fp8_param_gather": [True, True, False],
+        "fused_activation": [None, None, False],
+        "fsdp_double_buffer": [False, True],
         "optimizer_dtype": ["fp32", "fp32", "bf16"],
         "optimizer_offload": [False, False, True],
         "activation_offload": [False, False, True],
     },
     "deepspeed": {
-        "precision": ["bf16", "fp16"],
+        "precision": ["bf16", "bf16", "fp16", "fp32"],
         "grad_dtype": ["fp32", "bf16"],
         "optimizer_offload": [False, True],
         "moe_dispatcher": ["alltoall", "deepep"],
@@ -110,17 +119,19 @@ def _strategy(rng, rules, model, gpus, pp):
     }
 
 
-def legal_plans(framework, count, seed=0, models=None):
+def legal_plans(framework, count, seed=0, models=None, version=None):
     """Each model in turn, with a random job and a random strategy that raises no objection."""
     rng, plans = random.Random(seed), []
-    models = list(models or (PLAIN | NEWER if framework == "megatron" else PLAIN).values())
+    models = dict(models or (PLAIN | NEWER if framework == "megatron" else PLAIN))
+    if framework == "mindspeed":
+        del models["alternating"]  # its dense layers can only come first
+    models = list(models.values())
     while len(plans) < count:
         job = {key: rng.choice(values) for key, values in JOBS[framework].items()}
-        if job.get("cuda_graphs"):
-            job["activation_offload"] = False
-        device = "b200" if job.get("fp8_recipe") == "mxfp8" else "h100"
+        device = "b200" if job.get("fp8_recipe") == "mxfp8" or job.get("precision") == "nvfp4" else "h100"
         given = {
             "framework": framework,
+            "framework_version": version,
             "model": models[len(plans) % len(models)],
             "cluster": {"device": device, "gpus": 96},
             "job": {"seq_len": 2048, "global_batch": 1152, **job},
@@ -128,6 +139,8 @@ def legal_plans(framework, count, seed=0, models=None):
         }
         plan = complete(gather(given, {}))
         scenario = scenario_of(plan)
+        if job_refusals(scenario):
+            continue
         # Drawn once, or the retries would favour plans without a pipeline.
         pp = rng.choice([1, 1, 2, 3, 4]) if "pp" in rules_of(framework).degrees else 1
         for _ in range(200):

@@ -91,7 +91,7 @@ def test_megatron_json_has_per_rank_flags_only_when_ranks_differ(make_plan):
 
 @pytest.mark.parametrize(
     ("settings", "connections"),
-    [({"tp": 2}, "1"), ({"cp": 2}, "1"), ({}, None), ({"tp": 2, "device": "b200"}, None), ({"tp": 2, "zero": 3}, "32")],
+    [({"tp": 2}, "1"), ({"cp": 2}, "1"), ({}, None), ({"tp": 2, "device": "b200"}, "32"), ({"tp": 2, "zero": 3}, "32")],
 )
 def test_the_environment_follows_megatrons_checks(make_plan, settings, connections):
     assert export(make_plan(**settings), "megatron").data["env"].get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
@@ -160,19 +160,7 @@ def test_what_the_rules_allow_exports(legal_plans, framework):
         assert export(plan, framework).text
 
 
-@pytest.mark.parametrize("target", PRETRAINING_TARGETS)
-def test_every_export_names_the_settings_that_a_plan_lacks(make_plan, target):
-    for shape in ({}, MOE):
-        exported = export(make_plan(shape, zero=3 if "titan" in target else 1), target)
-        header = " ".join(line[2:] for line in exported.text.splitlines() if line.startswith("# "))
-        for said in [" ".join(exported.warnings)] + [header] * (target != "deepspeed"):  # JSON has no comments
-            assert all(kind in said for kind in ("rotary base", "rotary scaling", "epsilon", "learning rate"))
-            assert ("score function" in said, "balancing loss" in said) == (bool(shape), bool(shape))
-
-
 def test_warnings(make_plan):
-    (only,) = export(make_plan({"learned_positions": 4096, "dropout": True}, tp=4), "megatron").warnings
-    assert "--hidden-dropout" in only and "rotary" not in only
     assert "figures are for megatron" in export(make_plan(tp=2), "mindspeed").warnings[0]
     assert "does not fit" in export(make_plan(zero=0), "megatron").warnings[0]
 

@@ -1,5 +1,7 @@
 """Each key of the plan changes the export, or is refused, or the export says who must provide it."""
 
+from typing import Literal, get_args, get_origin
+
 import pytest
 
 from planner.frameworks.export import FORMATS, checked
@@ -13,6 +15,7 @@ MOE = {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}
 MLA = {"q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MAMBA = {"heads": 32, "head_dim": 64, "state_dim": 128, "groups": 8, "conv_kernel": 4, "chunk": 128}
 LINEAR = {"key_heads": 8, "value_heads": 16, "key_head_dim": 128, "value_head_dim": 128, "conv_kernel": 4}
+ROUTING = {"balancing": "aux_loss", "groups": 2, "top_groups": 1}
 TOWER = {"layers": 2, "hidden": 1024, "ffn_hidden": 4096, "heads": 16}
 ROUTED = {"shape": {"moe": MOE}, "ep": 2}
 
@@ -20,9 +23,9 @@ ROUTED = {"shape": {"moe": MOE}, "ep": 2}
 SETTINGS = {
     "seq_len": ([2048], {}),
     "global_batch": ([128], {}),
-    "precision": (["fp16", "fp8"], {}),
-    "fp8_recipe": (["blockwise", "mxfp8"], {"precision": "fp8", "device": "b200"}),
-    "attention": (["flash1", "unfused"], {}),
+    "precision": (["fp16", "fp32", "fp8", "nvfp4"], {"device": "b200"}),
+    "fp8_recipe": (["delayed", "blockwise", "mxfp8"], {"precision": "fp8", "device": "b200"}),
+    "attention": (get_args(Job.model_fields["attention"].annotation)[1:], {}),
     "grad_dtype": (["bf16"], {}),
     "fused_cross_entropy": ([False], {}),
     "moe_routing": (["balanced"], ROUTED),
@@ -44,6 +47,17 @@ SETTINGS = {
     "optimizer": (["adam8bit", "muon"], {}),
     "master_weights": (["remainders", "none"], {}),
     "weight_offload": ([True], {}),
+    "expandable_segments": ([False], {"expandable_segments": True}),
+    "fp8_param_gather": ([False], {"precision": "fp8"}),
+    "dataloader_mask": ([True], {}),
+    "meta_device_init": ([False], {"zero": 3}),
+    "immediate_grad_update": ([False], {}),
+    "fused_activation": ([False], {"fused_activation": True}),
+    "fsdp_double_buffer": ([True], {"zero": 3}),
+    "lora_dropout": ([0.1], {"lora_rank": 8}),
+    "sync_each_batch": ([False], {"zero": 3}),
+    "fused_optimizer": ([False], {}),
+    "activation_offload_share": ([0.5], {"activation_offload": True}),
     "tp": ([2], {}),
     "pp": ([2], {}),
     "dp": ([8], {"gpus": None, "dp": 16}),
@@ -70,6 +84,11 @@ SETTINGS = {
     "overlap_dp": ([False], {}),
     "overlap_tp": ([True], {"tp": 2}),
     "overlap_ep": ([True], ROUTED),
+}
+# Values that a target runs alike.
+ALIKE = {
+    ("mindformers", "fused_cross_entropy"),  # it has only the plain loss
+    ("mindspeed", "loss_kernel"),  # its best is the native one
 }
 SHAPES = {
     "name": "other",
@@ -106,9 +125,14 @@ SHAPES = {
     "norm_weights": "none",
     "embedding_norm": True,
     "head_bias": True,
+    "numerics": {"rotary_base": 123456},
 }
 PARTS = {
-    "moe": (Moe, MOE | {"shared_ffn_hidden": 512, "dense_layers": 1, "shared_gate": False, "bias": False}, []),
+    "moe": (
+        Moe,
+        MOE | {"shared_ffn_hidden": 512, "dense_layers": 1, "shared_gate": False, "bias": False} | ROUTING,
+        [],
+    ),
     "mla": (Mla, MLA | {"index_heads": 0, "index_head_dim": 128}, []),
     "mamba": (Mamba, MAMBA, ["mamba"]),
     "linear_attention": (LinearAttention, LINEAR, ["linear+mlp"]),
@@ -126,10 +150,22 @@ def outcome(make_plan, target, settings):
     return written.text, written.warnings
 
 
+def another(value):
+    return "bias" if value == "aux_loss" else value is False or value * 2 or 4
+
+
 def test_every_key_is_tried():
     assert set(SETTINGS) == {*Job.model_fields, *Strategy.model_fields}
     assert set(SHAPES) == set(Model.model_fields)
     assert all(set(values) == set(record.model_fields) for record, values, _ in PARTS.values())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_target_lists_the_words_that_it_writes(target):
+    """Or a word that a key gains later would be written as some other one."""
+    writer = FORMATS[target]
+    worded = {key for key in writer.job_keys if get_origin(Job.model_fields[key].annotation) is Literal}
+    assert worded == set(writer.job_values)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -138,7 +174,8 @@ def test_job_and_strategy(make_plan, target):
     for key, (values, settings) in SETTINGS.items():
         tried = [settings | {key: value} for value in values] + [settings] * (key != "zero")
         accepted = [result for own in tried if (result := outcome(make_plan, target, own))]
-        assert len(set(accepted)) == len(accepted), key
+        if (target, key) not in ALIKE:
+            assert len(set(accepted)) == len(accepted), key
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -149,7 +186,7 @@ def test_model(make_plan, target):
         for key, value in values.items():
             base = values | {"index_heads": 4} if key == "index_head_dim" else values
             before = {name: base, "layer_pattern": pattern}
-            pairs.append((before, before | {name: base | {key: value is False or value * 2 or 4}}))
+            pairs.append((before, before | {name: base | {key: another(value)}}))
     for before, after in pairs:
         adapters = {"lora_rank": 8} if "frozen" in after else {}  # something must be trained
         old, new = (outcome(make_plan, target, {"shape": shape, **adapters}) for shape in (before, after))
