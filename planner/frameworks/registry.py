@@ -30,6 +30,8 @@ class Support:
 FRAMEWORKS = (
     Support(
         "transformers",
+        config_readers=("read_file:read",),
+        command_readers=("read_command:READER",),
         formats={
             "accelerate": "write_accelerate:ACCELERATE_TARGET",
             "transformers": "write_accelerate:TARGET",

@@ -34,6 +34,8 @@ def _check_fsdp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     job, group = scenario.job, strategy.zero_group
     if strategy.cp > 1 and job.packing and job.trainer in ON_ACCELERATE:
         yield "PyTorch's CP has only the causal mask, so it cannot keep packed samples apart"
+    if strategy.cp > 1 and job.attention_kernel in ("flash3", "flash4") and job.trainer != "ms-swift":
+        yield f"this CP does not run on {job.attention_kernel}"
     if job.trainer == "axolotl" and job.objective != "sft" and job.base_weights != "bf16":
         yield "axolotl's FSDP2 does not train on preference pairs over quantised weights"
     if group is None or group == strategy.dp * strategy.cp:

@@ -174,7 +174,8 @@ def _objections(run: Run) -> Iterator[str]:
 
 
 _JOB_KEYS = (
-    *("seq_len", "global_batch", "precision", "attention", "document_tokens", "compile", "moe_routing"),
+    *("seq_len", "global_batch", "precision", "attention", "attention_kernel", "compile"),
+    *("document_tokens", "moe_routing", "expert_load_spread"),
     *("fused_cross_entropy", "loss_kernel", "fused_kernels", "expert_kernel", "expandable_segments"),
     *("lora_rank", "lora_targets", "lora_dropout", "base_weights"),
     *("optimizer", "fused_optimizer", "master_weights", "grad_dtype", "optimizer_dtype"),

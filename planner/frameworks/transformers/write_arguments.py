@@ -124,6 +124,8 @@ def attention_name(run: Run) -> str:
     job = run.job
     if job.attention == "unfused":
         return "eager"
+    if job.attention_kernel in ("flash3", "flash4"):
+        return job.attention_kernel.replace("flash", "flash_attention_")
     lacks_padding = job.packing or job.padding == "none"
     return "flash_attention_2" if lacks_padding and job.attention == "flash" else "sdpa"
 

@@ -1,0 +1,48 @@
+# The arguments of LLaMA-Factory 0.9.5, beside the Trainer's.
+title: LLaMA-Factory
+includes: [trainer]
+read: >-
+  cutoff_len disable_gradient_checkpointing enable_liger_kernel finetuning_type flash_attn freeze_vision_tower
+  lora_dropout lora_rank lora_target max_samples model_name_or_path neat_packing packing pref_loss pure_bf16
+  quantization_bit stage use_muon use_unsloth_gc
+other_job: >-
+  use_mca use_hyper_parallel use_kt use_llama_pro mixture_of_depths freeze_language_model ray_num_workers=1 fp8
+less_memory: >-
+  use_unsloth use_galore use_apollo use_badam use_adam_mini shift_attn
+more_memory: >-
+  additional_target use_dora upcast_lmhead_output upcast_layernorm ref_model use_dft_loss use_asft_loss use_eaft_loss
+faster: >-
+  use_v1_kernels
+differs: >-
+  quantization_method=bnb image_max_pixels=589824 video_max_pixels=65536
+harmless: >-
+  adapter_folder adapter_name_or_path add_special_tokens add_tokens apollo_layerwise apollo_proj apollo_proj_type
+  apollo_rank apollo_scale apollo_scale_front apollo_scale_type apollo_target apollo_update_interval asft_alpha
+  audio_sampling_rate badam_mask_mode badam_mode badam_start_block badam_switch_interval badam_switch_mode
+  badam_update_ratio badam_verbose block_diag_attn buffer_size cache_dir compute_accuracy compute_dtype
+  create_new_adapter crop_to_patches data_shared_file_system dataset dataset_dir default_system device_map.*
+  disable_shuffling do_sample double_quantization dpo_label_smoothing eaft_alpha early_stopping_steps enable_thinking
+  enable_torch_profiler eval_dataset eval_num_beams eval_on_each_dataset export_device export_dir export_hub_model_id
+  export_legacy_format export_quantization_bit export_quantization_dataset export_quantization_maxlen
+  export_quantization_nsamples export_size fp8_backend fp8_enable_fsdp_float8_all_gather freeze_extra_modules
+  freeze_multi_modal_projector freeze_trainable_layers freeze_trainable_modules galore_layerwise galore_proj_type
+  galore_rank galore_scale galore_target galore_update_interval hf_hub_token hyper_parallel_args
+  ignore_pad_token_for_loss image_do_pan_and_scan image_min_pixels include_effective_tokens_per_second infer_backend
+  infer_dtype init_special_tokens interleave_probs kt_expert_checkpoint_path kt_lora_expert_intermediate_size
+  kt_lora_expert_num kt_use_lora_experts kt_weight_path kto_chosen_weight kto_rejected_weight ld_alpha length_penalty
+  lora_alpha loraplus_lr_embedding loraplus_lr_ratio low_cpu_mem_usage mask_history master_addr master_port max_length
+  max_new_tokens media_dir mix_strategy model_max_length model_revision module_dropout moe_aux_loss_coef ms_hub_token
+  new_special_tokens_config num_beams offload_folder oft_block_size oft_rank oft_target om_hub_token overwrite_cache
+  pissa_convert pissa_init pissa_iter plot_loss ppo_buffer_size ppo_epochs ppo_score_norm ppo_target
+  ppo_whiten_rewards pref_bco_weight pref_beta pref_ftx preprocessing_batch_size preprocessing_num_workers
+  preserve_thinking print_param_status profile_modules profiler_active_steps profiler_output_dir
+  profiler_profile_memory profiler_record_shapes profiler_repeat profiler_wait_steps profiler_warmup_steps
+  profiler_with_stack quantization_device_map quantization_type ray_init_kwargs.* ref_model_adapters
+  ref_model_quantization_bit repetition_penalty resize_vocab reward_model reward_model_adapters
+  reward_model_quantization_bit reward_model_type rope_scaling sglang_config.* sglang_lora_backend sglang_maxlen
+  sglang_mem_fraction sglang_tp_size simpo_gamma skip_special_tokens split_special_tokens streaming swanlab_api_key
+  swanlab_lark_secret swanlab_lark_webhook_url swanlab_logdir swanlab_mode swanlab_project swanlab_run_name
+  swanlab_workspace temperature template tokenized_path tool_format top_k top_p train_from_scratch train_on_prompt
+  trust_remote_code use_audio_in_video use_fast_tokenizer use_kv_cache use_reentrant_gc use_rslora use_swanlab
+  val_size video_fps video_maxlen video_min_pixels vllm_config.* vllm_enforce_eager vllm_gpu_util vllm_max_lora_rank
+  vllm_maxlen

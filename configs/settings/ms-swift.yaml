@@ -1,0 +1,47 @@
+# The arguments of ms-swift 4.6's sft, pt and rlhf, beside the Trainer's.
+title: ms-swift
+includes: [trainer]
+read: >-
+  attn_impl experts_impl freeze_vit lora_dropout lora_rank max_length model packing packing_length padding_free
+  quant_bits rlhf_type sequence_parallel_size target_modules target_regex torch_dtype train_type tuner_type
+other_job: >-
+  deepspeed_autotp_size device_map task_type=causal_lm freeze_llm use_ray
+less_memory: >-
+  freeze_parameters freeze_parameters_regex freeze_parameters_ratio use_galore lisa_activated_layers
+  tuner_backend=peft use_logits_to_keep
+more_memory: >-
+  modules_to_save target_parameters trainable_parameters trainable_parameters_regex use_dora ref_model enable_dft_loss
+  enable_channel_loss
+differs: >-
+  zero_hpz_partition_size optimizer quant_method=bnb callbacks max_pixels
+harmless: >-
+  ENV.* acc_strategy adalora_beta1 adalora_beta2 adalora_deltaT adalora_init_r adalora_orth_reg_weight
+  adalora_target_r adalora_tfinal adalora_tinit adapter_act adapter_length adapters add_non_thinking_prefix
+  add_version agent_template aligner_lr beta bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_quant_type
+  bnb_4bit_use_double_quant boft_block_num boft_block_size boft_dropout boft_n_butterfly_factor cached_dataset
+  cached_val_dataset center_rewards_coefficient check_model columns.* cpo_alpha create_checkpoint_symlink
+  custom_dataset_info custom_register_path dataset dataset_num_proc dataset_shuffle decision_drop_instructions
+  decision_shuffle_fields decision_state_as_text decision_subsample_options desirable_weight device_groups
+  disable_auto_column_mapping disable_ignore_empty_think discopop_tau download_mode ds3_gather_for_generation
+  early_stop_interval enable_npu_model_patch enable_thinking eval_dataset eval_dataset_args.* eval_generation_config.*
+  eval_limit eval_metric eval_use_evalscope external_plugins extra_eval_args.* fourier_n_frequency fourier_scaling
+  freeze_aligner galore_cos_threshold galore_gamma_proj galore_optim_per_parameter galore_proj_bits
+  galore_proj_group_size galore_proj_quant galore_proj_type galore_quantization galore_queue_size galore_rank
+  galore_scale galore_target_modules galore_update_proj_gap galore_with_embedding gkd_logits_topk hqq_axis
+  ignore_args_error init_strategy init_weights interleave_prob is_binary_loss_scale label_smoothing lazy_tokenize
+  ld_alpha lisa_step_interval llamapro_num_groups llamapro_num_new_blocks lmbda load_args load_data_args
+  load_from_cache_file local_repo_path logprobs lora_alpha lora_bias lora_dtype lora_ga_batch_size lora_ga_direction
+  lora_ga_iters lora_ga_max_length lora_ga_scale lora_ga_stable_gamma lorap_lr_ratio loss_scale loss_type loss_weights
+  max_completion_length max_epochs max_memory.* max_model_len max_new_tokens max_shard_size model_author
+  model_kwargs.* model_name model_revision model_type mrl_dims.* new_special_tokens norm_bbox num_beams num_labels
+  packing_num_proc packing_strategy padding_side preserve_thinking problem_type ray_exp_name ref_adapters
+  ref_model_revision ref_model_type reft_args reft_intervention_type reft_layer_key reft_layers reft_rank
+  repetition_penalty response_prefix resume_only_model reward_adapters reward_model reward_model_revision
+  reward_model_type reward_template rope_scaling router_aux_loss_coef rpo_alpha safe_serialization seq_kd sft_alpha
+  shuffle_buffer_size simpo_gamma split_dataset_ratio stop_words stopping_strategy stream streaming strict
+  structured_outputs_regex swanlab_email_language swanlab_exp_name swanlab_mode swanlab_notification_method
+  swanlab_project swanlab_receiver_email swanlab_secret swanlab_sender_email swanlab_smtp_port swanlab_smtp_server
+  swanlab_token swanlab_webhook_url swanlab_workspace system temperature template template_backend top_k top_logprobs
+  top_p train_dataloader_shuffle truncation_strategy undesirable_weight use_chat_template use_flash_ckpt use_hf
+  use_rslora use_swift_lora val_dataset val_dataset_shuffle vera_d_initial vera_dropout vera_projection_prng_key
+  vera_rank vit_gradient_checkpointing vit_lr

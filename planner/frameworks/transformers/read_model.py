@@ -1,0 +1,78 @@
+"""The model that a fine-tuning config names, and the adapters that it puts on it."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from planner.frameworks.transformers.names import LORA_MODULES, TARGETS_OF_MODULE
+from planner.frameworks.transformers.place import Place
+from planner.inputs import formats
+from planner.inputs.huggingface import hub
+from planner.inputs.reading import Reading, Unknown
+from planner.inputs.settings import DIFFERS, Settings
+from simulator.errors import InputError
+
+# What publishers add to a model's name without changing its shape.
+_AFFIXES = re.compile(r"^meta-|(-(instruct|chat|base|it|pt|hf|v\d\.\d))+$", re.I)
+
+
+def named_model(arguments: Settings, place: Place) -> Reading:
+    """It is looked for only when no other input gives one, since that may take the network."""
+    arguments.accept("model_name_or_path", "freeze_vision_tower")
+    if place.given is None or place.given.has("model.layers"):
+        return Reading({})
+    try:
+        reading = _look_up(arguments.typed("model_name_or_path", "text"), place)
+    except (Unknown, InputError) as why:
+        return Reading({}, unknown={"model": str(why)})
+    model = reading.values.get("model")
+    if not isinstance(model, Mapping):
+        return Reading({}, unknown={"model": f"{arguments.raw('model_name_or_path')} holds no model's shape"})
+    if model.get("encoders") and arguments.on("freeze_vision_tower"):
+        model = {**model, "encoders": [{**encoder, "frozen": True} for encoder in model["encoders"]]}
+    return Reading({"model": model}, reading.notes, reading.unknown, doubts=reading.doubts)
+
+
+def _look_up(name: str, place: Place) -> Reading:
+    if folder := place.find(name, os.path.isdir):
+        return formats.read(folder)
+    # A preset needs no network, and no login where the repo is gated.
+    with suppress(InputError):
+        preset = _AFFIXES.sub("", Path(name).name)
+        reading = formats.read(preset)
+        if not hub.is_repo_id(name):
+            reading.notes.append(f"the folder {name} is not here, so the preset {preset.lower()} is taken for it")
+        return reading
+    if hub.is_repo_id(name):
+        return hub.read(name)
+    raise InputError(f"the folder {name} is not here")
+
+
+def read_adapters(arguments: Settings, reading: Reading) -> None:
+    if not arguments.on("use_peft"):
+        return
+    reading.fill(
+        "job",
+        lora_rank=lambda: arguments.need("lora_r"),
+        lora_targets=lambda: _targets(arguments, reading),
+        lora_dropout=lambda: arguments.number("lora_dropout") or None,
+        base_weights=lambda: "nf4" if arguments.on("load_in_4bit") else None,
+    )
+
+
+def _targets(arguments: Settings, reading: Reading) -> list[str]:
+    # peft's own choice for nearly every family is the queries and the values.
+    modules = arguments.items("lora_target_modules") or ["q_proj", "v_proj"]
+    names = [module.rpartition(".")[2] for module in modules]
+    targets = {target for name in names for target in TARGETS_OF_MODULE.get(name, ())}
+    others = [module for module, name in zip(modules, names, strict=True) if name not in TARGETS_OF_MODULE]
+    is_pattern = any(re.search(r"[|*\\^$]", module) for module in modules)
+    if is_pattern or not targets:
+        spelt = arguments.spell("lora_target_modules")
+        reading.notes.append(f"{spelt} is read as every linear layer, as it is a pattern or names none that is known")
+        return list(LORA_MODULES)
+    if others:
+        reading.notes.append(f"not modelled: adapters on {', '.join(others[:8])} ({DIFFERS})")
+    return [target for target in LORA_MODULES if target in targets]
