@@ -3,12 +3,12 @@ title: axolotl
 read: >-
   accelerator_config activation_offloading adapter attn_implementation base_model base_model_config batch_flattening
   batch_size bf16 bfloat16 chunked_cross_entropy context_parallel_size cut_cross_entropy deepspeed dp_replicate_size
-  dp_shard_size dpo_padding_free dpo_use_liger_kernel eager_attention ebft experts_implementation float16 float32 fp16
-  fp8 fsdp fsdp_config gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs
-  liger_cross_entropy liger_fused_linear_cross_entropy liger_glu_activation liger_rms_norm liger_rope liger_swiglu
-  load_in_4bit lora_dropout lora_r lora_target_linear lora_target_modules max_steps micro_batch_size num_epochs
-  optimizer pad_to_sequence_len plugins precompute_ref_log_probs reward_model rl sample_packing sequence_len
-  sequence_parallel_degree tensor_parallel_size torch_compile torch_compile_backend trl
+  dp_shard_size dpo_padding_free dpo_use_liger_kernel eager_attention experts_implementation float16 fp16 fp8 fsdp
+  fsdp_config gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs liger_cross_entropy
+  liger_fused_linear_cross_entropy liger_glu_activation liger_rms_norm liger_swiglu load_in_4bit lora_dropout lora_r
+  lora_target_linear lora_target_modules max_steps micro_batch_size num_epochs optimizer pad_to_sequence_len plugins
+  precompute_ref_log_probs reward_model rl sample_packing sequence_len sequence_parallel_degree tensor_parallel_size
+  torch_compile torch_compile_backend
 other_job: >-
   expert_parallel_size peft_layer_replication overrides_of_model_config.* model_config.* use_onebitllms trainer_cls
 less_memory: >-
@@ -38,11 +38,11 @@ harmless: >-
   do_bench_eval do_causal_lm_eval dpo_beta dpo_generate_during_eval dpo_label_smoothing dpo_loss_type dpo_loss_weights
   dpo_norm_loss dpo_use_logits_to_keep dpo_use_weighting dsv4_bf16_all dsv4_fp4_grouped_mode dsv4_fp8_lora_kernel
   dsv4_fp8_nonexpert_mode dsv4_shared_mlp_lora_kernel dynamic_checkpoint.* eaft_alpha eaft_k early_stopping_patience
-  embedding_lr embedding_lr_scale embeddings_skip_upcast env_capabilities eot_tokens eval_batch_size
+  ebft.* embedding_lr embedding_lr_scale embeddings_skip_upcast env_capabilities eot_tokens eval_batch_size
   eval_causal_lm_metrics eval_max_new_tokens eval_sample_packing eval_sequence_len eval_steps eval_strategy
   eval_table_size evals_per_epoch evaluation_strategy excess_length_strategy experimental_skip_move_to_device
   fix_untrained_tokens flash_attention flash_attn_d512 flash_attn_fuse_qkv flash_attn_rms_norm flash_optimum
-  flex_attention flex_attn_compile_kwargs.* fp32_norm_classes fp32_norms fp8_config.*
+  flex_attention flex_attn_compile_kwargs.* float32 fp32_norm_classes fp32_norms fp8_config.*
   fp8_enable_fsdp_float8_all_gather fsdp_final_state_dict_type fsdp_version gc_collect_steps gemma4_fp8_nonexpert
   gemma4_hybrid_attn_impl gemma4_nf4_nonexpert generate_samples generation_do_sample generation_max_new_tokens
   generation_prompt_ratio generation_temperature generation_top_k generation_top_p gpu_memory_limit
@@ -52,9 +52,9 @@ harmless: >-
   is_llama_derived_model is_mistral_derived_model is_multimodal is_preprocess is_qwen_derived_model
   jagged_restart_anneal_steps jagged_restart_steps jagged_restart_warmup_steps kto_desirable_weight
   kto_undesirable_weight large_head_attention learning_rate liger_kernel_impl liger_layer_norm liger_rms_norm_gated
-  liger_use_token_scaling lisa_layers_attribute lisa_step_interval llama4_linearized_experts load_best_model_at_end
-  local_rank logging_steps lora_alpha lora_alpha_pattern.* lora_fan_in_fan_out lora_model_dir lora_on_cpu
-  loraplus_lr_embedding loraplus_lr_ratio loss_watchdog_patience loss_watchdog_threshold low_cpu_mem_usage
+  liger_rope liger_use_token_scaling lisa_layers_attribute lisa_step_interval llama4_linearized_experts
+  load_best_model_at_end local_rank logging_steps lora_alpha lora_alpha_pattern.* lora_fan_in_fan_out lora_model_dir
+  lora_on_cpu loraplus_lr_embedding loraplus_lr_ratio loss_watchdog_patience loss_watchdog_threshold low_cpu_mem_usage
   lr_div_factor lr_groups lr_quadratic_warmup lr_scheduler lr_scheduler_kwargs.* max_grad_norm max_memory.*
   max_packed_sequence_len max_prompt_len mean_resizing_embeddings merge_lora merge_method metric_for_best_model
   min_sample_len mlflow_experiment_name mlflow_run_name mlflow_tracking_uri model_kwargs.*
@@ -79,7 +79,7 @@ harmless: >-
   strict test_datasets tf32 tiled_mlp_num_shards tiled_mlp_use_original_mlp tokenizer_config tokenizer_legacy
   tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast tokenizer_use_mistral_common tokens torch_compile_mode
   torch_compile_options.* torchdistx_path total_num_tokens total_supervised_tokens trackio_project_name
-  trackio_run_name trackio_space_id train_on_inputs trust_remote_code type_of_model use_comet use_mlflow
+  trackio_run_name trackio_space_id train_on_inputs trl.* trust_remote_code type_of_model use_comet use_mlflow
   use_otel_metrics use_pose use_ray use_tensorboard use_trackio use_wandb val_set_size vllm.* wandb_entity
   wandb_log_model wandb_mode wandb_name wandb_project wandb_run_id wandb_watch warmup_ratio warmup_steps weight_decay
   world_size xformers_attention
