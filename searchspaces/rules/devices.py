@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from simulator.scenario import Scenario
-from simulator.spec import Device, Strategy
+from simulator.spec import Strategy
 
 BEFORE_HOPPER = ("volta", "turing", "ampere", "ada")
 BEFORE_BLACKWELL = (*BEFORE_HOPPER, "hopper")
@@ -17,18 +17,15 @@ _DEEPEP_NODE = 8
 _DEEPEP_MOST_RANKS = 160
 
 
-def has_multicast(device: Device) -> bool:
-    """CUDA multicast needs Hopper or later, behind an NVSwitch."""
-    return device.topology == "switched" and device.generation not in BEFORE_HOPPER
-
-
 def spans_nodes(scenario: Scenario) -> bool:
     """Whether NVLink joins several nodes, as in an NVL72 rack."""
     return scenario.cluster.nvlink_domain > scenario.cluster.gpus_per_node
 
 
-def check_precision(scenario: Scenario) -> Iterator[str]:
+def check_kernels(scenario: Scenario) -> Iterator[str]:
     job, device = scenario.job, scenario.device
+    if job.attention == "flash" and job.attention_kernel == "flash3" and device.generation in BEFORE_HOPPER:
+        yield f"FlashAttention 3 needs Hopper, not {device.name}"
     if job.precision == "nvfp4" and device.generation in BEFORE_BLACKWELL:
         yield f"nvfp4 needs Blackwell, not {device.name}"
     if job.precision != "fp8":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.devices import BEFORE_BLACKWELL, check_dispatch_group, check_dispatcher, check_precision
+from searchspaces.rules.devices import BEFORE_BLACKWELL, check_dispatch_group, check_dispatcher, check_kernels
 from searchspaces.rules.rules import Rules, check_experts, check_interleaving, check_widths, parts_of, recomputes_layers
 from simulator.scenario import Scenario
 from simulator.spec import Job, Model, Strategy
@@ -30,7 +30,7 @@ def is_precision_aware(job: Job) -> bool:
 
 def _check_job(scenario: Scenario) -> Iterator[str]:
     model, job = scenario.model, scenario.job
-    yield from check_precision(scenario)
+    yield from check_kernels(scenario)
     yield from check_dispatcher(scenario)
     yield from _check_graphs(scenario)
     if job.precision == "fp32" and job.attention != "unfused":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.devices import check_dispatch_group, check_dispatcher, check_precision
+from searchspaces.rules.devices import check_dispatch_group, check_dispatcher, check_kernels
 from searchspaces.rules.rules import (
     Rules,
     check_experts,
@@ -19,7 +19,7 @@ FIRST_WITHOUT_TOML = "0.3"
 
 def _check_job(scenario: Scenario) -> Iterator[str]:
     model, job = scenario.model, scenario.job
-    yield from check_precision(scenario)
+    yield from check_kernels(scenario)
     yield from check_dispatcher(scenario)
     if not scenario.framework.is_before(FIRST_WITHOUT_TOML):
         return

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from planner.frameworks.writing.environment import CUDA_ALLOCATOR, allocator
 from planner.frameworks.writing.target import Export, Run, Start, Target
@@ -71,7 +71,8 @@ def _left_to_code(run: Run) -> str:
     adapters = f"LoRA of rank {job.lora_rank} on {', '.join(job.lora_targets)}, with dropout {job.lora_dropout:g}"
     settings = {
         f"sequences of {job.seq_len} tokens": True,
-        f"{job.attention} attention": True,
+        f"{job.attention_kernel or job.attention} attention": True,
+        "experts that run one by one": job.expert_kernel == "loop",
         "attention masked by document": job.document_tokens is not None,
         _loss(job): True,
         f"the loss in {job.cross_entropy_chunks} pieces": job.cross_entropy_chunks > 1,
@@ -128,7 +129,14 @@ TARGET = Target(
     job_keys=frozenset(
         {
             *("seq_len", "global_batch", "document_tokens", "precision", "grad_dtype", "immediate_grad_update"),
-            *("attention", "fused_cross_entropy", "loss_kernel", "cross_entropy_chunks"),
+            *(
+                "attention",
+                "attention_kernel",
+                "expert_kernel",
+                "fused_cross_entropy",
+                "loss_kernel",
+                "cross_entropy_chunks",
+            ),
             *("fused_kernels", "fused_activation", "compile", "moe_routing", "moe_dispatcher"),
             *("lora_rank", "lora_targets", "lora_dropout", "base_weights"),
             *("optimizer", "fused_optimizer", "optimizer_offload", "weight_offload"),
@@ -138,7 +146,9 @@ TARGET = Target(
     job_values={
         "precision": ("bf16", "fp16", "fp32"),
         "grad_dtype": ("fp32", "bf16"),
-        "attention": get_args(Job.model_fields["attention"].annotation),  # the training code picks the kernel
+        "attention": ("flash", "flash1", "unfused"),
+        "attention_kernel": ("flash2", "flash3", "flash4", "cudnn"),
+        "expert_kernel": ("grouped", "loop"),
         "loss_kernel": tuple(_LOSSES),
         "moe_routing": ("dropless", "balanced"),
         "moe_dispatcher": ("alltoall", "deepep"),

@@ -82,7 +82,8 @@ def _numerics(model: Model) -> dict[str, Any]:
 def _kernels(run: Run) -> dict[str, Any]:
     job, model = run.job, run.model
     kernels: dict[str, Any] = {
-        "attention_backend": "unfused" if job.attention == "unfused" else "auto",
+        "attention_backend": choices.attention_backend(run),
+        "flash_attention_version": choices.flash_version(run),
         "cross_entropy_loss_fusion": job.fused_cross_entropy,
         "cross_entropy_fusion_impl": choices.loss_fusion(run) if job.fused_cross_entropy else "native",
         "cuda_graph_impl": choices.graph_impl(run) or "none",

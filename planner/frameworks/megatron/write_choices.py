@@ -16,7 +16,8 @@ JOB_KEYS = frozenset(
     {
         *("seq_len", "global_batch", "document_tokens", "precision", "grad_dtype"),
         *("fp8_recipe", "fp8_attention", "fp8_param_gather"),
-        *("attention", "fused_cross_entropy", "loss_kernel", "fused_activation", "moe_routing", "moe_dispatcher"),
+        *("attention", "attention_kernel", "fused_cross_entropy", "loss_kernel", "fused_activation"),
+        *("moe_routing", "moe_dispatcher"),
         *("cuda_graphs", "cuda_graph_scope", "activation_offload", "expandable_segments", "dataloader_mask"),
         *("optimizer", "master_weights", "optimizer_dtype", "optimizer_offload"),
         *("meta_device_init", "fsdp_double_buffer"),
@@ -27,6 +28,7 @@ JOB_VALUES = {
     "grad_dtype": ("fp32", "bf16"),
     "fp8_recipe": ("tensorwise", "delayed", "blockwise", "mxfp8"),
     "attention": ("flash", "unfused"),
+    "attention_kernel": ("flash2", "flash3", "flash4", "cudnn"),
     "loss_kernel": ("best", "native"),
     "moe_routing": ("dropless", "balanced"),
     "moe_dispatcher": ("alltoall", "deepep", "hybridep"),
@@ -41,6 +43,8 @@ REASONS = {
     "job.lora_rank": "its training scripts have no LoRA; try --to megatron-bridge",
     "job.cross_entropy_chunks": "it does not run the head and loss in pieces",
     "job.fused_kernels": "Liger's kernels are for Hugging Face modules, and Transformer Engine has its own",
+    "job.fp8_dispatch": "its DeepEP and HybridEP send tokens in bf16",
+    "job.expert_kernel": "it is exported with the grouped matmul",
     "job.base_weights": "it does not quantize frozen weights",
     "job.weight_offload": "it keeps the weights on the device",
 }
@@ -53,6 +57,7 @@ GRAPHED_EXPERT_FIELDS = {
     "use_transformer_engine_op_fuser": True,
     "moe_mlp_glu_interleave_size": 32,
 }
+FLASH_VERSIONS: dict[str | None, int] = {"flash2": 2, "flash3": 3, "flash4": 4}
 CP_COMM = {"ring": "p2p", "a2a": "a2a", "all_gather": "all_gather"}
 FSDP_SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
 
@@ -114,6 +119,19 @@ def reuses_gradient_buffer(run: Run) -> bool:
 def fp8_format(run: Run) -> str:
     """Fine-grained scales leave gradients enough range in e4m3."""
     return "hybrid" if run.job.fp8_recipe in ("tensorwise", "delayed") else "e4m3"
+
+
+def attention_backend(run: Run) -> str:
+    job = run.job
+    if job.attention == "unfused":
+        return "unfused"
+    if job.attention_kernel is None:
+        return "auto"
+    return "fused" if job.attention_kernel == "cudnn" else "flash"
+
+
+def flash_version(run: Run) -> int | None:
+    return FLASH_VERSIONS.get(run.job.attention_kernel)
 
 
 def loss_fusion(run: Run) -> str:

@@ -2,7 +2,7 @@
 
 from planner.frameworks.writing.environment import allocator
 from planner.frameworks.writing.target import Run
-from searchspaces.rules.devices import has_multicast, spans_nodes
+from searchspaces.rules.devices import spans_nodes
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _MANY_QUEUES = "32"
@@ -12,7 +12,7 @@ _NORM_SM_MARGIN = "20"  # compute units that a norm leaves to the dispatcher, so
 def environment(run: Run) -> dict[str, str]:
     job, strategy = run.job, run.strategy
     env = _queues(run) | _graphs_and_allocator(run)
-    if strategy.overlap_tp and strategy.tp > 1 and not has_multicast(run.scenario.device):
+    if strategy.overlap_tp and strategy.tp > 1 and not run.scenario.device.has_multicast:
         env["UB_SKIPMC"] = "1"  # or Transformer Engine stops at start-up
     if job.activation_offload:
         env["NVTE_CPU_OFFLOAD_V1"] = "1"

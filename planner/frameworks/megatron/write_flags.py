@@ -122,10 +122,12 @@ def _quantization_flags(run: Run) -> Flags:
 
 def _kernel_flags(run: Run) -> Flags:
     job = run.job
+    backend = choices.attention_backend(run)
     is_swiglu = run.model.gated_mlp and run.model.numerics.activation != "quick_gelu"
     return {
         "--transformer-impl": "transformer_engine",
-        "--attention-backend": job.attention == "unfused" and "unfused",
+        "--attention-backend": backend != "auto" and backend,
+        "--flash-attention-version": choices.flash_version(run),
         "--no-bias-swiglu-fusion" if is_swiglu else "--no-bias-gelu-fusion": choices.unfuses_activation(run),
         "--cross-entropy-loss-fusion": job.fused_cross_entropy,
         "--cross-entropy-fusion-impl": job.fused_cross_entropy and choices.loss_fusion(run),

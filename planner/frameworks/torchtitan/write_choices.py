@@ -38,6 +38,7 @@ JOB_VALUES = {
 }
 REASONS = {
     "job.loss_kernel": "its fused loss is the compiled one; cross_entropy_chunks runs that in pieces",
+    "job.attention_kernel": "no key of its config picks the attention kernel's generation",
     "job.optimizer": "it is exported only with AdamW",
     "job.meta_device_init": "it always builds the model on the meta device",
 }

@@ -7,6 +7,11 @@ from typing import Any
 from simulator.scenario import Scenario
 from simulator.spec import Job, Model, Strategy
 
+# These keys of the job describe the data or the run. No launcher has a setting for them, so none refuses them.
+DESCRIPTIVE_KEYS = frozenset(
+    {"expert_load_spread", "trainer", "samples", "epochs", "max_steps", "sample_tokens", "padding", "packing"}
+)
+
 
 @dataclass(frozen=True)
 class Export:
@@ -92,12 +97,12 @@ class Target:
     def refusals(self, scenario: Scenario) -> list[str]:
         """Why this format cannot express the model or the job, whatever the strategy."""
         model, job = scenario.model, effective_job(scenario)
-        lost = [f"job.{key}" for key in changed_keys(job) if key not in self.job_keys]
+        lost = [f"job.{key}" for key in changed_keys(job) if key not in self.job_keys | DESCRIPTIVE_KEYS]
         if self.model_keys is not None:
             lost += [f"model.{key}" for key in changed_keys(model) if key not in self.model_keys]
         why = [f"{key}: {self.reasons.get(key, 'it has no such setting')}" for key in lost]
         for key, words in self.job_values.items():
-            if (word := getattr(job, key)) not in words:
+            if (word := getattr(job, key)) not in (*words, None):
                 reason = self.reasons.get(f"job.{key}", f"it is exported only with {', '.join(words)}")
                 why.append(f"job.{key} {word}: {reason}")
         return [*why, *self.limits(replace(scenario, job=job))]
@@ -117,7 +122,9 @@ def effective_job(scenario: Scenario) -> Job:
     if job.precision not in ("fp8", "nvfp4"):
         idle += ["fp8_attention", "fp8_param_gather"]
     if scenario.model.moe is None:
-        idle += ["moe_routing", "moe_dispatcher"]
+        idle += ["moe_routing", "moe_dispatcher", "fp8_dispatch", "expert_kernel"]
+    if job.attention != "flash":
+        idle.append("attention_kernel")
     if not job.fused_cross_entropy:
         idle.append("loss_kernel")
     if not job.cuda_graphs:

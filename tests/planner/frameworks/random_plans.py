@@ -53,6 +53,7 @@ JOBS = {
         "moe_dispatcher": ["alltoall", "deepep", "hybridep"],
         "cuda_graphs": [False, True],
         "cuda_graph_scope": ["layers", "step"],
+        "attention_kernel": [None, None, "flash2", "flash3", "cudnn"],
         "loss_kernel": ["best", "native"],
         "document_tokens": [None, None, None, 512],
         "optimizer": ["adam", "adam", "muon"],

@@ -1,10 +1,11 @@
 """Each key of the plan changes the export, or is refused, or the export says who must provide it."""
 
-from typing import Literal, get_args, get_origin
+from typing import get_args
 
 import pytest
 
 from planner.frameworks.export import FORMATS, checked
+from planner.frameworks.writing.target import DESCRIPTIVE_KEYS
 from simulator.errors import InputError
 from simulator.spec import Job, Model, Strategy
 from simulator.spec.model import LinearAttention, Mamba, Mla, Moe
@@ -58,6 +59,10 @@ SETTINGS = {
     "sync_each_batch": ([False], {"zero": 3}),
     "fused_optimizer": ([False], {}),
     "activation_offload_share": ([0.5], {"activation_offload": True}),
+    "attention_kernel": (["flash2", "flash3", "flash4", "cudnn"], {}),
+    "fp8_dispatch": ([True], ROUTED | {"moe_dispatcher": "deepep"}),
+    "expert_kernel": (["loop"], ROUTED),
+    "objective": (["dpo", "pairs"], {}),
     "tp": ([2], {}),
     "pp": ([2], {}),
     "dp": ([8], {"gpus": None, "dp": 16}),
@@ -87,6 +92,7 @@ SETTINGS = {
 }
 # Values that a target runs alike.
 ALIKE = {
+    ("deepspeed", "overlap_dp"),  # at zero 1
     ("mindformers", "fused_cross_entropy"),  # it has only the plain loss
     ("mindspeed", "loss_kernel"),  # its best is the native one
 }
@@ -155,7 +161,7 @@ def another(value):
 
 
 def test_every_key_is_tried():
-    assert set(SETTINGS) == {*Job.model_fields, *Strategy.model_fields}
+    assert {*SETTINGS, *DESCRIPTIVE_KEYS} == {*Job.model_fields, *Strategy.model_fields}
     assert set(SHAPES) == set(Model.model_fields)
     assert all(set(values) == set(record.model_fields) for record, values, _ in PARTS.values())
 
@@ -164,7 +170,7 @@ def test_every_key_is_tried():
 def test_a_target_lists_the_words_that_it_writes(target):
     """Or a word that a key gains later would be written as some other one."""
     writer = FORMATS[target]
-    worded = {key for key in writer.job_keys if get_origin(Job.model_fields[key].annotation) is Literal}
+    worded = {key for key in writer.job_keys if "Literal" in str(Job.model_fields[key].annotation)} - {"lora_targets"}
     assert worded == set(writer.job_values)
 
 

@@ -8,6 +8,7 @@ import pytest
 from planner.trials.launch import prepare
 from simulator.errors import InputError
 
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 COMMAND = ["python", "pretrain_gpt.py"]
 
 
@@ -24,7 +25,7 @@ def test_each_rank_gets_the_recompute_of_its_stage(make_plan):
 def test_srun_variables_become_those_that_megatron_reads(make_plan):
     slurm = {"SLURM_PROCID": "9", "SLURM_NTASKS": "16", "SLURM_LOCALID": "1"}
     process = prepare(make_plan(tp=2, pp=2), COMMAND, slurm)
-    assert (process.pipeline_rank, process.env) == (1, torchrun(9) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    assert (process.pipeline_rank, process.env) == (1, torchrun(9) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1", **ALLOCATOR})
     under_both = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2"} | torchrun(3)
     assert prepare(make_plan(pp=2), COMMAND, under_both).pipeline_rank == 0
 
