@@ -97,6 +97,12 @@ def check_widths(scenario: Scenario, s: Strategy) -> Iterator[str]:
     model, seq_len = scenario.model, scenario.job.seq_len
     parts = parts_of(model)
     widths = {f"the {model.heads} heads": model.heads}
+    if model.window_attention:
+        heads = model.in_windowed_layers().heads
+        widths[f"the {heads} heads"] = heads
+    if model.compressed_attention:
+        groups = model.compressed_attention.output_groups
+        widths[f"the {groups} groups of attention's output"] = groups
     if "mlp" in parts:
         widths[f"the FFN width {model.ffn_hidden}"] = model.ffn_hidden
     if model.moe:

@@ -18,7 +18,7 @@ class Reach(Enum):
 
 def hop_bytes(shard: Shard) -> float:
     """What one rank sends to the next stage for a micro-batch."""
-    size_bytes: float = shard.hidden_bytes
+    size_bytes: float = shard.carried_bytes
     if any("cross" in kind for kind in shard.model.layer_pattern):  # a decoder also passes on the encoder's output
         size_bytes *= 2
     if shard.framework.splits_pipeline_traffic and not shard.sequence_parallel:

@@ -110,7 +110,7 @@ class Passes:
 
         input_bytes = 0
         if part.has_backward:
-            input_bytes = self.stack.view(part, self.shard(grid)).hidden_bytes
+            input_bytes = self.stack.view(part, self.shard(grid)).carried_bytes
         return Totals(
             forward=_with_imbalance(forward, skew),
             backward=_with_imbalance(backward, skew),

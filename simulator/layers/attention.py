@@ -4,15 +4,18 @@ from simulator.arithmetic import ceil_div
 from simulator.layers.attention_core import attention_core
 from simulator.layers.op import Collective, Op
 from simulator.layers.shard import WORD, Shard
+from simulator.spec import Model
 
 GATE_BACKWARD_FACTOR = 1.7  # a product's backward moves five tensors where its forward moves three
 
 
-def attention(shard: Shard, window: int = 0) -> list[Op]:
+def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> list[Op]:
+    """With `borrows_kv` the layer projects only queries, and reads an earlier layer's keys and values."""
     model = shard.model
     ops = [shard.norm("attention_norm", model.hidden, rerun_by=("layernorm",))]
-    ops += _latent_attention(shard, window) if model.mla else _grouped_attention(shard, window)
-    if model.attention_gate:
+    ops += _latent_attention(shard, window) if model.mla else _grouped_attention(shard, window, borrows_kv)
+    gated = model.attention_gate or model.head_gate
+    if gated:
         tensor_bytes = WORD * shard.tokens * model.heads * model.head_dim / shard.tp
         ops.append(
             Op(
@@ -24,8 +27,8 @@ def attention(shard: Shard, window: int = 0) -> list[Op]:
         )
     # The attention kernel's saved output is this matmul's input, unless something rewrites it in between.
     swaps_heads = shard.cp > 1 and shard.cp_mode == "a2a"
-    rewritten = shard.job.precision == "fp8" or model.attention_gate or swaps_heads
-    width = model.heads * (model.mla.v_head_dim if model.mla else model.head_dim)
+    rewritten = shard.job.precision == "fp8" or gated or swaps_heads
+    width = model.heads * (model.mla.v_head_dim if model.mla else model.value_head_dim or model.head_dim)
     ops.append(
         shard.linear("attention_out", width, model.hidden, "row", bias=model.attention_out_bias, saves_input=rewritten)
     )
@@ -35,8 +38,9 @@ def attention(shard: Shard, window: int = 0) -> list[Op]:
     return ops
 
 
-def windowed_attention(shard: Shard) -> list[Op]:
-    return attention(shard, shard.model.sliding_window)
+def windowed_attention(shard: Shard, *, borrows_kv: bool = False) -> list[Op]:
+    model = shard.model.in_windowed_layers()
+    return attention(shard._replace(model=model), model.sliding_window, borrows_kv=borrows_kv)
 
 
 def cross_attention(shard: Shard) -> list[Op]:
@@ -63,13 +67,14 @@ def cross_attention(shard: Shard) -> list[Op]:
     ]
 
 
-def _grouped_attention(shard: Shard, window: int) -> list[Op]:
+def _grouped_attention(shard: Shard, window: int, borrows_kv: bool) -> list[Op]:
     """From the normed input to the attention kernel's output, for multi-head and grouped-query attention."""
     model = shard.model
     heads = ceil_div(model.heads, shard.tp)
     kv_heads = ceil_div(model.kv_heads, shard.tp)
-    ops = [_qkv_projection(shard)]
-    for name, count in (("q_norm", heads), ("k_norm", kv_heads)):
+    ops = [_qkv_projection(shard, borrows_kv)]
+    normed_heads = {"q_norm": heads} if borrows_kv else {"q_norm": heads, "k_norm": kv_heads}
+    for name, count in normed_heads.items():
         if model.qk_norm == "head":
             ops.append(shard.norm(name, model.head_dim, rows=shard.tokens * count))
         elif model.qk_norm == "full":
@@ -77,15 +82,29 @@ def _grouped_attention(shard: Shard, window: int) -> list[Op]:
     if not model.learned_positions:
         rotated_bytes = WORD * shard.tokens * (heads + kv_heads) * model.head_dim
         ops.append(Op("rotary", moved_bytes=2 * rotated_bytes * shard.eager_traffic))
+    v_dim = model.value_head_dim or model.head_dim
     return ops + attention_core(
-        shard, keys=shard.seq_len, window=window, kv_heads=kv_heads, qk_dim=model.head_dim, v_dim=model.head_dim
+        shard, keys=shard.seq_len, window=window, kv_heads=kv_heads, qk_dim=model.head_dim, v_dim=v_dim
     )
 
 
-def _qkv_projection(shard: Shard) -> Op:
+def _qkv_width(model: Model, borrows_kv: bool) -> int:
+    width = model.heads * model.head_dim
+    if model.attention_gate:
+        width *= 2  # the gate is as wide as the queries
+    if model.head_gate:
+        width += model.heads
+    if borrows_kv:
+        return width
+    width += model.kv_heads * model.head_dim
+    if not model.keys_are_values:
+        width += model.kv_heads * (model.value_head_dim or model.head_dim)
+    return width
+
+
+def _qkv_projection(shard: Shard, borrows_kv: bool) -> Op:
     model = shard.model
-    query_heads = 2 * model.heads if model.attention_gate else model.heads  # the gate is as wide as the queries
-    width = (query_heads + 2 * model.kv_heads) * model.head_dim
+    width = _qkv_width(model, borrows_kv)
     qkv = shard.linear("qkv", model.hidden, width, "column", bias=model.qkv_bias, dropped_by=("layernorm",))
     if shard.tp <= model.kv_heads:
         return qkv

@@ -19,6 +19,11 @@ def mlp(shard: Shard) -> list[Op]:
     return [norm, up, *rest, *mlp_exit(shard)]
 
 
+def wide_mlp(shard: Shard) -> list[Op]:
+    """Twice the model's width."""
+    return mlp(shard._replace(model=shard.model.replace(ffn_hidden=2 * shard.model.ffn_hidden)))
+
+
 def feed_forward(
     shard: Shard, name: str, width: int, modules: tuple[str, ...], *, bias: bool, saves_input: bool = True
 ) -> list[Op]:

@@ -54,6 +54,11 @@ class Shard(NamedTuple):
         return WORD * self.own_tokens * self.model.hidden
 
     @property
+    def carried_bytes(self) -> int:
+        """What one layer hands to the next."""
+        return self.hidden_bytes * self.model.residual_streams
+
+    @property
     def eager_traffic(self) -> int:
         """The traffic of a norm or a rotation, against a fused kernel's."""
         return EAGER_PASSES if self.framework.fp32_norm_input and not self.job.compile else 1

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from simulator.errors import InputError
-from simulator.layers import attention, ends, mlp, moe, recurrent
+from simulator.layers import attention, ends, mlp, moe, recurrent, sparse_attention
 from simulator.layers.hook import Hook, hooked_layer, hooked_operator
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
@@ -20,9 +20,15 @@ PARTS: dict[str, tuple[Build, ...]] = {
     "attention": (attention.attention,),
     "window": (attention.windowed_attention,),
     "cross": (attention.cross_attention,),
+    "borrowed_attention": (partial(attention.attention, borrows_kv=True),),
+    "borrowed_window": (partial(attention.windowed_attention, borrows_kv=True),),
+    "sparse": (sparse_attention.sparse_attention,),
+    "csa": (sparse_attention.compressed_sparse_attention,),
+    "hca": (sparse_attention.heavily_compressed_attention,),
     "mamba": (recurrent.mamba,),
     "linear": (recurrent.linear_attention,),
     "mlp": (mlp.mlp,),
+    "wide_mlp": (mlp.wide_mlp,),
     "moe": (moe.router, moe.experts, mlp.mlp_exit),
 }
 _PLAIN = Framework(name="plain", version="any")
@@ -53,6 +59,8 @@ class Stack:
         self.hook = hook
         self._known = PARTS | {layer.name: (partial(_measured, layer),) for layer in model.measured_layers}
         self._known |= {name: (partial(hooked_layer, hook, name),) for name in hook.layers}
+        if model.compressed_attention:
+            self._known["window"] = (sparse_attention.window_only_attention,)
         self._towers = [_as_model(encoder, model) for encoder in model.encoders]
         ordered, entry = self._encoder_layers()
         trains = not model.frozen or job.lora_rank > 0 or any(not encoder.frozen for encoder in model.encoders)
@@ -125,7 +133,9 @@ class Stack:
         return tuple(Part(build) for name in kind.split("+") for build in self._known[name])
 
     def view(self, part: Part, shard: Shard) -> Shard:
-        """The shard as this part sees it: a sub-model has its own shape and tokens."""
+        """The shard as this part sees it: latent experts are narrower, and a sub-model has its own shape and tokens."""
+        if part.routed and self.model.moe and self.model.moe.latent_hidden:
+            return shard._replace(model=self.model.replace(hidden=self.model.moe.latent_hidden))
         if part.encoder is None:
             return shard
         encoder = self.model.encoders[part.encoder]

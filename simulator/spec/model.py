@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from simulator.spec.layer_shapes import CompressedAttention, PerLayerInput, SparseAttention, WindowAttention
 from simulator.spec.numerics import Numerics
 from simulator.spec.record import (
     MAX_LAYERS,
@@ -19,6 +20,18 @@ from simulator.spec.record import (
 
 Norm = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
 
+KEY_THAT_A_PART_NEEDS = {
+    "window": "sliding_window",
+    "borrowed_window": "sliding_window",
+    "cross": "encoders",
+    "sparse": "sparse_attention",
+    "csa": "compressed_attention",
+    "hca": "compressed_attention",
+    "linear": "linear_attention",
+    "mamba": "mamba",
+    "moe": "moe",
+}
+
 
 class Moe(Record):
     """Routed experts, in place of the MLP of every layer after the first `dense_layers`."""
@@ -30,6 +43,10 @@ class Moe(Record):
     dense_layers: LayersOrZero = 0
     shared_gate: bool = Field(default=False, description="A learned gate scales the shared experts")
     bias: bool = Field(default=False, description="The experts and the router have biases")
+    latent_hidden: Size | None = Field(default=None, description="Tokens are narrowed to this for the routed experts")
+    branch_norms: bool = Field(
+        default=False, description="The router, the routed experts and the shared ones have norms of their own"
+    )
     balancing: Annotated[Literal["aux_loss", "bias"], AnyCase] = Field(
         default="aux_loss", description="What keeps the experts' loads even: an auxiliary loss, or a bias on the router"
     )
@@ -162,7 +179,15 @@ class Model(Record):
     head_bias: bool = False
     attention_sinks: bool = False
     attention_gate: bool = Field(default=False, description="The query projection also yields an output gate")
+    head_gate: bool = Field(default=False, description="One learned gate for each head scales attention's output")
+    value_head_dim: Size | None = Field(default=None, description="Default: head_dim")
+    keys_are_values: bool = Field(default=False, description="One projection yields both")
     sliding_window: SizeOrZero = 0
+    window_attention: WindowAttention | None = None
+    sparse_attention: SparseAttention | None = None
+    compressed_attention: CompressedAttention | None = None
+    residual_streams: Size = Field(default=1, description="Hyper-connections keep this many copies of the hidden state")
+    per_layer_input: PerLayerInput | None = None
     moe: Moe | None = None
     mla: Mla | None = None
     mamba: Mamba | None = None
@@ -172,7 +197,8 @@ class Model(Record):
         default=(),
         max_length=MAX_LAYERS,
         description="Layer kinds, repeated to fill the model. Each joins parts with '+': attention, window, cross, "
-        "mamba, linear, mlp, moe, or the name of a measured or hooked layer",
+        "sparse, csa, hca, borrowed_attention, borrowed_window, mamba, linear, mlp, wide_mlp, moe, "
+        "or the name of a measured or hooked layer",
     )
     measured_layers: tuple[MeasuredLayer, ...] = ()
     encoders: tuple[Encoder, ...] = Field(default=(), max_length=16)
@@ -194,9 +220,11 @@ class Model(Record):
             raise ValueError(f"moe.dense_layers {self.moe.dense_layers} exceeds the {self.layers} layers")
         if self.layers + self.encoder_layers > MAX_LAYERS:
             raise ValueError(f"more than {MAX_LAYERS} layers in all")
-        needs = {"window": "sliding_window", "cross": "encoders", "linear": "linear_attention"}
+        windowed = self.in_windowed_layers()
+        if windowed.heads % windowed.kv_heads:
+            raise ValueError(f"window_attention: {windowed.kv_heads} kv_heads do not divide {windowed.heads} heads")
         for part in sorted({part for kind in self.layer_pattern for part in kind.split("+")}):
-            key = needs.get(part, part if part in ("moe", "mamba") else None)
+            key = KEY_THAT_A_PART_NEEDS.get(part)
             if key and not getattr(self, key):
                 raise ValueError(f"layer_pattern uses {part!r}, which needs {key}")
         return self
@@ -204,6 +232,12 @@ class Model(Record):
     @property
     def encoder_layers(self) -> int:
         return sum(encoder.layers for encoder in self.encoders)
+
+    def in_windowed_layers(self) -> "Model":
+        """The model as its windowed attention sees it."""
+        if self.window_attention is None:
+            return self
+        return self.replace(**self.window_attention.to_dict())
 
     def layer_kinds(self) -> list[str]:
         """The kind of each of the language model's layers, in order."""

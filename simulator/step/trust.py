@@ -17,6 +17,7 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
         f"framework {scenario.framework.name}": not scenario.framework_validated,
         "sub-models": model.encoders,
         "recurrent layers": model.mamba or model.linear_attention,
+        "sparse attention": model.sparse_attention or model.compressed_attention,
         "custom layers": model.measured_layers or scenario.hook.name,
         "frozen weights": model.frozen or job.lora_rank,
         "offloading": job.optimizer_offload or job.activation_offload,

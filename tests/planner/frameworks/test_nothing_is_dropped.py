@@ -131,6 +131,21 @@ SHAPES = {
     "norm_weights": "none",
     "embedding_norm": True,
     "head_bias": True,
+    "head_gate": True,
+    "value_head_dim": 64,
+    "keys_are_values": True,
+    "window_attention": {"kv_heads": 4},
+    "sparse_attention": {"index_heads": 4, "index_head_dim": 128, "selected_keys": 2048},
+    "compressed_attention": {
+        "q_lora_rank": 1024,
+        "output_groups": 8,
+        "output_rank": 1024,
+        "index_heads": 4,
+        "index_head_dim": 128,
+        "selected_keys": 512,
+    },
+    "residual_streams": 4,
+    "per_layer_input": {"width": 256, "vocab": 32000},
     "numerics": {"rotary_base": 123456},
 }
 PARTS = {
