@@ -71,11 +71,19 @@ def _of_full_training(**changes: Any) -> Callable[[Plan], Changes]:
 
 
 def _lora(plan: Plan) -> Changes:
-    return {"lora_rank": plan.job.lora_rank or LORA_RANK}
+    if plan.job.lora_rank:
+        return {}
+    if plan.framework == "transformers":  # peft keeps adapters in fp32, whatever the model's type
+        return {"lora_rank": LORA_RANK, "master_weights": "fp32", "grad_dtype": "fp32", "optimizer_dtype": "fp32"}
+    return {"lora_rank": LORA_RANK}
 
 
 def _quantised_base(plan: Plan) -> Changes:
-    return _lora(plan) | {"base_weights": "nf4"} if is_hugging_face(plan.framework) else {}
+    return {"base_weights": "nf4"} if is_hugging_face(plan.framework) and plan.job.lora_rank else {}
+
+
+def _qlora(plan: Plan) -> Changes:
+    return _lora(plan) | {"base_weights": "nf4"} if is_hugging_face(plan.framework) and not plan.job.lora_rank else {}
 
 
 KERNELS = (
@@ -99,7 +107,11 @@ ROUNDINGS = (
         _of_full_training(master_weights="none", grad_dtype="bf16", optimizer_dtype="bf16"),
     ),
 )
-ADAPTERS = (Saver("lora_rank", "job", _lora), Saver("base_weights", "job", _quantised_base))
+ADAPTERS = (
+    Saver("lora_rank", "job", _lora),
+    Saver("base_weights", "numerics", _quantised_base),
+    Saver("qlora", "job", _qlora),
+)
 
 
 def export_objections(plan: Plan, hook: Hook | None) -> set[str]:

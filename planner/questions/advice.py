@@ -1,12 +1,17 @@
-"""The smallest changes that make a plan safe. It prices a few hundred neighbours of the plan, and needs no solver."""
+"""The smallest changes that make a plan safe. It prices a few hundred neighbours of the plan, and needs no solver.
+
+Single changes come first, then pairs of those that fall short alone, then a greedy chain of any length. Changes to the
+numerics or the job are combined with the others only when nothing harmless will do.
+"""
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from planner.optimize.savers import Alters
 from planner.plan import Plan
-from planner.questions.remedies import MORE_GPUS, REMEDIES, Alters, Remedy, changed, within_rules
+from planner.questions.remedies import ALTERING, MORE_GPUS, OFFLOADS, PLAIN, Remedy, changed, within_rules
 from planner.scenarios import scenario_of
 from searchspaces.rules import objections
 from simulator.errors import InputError
@@ -18,10 +23,15 @@ from simulator.step.prediction import Prediction
 
 MOST_SHOWN = 5  # of those that alter nothing
 SLOWEST_SHOWN = 1.5  # times the fastest of them
-MOST_STEPS = 24  # of a longer chain of changes, or of moved layers
-# Work is counted, not timed, so that the advice does not depend on the machine's load.
-PAIRS_WORK, CHAIN_WORK, SINGLES_WORK = 500, 900, 2000
+MOST_STEPS = 24  # of a chain of changes, or of moved layers
 LEAST_SAVING_GIB = 0.01
+# Work is counted in priced plans, not timed, so that the advice does not depend on the machine's load.
+SINGLES_WORK = 2000
+PAIRS_WORK = 500
+CHAIN_WORK = 900
+PIPELINE_SIZE_OF_ONE_PLAN = 128  # stages x ranks that take as long to price as the rest of a plan
+DEVICES_WEIGHT = 1.5  # against time, since devices are the hardest to come by
+LEAST_STEP_COST = 0.05  # every step of a chain counts as this much dearer, so that a chain has few
 
 
 class Fix(NamedTuple):
@@ -34,21 +44,27 @@ class Fix(NamedTuple):
     @property
     def overs_gib(self) -> list[float]:
         """How far each rank is from being safe."""
-        p = self.predicted
-        return [rank.needed_gib + rank.margin_gib - p.capacity_gib for rank in p.memory_by_rank]
+        capacity_gib = self.predicted.capacity_gib
+        return [rank.needed_gib + rank.margin_gib - capacity_gib for rank in self.predicted.memory_by_rank]
 
     @property
     def over_gib(self) -> float:
         return max(self.overs_gib)
 
     @property
+    def dearest(self) -> Remedy | None:
+        """Of its changes to the numerics or the job."""
+        return next((remedy for remedy in reversed(ALTERING) if remedy in self.remedies), None)
+
+    @property
     def alters(self) -> Alters:
-        kinds = {remedy.alters for remedy in self.remedies}
-        return "job" if "job" in kinds else "numerics" if "numerics" in kinds else "nothing"
+        return self.dearest.alters if self.dearest else "nothing"
 
 
+Tried = Mapping[Remedy, list[Fix]]  # the legal variants of each remedy
 MOVE_LAYERS = Remedy("layers_per_stage", lambda plan: iter(()))  # its variants depend on their prices
 WITHIN_RULES = Remedy("rules", lambda plan: iter([within_rules(plan)]))
+_PLAIN = (*PLAIN, MOVE_LAYERS)
 
 
 def advise(plan: Plan, hook: Hook | None = None, accepts: Callable[[Plan], bool] = lambda plan: True) -> list[Fix]:
@@ -57,30 +73,30 @@ def advise(plan: Plan, hook: Hook | None = None, accepts: Callable[[Plan], bool]
     `accepts` may rule out plans that the framework's rules allow.
     """
     assert plan.predicted
-    adviser, start = _Adviser(hook, accepts), Fix(plan, plan.predicted)
+    adviser = _Adviser(hook, accepts)
+    start = Fix(plan, plan.predicted)
     if objections(scenario_of(plan, hook), plan.chosen) and (legal := adviser.tried(start, WITHIN_RULES)):
         start = legal[0]
         if start.predicted.safe:
             return [start]
-    remedies = [*REMEDIES, MOVE_LAYERS]
-    plain = [remedy for remedy in remedies if remedy.alters == "nothing"]
-    singles = {remedy: adviser.tried(start, remedy) for remedy in remedies}
+
+    singles = {remedy: adviser.tried(start, remedy) for remedy in (*ALTERING, *_PLAIN)}
     found = [fix for tried in singles.values() if (fix := _fastest_safe(tried))]
     short = {remedy: tried for remedy, tried in singles.items() if not _fastest_safe(tried)}
-    if sum(fix.alters == "nothing" for fix in found) < MOST_SHOWN:
-        found += adviser.pairs(start, {remedy: tried for remedy, tried in short.items() if remedy in plain})
-    if not any(fix.alters == "nothing" for fix in found):
-        found += adviser.chain(start, plain)
-    if not any(fix.alters == "nothing" for fix in found):
-        found += adviser.pairs(start, short, altering=True)
-        for remedy in REMEDIES:
-            if remedy.alters == "nothing" or any(remedy in fix.remedies for fix in found):
-                continue
-            if remedy is MORE_GPUS:
-                found += adviser.chain(start, [remedy, *plain])
-            elif bases := _helpful(start, short[remedy]):
-                found += adviser.chain(bases[0], plain)
+    if len(_harmless(found)) < MOST_SHOWN:
+        found += adviser.pairs(start, short, [remedy for remedy in short if remedy in _PLAIN])
+    if not _harmless(found):
+        found += adviser.chain(start, _PLAIN)
+    if not _harmless(found):
+        found += adviser.pairs(start, short, [remedy for remedy in short if remedy in ALTERING])
+        for remedy in ALTERING:
+            if not any(fix.dearest is remedy for fix in found):
+                found += adviser.together(start, remedy, short[remedy])
     return _shortlist(found)
+
+
+def _harmless(fixes: Sequence[Fix]) -> list[Fix]:
+    return [fix for fix in fixes if fix.alters == "nothing"]
 
 
 def _fastest_safe(tried: Sequence[Fix]) -> Fix | None:
@@ -90,32 +106,32 @@ def _fastest_safe(tried: Sequence[Fix]) -> Fix | None:
 def _shortlist(found: list[Fix]) -> list[Fix]:
     distinct = {(fix.plan.strategy, fix.plan.job, fix.plan.cluster.gpus): fix for fix in reversed(found)}
     ranked = sorted(distinct.values(), key=lambda fix: (len(fix.remedies), fix.predicted.step_time_s))
-    plain = [fix for fix in ranked if fix.alters == "nothing"]
-    if fastest := _fastest_safe(plain):
+    harmless = _harmless(ranked)
+    if fastest := _fastest_safe(harmless):
         slowest_s = SLOWEST_SHOWN * fastest.predicted.step_time_s
-        plain = [fix for fix in plain if fix.predicted.step_time_s <= slowest_s][:MOST_SHOWN]
+        harmless = [fix for fix in harmless if fix.predicted.step_time_s <= slowest_s][:MOST_SHOWN]
     # One for each way of altering the job, so that none crowds out the rest.
-    others: dict[Remedy, Fix] = {}
-    for fix in ranked:
-        if len(altering := [remedy for remedy in fix.remedies if remedy.alters != "nothing"]) == 1:
-            others.setdefault(altering[0], fix)
-    return plain + sorted(others.values(), key=lambda fix: (fix.alters == "job", MORE_GPUS not in fix.remedies))
+    best_of = {fix.dearest: fix for fix in reversed(ranked)}
+    others = [best_of[remedy] for remedy in ALTERING if remedy in best_of]
+    return harmless + sorted(others, key=lambda fix: fix.alters == "job")
 
 
 class _Adviser:
     def __init__(self, hook: Hook | None, accepts: Callable[[Plan], bool]) -> None:
-        self.hook, self.accepts, self.work = hook, accepts, float(SINGLES_WORK)
+        self.hook = hook
+        self.accepts = accepts
+        self.work_left = float(SINGLES_WORK)
 
     def price(self, base: Fix, remedy: Remedy, plan: Plan) -> Fix | None:
         """None if the plan is illegal, or the work is spent."""
-        if self.work <= 0:
+        if self.work_left <= 0:
             return None
         try:
             scenario = scenario_of(plan, self.hook)
             plan = plan.replace(strategy=settle(scenario, plan.chosen))
             if objections(scenario, plan.chosen) or not self.accepts(plan):
                 return None
-            self.work -= 1 + plan.chosen.stages * plan.chosen.pp / 128
+            self.work_left -= 1 + plan.chosen.stages * plan.chosen.pp / PIPELINE_SIZE_OF_ONE_PLAN
             predicted = predict(scenario, plan.chosen)
         except InputError:
             return None
@@ -125,7 +141,7 @@ class _Adviser:
     def tried(self, base: Fix, remedy: Remedy) -> list[Fix]:
         """The legal variants that had to be priced to find the remedy's best, mildest first."""
         if remedy is MOVE_LAYERS:
-            return list(self._moved_layers(base))[-1:]
+            return self._moved_layers(base)
         if remedy.pick == "fewest":
             return self._fewest(base, remedy)
         tried = []
@@ -137,62 +153,91 @@ class _Adviser:
         return tried
 
     def _fewest(self, base: Fix, remedy: Remedy) -> list[Fix]:
+        """The mildest variant that is safe or, if none is, the strongest."""
         plans = list(remedy.variants(base.plan))
-        best = [fix for plan in plans[-1:] if (fix := self.price(base, remedy, plan))]
+        strongest = self.price(base, remedy, plans[-1]) if plans else None
+        if strongest is None:
+            return []
+        if not strongest.predicted.safe:
+            return [strongest]
+        safe = [strongest]
 
         def is_safe(plan: Plan) -> bool:
-            if (fix := self.price(base, remedy, plan)) and fix.predicted.safe:
-                best[0] = fix
-            return best[0] is fix
+            fix = self.price(base, remedy, plan)
+            if fix is None or not fix.predicted.safe:
+                return False
+            safe.append(fix)
+            return True
 
-        if _fastest_safe(best):
-            bisect_left(plans, True, hi=len(plans) - 1, key=is_safe)
-        return best
+        bisect_left(plans, True, hi=len(plans) - 1, key=is_safe)
+        return [safe[-1]]
 
-    def _moved_layers(self, base: Fix) -> Iterator[Fix]:
-        """Move one layer at a time from the fullest rank to an empty one, while that helps."""
-        s = base.plan.chosen
-        stages = stages_by_rank(s.schedule, s.pp, s.vpp)
-        for _ in range(MOST_STEPS * (s.pp > 1)):
-            overs, sizes = base.overs_gib, list(base.plan.chosen.layers_per_stage or ())
-            *others, fullest = sorted(range(s.pp), key=overs.__getitem__)
-            source = max(stages[fullest], key=sizes.__getitem__)
-            if base.predicted.safe or not sizes[source] or overs[others[0]] > 0:
-                return
-            options = []
-            for rank in others[:2]:
-                target = min(stages[rank], key=lambda stage: (stage == s.stages - 1, sizes[stage]))
-                moved = tuple(size - (stage == source) + (stage == target) for stage, size in enumerate(sizes))
-                fix = self.price(base, MOVE_LAYERS, changed(base.plan, layers_per_stage=moved))
-                if fix and sorted(fix.overs_gib, reverse=True) < sorted(overs, reverse=True):
-                    options.append(fix)
-            if not options:
-                return
-            yield (base := min(options, key=lambda fix: (max(fix.over_gib, 0), fix.predicted.step_time_s)))
+    def _moved_layers(self, base: Fix) -> list[Fix]:
+        """Move one layer at a time from the fullest rank to one with room, while that helps."""
+        moved = base
+        for _ in range(MOST_STEPS):
+            if moved.predicted.safe or not (options := list(self._single_moves(moved))):
+                break
+            moved = min(options, key=lambda fix: (max(fix.over_gib, 0), fix.predicted.step_time_s))
+        return [] if moved is base else [moved]
 
-    def pairs(self, start: Fix, short: dict[Remedy, list[Fix]], *, altering: bool = False) -> list[Fix]:
-        """Two changes that each fall short alone. With `altering`, the first alters numerics or the job."""
-        self.work, found, remedies = PAIRS_WORK, [], list(short)
-        for index, first in enumerate(remedies):
-            if altering == (first.alters == "nothing"):
-                continue
-            for second in (remedy for remedy in remedies[index + 1 :] if remedy.alters == "nothing"):
+    def _single_moves(self, base: Fix) -> Iterator[Fix]:
+        """To either of the two emptiest ranks, if that leaves the ranks more even."""
+        strategy = base.plan.chosen
+        overs_gib = base.overs_gib
+        sizes = strategy.layers_per_stage or ()
+        stages = stages_by_rank(strategy.schedule, strategy.pp, strategy.vpp)
+        *others, fullest = sorted(range(strategy.pp), key=lambda rank: overs_gib[rank])
+        source = max(stages[fullest], key=lambda stage: sizes[stage])
+        if not others or not sizes[source] or overs_gib[others[0]] > 0:
+            return
+        for rank in others[:2]:
+            # The last stage is the last choice, as it holds the head.
+            target = min(stages[rank], key=lambda stage: (stage == strategy.stages - 1, sizes[stage]))
+            moved = list(sizes)
+            moved[source] -= 1
+            moved[target] += 1
+            fix = self.price(base, MOVE_LAYERS, changed(base.plan, layers_per_stage=tuple(moved)))
+            if fix and sorted(fix.overs_gib, reverse=True) < sorted(overs_gib, reverse=True):
+                yield fix
+
+    def pairs(self, start: Fix, short: Tried, firsts: Sequence[Remedy]) -> list[Fix]:
+        """One of `firsts` and a later, harmless change, where each falls short alone."""
+        self.work_left = PAIRS_WORK
+        remedies = list(short)
+        found = []
+        for first in firsts:
+            bases = _helpful(start, short[first])
+            for second in remedies[remedies.index(first) + 1 :]:
                 # A change that is illegal alone may become legal; one that saves nothing stays useless.
-                if short[second] and not _helpful(start, short[second]):
+                saves_nothing = short[second] and not _helpful(start, short[second])
+                if second.alters != "nothing" or saves_nothing:
                     continue
-                bases = _helpful(start, short[first])
                 fixes = (_fastest_safe(self.tried(base, second)) for base in bases)
                 if fix := next(filter(None, fixes), None):
                     found.append(fix)
         return found
 
+    def together(self, start: Fix, remedy: Remedy, tried: Sequence[Fix]) -> list[Fix]:
+        """An altering change with harmless ones or, failing that, with offloading too."""
+        if remedy is MORE_GPUS:
+            return self.chain(start, [remedy, *_PLAIN])
+        helpful = _helpful(start, tried)
+        if not helpful:
+            return []
+        cheaper_offloads = [other for other in OFFLOADS if ALTERING.index(other) < ALTERING.index(remedy)]
+        found = self.chain(helpful[0], _PLAIN)
+        if not found and cheaper_offloads:
+            return self.chain(helpful[0], [*cheaper_offloads, *_PLAIN])
+        return found
+
     def chain(self, base: Fix, remedies: Sequence[Remedy]) -> list[Fix]:
         """Keep taking the step that saves the most memory for its cost, until the plan is safe."""
-        self.work = CHAIN_WORK
+        self.work_left = CHAIN_WORK
         for _ in range(MOST_STEPS):
             steps = [fix for remedy in remedies for fix in _helpful(base, self.tried(base, remedy))]
-            if fix := min((fix for fix in steps if fix.predicted.safe), key=_cost, default=None):
-                return [fix]
+            if safe := [fix for fix in steps if fix.predicted.safe]:
+                return [min(safe, key=_cost)]
             if not steps:
                 break
             base = _best_value(base, steps)
@@ -204,10 +249,13 @@ def _helpful(base: Fix, tried: Sequence[Fix]) -> list[Fix]:
 
 
 def _cost(fix: Fix) -> float:
-    """The logarithm of a step's device time, with devices weighed more, as they are the hardest to come by."""
-    return math.log(fix.predicted.step_time_s) + 1.5 * math.log(fix.plan.cluster.gpus)
+    """The logarithm of a step's device time."""
+    return math.log(fix.predicted.step_time_s) + DEVICES_WEIGHT * math.log(fix.plan.cluster.gpus)
 
 
 def _best_value(base: Fix, steps: Sequence[Fix]) -> Fix:
-    # Every step counts as at least 5% dearer, so that a chain has few of them.
-    return max(steps, key=lambda fix: (base.over_gib - fix.over_gib) / (max(_cost(fix) - _cost(base), 0) + 0.05))
+    def saved_for_its_cost(fix: Fix) -> float:
+        added_cost = max(_cost(fix) - _cost(base), 0) + LEAST_STEP_COST
+        return (base.over_gib - fix.over_gib) / added_cost
+
+    return max(steps, key=saved_for_its_cost)

@@ -3,12 +3,9 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
-from planner.frameworks.export import FORMATS
-from planner.frameworks.writing.target import Run
+from planner.optimize.savers import Alters, export_objections, flag_words
 from planner.plan import SECTIONS, Plan
 from planner.questions.advice import Fix, advise
-from planner.questions.remedies import Alters
-from planner.scenarios import scenario_of
 from simulator.layers.hook import Hook
 from simulator.soundness import default_split
 from simulator.spec import Record
@@ -40,52 +37,43 @@ def judge(
 ) -> Advice:
     """`plan` is `given`, priced. `derived` names the keys that follow from the degrees, as the input left them out."""
     assert plan.predicted
-    ranks, limit = plan.predicted.memory_by_rank, plan.predicted.capacity_gib - (plan.margin_gib or 0)
-    overs = [rank.needed_gib - limit for rank in ranks]
-    over = max(overs)
-    worst = max(range(len(ranks)), key=lambda i: overs[i] + (over <= 0) * ranks[i].margin_gib)
+    ranks = plan.predicted.memory_by_rank
+    limit_gib = plan.predicted.capacity_gib - (plan.margin_gib or 0)
+    overs_gib = [rank.needed_gib - limit_gib for rank in ranks]
+    over_gib = max(overs_gib)
+    # Where all ranks fit, the fullest is the one that is nearest to its margin.
+    fullness = overs_gib if over_gib > 0 else [rank.needed_gib + rank.margin_gib for rank in ranks]
+    fullest = fullness.index(max(fullness))
     idle_gib = max(rank.needed_gib - rank.activations_gib - rank.temporary_gib for rank in ranks)
+
     fixes = []
     if not plan.predicted.safe:
-        known = _launcher_objections(plan, hook)  # such as a model that it cannot build, which no flag changes
-        fixes = advise(plan, hook, lambda other: _launcher_objections(other, hook) <= known)
+        known = export_objections(plan, hook)  # such as a model that it cannot build, which no flag changes
+        fixes = advise(plan, hook, lambda other: export_objections(other, hook) <= known)
     return Advice(
-        verdict="close" if tolerance_gib and abs(over) <= tolerance_gib else "fits" if over <= 0 else "over",
-        limit_gib=limit,
-        fullest_rank=worst,
-        over_gib=overs[worst],
-        ranks_over=tuple(rank for rank, gib in enumerate(overs) if gib > 0),
-        state_overflows=idle_gib > limit,
+        verdict=_verdict(over_gib, tolerance_gib),
+        limit_gib=limit_gib,
+        fullest_rank=fullest,
+        over_gib=overs_gib[fullest],
+        ranks_over=tuple(rank for rank, gib in enumerate(overs_gib) if gib > 0),
+        state_overflows=idle_gib > limit_gib,
         suggestions=tuple(_suggestion(given, plan, fix, derived) for fix in fixes),
     )
 
 
-def _launcher_objections(plan: Plan, hook: Hook | None) -> set[str]:
-    if (target := FORMATS.get(plan.framework)) is None:
-        return set()
-    # Megatron's own scripts have no LoRA, but Bridge runs the same plan with it.
-    scenario = scenario_of(
-        plan.replace(job=plan.job.replace(lora_rank=0)) if plan.framework == "megatron" else plan, hook
-    )
-    return {*target.refusals(scenario), *target.objections(Run(scenario, plan.chosen))}
+def _verdict(over_gib: float, tolerance_gib: float) -> Literal["fits", "close", "over"]:
+    if tolerance_gib and abs(over_gib) <= tolerance_gib:
+        return "close"
+    return "fits" if over_gib <= 0 else "over"
 
 
 def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> Suggestion:
     assert plan.predicted
-    old, new, s = _values(plan), _values(fix.plan), fix.plan.chosen
-    keys = {key for key in new if new[key] != old[key]}
-    if keys & {*_DEGREES, "lora_rank"}:
-        keys.update(derived)
-    if "tp" in keys and plan.chosen.tp == 1 and not s.sequence_parallel:  # a new tp would turn it on
-        keys.add("sequence_parallel")
-    if keys & {"pp", "vpp"}:  # a split that the input gave would not suit the new stages
-        lists = {"layers_per_stage", *["encoder_layers_per_stage"][: plan.model.encoder_layers]}
-        usual = default_split(plan.model, s.stages) == (s.layers_per_stage, s.encoder_layers_per_stage)
-        needed = not usual or any(getattr(given.chosen, key) is not None for key in lists)
-        keys = keys | lists if needed else keys - lists
+    keys = _keys_to_give(given, plan, fix.plan, derived)
+    values = _values(fix.plan)
     return Suggestion(
         changes=tuple(remedy.name for remedy in fix.remedies),
-        flags=tuple(word for key, value in new.items() if key in keys for word in _flag(key, value)),
+        flags=tuple(word for key, value in values.items() if key in keys for word in flag_words(key, value)),
         alters=fix.alters,
         step_time_s=fix.predicted.step_time_s,
         slower_by=fix.predicted.step_time_s / plan.predicted.step_time_s - 1,
@@ -93,12 +81,25 @@ def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> 
     )
 
 
+def _keys_to_give(given: Plan, plan: Plan, fixed: Plan, derived: Collection[str]) -> set[str]:
+    """Those that changed, and those that would change with them unless they were given too."""
+    old_values = _values(plan)
+    keys = {key for key, value in _values(fixed).items() if value != old_values[key]}
+    strategy = fixed.chosen
+    if keys & {*_DEGREES, "lora_rank"}:
+        keys.update(derived)
+    if "tp" in keys and plan.chosen.tp == 1 and not strategy.sequence_parallel:  # a new tp would turn it on
+        keys.add("sequence_parallel")
+    if not keys & {"pp", "vpp"}:
+        return keys
+    # A split that the input gave would not suit the new stages.
+    splits = {"layers_per_stage", "encoder_layers_per_stage"} if plan.model.encoder_layers else {"layers_per_stage"}
+    split = (strategy.layers_per_stage, strategy.encoder_layers_per_stage)
+    was_given = any(getattr(given.chosen, key) is not None for key in splits)
+    if was_given or split != default_split(plan.model, strategy.stages):
+        return keys | splits
+    return keys - splits
+
+
 def _values(plan: Plan) -> dict[str, Any]:
     return {key: value for section in SECTIONS for key, value in getattr(plan, section)}
-
-
-def _flag(key: str, value: Any) -> list[str]:
-    name = key.replace("_", "-")
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    return [f"--{name}", (",".join(map(str, value)) or "none") if isinstance(value, tuple) else str(value)]

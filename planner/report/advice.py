@@ -15,11 +15,17 @@ _CHANGES = {
     "zero": "more ZeRO sharding",
     "schedule": "fewer micro-batches in flight",
     "attention": "flash attention",
+    "sync_each_batch": "shard gradients while they accumulate",
     "fused_cross_entropy": "fused loss",
     "cross_entropy_chunks": "chunked loss",
     "grad_dtype": "bf16 gradients",
     "optimizer_dtype": "bf16 optimizer state",
+    "optimizer": "8-bit Adam",
+    "master_weights": "pure bf16",
+    "base_weights": "4-bit base weights",
+    "qlora": "train only LoRA adapters, on 4-bit weights",
     "optimizer_offload": "offload the optimizer",
+    "weight_offload": "offload the optimizer and the weights",
     "activation_offload": "offload activations",
     "lora_rank": "train only LoRA adapters",
     "gpus": "more GPUs",
@@ -27,7 +33,7 @@ _CHANGES = {
 }
 _HEADINGS = {
     "nothing": "Add the flags of any one line, and it fits with its margin:",
-    "numerics": "These fit, but change the numerics:",
+    "numerics": "These fit, but change the numerics, the first the least:",
     "job": "These fit, but change the job:",
 }
 

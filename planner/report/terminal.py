@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from planner.plan import Plan
 from planner.report import words
+from planner.report.fine_tuning import assumption_lines, run_text
 from planner.report.measured import measured_rows, step_text
 from simulator.step.prediction import Prediction
 
@@ -30,6 +31,7 @@ def job_lines(plan: Plan) -> str:
         f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",
         f"Assumes {cluster.inter_node_gbit_per_gpu:g} Gbit/s a GPU between nodes of {cluster.gpus_per_node}, "
         f"and {plan.framework_version}.",
+        *assumption_lines(plan),
     ]
     values = {"cluster.gpus": cluster.gpus, "job.seq_len": job.seq_len, "job.global_batch": job.global_batch}
     chosen = [
@@ -67,6 +69,7 @@ def plan_lines(plan: Plan) -> str:
             "Step",
             f"{step_text(predicted)}, {words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}{peak}",
         ),
+        ("Run", run_text(plan)),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),
         ("Memory", verdict(predicted) + words.printable(plan.doubt())),

@@ -151,4 +151,6 @@ def _read_mesh(settings: Settings, place: Place, reading: Reading) -> None:
             group = (gpus or 0) // settings.count("dp_replicate_size", default=1)
         return group if gpus and 0 < group < gpus else None
 
-    reading.fill("strategy", cp=cp, cp_mode=cp_mode, zero_group=shard_group, tp=lambda: above_one("tensor_parallel_size"))
+    reading.fill(
+        "strategy", cp=cp, cp_mode=cp_mode, zero_group=shard_group, tp=lambda: above_one("tensor_parallel_size")
+    )

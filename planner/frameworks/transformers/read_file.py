@@ -1,4 +1,4 @@
-"""Which fine-tuning tool a config is for. Every input is shown to this module, so it imports a reader only on a match."""
+"""Which fine-tuning tool a config is for. Every input comes here, so a reader is imported only on a match."""
 
 from collections.abc import Callable, Collection
 from functools import partial

@@ -17,6 +17,8 @@ TOO_LARGE = [
     "qwen2.5-vl-7b --device a100-sxm-40gb --gpus 8 --pp 2",
     "llama3.1-405b --device h100 --gpus 8 --tp 8",
     "llama3-8b --device a100-sxm-40gb --dp 2",
+    "llama3-8b --device rtx-4090 --gpus 2 --framework transformers --zero 0 --global-batch 8",
+    "llama3-8b --device a10g --gpus 4 --framework transformers-deepspeed --zero 2 --global-batch 8",
 ]
 
 
@@ -54,6 +56,7 @@ def test_pasting_a_suggestions_flags_gives_the_safe_and_legal_plan_it_promised(e
         if some["alters"] == "nothing":
             assert fixed["cluster"] == plan["cluster"]
             kernels = {"attention", "fused_cross_entropy", "cross_entropy_chunks"}
+            kernels |= {"loss_kernel", "fused_kernels", "sync_each_batch"}
             assert {key for key, value in fixed["job"].items() if value != plan["job"][key]} <= kernels
     order = [(["nothing", "numerics", "job"].index(some["alters"])) for some in advice["suggestions"]]
     assert order == sorted(order)

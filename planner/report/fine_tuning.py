@@ -1,0 +1,54 @@
+"""What a fine-tuning plan assumes about its data and its modules, and how long its run takes."""
+
+from planner.inputs.defaults import is_hugging_face
+from planner.plan import Plan
+from simulator.samples import run_steps, timed_tokens
+
+MINUTE_S = 60
+HOUR_S = 3600
+_FOR_HUGGING_FACE = {"deepspeed": "transformers-deepspeed", "fsdp": "transformers"}
+
+
+def assumption_lines(plan: Plan) -> list[str]:
+    job = plan.job
+    lines = []
+    if plan.framework in _FOR_HUGGING_FACE:
+        lines.append(
+            "Assumes your own modules, with fused norms. Hugging Face models need more memory: "
+            f"for them, give --framework {_FOR_HUGGING_FACE[plan.framework]}."
+        )
+    if is_hugging_face(plan.framework) or job.sample_tokens:
+        lines.append(_lengths(plan))
+    if job.objective != "sft":
+        reference = " The reference model runs in every step." if job.objective == "dpo" else ""
+        lines.append(f"A pair counts as two sequences, so a step has {job.global_batch // 2:,} pairs.{reference}")
+    if is_hugging_face(plan.framework) and plan.model.moe and job.expert_kernel == "grouped":
+        lines.append("Experts run as grouped matmuls, as from transformers 5; for 4, give --expert-kernel loop.")
+    return lines
+
+
+def _lengths(plan: Plan) -> str:
+    job = plan.job
+    if job.packing:
+        return "Samples are packed, so every sequence is full."
+    if job.padding == "max_length":
+        return "Samples are not packed, and each is padded to the full length."
+    if job.sample_tokens is None:
+        return "Samples are not packed, and each is timed as the longest; give their mean length with --sample-tokens."
+    line = f"Samples are not packed. Memory is for the longest, and time for a mean of {job.sample_tokens:,} tokens"
+    padded = timed_tokens(job, plan.strategy.micro_batch) if plan.strategy and plan.predicted else 0
+    return line + (f", padded to {padded:,}." if padded > job.sample_tokens else ".")
+
+
+def run_text(plan: Plan) -> str:
+    """Empty if the job does not say how long it is."""
+    job = plan.job
+    steps = run_steps(job)
+    if steps is None or plan.predicted is None:
+        return ""
+    time_s = steps * plan.predicted.step_time_s
+    duration = f"{time_s / HOUR_S:,.1f} hours" if time_s >= HOUR_S else f"{time_s / MINUTE_S:.1f} minutes"
+    if job.max_steps:
+        return f"{duration} for {steps:,} steps"
+    epochs = "1 epoch" if job.epochs == 1 else f"{job.epochs:g} epochs"
+    return f"{duration} for {epochs} of {job.samples:,} samples, in {steps:,} steps"
