@@ -8,7 +8,7 @@ from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
 from simulator.samples import LENGTH_SPREAD
-from simulator.spec import GIB, Device, Job, Model, Strategy
+from simulator.spec import GIB, Device, Framework, Job, Model, Strategy
 
 DEFAULT_SEQ_LEN = 4096
 LORA_RANK = 16  # of the adapters that advice suggests
@@ -28,25 +28,44 @@ def is_fine_tuning(framework: str, job: Job) -> bool:
     return is_hugging_face(framework) or bool(job.lora_rank or job.samples or job.objective != "sft")
 
 
-def usual_kernels(job: Mapping[str, Any], device: Device, framework: str) -> dict[str, Any]:
+def usual_kernels(job: Mapping[str, Any], device: Device, framework: Framework) -> dict[str, Any]:
     """The job's keys whose default depends on the device or the framework."""
     keys: dict[str, Any] = {}
     if not device.has_bf16:  # FlashAttention-2 needs Ampere too
         keys["precision"] = "fp16"
         # SDPA has an older kernel that saves no scores either, and runs at about FlashAttention-1's speed.
-        keys["attention"] = "flash1" if is_hugging_face(framework) else "unfused"
-    if not is_hugging_face(framework):
+        keys["attention"] = "flash1" if is_hugging_face(framework.name) else "unfused"
+    if not is_hugging_face(framework.name):
         return keys
+    if not device.has_bf16 or framework.is_before("5"):  # the grouped matmul needs Ampere, and transformers 5
+        keys["expert_kernel"] = "loop"
     if str(job.get("trainer")).lower() == "trl":  # its trainers never build the logits
         keys["loss_kernel"] = "linear"
     elif "loss_kernel" not in job:
         keys["fused_cross_entropy"] = False
-    if framework == "transformers-deepspeed":  # as DeepSpeed has it
+    if framework.name == "transformers-deepspeed":  # as DeepSpeed has it
         keys["grad_dtype"] = "bf16"
     if job.get("packing") and str(job.get("sample_tokens")).isdecimal():
         # A token is more likely to lie in a long sample than in a short one.
         keys["document_tokens"] = round(int(job["sample_tokens"]) * (1 + LENGTH_SPREAD**2))
     return keys
+
+
+def expert_cautions(model: Model, job: Job, framework: str) -> list[str]:
+    if model.moe is None or not is_hugging_face(framework):
+        return []
+    lines = []
+    if job.expert_kernel == "loop":
+        lines.append(
+            "the experts run one by one in a Python loop, which is 3 to 13 times slower than grouped ones; "
+            "transformers 5 groups them on Ampere or newer, unless experts_implementation is eager"
+        )
+    if job.base_weights == "nf4":
+        lines.append(
+            "bitsandbytes quantises only experts that are linear layers, which run in a Python loop, 3 to 13 times "
+            "slower; the grouped experts of transformers 5 stay in 16 bits, and need that much more memory"
+        )
+    return lines
 
 
 def ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: int) -> int:

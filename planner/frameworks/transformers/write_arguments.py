@@ -59,7 +59,7 @@ def liger_arguments(job: Job) -> Arguments:
     has_own_loss = job.trainer == "trl"
     if not job.fused_kernels and (loss == "plain" or has_own_loss):
         return {"use_liger_kernel": False, "liger_kernel_config": None}
-    config = {}
+    config: dict[str, bool] = {}
     if not job.fused_kernels:
         config |= dict.fromkeys(("rope", "rms_norm", "swiglu", "geglu"), False)
     if loss != "linear":
