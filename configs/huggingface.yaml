@@ -4,7 +4,7 @@
 #   defaults  its defaults for other keys, where they are not false or 0
 #   names     what it calls the keys that most classes share
 #   ignores   keys that it does not read
-#   traits    our model keys: a value, or the config key that holds it after a $
+#   traits    our model keys: a value, or the config key that holds it after a $; a ? after that if it may be absent
 #   numerics  our numerics where the config is silent, if they are not Llama's. With `fixed_activation` the class
 #             ignores the config's activation
 #   mixers    the rule that places windowed and recurrent layers, where `layer_types` is absent
@@ -110,6 +110,16 @@ gemma3_text:
   defaults: {sliding_window_pattern: 6}
   traits: {qk_norm: head}
   numerics: {attention_softcap: null, logit_softcap: null, rotary_base: 1000000, window_rotary_base: 10000}
+gemma4_text:
+  shape: [30, 2304, 9216, 8, 4, 256, 262144]
+  defaults: {tie_word_embeddings: true, sliding_window: 512, sliding_window_pattern: 6, global_head_dim: 512,
+             hidden_size_per_layer_input: 256, vocab_size_per_layer_input: 262144}
+  names: {num_experts_per_tok: top_k_experts}
+  traits: {<<: *biased, qk_norm: head, post_norms: true, moe.shared_ffn_hidden: $intermediate_size, moe.branch_norms: true}
+  mixers: periodic_windows
+  experts: switched
+  numerics: {activation: gelu_tanh, embedding_scale: sqrt_hidden, attention_scale: 1, rotary_base: 1000000,
+             window_rotary_base: 10000, rotary_share: 0.25, unexpressed: [proportional rotary, a norm on the values]}
 cohere2:
   shape: [40, 8192, 22528, 64, 0, 0, 256000]
   defaults: {tie_word_embeddings: true, sliding_window: 4096, sliding_window_pattern: 4}
@@ -330,6 +340,53 @@ glm4_moe_lite:
   ignores: [head_dim, num_key_value_heads, first_k_dense_replace]
   numerics: {norm_epsilon: 1.0e-5, router_scale: 1.8}
 
+deepseek_v4:
+  shape: [43, 4096, 0, 64, 1, 512, 129280]
+  defaults: {num_experts: 256, num_experts_per_tok: 6, moe_intermediate_size: 2048, sliding_window: 128, hc_mult: 4,
+             q_lora_rank: 1024, o_groups: 8, o_lora_rank: 1024, index_n_heads: 64, index_head_dim: 128, index_topk: 512,
+             qk_rope_head_dim: 64}
+  names: {num_experts: n_routed_experts, rotary_dim: qk_rope_head_dim}
+  ignores: [n_shared_experts]
+  traits: {attention_sinks: true, residual_streams: $hc_mult, mtp_layers: $num_nextn_predict_layers,
+           moe.shared_ffn_hidden: $moe_intermediate_size, moe.balancing: bias}
+  experts: all
+  numerics: {rotary_share: 0.125, activation_limit: 10, router_scale: 1.5, router_loss_weight: 0.001,
+             router_score: sqrtsoftplus, unexpressed: ["routing by the token's id in the first layers"]}
+mimo_v2_flash:
+  shape: [48, 4096, 16384, 64, 4, 192, 152576]
+  defaults: {num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 2048, first_k_dense_replace: 1,
+             v_head_dim: 128, sliding_window: 129, sliding_window_pattern: 6}
+  names: {num_experts: n_routed_experts, rms_norm_eps: layernorm_epsilon}
+  traits: {qkv_bias: $attention_bias, value_head_dim: $v_head_dim, moe.balancing: bias}
+  mixers: periodic_windows
+  experts: listed
+  numerics: {norm_epsilon: 1.0e-5, rotary_base: 5000000, window_rotary_base: 10000, rotary_share: 0.334,
+             router_score: sigmoid, unexpressed: [scaled values]}
+minimax_m3_vl_text:
+  shape: [60, 6144, 3072, 64, 4, 128, 200064]
+  defaults: {num_experts: 128, num_experts_per_tok: 4, dense_intermediate_size: 12288, shared_intermediate_size: 3072,
+             index_n_heads: 4, index_head_dim: 128, index_block_size: 128, index_topk_blocks: 16}
+  names: {num_experts: num_local_experts}
+  ignores: [moe_intermediate_size, n_shared_experts, index_local_blocks]
+  traits: {qk_norm: head, ffn_hidden: $dense_intermediate_size, mtp_layers: $num_nextn_predict_layers,
+           moe.expert_ffn_hidden: $intermediate_size, moe.shared_ffn_hidden: $shared_intermediate_size, moe.balancing: bias}
+  experts: listed
+  numerics: {rotary_base: 5000000, zero_centered_norm: true, activation: quick_gelu, fixed_activation: true,
+             activation_limit: 7, gate_offset: 1, router_score: sigmoid, router_scale: 2, router_loss_weight: 0.001}
+step3p5:
+  shape: [45, 4096, 11264, 64, 8, 128, 128815]
+  defaults: {num_experts: 288, num_experts_per_tok: 8, moe_intermediate_size: 1280, share_expert_dim: 1280,
+             first_k_dense_replace: 3}
+  names: {num_experts: n_routed_experts moe_num_experts, num_experts_per_tok: moe_top_k, share_expert_dim: share_expert_dims,
+          num_key_value_heads: num_attention_groups, routed_scaling_factor: moe_router_scaling_factor}
+  ignores: [n_shared_experts, rope_theta]  # the last is a list, with an entry for each layer
+  traits: {<<: *biased, qk_norm: head, head_gate: true, mlp_bias: $mlp_bias, mtp_layers: $num_nextn_predict_layers,
+           moe.shared_ffn_hidden: $share_expert_dim, moe.balancing: bias}
+  mixers: listed_windows
+  experts: listed
+  numerics: {norm_epsilon: 1.0e-5, zero_centered_norm: true, router_score: sigmoid,
+             unexpressed: [a rotary and an activation limit for each layer]}
+
 # LayerNorm and a plain MLP
 gpt_neox:
   shape: [44, 6144, 24576, 64, 0, 0, 50432]
@@ -405,7 +462,8 @@ nemotron_h:
   ignores: [tie_word_embeddings]
   traits: {gated_mlp: false, mlp_bias: $mlp_bias, moe.shared_ffn_hidden: $moe_shared_expert_intermediate_size,
            mamba.heads: $mamba_num_heads, mamba.head_dim: $mamba_head_dim, mamba.state_dim: $ssm_state_size,
-           mamba.groups: $n_groups, mamba.conv_kernel: $conv_kernel, mamba.chunk: $chunk_size, moe.balancing: bias}
+           mamba.groups: $n_groups, mamba.conv_kernel: $conv_kernel, mamba.chunk: $chunk_size, moe.latent_hidden: "$moe_latent_size?",
+           moe.balancing: bias}
   mixers: one_part_a_layer
   numerics: {norm_epsilon: 1.0e-5, activation: squared_relu, rotary_share: 0, router_score: sigmoid}
 t5:

@@ -27,6 +27,11 @@ CHOICES = {
     "intermediate_size n_inner ffn_dim d_ff ffn_hidden_size intermediate_size_mlp": [2816, 4000],
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": [384, 640],
     "moe_shared_expert_intermediate_size kv_lora_rank ssm_state_size": [128, 256],
+    "dense_intermediate_size share_expert_dim o_lora_rank": [512, 768],
+    "hidden_size_per_layer_input": [0, 64],
+    "moe_latent_size": [None, 256],
+    "hc_mult o_groups top_k_experts": [2, 4],
+    "attention_k_eq_v enable_moe_block": [False, True],
     "vocab_size": [32001, 50000],
     "max_position_embeddings n_positions": [512, 3000],
     "num_experts num_local_experts n_routed_experts index_n_heads": [8, 16],
@@ -55,6 +60,8 @@ def build(config):
     with torch.device("meta"):
         if model_type in WRAPPERS:
             return transformers.AutoModelForImageTextToText.from_config(built)
+        if model_type == "step3p5":  # no automatic class builds it alone
+            return transformers.Step3p7TextModel(built)
         if model_type in ("t5", "mt5"):
             return transformers.AutoModelForSeq2SeqLM.from_config(built)
         if type(built) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -85,13 +92,27 @@ def varied(model_type, seed):
     if "kv_lora_rank" in config:
         config["num_key_value_heads"] = config["num_attention_heads"]
         config.pop("head_dim", None)
-    if model_type in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"):
+    if model_type in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v4"):
         config["q_lora_rank"] = 384
     if model_type == "falcon" and config["new_decoder_architecture"]:
         config["parallel_attn"] = True
+    layers = config.get("num_hidden_layers", 0)
+    if model_type == "gemma4_text":
+        config["num_global_key_value_heads"] = choose([None, 1])
+        config["layer_types"] = ["sliding_attention", "full_attention"] * 2 + ["full_attention"] * (layers - 4)
+        config["num_kv_shared_layers"] = choose([0, layers - 2])
+        config["use_double_wide_mlp"] = not config["enable_moe_block"]
+    if model_type == "step3p5":
+        config["layer_types"] = [choose(["sliding_attention", "full_attention"]) for _ in range(layers)]
+        config["num_sliding_attention_heads"] = choose([None, 24])
+        config["num_local_experts"] = config["n_routed_experts"]
+    if model_type == "minimax_m3_vl_text":
+        config["layer_types"] = [choose(["indexed_attention", "full_attention"]) for _ in range(layers)]
+        config["moe_layer_freq"] = [choose([0, 1]) for _ in range(layers)]
     if model_type == "nemotron_h":
         config["hybrid_override_pattern"] = choose(["M-M*-", "MEM*EM-"])
         config.pop("num_hidden_layers", None)
+        config["use_bias"] = False  # biases on the Mamba projections are only warned of
     return config
 
 
@@ -101,7 +122,12 @@ def check(config):
     types = getattr(module.config, "layer_types", None)
     if types and config["model_type"] != "nemotron_h":
         mixers = {"sliding_attention": "window", "chunked_attention": "window", "linear_attention": "linear"}
-        assert [kind.split("+")[0] for kind in model.layer_kinds()] == [mixers.get(t, "attention") for t in types]
+        mixers |= {"compressed_sparse_attention": "csa", "heavily_compressed_attention": "hca"}
+        if model.sparse_attention:
+            mixers["indexed_attention"] = "sparse"
+        assert [kind.split("+")[0].removeprefix("borrowed_") for kind in model.layer_kinds()] == [
+            mixers.get(t, "attention") for t in types
+        ]
 
 
 @pytest.mark.parametrize("model_type", TEXT_TYPES)
@@ -130,6 +156,29 @@ def test_a_config_as_transformers_saves_it(model_type):
     saved = json.loads(build(config).config.to_json_string())
     expected = counted(saved | {"model_type": model_type}, build(config))
     assert count_parameters(Model.parse(model_values(saved))).parameters == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "built_as"),
+    [
+        ("deepseek-v4-flash", "deepseek_v4"),
+        ("gemma-4-26b-a4b", "gemma4"),
+        ("mimo-v2-flash", "mimo_v2_flash"),
+        ("minimax-m3", "minimax_m3_vl_text"),
+        ("nemotron-3-super", "nemotron_h"),
+        ("step-3.7-flash", "step3p5"),
+    ],
+)
+def test_published_configs_of_recent_families(shared, name, built_as):
+    import json
+
+    config = json.loads((shared / "samples/hf-config-recent" / f"{name}.json").read_text())
+    counts = count_parameters(Model.parse(model_values(config)))
+    config = {key: value for key, value in config.items() if key != "quantization_config"} | {"model_type": built_as}
+    network = build(config)
+    tower = sum(parameter.numel() for key, parameter in network.named_parameters() if "vision" in key)
+    assert counts.parameters == counted(config, network) - tower
+    assert counts.other_parameters == pytest.approx(tower, rel=2e-4)
 
 
 VISION = {
@@ -203,10 +252,13 @@ def test_the_numerics_of_a_class_with_its_defaults(model_type):
         assert any(torch.allclose(function(probe), expected, atol=1e-6) for function in functions)
 
     if rope := getattr(network.config, "rope_parameters", None):
-        rope = rope.get("full_attention", rope)
+        rope = rope.get("full_attention") or rope.get("main") or rope
         assert numerics.rotary_base == rope["rope_theta"]
         assert model.mla or (numerics.rotary_share or 1) == rope.get("partial_rotary_factor", 1)
-        assert getattr(numerics.rotary_scaling, "kind", "default") == rope["rope_type"]
+        if rope["rope_type"] == "proportional":
+            assert "proportional rotary" in numerics.unexpressed
+        else:
+            assert getattr(numerics.rotary_scaling, "kind", "default") == rope["rope_type"]
         assert getattr(numerics.rotary_scaling, "factor", None) == rope.get("factor")
     if not model.mla:
         scale = numerics.attention_scale or 1 / math.sqrt(model.head_dim)

@@ -10,6 +10,9 @@ from planner.inputs.reading import Reading, Source, Unknown
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
 
+# Vision-language types of which only the language model is read. Its keys may stand at the top level.
+LANGUAGE_MODEL_OF = {"step3p7": "step3p5", "minimax_m3": "minimax_m3_vl_text", "minimax_m3_vl": "minimax_m3_vl_text"}
+
 
 def read(source: Source) -> Reading | None:
     if source.suffix != ".json" or not isinstance(data := source.data, Mapping):
@@ -25,7 +28,7 @@ def read(source: Source) -> Reading | None:
 
 
 def model_types() -> list[str]:
-    return sorted([*families(), *WRAPPERS])
+    return sorted([*families(), *WRAPPERS, *LANGUAGE_MODEL_OF])
 
 
 def read_config(config: Any, name: str) -> Reading:
@@ -43,6 +46,11 @@ def model_values(config: Mapping[str, Any], notes: list[str] | None = None) -> d
 
 def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
     model_type = _known(keys, keys.typed("model_type", "text").lower(), model_types())
+    if model_type in LANGUAGE_MODEL_OF:
+        if keys.states("vision_config"):
+            notes.append("the vision tower is left out; add it under model.encoders")
+        text = keys.section("text_config") if keys.states("text_config") else keys
+        return text_model(LANGUAGE_MODEL_OF[model_type], text, notes)
     if model_type not in WRAPPERS:
         return text_model(model_type, keys, notes)
     wrapper = WRAPPERS[model_type]
@@ -53,8 +61,11 @@ def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
     text_type = _known(text, wrapper.text_type if text_type == model_type else text_type, [*families()])
     tied = text.raw("tie_word_embeddings") if text.states("tie_word_embeddings") else keys.raw("tie_word_embeddings")
     model = text_model(text_type, text.with_values({"tie_word_embeddings": tied}), notes)
-    model["encoders"] = wrapper.encoders(keys, model["hidden"])
-    notes.append(image_note(model["encoders"]))
+    if encoders := wrapper.encoders(keys, model["hidden"]):
+        model["encoders"] = encoders
+        notes.append(image_note(encoders))
+    if keys.states("audio_config"):
+        notes.append("the audio encoder is left out; add it under model.encoders")
     return model
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
+from simulator.spec.model import KEY_THAT_A_PART_NEEDS
 from simulator.spec.record import MAX_LAYERS, suggest
 
 Rule = Callable[[Settings, int], object]  # true for the layers that it picks
@@ -37,6 +38,7 @@ def _in_period(config: Settings, index: int) -> bool:
 
 
 _NOT_FULL: dict[str, Rule] = {
+    "listed_windows": lambda config, index: False,  # only `layer_types` places any
     "windows": lambda config, index: True,
     "periodic_windows": _in_period,
     "late_windows": lambda config, index: index >= config.count_or_zero("max_window_layers"),
@@ -56,9 +58,10 @@ def window(config: Settings) -> int:
 
 def layer_kinds(config: Settings, mixers: str, experts: str | None) -> list[str]:
     if mixers == "one_part_a_layer":
+        config.accept("num_hidden_layers", "n_shared_experts")  # the class counts the pattern, and builds one
         if config.states("layer_types"):
-            return _translate(config, "layer_types", _BLOCKS)
-        return _translate(config, "hybrid_override_pattern", _LETTERS)
+            return listed_kinds(config, "layer_types", _BLOCKS)
+        return listed_kinds(config, "hybrid_override_pattern", _LETTERS)
     layers = config.need("num_hidden_layers", most=MAX_LAYERS)
     routed = _routed(config, experts, layers)
     return [f"{mixer}+{'moe' if i in routed else 'mlp'}" for i, mixer in enumerate(_mixers(config, mixers, layers))]
@@ -69,7 +72,7 @@ def _mixers(config: Settings, rule: str, layers: int) -> list[str]:
     if rule == "full" or (other == "window" and not window(config)):
         return ["attention"] * layers
     if config.states("layer_types"):
-        return _translate(config, "layer_types", _MIXERS, layers)
+        return listed_kinds(config, "layer_types", _MIXERS, layers)
     return [other if _NOT_FULL[rule](config, index) else "attention" for index in range(layers)]
 
 
@@ -89,16 +92,27 @@ def _routed(config: Settings, rule: str | None, layers: int) -> set[int]:
         )
         within = range(config.count_or_zero("moe_layer_start_index"), layers if last == -1 else min(layers, last + 1))
         return {index for index in within if (index + 1) % step == 0}
-    if rule == "after_dense" and config.states("mlp_layer_types"):
-        kinds = _translate(config, "mlp_layer_types", {"dense": "mlp", "sparse": "moe"}, layers)
+    if rule == "switched":
+        return set(range(layers)) if config.on("enable_moe_block") else set()
+    if rule == "listed" and config.states("moe_layer_freq") and not config.states("mlp_layer_types"):
+        kinds = listed_kinds(config, "moe_layer_freq", {"0": "mlp", "1": "moe"}, layers)
+        config.accept("first_k_dense_replace")
         return {index for index, kind in enumerate(kinds) if kind == "moe"}
-    return set(range(config.count_or_zero("first_k_dense_replace") if rule == "after_dense" else 0, layers))
+    if rule in ("after_dense", "listed") and config.states("mlp_layer_types"):
+        config.accept("first_k_dense_replace")
+        kinds = listed_kinds(config, "mlp_layer_types", {"dense": "mlp", "sparse": "moe"}, layers)
+        return {index for index, kind in enumerate(kinds) if kind == "moe"}
+    dense_layers = 0 if rule == "all" else config.count_or_zero("first_k_dense_replace")
+    return set(range(dense_layers, layers))
 
 
-def _translate(config: Settings, key: str, known: Mapping[str, str], layers: int | None = None) -> list[str]:
-    names = list(config.typed(key, "text" if known is _LETTERS else "a list of text"))
-    if layers not in (None, len(names)):
-        raise InputError(f"{config.spell(key)} lists {len(names)} layers, but the model has {layers}")
+def listed_kinds(config: Settings, key: str, known: Mapping[str, str], layers: int | None = None) -> list[str]:
+    """The meaning of each entry of a list with one for each layer. MTP layers may follow the model's own in it."""
+    names = list(config.typed(key, "text")) if known is _LETTERS else config.items(key)
+    if layers is not None:
+        if len(names) not in (layers, layers + config.count_or_zero("num_nextn_predict_layers")):
+            raise InputError(f"{config.spell(key)} lists {len(names)} layers, but the model has {layers}")
+        names = names[:layers]
     if not 0 < len(names) <= MAX_LAYERS:
         raise InputError(f"{config.spell(key)} should list 1 to {MAX_LAYERS} layers, not {len(names)}")
     for name in names:
@@ -110,9 +124,14 @@ def _translate(config: Settings, key: str, known: Mapping[str, str], layers: int
 def set_layers(model: dict[str, Any], kinds: list[str]) -> None:
     """Write the kinds in their shortest form, and drop the sections that no layer uses."""
     parts = {part for kind in kinds for part in kind.split("+")}
-    for part, key in (("moe", "moe"), ("window", "sliding_window"), ("linear", "linear_attention"), ("mamba", "mamba")):
-        if part not in parts:
+    needed = {KEY_THAT_A_PART_NEEDS[part] for part in parts if part in KEY_THAT_A_PART_NEEDS}
+    if "compressed_attention" in model:  # all its layers also have a window
+        needed.add("sliding_window")
+    for key in ("moe", "sliding_window", "linear_attention", "mamba", "sparse_attention"):
+        if key not in needed:
             model.pop(key, None)
+    if "sliding_window" not in needed:
+        model.pop("window_attention", None)
     model["layers"] = layers = len(kinds)
     mixer = "window" if "window" in parts else "attention"
     dense = kinds.count(f"{mixer}+mlp")

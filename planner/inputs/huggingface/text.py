@@ -1,6 +1,5 @@
 """The language model of a Hugging Face config, by the table in configs/huggingface.yaml."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,10 +8,11 @@ import yaml
 from planner import catalog
 from planner.inputs.huggingface.layers import layer_kinds, set_layers, window
 from planner.inputs.huggingface.numerics import numerics, routing_groups
+from planner.inputs.huggingface.special import SPECIAL
+from planner.inputs.huggingface.unused import unused_notes
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
 from simulator.spec import Model
-from simulator.spec.record import MAX_LAYERS
 
 Values = dict[str, Any]
 
@@ -27,7 +27,7 @@ SHAPE = (
 )
 _NULL_IS_A_VALUE = ("num_key_value_heads", "head_dim", "sliding_window", "q_lora_rank", "n_shared_experts")
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "residual_dropout", "hidden_dropout", "dropout")
-_NOT_MODELLED = {"add_cross_attention": "cross-attention without its encoder", "moe_latent_size": "latent experts"}
+_NOT_MODELLED = {"add_cross_attention": "cross-attention without its encoder"}
 
 
 @cache
@@ -61,11 +61,12 @@ def text_model(model_type: str, given: Settings, notes: list[str]) -> Values:
     kinds = layer_kinds(config, family["mixers"], family["experts"])
     if any(kind.endswith("moe") for kind in kinds):
         model["moe"] = _experts(config, model.get("moe", {}))
+    if model_type in SPECIAL:
+        kinds = SPECIAL[model_type](config, model, kinds)
     set_layers(model, kinds)
-    if model_type in _PECULIAR:
-        _PECULIAR[model_type](config, model)
     model["numerics"] = numerics(config, family["numerics"], model)
     notes += _notes(config, model, model_type)
+    notes += unused_notes(config, has_mtp="mtp_layers" in model)
     return model
 
 
@@ -93,6 +94,8 @@ def _trait(config: Settings, name: str, trait: Any) -> Any:
     if not str(trait).startswith("$"):
         return trait
     is_switch = name in Model.model_fields and Model.model_fields[name].annotation is bool
+    if trait.endswith("?"):  # a size that may be absent
+        return config.count(trait[1:-1])
     return config.on(trait[1:]) if is_switch else config.count_or_zero(trait[1:])
 
 
@@ -107,51 +110,12 @@ def _notes(config: Settings, model: Values, model_type: str) -> list[str]:
     absent = [key for key in SHAPE[:4] if key in config.defaults and not config.states(key)]
     absent = [config.spell(key) for key in absent if key != "num_hidden_layers" or "mamba" not in model]
     is_nested = config.spell("model_type") != "model_type"  # there, defaults are left out as a rule
+    has_frequency = config.raw("moe_layer_freq") not in (None, 1, "1")
+    ignores_frequency = has_frequency and families()[model_type]["experts"] != "listed"
     notes = {
         f"the config leaves out {', '.join(absent)}; took the defaults of {model_type}": absent and not is_nested,
-        "moe_layer_freq is ignored, as transformers ignores it": config.raw("moe_layer_freq") not in (None, 1, "1"),
+        "moe_layer_freq is ignored, as transformers ignores it": ignores_frequency,
         "sparse attention is priced as dense, with an indexer in every layer": "index_heads" in model.get("mla", ()),
         "chunked attention is priced as a sliding window": model_type == "llama4_text" and "sliding_window" in model,
-        "the multi-token-prediction layers are left out; add them with mtp_layers": "mtp_layers" not in model
-        and any(config.raw(key) for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers")),
     }
     return [note for note, applies in notes.items() if applies]
-
-
-def _falcon(config: Settings, model: Values) -> None:
-    new = config.on("new_decoder_architecture")
-    if not new:
-        model["kv_heads"] = 1 if config.on("multi_query") else model["heads"]
-    model["parallel_block"] = (
-        config.on("parallel_attn") and config.count("num_ln_in_parallel_attn", default=1 + new) == 1
-    )
-
-
-def _opt(config: Settings, model: Values) -> None:
-    if config.count("word_embed_proj_dim", default=model["hidden"]) != model["hidden"]:
-        raise InputError("word_embed_proj_dim: the planner does not model embeddings narrower than hidden_size")
-    model["learned_positions"] = config.need("max_position_embeddings") + 2  # the table starts with two unused rows
-    if not config.on("layer_norm_elementwise_affine"):
-        model["norm_weights"] = "none"
-
-
-def _mpt(config: Settings, model: Values) -> None:
-    model["ffn_hidden"] = int(config.number("expansion_ratio") * model["hidden"])
-
-
-def _t5(config: Settings, model: Values) -> None:
-    model["gated_mlp"] = config.word("feed_forward_proj").startswith("gated")
-    shared = {key: model[key] for key in ("layers", "hidden", "ffn_hidden", "heads", "head_dim", "gated_mlp")}
-    model["encoders"] = [{"name": "encoder", "kind": "text", "norm": "rmsnorm", **shared}]
-    set_layers(
-        model, ["attention+cross+mlp"] * config.count("num_decoder_layers", default=model["layers"], most=MAX_LAYERS)
-    )
-
-
-_PECULIAR: dict[str, Callable[[Settings, Values], None]] = {
-    "falcon": _falcon,
-    "opt": _opt,
-    "mpt": _mpt,
-    "t5": _t5,
-    "mt5": _t5,
-}

@@ -81,6 +81,22 @@ def _gemma3(config: Settings, hidden: int) -> list[Values]:
     return [tower, projector(tower["hidden"], 0, hidden, config.count("mm_tokens_per_image", default=256), bias=False)]
 
 
+def _gemma4(config: Settings, hidden: int) -> list[Values]:
+    if not config.states("vision_config"):
+        return []
+    defaults = dict(zip(_VIT_KEYS[:4], (16, 768, 3072, 12), strict=True))
+    vision = config.section("vision_config").with_defaults(defaults)
+    pooled_tokens = config.count("vision_soft_tokens_per_image", default=280)
+    tower = _tower(vision, vision.count("patch_size", default=16)) | {
+        "head_dim": vision.count("head_dim", default=64),
+        "tokens": pooled_tokens * vision.count("pooling_kernel_size", default=3) ** 2,
+        "learned_positions": 2 * vision.count("position_embedding_size", default=10240),  # a table for each axis
+        "gated_mlp": True,
+        "norm": "rmsnorm",
+    }
+    return [tower, projector(tower["hidden"], 0, hidden, pooled_tokens, bias=False)]
+
+
 def _paligemma(config: Settings, hidden: int) -> list[Values]:
     tower = _vit(config, "siglip_vision_model", (27, 1152, 4096, 16, 224, 14))
     return [tower, projector(tower["hidden"], 0, hidden, tower["tokens"], bias=True)]
@@ -161,6 +177,7 @@ class Wrapper(NamedTuple):
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _gemma3),
+    "gemma4": Wrapper("gemma4_text", _gemma4),
     "kimi_k25": Wrapper("deepseek_v3", _kimi),
     "llama4": Wrapper("llama4_text", _llama4),
     "llava": Wrapper("llama", _llava),
