@@ -17,6 +17,7 @@ COMMANDS = (
     "balance",
     "simulate",
     "report",
+    "tune",
     "calibrate",
     "trace",
     "replay",
@@ -32,8 +33,13 @@ def run(arguments: list[str]) -> int:
         from planner.cli.options import spell_out_switches
         from planner.files import guarding_inputs
 
+        words = spell_out_switches(arguments)
+        if arguments[:1] == ["tune"]:
+            from planner.cli.tune import name_command_words
+
+            words = name_command_words(words)
         with guarding_inputs():
-            build(COMMANDS, arguments)(spell_out_switches(arguments), prog_name="planner")
+            build(COMMANDS, arguments)(words, prog_name="planner")
     except SystemExit as stop:
         # Typer ends with 1 on a closed pipe, which here would say that nothing fits.
         return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
@@ -49,7 +55,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["launch"]:  # which hands its environment on
+    if sys.argv[1:2] not in (["launch"], ["tune"]):  # which hand their environment on
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
     gc.set_threshold(200_000)  # imports and searches make many objects and few cycles

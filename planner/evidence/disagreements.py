@@ -1,14 +1,17 @@
 """Finds evidence that contradicts other evidence. A fit would average it into something that is true of neither."""
 
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 from planner import similarity
 from planner.evidence import links
 from planner.evidence.measured_run import MeasuredRun
+from planner.evidence.observations import collective_s
 from planner.evidence.setting import Files
+from simulator.spec import Cluster, Constants, Device
 
 STEP_RATIO = 1.15  # runs of one plan repeat within a few percent
-COLLECTIVE_RATIO = 1.5
+COLLECTIVE_RATIO = 1.8
 
 
 def run_disagreements(runs: Sequence[MeasuredRun]) -> Iterator[str]:
@@ -30,24 +33,22 @@ def run_disagreements(runs: Sequence[MeasuredRun]) -> Iterator[str]:
             yield f"{fast} and {slow} disagree: a step of the same plan took {fast_s:.3g} s and {slow_s:.3g} s"
 
 
-def collective_disagreements(files: Files) -> Iterator[str]:
-    """Each file's rate for a collective on a group of ranks, at the largest size that all those files timed."""
-    by_group: dict[tuple[str, int, int], dict[str, dict[int, float]]] = {}
+def collective_disagreements(files: Files, cluster: Cluster, device: Device, constants: Constants) -> Iterator[str]:
+    """Files may time other sizes on other ranks, so each is judged by how much slower than predicted it was."""
+    slowdowns: dict[tuple[str, bool], dict[str, list[float]]] = {}  # by kind and link, and then by file
     for path, evidence in files:
-        for curve in links.curves(evidence.collectives):
-            times_s = {timing.size_bytes: timing.time_s for timing in curve}
-            by_group.setdefault(curve[0].group, {})[str(path)] = times_s
-    for (kind, ranks, _), by_file in by_group.items():
-        common = set.intersection(*map(set, by_file.values()))
-        rates = []
-        for name, times_s in by_file.items():
-            size_bytes = max(common or times_s)
-            if common or size_bytes >= links.LARGE_BYTES:  # large messages have one rate, whatever their size
-                rates.append((size_bytes / times_s[size_bytes] / 1e9, name))
-        if rates and max(rates)[0] > COLLECTIVE_RATIO * min(rates)[0]:
-            fast_rate, fast = max(rates)
-            slow_rate, slow = min(rates)
+        for *_, largest in links.curves(evidence.collectives):
+            if largest.size_bytes >= links.LARGE_BYTES:
+                predicted_s = collective_s(cluster, device, *largest.group, largest.size_bytes, constants)
+                by_file = slowdowns.setdefault((largest.kind, links.crosses_network(largest, cluster)), {})
+                by_file.setdefault(str(path), []).append(largest.time_s / predicted_s)
+    for (kind, is_network), by_file in slowdowns.items():
+        typical = {name: median(own) for name, own in by_file.items()}
+        fast = min(typical, key=typical.__getitem__)
+        slow = max(typical, key=typical.__getitem__)
+        if (ratio := typical[slow] / typical[fast]) > COLLECTIVE_RATIO:
+            link = "between nodes" if is_network else "within a node"
             yield (
-                f"{fast} and {slow} disagree: {kind} on {ranks} ranks moved {fast_rate:.3g} and {slow_rate:.3g} GB/s. "
+                f"{fast} and {slow} disagree: {kind} {link} is {ratio:.2g} times slower in the second. "
                 "Calibrate on the one that shows the cluster as it is now"
             )

@@ -98,7 +98,7 @@ def learn(files: Files, context: Reading, hook: Hook | None = None, start: Calib
     kernels = kernel_timings.timed_kernels(files, device, base)
     if not (real or traced or collectives or kernels):
         raise InputError("\n".join([f"nothing is left to learn from for {device.name}", *notes[:3]]))
-    notes += [*run_disagreements(real), *collective_disagreements(files)][:MOST_NOTES_OF_A_KIND]
+    notes += [*run_disagreements(real), *collective_disagreements(files, cluster, device, base)][:MOST_NOTES_OF_A_KIND]
 
     factors = _fit_timings(kernels, kernel_timings.fit_kernels, notes)
     factors |= _fit_timings(collectives, links.fit_links, notes)

@@ -14,7 +14,10 @@ from simulator.errors import InputError
 from simulator.soundness import settle
 
 T = TypeVar("T")
-OUT_OF_MEMORY = re.compile(r"(?:CUDA|HIP|NPU|XPU) out of memory|torch\.(?:\w+\.)?OutOfMemoryError")
+OUT_OF_MEMORY = re.compile(  # as PyTorch's allocator, the runtime and NCCL each report it
+    r"(?:CUDA|HIP|NPU|XPU)(?: error:)? out of memory|torch\.(?:\w+\.)?OutOfMemoryError"
+    r"|(?:Cuda|HIP) failure (?:2 )?'out of memory'"
+)
 
 
 def after_warm_up(readings: list[T], *, from_start: bool) -> list[T]:

@@ -70,4 +70,8 @@ def lines(path: Path, notes: list[str], progress: Progress | None = None) -> Ite
     with contents(path, notes, progress) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
         while line := text.readline(MAX_LINE):
-            yield _COLOUR.sub("", line) if _BARE_COLOUR.search(line) else line
+            yield without_colours(line)
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text) if _BARE_COLOUR.search(text) else text

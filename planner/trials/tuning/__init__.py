@@ -1,0 +1,1 @@
+"""`planner tune`: tries plans for real, recalibrates after each, and settles on the fastest that was measured."""

@@ -1,0 +1,125 @@
+"""One trial's files, and the scratch copy of the working folder that it runs in."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from planner.files import make_folder, write_json, write_text
+from planner.plan import Plan
+
+LARGEST_COPY_BYTES = 2**20  # a smaller file is copied, so that a trial that overwrites it does no harm
+LOG_SUFFIXES = (".log", ".out", ".err")
+# What earlier runs left, which a trial must neither resume from nor write into.
+_OUTPUT_NAME = re.compile(
+    r"(?i)ckpt|checkpoint|^(saves?|out|outputs?|results?|runs|logs?|wandb|tensorboard|tb|nemo_experiments)$"
+    r"|\.(log|out|err|pt|pth|safetensors)$"
+)
+_CHECKPOINT_SIGNS = ("latest_checkpointed_iteration.txt", "latest", "checkpoint-[0-9]*", "checkpoint/step-[0-9]*")
+
+
+@dataclass(frozen=True)
+class TrialCommand:
+    """What a trial runs."""
+
+    words: Sequence[str]
+    script: str | None = None  # a text that the words find at $PLANNER_SCRIPT
+    directives: Sequence[str] = ()  # #SBATCH lines
+
+
+class TrialFolder:
+    def __init__(self, tuning: Path, number: int) -> None:
+        self.path = tuning.resolve() / f"trial-{number}"
+        self.script = self.path / "run.sh"
+        self.plan = self.path / "plan.json"
+        self.result = self.path / "result.json"
+        self.log = self.path / "output.log"
+        self.launcher_log = self.path / "slurm.log"
+        self.work = self.path / "work"
+        self._inner_script = self.path / "train.sh"
+        self._started = self.path / "started"
+        self._status = self.path / "exit-status"
+
+    def script_text(self, command: TrialCommand, steps: int) -> str:
+        """It is the same whoever starts it, and it leaves all that `tune` needs to know in the folder."""
+        variables: dict[str, object] = {
+            "PLANNER_PLAN": self.plan,
+            "PLANNER_RESULT": self.result,
+            "PLANNER_STEPS": steps,
+        }
+        if command.script is not None:
+            variables["PLANNER_SCRIPT"] = self._inner_script
+        lines = [
+            "#!/bin/bash",
+            *command.directives,
+            "# One trial of `planner tune`.",
+            *(f"export {name}={_quoted(value)}" for name, value in variables.items()),
+            "export PYTHONUNBUFFERED=1",
+            f"cd {_quoted(self.work)} || exit",
+            f"touch {_quoted(self._started)}",
+            f"{shlex.join(command.words)} > {_quoted(self.log)} 2>&1",
+            "status=$?",
+            f'echo "$status" > {_quoted(self._status)}',
+            'exit "$status"',
+        ]
+        return "\n".join(lines) + "\n"
+
+    def prepare(self, plan: Plan, command: TrialCommand, steps: int) -> None:
+        make_folder(self.work)
+        for stale in (self.result, self.log, self.launcher_log, self._started, self._status):
+            stale.unlink(missing_ok=True)
+        write_json(self.plan, plan.to_dict())
+        if command.script is not None:
+            write_text(self._inner_script, command.script)
+        write_text(self.script, self.script_text(command, steps))
+        self._mirror(Path.cwd())
+
+    def _mirror(self, origin: Path) -> None:
+        """Relative paths find the user's code and data, while what the trial writes beside them stays here."""
+        for entry in origin.iterdir():
+            copy = self.work / entry.name
+            if entry.resolve() in self.path.parents or os.path.lexists(copy):
+                continue
+            with suppress(OSError):  # what we cannot read, the trial cannot either
+                if _is_output(entry):
+                    if entry.is_dir():
+                        copy.mkdir()
+                elif entry.is_file() and entry.stat().st_size <= LARGEST_COPY_BYTES:
+                    shutil.copy(entry, copy)
+                else:
+                    copy.symlink_to(entry)
+
+    def logs(self) -> list[Path]:
+        """The script's output, and then any that it sent to files of its own, or that the launcher wrote."""
+        return [path for path in (self.log, *sorted(self._own_logs()), self.launcher_log) if path.is_file()]
+
+    def _own_logs(self) -> Iterator[Path]:
+        for parent, _, names in os.walk(self.work):  # which does not follow the links
+            yield from (Path(parent, name) for name in names if name.endswith(LOG_SUFFIXES))
+
+    def started_at(self) -> float | None:
+        return self._started.stat().st_mtime if self._started.exists() else None
+
+    def last_written_at(self) -> float:
+        written = (path for path in (*self.logs(), self._started, self._status) if path.exists())
+        return max((path.stat().st_mtime for path in written), default=0)
+
+    def exit_status(self) -> int | None:
+        text = self._status.read_text("utf-8").strip() if self._status.exists() else ""
+        return int(text) if text.isdecimal() else None
+
+
+def _is_output(entry: Path) -> bool:
+    if entry.suffix in (".py", ".sh"):
+        return False
+    if _OUTPUT_NAME.search(entry.name):
+        return True
+    return entry.is_dir() and any(any(entry.glob(sign)) for sign in _CHECKPOINT_SIGNS)
+
+
+def _quoted(value: object) -> str:
+    return shlex.quote(str(value))

@@ -1,0 +1,257 @@
+"""The loop of a tuning: ask for a plan, start its trial, watch it, and tell the study."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from shlex import join
+from statistics import median
+from typing import Any
+
+from planner.files import write_data
+from planner.inputs.loading import Input
+from planner.optimize.request import SpaceInput, load_job, load_space
+from planner.optimize.study.loop import ask
+from planner.optimize.study.storage import quiet
+from planner.plan import Plan
+from planner.scenarios import priced
+from planner.trials.tuning.commands import Recipe, recipe_for
+from planner.trials.tuning.folder import TrialCommand, TrialFolder
+from planner.trials.tuning.launchers import Launcher, launcher_for
+from planner.trials.tuning.outcomes import Cause, Watch, judge
+from planner.trials.tuning.pools import Candidates, Pool, Searched, plan_key
+from planner.trials.tuning.request import (
+    CALIBRATION_FILE,
+    PLAN_FILE,
+    SECONDS_AN_HOUR,
+    Outcome,
+    Stop,
+    Trial,
+    TuneOptions,
+    TuneResult,
+    seconds_a_token,
+)
+from planner.trials.tuning.sampler import BestChanceSampler
+from planner.trials.tuning.study import TrialStudy, locked
+from simulator.errors import InputError
+from simulator.layers.hook import Hook
+
+OnTrial = Callable[[Trial], None]  # called when a trial starts, and again when it has its outcome
+MOST_REFUSALS_SHOWN = 3
+FIRST_POLL_S = 0.01
+LONGEST_POLL_S = 0.5
+FRESH_ROUTER = (
+    "a trial's router is fresh, and loads the experts unlike a trained one, so time and memory may differ in "
+    "real training; calibrate on that run's log once it has settled"
+)
+
+
+def tune(
+    inputs: Sequence[Input],
+    settings: Mapping[str, Any],
+    options: TuneOptions,
+    *,
+    candidates: Path | None = None,
+    space: SpaceInput = None,
+    hook: Hook | None = None,
+    progress: OnTrial | None = None,
+) -> TuneResult:
+    """Tries plans of the job in `inputs`, or else the `candidates`. Called again on the same folder, it goes on."""
+    if bool(inputs) == bool(candidates):
+        raise InputError("give either INPUT, such as your launch script, or --candidates FILE")
+    if candidates and space:
+        raise InputError("--space narrows a search, and --candidates takes its place")
+    read = [given for given in (*inputs, settings.get("calibration")) if isinstance(given, str | Path)]
+    for name in (PLAN_FILE, CALIBRATION_FILE):
+        if any((options.folder / name).resolve() == Path(given).resolve() for given in read):
+            raise InputError(f"{options.folder / name} is an input, and the tuning would replace it; give a new --dir")
+    pool: Pool
+    if candidates:
+        pool = Candidates(candidates, settings, hook)
+    else:
+        narrowed = load_space(space, settings)
+        pool = Searched(load_job(inputs, settings, narrowed), narrowed, hook)
+    with quiet(), ExitStack() as stack:
+        launcher = launcher_for(options, pool.example.cluster.gpus)
+        recipe = recipe_for(inputs, settings, options, launcher.name, hook)
+        if not options.dry_run:
+            lock = stack.enter_context(locked(options.folder))
+            stack.enter_context(launcher.guarded(lock))
+        return _Tuning(pool, recipe, launcher, options, hook, progress).run()
+
+
+class _Tuning:
+    def __init__(
+        self,
+        pool: Pool,
+        recipe: Recipe,
+        launcher: Launcher,
+        options: TuneOptions,
+        hook: Hook | None,
+        progress: OnTrial | None,
+    ) -> None:
+        self._recipe = recipe
+        self._launcher = launcher
+        self._options = options
+        self._hook = hook
+        self._progress = progress or (lambda trial: None)
+        self._at_once = options.trials if options.dry_run else options.at_once or launcher.usual_at_once
+        self._sampler = BestChanceSampler(pool, hook, lambda: self._study.counted(), self._can_afford, self._can_try)
+        self._study: TrialStudy = TrialStudy(
+            options.folder, self._sampler, pool.fingerprint(), recipe.digest, in_memory=options.dry_run
+        )
+        self._running: dict[int, tuple[Trial, Watch]] = {}  # by number
+        self._commands: dict[str, TrialCommand] = {}  # by the plan's key
+        self._refusals: dict[str, str] = {}  # likewise: why no trial can be made of it
+        self._preview = ""
+        self._notes = list(pool.notes)
+        if pool.example.model.moe and pool.example.job.moe_routing == "dropless":
+            self._notes.append(FRESH_ROUTER)
+
+    def run(self) -> TuneResult:
+        self._resume()
+        try:
+            self._start_trials()
+            while self._running and self._launcher.name != "none" and not self._options.dry_run:
+                self._wait_for_one()
+                self._start_trials()
+        finally:
+            if self._launcher.name != "none" and not self._options.dry_run:
+                for trial, watch in self._running.values():
+                    self._study.end(trial, Outcome("interrupted", elapsed_s=watch.elapsed_s()))
+        if not self._study.counted():
+            raise InputError(self._why_none())
+        return self._result()
+
+    def _resume(self) -> None:
+        """Settles the trials that an earlier call left: scripts that the user was to run, or those that a kill cut."""
+        for trial, launcher in self._study.unfinished():
+            folder = self._folder(trial)
+            launcher.stop_all()
+            has_output = bool(folder.logs()) or folder.result.exists()
+            is_running = folder.started_at() is not None and folder.exit_status() is None
+            is_silent = time.time() - folder.last_written_at() > self._options.hang_after_s
+            if launcher.name == "none" and has_output and (is_silent or not is_running):
+                cause: Cause | None = "silence" if is_running else None
+                self._progress(self._study.end(trial, judge(folder, trial.plan, self._options.steps, cause=cause)))
+            elif launcher.name == self._launcher.name == "none":
+                self._running[trial.number] = (trial, Watch(folder, self._options, self._expected_s(trial.plan)))
+            else:  # only a trial that had ended before the kill is believed
+                outcome = judge(folder, trial.plan, self._options.steps, "CANCELLED" if is_running else "")
+                self._study.end(trial, outcome if outcome.measured else outcome._replace(ending="interrupted"))
+
+    def _start_trials(self) -> None:
+        study = self._study
+        while len(self._running) < self._at_once and len(study.counted()) < self._options.trials:
+            asked = ask(study.study, self._sampler.distributions)
+            if asked is None:
+                return
+            plan = self._sampler.plan_of(asked).replace(calibration=None)
+            trial = study.begin(asked, plan, self._launcher)
+            watch = Watch(self._folder(trial), self._options, self._limit_s(plan))
+            command = self._commands[plan_key(plan)]
+            self._running[trial.number] = (trial, watch)
+            if self._options.dry_run:
+                start = join(self._launcher.start_line(watch.folder, watch.limit_s))
+                script = watch.folder.script_text(command, self._options.steps)
+                self._preview = self._preview or "\n".join(filter(None, [start, script, command.script]))
+                continue
+            watch.folder.prepare(plan, command, self._options.steps)
+            self._launcher.start(watch.folder, watch.limit_s)
+            if self._launcher.name != "none":
+                self._progress(trial)
+
+    def _wait_for_one(self) -> None:
+        pause_s = FIRST_POLL_S
+        while True:
+            for trial, watch in self._running.values():
+                ending = self._launcher.ending(watch.folder)
+                cause = watch.cause_to_stop()
+                if ending is None and cause is None:
+                    continue
+                watched_s = 0 if ending else watch.elapsed_s()
+                self._launcher.stop(watch.folder)
+                outcome = judge(watch.folder, trial.plan, self._options.steps, ending or "", None if ending else cause)
+                ended = self._study.end(trial, outcome._replace(elapsed_s=max(outcome.elapsed_s, watched_s)))
+                del self._running[trial.number]
+                self._progress(ended)
+                return
+            time.sleep(pause_s)
+            pause_s = min(LONGEST_POLL_S, 1.2 * pause_s)
+
+    def _folder(self, trial: Trial) -> TrialFolder:
+        return TrialFolder(self._options.folder, trial.number)
+
+    def _expected_s(self, plan: Plan) -> float:
+        """Its steps, and as long to start as the trials before it took."""
+        assert plan.predicted
+        steps = self._options.steps
+        ended = self._study.counted()
+        start_ups_s = [t.outcome.elapsed_s - steps * t.step_s for t in ended if t.outcome and t.step_s]
+        return steps * plan.predicted.step_time_s + max(0.0, median(start_ups_s or [0]))
+
+    def _affordable_s(self, plan: Plan) -> float:
+        """How long the plan can run on what is neither spent nor set aside for running trials."""
+        budget = self._options.budget_gpu_hours
+        if budget is None:
+            return math.inf
+        set_aside = sum(trial.plan.cluster.gpus * watch.limit_s for trial, watch in self._running.values())
+        return ((budget - self._study.gpu_hours()) * SECONDS_AN_HOUR - set_aside) / plan.cluster.gpus
+
+    def _can_try(self, plan: Plan) -> bool:
+        key = plan_key(plan)
+        if key not in self._commands and key not in self._refusals:
+            try:
+                self._commands[key] = self._recipe.command_for(plan)
+            except InputError as error:
+                self._refusals[key] = str(error)
+        return key in self._commands
+
+    def _refusal_notes(self) -> list[str]:
+        return [f"a promising plan was passed over: {why}" for why in self._refusals.values()][:MOST_REFUSALS_SHOWN]
+
+    def _can_afford(self, plan: Plan) -> bool:
+        return self._expected_s(plan) <= self._affordable_s(plan)
+
+    def _limit_s(self, plan: Plan) -> float:
+        """Trials that run at once share what is left of the budget."""
+        free_places = self._at_once - len(self._running)
+        share_s = max(self._expected_s(plan), self._affordable_s(plan) / free_places)
+        return min(self._options.timeout_s, share_s)
+
+    def _why_none(self) -> str:
+        if self._sampler.refusal == "budget":
+            return f"--budget {self._options.budget_gpu_hours:g} does not cover {self._options.steps} steps of any plan"
+        return "no plan can be tried: " + next(iter(self._refusals.values()), "none has a chance to fit")
+
+    def _stop(self) -> Stop:
+        if self._options.dry_run:
+            return "dry run"
+        if self._running:
+            return "waiting"
+        return "trial limit" if len(self._study.counted()) >= self._options.trials else self._sampler.refusal
+
+    def _result(self) -> TuneResult:
+        ended = [trial for trial in self._study.counted() if trial.outcome]
+        calibration = self._sampler.recalibrate(ended)
+        timed = [(seconds_a_token(trial.plan, trial.step_s), trial.number, trial) for trial in ended if trial.step_s]
+        plan = None
+        if timed:
+            *_, fastest = min(timed)
+            plan = priced(fastest.measured_plan().replace(calibration=calibration), self._hook)
+        if not self._options.dry_run:
+            for name, record in ((PLAN_FILE, plan), (CALIBRATION_FILE, calibration)):
+                if record:
+                    write_data(self._options.folder / name, record.to_dict())
+        return TuneResult(
+            plan=plan,
+            calibration=calibration,
+            trials=tuple(ended),
+            stopped=self._stop(),
+            folder=self._options.folder,
+            apply_arguments=self._recipe.apply_arguments,
+            waiting=tuple(trial for trial, _ in self._running.values()),
+            preview=self._preview,
+            notes=tuple(dict.fromkeys([*self._notes, *self._refusal_notes(), *self._sampler.notes])),
+        )
