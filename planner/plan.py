@@ -1,5 +1,6 @@
 """The plan record: a search's input and output, an estimate's input, and a measured run."""
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import Annotated, Any, Literal
 
@@ -45,6 +46,16 @@ class MeasuredJob(Record):
     job: Job
     hook: str | None = None
     runs: tuple[MeasuredStrategy, ...]
+
+
+def doubt_about(settings: Sequence[str]) -> str:
+    """Words to put after a verdict, if any settings were left out that may decide the shape or the layout."""
+    if not settings:
+        return ""
+    names = ", ".join(settings[:NAMED_DOUBTS])
+    if len(settings) > NAMED_DOUBTS:
+        names += f" and {len(settings) - NAMED_DOUBTS} more"
+    return f" (in doubt: {names} may change the job, and could not be read)"
 
 
 class Calibration(Record):
@@ -116,12 +127,7 @@ class Plan(Record):
 
     def doubt(self) -> str:
         """Words to put after any verdict on the plan, such as that it is safe or that a framework would refuse it."""
-        if not self.doubts:
-            return ""
-        names = ", ".join(self.doubts[:NAMED_DOUBTS])
-        if len(self.doubts) > NAMED_DOUBTS:
-            names += f" and {len(self.doubts) - NAMED_DOUBTS} more"
-        return f" (in doubt: {names} may change the job, and could not be read)"
+        return doubt_about(self.doubts or ())
 
     def cautions(self) -> list[str]:
         """What a user should hear before trusting the plan."""

@@ -1,7 +1,8 @@
 """Accounts for every setting of an input: it is used, or known to be harmless, or named in a warning.
 
 A setting counts as used if the reader asked `Settings` for it. The others are looked up in the format's inventory,
-`configs/settings/NAME.yaml`, whose keys are the classes below. Each holds names between spaces:
+`configs/settings/NAME.yaml`, whose keys are the classes below. Each holds names between spaces, or maps
+sections to such names:
 
     includes: [other inventories]   # this one's own classes win
     read: ...                       # the reader uses it wherever it has an effect
@@ -17,7 +18,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from planner import catalog
@@ -46,7 +47,7 @@ _DECISIVE_WORDS = re.compile(
     r"parallel\w*|[tpced]p|[ev]pp|etp|sp|pipe\w*|stages?|split|partition\w*|layout|schedules?|shard\w*|zero\d?|fsdp\d?|"
     r"layers?|hidden|ffn|mlp|heads?|attention|attn|kv|mla|mtp|experts?|moe|topk|vocab|embeddings?|dim|window|"
     r"seq|seqlen|sequence|batch|[mg]bs|recompute|activations?|offload\w*|swap|lora|peft|freeze|frozen|quant\w*|"
-    r"fp[48]|vision|vit|encoder|decoder|mamba|hybrid"
+    r"fp[48]|vision|vit|encoder|decoder|mamba|hybrid|glu|tie|untie"
 )
 _INCIDENTAL_WORDS = re.compile(
     r"log\w*|wandb|tensorboard|save|load|dir|path|eval\w*|valid\w*|test|lr|coeff?|eps\w*|seed|init|profil\w*|debug|"
@@ -71,11 +72,18 @@ class Inventory:
         if name in self.names:
             return self.names[name]
         for pattern, entry in self.patterns.items():
-            if fnmatchcase(name, pattern) or pattern == f"{name}.*":
+            if fnmatchcase(name, pattern):
                 return entry
         # An empty section has no settings of its own.
-        is_section = any(known.startswith(f"{name}.") for known in self.names)
-        return Entry("harmless") if is_section else None
+        return Entry("harmless") if name in self.sections else None
+
+    @cached_property
+    def sections(self) -> set[str]:
+        found = set()
+        for name in [*self.names, *self.patterns]:
+            steps = name.split(".")
+            found |= {".".join(steps[:depth]) for depth in range(1, len(steps))}
+        return found
 
 
 @cache
@@ -85,12 +93,19 @@ def inventory(name: str) -> Inventory:
     for included in map(inventory, table.get("includes", ())):
         entries |= {**included.names, **included.patterns}
     for kind in CLASSES:
-        for word in table.get(kind, "").split():
+        for word in _words(table.get(kind, "")):
             setting, has_default, default = word.partition("=")
             entries[setting] = Entry(kind, default if has_default else None)
     names = {setting: entry for setting, entry in entries.items() if "*" not in setting}
     patterns = {setting: entry for setting, entry in entries.items() if "*" in setting}
     return Inventory(table.get("title", name), names, patterns)
+
+
+def _words(listed: str | Mapping[str, str]) -> list[str]:
+    """A class's names: in one text, or in a text for each section, where "." stands for the top level."""
+    if isinstance(listed, str):
+        return listed.split()
+    return [f"{section}.{word}".lstrip(".") for section, words in listed.items() for word in words.split()]
 
 
 def account(reading: Reading, settings: Settings, inventory_name: str) -> None:

@@ -1,6 +1,5 @@
 """Finds the reader for a file, a folder or a name."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,6 +9,7 @@ from planner.files import naming
 from planner.frameworks.registry import FRAMEWORKS
 from planner.inputs import native
 from planner.inputs.caller import Caller
+from planner.inputs.named_models import preset_called
 from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
 from simulator.errors import InputError
 from simulator.spec.record import suggest
@@ -67,24 +67,13 @@ def read(name: str | Path, caller: Caller | None = None) -> Reading:
             raise InputError("nested too deeply") from None
 
 
-def _spellings(preset: str) -> str:
-    """Any separators, but digits stay apart and gain no point: qwen2-57b and qwen2-5.7b are not qwen2.5-7b."""
-
-    def gap(found: re.Match[str]) -> str:
-        between_digits = found.string[found.start() - 1].isdigit() and found.string[found.end()].isdigit()
-        return "[-_ .]" if found[0] == "." else "[-_ ]+" if between_digits else "[-_ ]*"
-
-    return re.sub(r"[-.]|(?<=[a-z])(?=\d)|(?<=\d)(?=[a-z])", gap, preset)
-
-
 def _read_name(name: str) -> Reading:
-    presets = catalog.names("models")
-    if preset := next((preset for preset in presets if re.fullmatch(_spellings(preset), name.strip(), re.I)), None):
-        return Reading({"model": {"name": preset, **catalog.entry("models", preset)}})
+    if preset := preset_called(name):
+        return preset
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".sh"):
         raise InputError(f"{name}: no such file")
     from planner.inputs.huggingface import hub
 
     if hub.is_repo_id(name):
         return hub.read(name)
-    raise InputError(f"{name!r} is neither a file nor a preset; {suggest(name, presets)}")
+    raise InputError(f"{name!r} is neither a file nor a preset; {suggest(name, catalog.names('models'))}")

@@ -1,4 +1,4 @@
-"""The `${...}` references of Hydra's YAML, where they stand for a whole value."""
+"""Hydra's YAML: files laid over each other, and `${...}` references where they stand for a whole value."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,15 @@ _ARITHMETIC = {
     "divide_floor": lambda a, b: a // b,
     "divide_ceil": lambda a, b: -(-a // b),
 }
+
+
+def overlaid(base: Mapping[Any, Any], top: Mapping[Any, Any]) -> dict[Any, Any]:
+    """One config laid over another, section by section."""
+    merged = {**base, **top}
+    for key, value in top.items():
+        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
+            merged[key] = overlaid(base[key], value)
+    return merged
 
 
 def resolved(root: Mapping[str, Any], value: Any = ..., path: tuple[str, ...] = ()) -> Any:

@@ -14,7 +14,7 @@ from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller
 from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
 from planner.inputs.framework_choice import chosen_framework
-from planner.inputs.merging import merge
+from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
 from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
 from searchspaces.rules import rules_of, without_idle_overlaps
@@ -42,8 +42,9 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
     readings += [_override(key, value) for key, value in overrides.items() if value is not None]
     merged = merge(readings)
     if any(reading.refine for reading in readings):
-        merged = merge(reading.refine(merged.values) if reading.refine else reading for reading in readings)
-    return merged
+        given = with_model_changes(merged).values
+        merged = merge(reading.refine(given) if reading.refine else reading for reading in readings)
+    return with_model_changes(merged)
 
 
 def _read(given: Any, caller: Caller | None = None) -> Reading:

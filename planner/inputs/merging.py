@@ -24,6 +24,7 @@ def merge(readings: Iterable[Reading]) -> Reading:
         merged.unknown |= {key: why for key, why in new.unknown.items() if not _holds(merged, key)}
         merged.notes += [note for note in dict.fromkeys(new.notes) if note not in merged.notes]
         merged.doubts += [name for name in new.doubts if name not in merged.doubts]
+        merged.model_changes |= new.model_changes
         if new.micro_batches:
             merged.micro_batches = new.micro_batches
     return merged
@@ -33,6 +34,27 @@ def amended(reading: Reading, extra: Reading) -> Reading:
     """One file's reading with more laid over it, also when it is read again."""
     refine = reading.refine
     return replace(merge([reading, extra]), refine=refine and (lambda given: merge([refine(given), extra])))
+
+
+def with_model_changes(reading: Reading) -> Reading:
+    """The merged inputs, with the sizes that a file changes laid over the model, whichever input gave that."""
+    if not isinstance(reading.values.get("model"), Mapping):
+        return reading
+    model = dict(reading.values["model"])
+    changed = []
+    for key, size in reading.model_changes.items():
+        section, _, name = key.rpartition(".")
+        if section and not isinstance(model.get(section), Mapping):
+            continue
+        old = (model[section] if section else model).get(name) or 0
+        if section:
+            model[section] = {**model[section], name: size}
+        else:
+            model[name] = size
+        if old != size and (old or name == "mtp_layers"):  # other sizes that are absent have defaults
+            changed.append(f"{key} {size} for {old}")
+    notes = [f"the file's own settings change the model: {', '.join(changed)}"] if changed else []
+    return replace(reading, values={**reading.values, "model": model}, notes=[*reading.notes, *notes])
 
 
 def _holds(reading: Reading, key: str) -> bool:
@@ -55,6 +77,7 @@ def _merge_model(base: Reading, new: Any, unknown: Mapping[str, str]) -> None:
         if isinstance(old.get("numerics"), Mapping) and isinstance(new.get("numerics"), Mapping):
             base.values["model"]["numerics"] = {**old["numerics"], **new["numerics"]}
         _settle(base, {f"model.{key}" for key in new})
+        base.model_changes = {key: size for key, size in base.model_changes.items() if key.partition(".")[0] not in new}
         return
     base.values["model"] = {**{key: old[key] for key in gaps if key in old}, **new}
     _settle(base, {key for key in base.unknown if key.partition(".")[0] == "model"})

@@ -35,6 +35,8 @@ class Reading:
     refine: "Callable[[Mapping[str, Any]], Reading] | None" = None
     # Settings that were left out, and that may decide the model's shape or the layout. See `accounting`.
     doubts: list[str] = field(default_factory=list)
+    # Sizes such as "moe.experts" that the file changes in a model whose shape it leaves to another input.
+    model_changes: dict[str, int] = field(default_factory=dict)
 
     def fill(self, section: str, **rules: Callable[[], Any]) -> None:
         """Set each key of a section to its rule's result. None leaves the key out."""

@@ -173,6 +173,16 @@ class Settings:
             self.accept(*(old for old in olds.split() if old not in stated[:1]))
         return replace(self, values=values, spell=_respelt(self.spell, paths))
 
+    def overlaid(self, other: "Settings") -> "Settings":
+        """With the settings of another view of the same input, which win."""
+
+        def spell(name: str) -> str:
+            view = other if name.partition(".")[0] in other.values else self
+            return view.spell(name)
+
+        added = self.added.difference(other.values) | other.added
+        return replace(self, values={**self.values, **other.values}, spell=spell, added=added)
+
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
         """With values that the reader supplies. They replace the user's."""
         return replace(self, values={**self.values, **values}, added=self.added.union(values))

@@ -3,11 +3,12 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from planner.frameworks.megatron.read_arguments import from_arguments
 from planner.inputs.merging import amended
-from planner.inputs.reading import Reading, Source
+from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
 from planner.inputs.settings import UnknownAfterFlag
 from planner.inputs.shell.values import known_part, origin, unknown
 from planner.inputs.stages import one_or_each, stage_count
@@ -28,7 +29,7 @@ TELLING = {
 
 def read_text(source: Source) -> Reading | None:
     """A file whose first word is a flag."""
-    if source.suffix in (".yaml", ".yml", ".json", ".toml"):
+    if source.suffix in DATA_SUFFIXES:
         return None
     lines = [line for line in source.text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     if not lines or not re.match(r"""\s*["']?--[a-z]""", lines[0]):
@@ -45,16 +46,26 @@ def read_text(source: Source) -> Reading | None:
 def read_data(source: Source) -> Reading | None:
     """`{"args": [...]}`, or the `MODEL_ARGS` map from flags to values of Megatron's own test configs."""
     if any(str(key).startswith("--") for key in source.keys_at("MODEL_ARGS")):
-        given = {flag: value for flag, value in source.data["MODEL_ARGS"].items() if value not in (None, False)}
-        words = [word for flag, value in given.items() for word in (flag, value) if word is not True]
-        return from_arguments(arguments_of([_with_unknowns(str(word)) for word in words]))
+        return _from_map(source.data["MODEL_ARGS"])
     if "args" not in source.keys_at():
         return None
-    shared, by_rank = source.data["args"], source.data.get("args_by_pipeline_rank") or [[]]
+    shared = source.data["args"]
+    by_rank = source.data.get("args_by_pipeline_rank") or [[]]
     if not isinstance(by_rank, list) or not all(isinstance(words, list) for words in (shared, *by_rank)):
         raise InputError("args and each entry of args_by_pipeline_rank should be lists of words")
     common = arguments_of(list(map(str, shared))) | {"world_size": source.data.get("world_size")}
     return from_ranks([common | arguments_of(list(map(str, own))) for own in by_rank])
+
+
+def _from_map(flags: Mapping[Any, Any]) -> Reading:
+    words = []
+    for flag, value in flags.items():
+        if value is None or value is False:  # by identity, as 0 and 0.0 are values
+            continue
+        words.append(str(flag))
+        if value is not True:
+            words.append(str(value))
+    return from_arguments(arguments_of([_with_unknowns(word) for word in words]))
 
 
 def _with_unknowns(word: str) -> str:
@@ -77,7 +88,9 @@ def _value(words: list[str]) -> Any:
     if words and (cause := origin(words[0])):
         return UnknownAfterFlag(f"comes from {cause}")
     known = [word for word in words if not origin(word)]  # the others are most likely further flags
-    return True if not known else known[0] if len(known) == 1 else known
+    if not known:
+        return True
+    return known[0] if len(known) == 1 else known
 
 
 def from_ranks(by_rank: Sequence[Mapping[str, Any]]) -> Reading:
@@ -85,27 +98,30 @@ def from_ranks(by_rank: Sequence[Mapping[str, Any]]) -> Reading:
     if len(by_rank) > MAX_RANKS:
         raise InputError(f"more than the limit of {MAX_RANKS} pipeline ranks have flags of their own")
     readings = [from_arguments(arguments) for arguments in by_rank]
+    first = readings[0]
     if len(readings) == 1:
-        return readings[0]
-    first, strategy, layers = (
-        readings[0],
-        readings[0].values["strategy"],
-        readings[0].values.get("model", {}).get("layers"),
-    )
+        return first
+    strategy = first.values["strategy"]
+    layers = first.values.get("model", {}).get("layers")
     if len(readings) != strategy.get("pp") or not layers or "vpp" not in strategy:
         raise InputError(
             f"{len(readings)} ranks have their own flags, which needs that many pipeline ranks and a model"
         )
     if lacking := {key: why for rank in readings for key, why in rank.unknown.items() if ".recompute" in key}:
-        return Reading(first.values, first.notes, first.unknown | lacking, first.micro_batches)
-    own = [rank.values["strategy"] for rank in readings]
-    counts = []
-    for stage, size in enumerate(
-        strategy.get("layers_per_stage") or even_split(layers, stage_count(len(own), strategy["vpp"]))
-    ):
-        count = own[stage % len(own)]["recompute_layers"]
-        counts.append(size if count == "all" else min(size, count[stage] if isinstance(count, list) else count))
-    modules = sorted({name for rank in own for name in rank["recompute_modules"]})
-    return amended(
-        first, Reading({"strategy": {"recompute_layers": one_or_each(counts), "recompute_modules": modules}})
-    )
+        return replace(first, unknown=first.unknown | lacking, refine=None)
+    strategies = [rank.values["strategy"] for rank in readings]
+    sizes = strategy.get("layers_per_stage") or even_split(layers, stage_count(len(readings), strategy["vpp"]))
+    counts = [_recomputed(strategies[stage % len(readings)], stage, size) for stage, size in enumerate(sizes)]
+    modules = sorted({name for rank in strategies for name in rank["recompute_modules"]})
+    recompute = Reading({"strategy": {"recompute_layers": one_or_each(counts), "recompute_modules": modules}})
+    for rank in readings[1:]:
+        recompute.notes += [note for note in rank.notes if note not in first.notes]
+        recompute.doubts += rank.doubts
+    return amended(first, recompute)
+
+
+def _recomputed(strategy: Mapping[str, Any], stage: int, size: int) -> int:
+    count = strategy["recompute_layers"]
+    if count == "all":
+        return size
+    return min(size, int(count[stage] if isinstance(count, list) else count))

@@ -1,0 +1,26 @@
+# What Megatron-DeepSpeed adds to Megatron's flags, from public scripts and logs.
+title: Megatron-DeepSpeed
+includes: [megatron]
+other_job: >
+  compression_training kd mlp_type=standard mos random_ltd
+less_memory: >
+  checkpoint_in_cpu cpu_checkpointing partition_activations
+differs: >
+  curriculum_learning_legacy data_efficiency_curriculum_learning ds_sequence_parallel_fpdt enable_zbh1_pipeline
+read: >
+  cpu_optimizer deepspeed deepspeed_config ds_sequence_parallel_size enable_expert_tensor_parallelism expert_interval
+  moe_expert_parallel_size no_pipeline_parallel topk use_flash_attn_builder use_flash_attn_triton use_flash_attn_v1
+  use_flash_attn_v2 zero_stage
+harmless: >
+  aml_data_download_path consumed_train_tokens contigious_checkpointing cpu_torch_adam create_moe_param_group
+  custom_token_counting deepscale deepscale_config deepspeed_activation_checkpointing deepspeed_mpi
+  disable_mem_efficient_ln disable_moe_token_dropping ds_fused_adam ds_inference ds_pipeline_enabled
+  force_ds_sequence_parallel hf_ckpt_dir hf_ckpt_num_shards hidden_size_teacher inference kd_alpha_ce kd_beta_ce kd_temp
+  load_tag load_teacher log_optimizer_states_to_tensorboard lr_decay_tokens lr_warmup_tokens mem_efficient_ln
+  memory_centric_tiled_linear moe_eval_capacity_factor moe_loss_coeff moe_min_capacity moe_top2_2nd_expert_sampling
+  moe_train_capacity_factor no_load_lr_state num_attention_heads_teacher num_experts_teacher num_layers_teacher
+  profile_backward remote_device repeated_dataloader reset_iteration return_data_index scattered_embeddings
+  split_transformers synchronize_each_layer tile_factor train_data_exact_num_epochs train_desc_path train_doc_idx_path
+  train_idx_path train_sample_idx_path train_shuffle_idx_path train_tokens universal_checkpoint use_dataset_only
+  use_pin_memory use_tutel zero_allgather_bucket_size zero_contigious_gradients zero_reduce_bucket_size
+  zero_reduce_scatter

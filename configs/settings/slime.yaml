@@ -1,0 +1,26 @@
+# The flags that slime adds to Megatron's, from its public scripts. Most steer generation, which is not priced.
+title: slime
+includes: [megatron]
+other_job: >
+  critic_num_nodes custom_model_provider_path debug_rollout_only
+more_memory: >
+  colocate
+read: >
+  actor_num_gpus_per_node actor_num_nodes hf_checkpoint max_tokens_per_gpu n_samples_per_prompt num_steps_per_rollout
+  rollout_batch_size rollout_max_context_len rollout_max_prompt_len rollout_max_response_len train_backend
+  use_dynamic_batch_size
+harmless: >
+  advantage_estimator apply_chat_template apply_chat_template_kwargs balance_data buffer_filter_path ci_test
+  custom_config_path custom_generate_function_path custom_rm_path debug_train_only
+  disable_compute_advantages_and_returns disable_grpo_std_normalization disable_rewards_normalization
+  disable_wandb_random_suffix dump_details dynamic_sampling_filter_path entropy_coef eps_clip eps_clip_c eps_clip_high
+  eval_config eval_function_path eval_input_key eval_label_key eval_max_response_len eval_prompt_data eval_reward_key
+  eval_temperature eval_top_k eval_top_p gamma group_rm input_key kl_coef kl_loss_coef kl_loss_type label_key lambd
+  log_passrate log_probs_chunk_size log_probs_max_tokens_per_gpu loss_mask_type loss_type megatron_to_hf_mode
+  metadata_key n_samples_per_eval_prompt normalize_advantages num_epoch num_gpus_per_node num_rollout offload
+  offload_rollout offload_train over_sampling_batch_size partial_rollout prompt_data qkv_format ref_ckpt_step ref_load
+  reward_key rm_type rm_url rollout_function_path rollout_num_gpus rollout_num_gpus_per_engine rollout_seed
+  rollout_shuffle rollout_skip_special_tokens rollout_stop rollout_stop_token_ids rollout_temperature rollout_top_k
+  rollout_top_p save_hf sglang_* skip_eval_before_train start_rollout_id tis_clip tis_clip_low tool_key
+  update_weight_buffer_size update_weights_interval use_fault_tolerance use_kl_loss use_rollout_routing_replay
+  use_routing_replay use_slime_router use_tensorboard use_tis use_wandb wandb_host wandb_key wandb_mode wandb_team

@@ -1,0 +1,1 @@
+"""Programs that train with Megatron, under their own names and defaults."""
