@@ -60,6 +60,7 @@ FRAMEWORKS = (
         config_readers=("read_yaml:read",),
         formats={"mindspeed": "write_flags:TARGET"},
     ),
+    Support("wrappers", config_readers=("read_flagscale:read", "read_primus:read")),
     Support(
         "megatron",
         text_readers=("read_flags:read_text",),

@@ -12,7 +12,7 @@ from planner.files import naming, read_data
 from planner.inputs import formats, native
 from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller
-from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch
+from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels
 from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
@@ -201,9 +201,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))
-    if not device.has_bf16:  # FlashAttention-2 needs Ampere too
-        default(job, "precision", "fp16")
-        default(job, "attention", "unfused")
+    for key, value in usual_kernels(job, device, framework.name).items():
+        default(job, key, value)
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
     values |= {"assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]}
     plan = Plan.parse({**values, "doubts": reading.doubts or None})

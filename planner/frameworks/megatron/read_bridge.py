@@ -15,7 +15,17 @@ from simulator.errors import InputError
 # The sections whose keys are Megatron's own. Of two that have the same key, the later one decides.
 _MEGATRONS_SECTIONS = ("optimizer", "model", "train", "ddp", "dist", "mixed_precision", "comm_overlap")
 _ONLY_IN_ITS_TRAIN_SECTION = {"micro_batch_size", "global_batch_size", "train_iters", "train_samples", "eval_iters"}
-_SECTIONS = {*_MEGATRONS_SECTIONS, "dataset", "checkpoint", "logger", "scheduler", "rng", "tokenizer", "peft", "env_vars"}
+_SECTIONS = {
+    *_MEGATRONS_SECTIONS,
+    "dataset",
+    "checkpoint",
+    "logger",
+    "scheduler",
+    "rng",
+    "tokenizer",
+    "peft",
+    "env_vars",
+}
 _NAMES = {
     "seq_length": "seq_length dataset.seq_length dataset.sequence_length",
     "use_rope_scaling": "rope_scaling",
@@ -107,7 +117,9 @@ def _read(file: Settings, run: Settings | None) -> Reading:
     args = args.with_values({"perf_matrix": None, "mixed_precision": None} | _named_precision(precision_name))
     if run is not None:
         args = args.overlaid(run)
-    is_whole = args.has("hidden_size") and args.has("num_layers", "hybrid_layer_pattern") and args.has("num_attention_heads")
+    is_whole = (
+        args.has("hidden_size") and args.has("num_layers", "hybrid_layer_pattern") and args.has("num_attention_heads")
+    )
     args = args.with_defaults(dict.fromkeys(RECIPE_HABITS, True) | _DEFAULTS | {"amends_a_recipe": not is_whole})
     return from_settings(args.with_rules(_rules(args)), FrontEnd("megatron-bridge", _finish))
 

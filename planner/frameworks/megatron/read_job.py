@@ -29,8 +29,12 @@ _LORA_TARGETS = {
     "dense_h_to_4h": ("gate", "up"),
     "linear_fc2": ("down",),
     "dense_4h_to_h": ("down",),
+    **{f"linear_{target}": (target,) for target in ("q", "k", "v")},
+    **{f"linear_fc1_{target}": (target,) for target in ("gate", "up")},
     **{f"{target}_proj": (target,) for target in get_args(LoraTarget)},
 }
+# What a graph of the whole step needs if there are experts, so its price includes them.
+_FOR_GRAPHED_EXPERTS = ("moe_expert_rank_capacity_factor", "moe_paged_stash", "use_transformer_engine_op_fuser")
 MINDSPEED_LORA_RANK = 16
 
 
@@ -44,6 +48,7 @@ def fill_job(reading: Reading, args: Settings, *, is_mindspeed: bool) -> None:
         fp8_param_gather=lambda: _gathers_low_precision(args),
         fp8_attention=lambda: args.on("fp8_dot_product_attention", "fp8_multi_head_attention") and _asks_for_fp8(args),
         attention=lambda: _attention(args),
+        attention_kernel=lambda: _attention_kernel(args),
         dataloader_mask=lambda: args.on("create_attention_mask_in_dataloader"),
         grad_dtype=lambda: _grad_dtype(args),
         fused_cross_entropy=lambda: args.on("cross_entropy_loss_fusion"),
@@ -127,6 +132,17 @@ def _attention(args: Settings) -> str | None:
     return None
 
 
+def _attention_kernel(args: Settings) -> str | None:
+    """None unless the arguments pin it. ms-swift writes the version into the back end's name, as in flash_3."""
+    backend = args.word("attention_backend").rpartition(".")[2]
+    if backend == "fused":
+        return "cudnn"
+    version = args.word("flash_attention_version") or backend.removeprefix("flash_")
+    if version in ("2", "3", "4") and backend.startswith("flash"):
+        return f"flash{version}"
+    return "flash2" if args.on("use_flash_attn_v2") else None
+
+
 def _loss_kernel(args: Settings) -> str | None:
     """Only Transformer Engine's and Liger's losses work in place, which is the best that Megatron has."""
     if args.on("cross_entropy_loss_fusion") and args.word("cross_entropy_fusion_impl", default="native") == "native":
@@ -138,6 +154,8 @@ def _fused_activation(args: Settings, is_mindspeed: bool) -> bool | None:
     """False or None, as a fused activation is the framework's habit."""
     if is_mindspeed and args.on("swiglu"):
         is_fused = args.on("use_fused_swiglu")
+    elif args.on("quick_geglu"):
+        return None if args.on("bias_gelu_fusion", default=True) else False
     else:
         is_fused = args.on("bias_swiglu_fusion", "bias_activation_fusion", default=True)
     if is_fused or args.on("use_te_activation_func"):
@@ -167,6 +185,7 @@ def _has_graphs(args: Settings) -> bool:
 def _graph_scope(args: Settings) -> str | None:
     scopes = (args.word(name) for name in ("cuda_graph_impl", "cuda_graph_scope", "cuda_graph_modules"))
     if any("full_iteration" in scope for scope in scopes) and _has_graphs(args):
+        args.accept(*_FOR_GRAPHED_EXPERTS)
         return "step"
     return None
 
@@ -209,7 +228,7 @@ def _lora_targets(args: Settings, notes: list[str]) -> list[str] | None:
         return None
     others = [name for name in named if name not in _LORA_TARGETS]
     if others:
-        notes.append(f"not modelled: adapters on {', '.join(others)[:200]}; they are priced on all of a layer's matrices")
+        notes.append(f"adapters on {', '.join(others)[:200]} are priced as adapters on all of a layer's matrices")
         return None
     covered = {matrix for name in named for matrix in _LORA_TARGETS[name]}
     return [matrix for matrix in get_args(LoraTarget) if matrix in covered] or None

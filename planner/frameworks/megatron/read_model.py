@@ -12,7 +12,7 @@ from planner.inputs.settings import Settings
 
 Values = dict[str, Any]
 
-_LARGEST_USUAL_PADDING = 128 * 8  # of the vocabulary: Megatron's multiple, at TP 8
+_LARGEST_USUAL_PADDING = 128 * 16  # of the vocabulary: Megatron's multiple, at TP 16
 _SWIGLU_WIDTH_MULTIPLE = 64
 _GATED = ("swiglu", "geglu", "quick_geglu", "gated_linear_unit")
 _MTP = ("mtp_num_layers", "num_nextn_predict_layers")

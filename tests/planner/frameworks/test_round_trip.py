@@ -7,6 +7,7 @@ import random
 import pytest
 
 from planner.frameworks.export import export
+from planner.frameworks.writing.target import effective_job
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
@@ -25,10 +26,30 @@ SUFFIX = {"megatron-bridge": "yaml", "mindformers": "yaml", "torchtitan-toml": "
 NOT_CARRIED = {
     "megatron": ["gpus"],
     "mindspeed": ["gpus"],
-    "megatron-bridge": ["gpus", "model"],
+    "megatron-bridge": ["gpus", "model", "dataloader_mask"],
     "torchtitan-toml": ["model"],
     "deepspeed": ["gpus", "model", "seq_len", "attention", "fused_cross_entropy"],
     "mindformers": ["model", "fused_cross_entropy"],
+}
+
+
+# Two of these are drawn for each plan. A target that cannot write one refuses the plan.
+RARER = {
+    "loss_kernel": ["native", "best"],
+    "fp8_recipe": ["delayed", "blockwise"],
+    "fp8_param_gather": [False],
+    "attention_kernel": ["flash2", "flash3", "cudnn", None],
+    "moe_dispatcher": ["deepep", "alltoall"],
+    "cuda_graphs": [True, False],
+    "dataloader_mask": [True, False],
+    "fused_activation": [False, None],
+    "master_weights": ["remainders", "fp32"],
+    "optimizer_dtype": ["bf16", "fp32"],
+    "optimizer": ["muon", "adam"],
+    "meta_device_init": [False, True],
+    "immediate_grad_update": [False, True],
+    "weight_offload": [True, False],
+    "lora_rank": [8, 0],
 }
 
 
@@ -77,6 +98,8 @@ def draw(rng, framework):
         "fused_cross_entropy": pick([True, False]),
         "optimizer_offload": framework != "mindspeed" and pick([False, False, True]),
     }
+    for key in rng.sample(sorted(RARER), 2):
+        settings |= {key: pick(RARER[key])}
     return complete(gather(name, settings | {"device": "h100", "framework": framework}))
 
 
@@ -90,10 +113,39 @@ def effective(plan):
 
 
 def shape(model):
-    values = model.to_dict() | {"name": "", "layer_pattern": model.layer_kinds()}
+    values = model.to_dict() | {"name": "", "layer_pattern": model.layer_kinds(), "numerics": None}
     values["mlp_bias"] &= any("mlp" in kind for kind in model.layer_kinds())
     values |= {"kv_heads": 0, "head_dim": 0} if model.mla else {}
     return values | ({"mamba": values["mamba"] | {"chunk": 0}} if model.mamba else {})  # Megatron has no flag for it
+
+
+def lost_numerics(written, read):
+    """What the plan knew, and the reading does not. The reading knows more: the launcher's defaults."""
+    ours, theirs = written.numerics.to_dict(), read.numerics.to_dict()
+    for values in (ours, theirs):  # Megatron's GELU is either, by whether it is fused with a bias
+        values["activation"] = values.get("activation", "").removesuffix("_tanh")
+    return {key: (value, theirs.get(key)) for key, value in ours.items() if value and theirs.get(key) != value}
+
+
+def differences(written, read):
+    return {key: (value, read.get(key)) for key, value in (read | written).items() if read.get(key) != written.get(key)}
+
+
+def job_of(plan):
+    """The job, without the keys that have no effect in it, or that the framework decides whatever the plan says."""
+    job = effective_job(scenario_of(plan))
+    values = job.to_dict() | {"expandable_segments": None}  # exports turn it on, in the environment
+    if plan.strategy.zero < 2:
+        del values["meta_device_init"]
+    if plan.strategy.zero == 0 or job.optimizer_offload:
+        del values["fp8_param_gather"]  # it needs a sharded optimizer on the device
+    if job.optimizer_offload or job.optimizer_dtype == "bf16" or job.precision == "fp8":
+        del values["master_weights"]  # these decide whether the precision-aware optimizer keeps remainders
+    if plan.framework == "mindspeed":
+        del values["loss_kernel"]  # its best is the native one
+    if plan.model.numerics.activation not in (None, "silu") or not plan.model.gated_mlp:
+        values["fused_activation"] = None  # the key is about SwiGLU
+    return values
 
 
 @pytest.mark.parametrize(
@@ -122,11 +174,13 @@ def test_round_trip(target, tmp_path):
         path.write_text(json.dumps(written.data) if "json" in target else written.text)
         known = plan.job.to_dict() | {"gpus": plan.cluster.gpus, "model": plan.model.to_dict()}
         read = complete(gather(path, {"device": "h100"} | {key: known[key] for key in NOT_CARRIED.get(target, [])}))
-        assert effective(read) == effective(plan), written.text
-        assert (read.job, read.framework, read.cluster.gpus) == (plan.job, plan.framework, plan.cluster.gpus), (
-            written.text
-        )
-        assert shape(read.model) == shape(plan.model), written.text
+        assert differences(effective(plan), effective(read)) == {}
+        assert differences(job_of(plan), job_of(read)) == {}
+        assert (read.framework, read.cluster.gpus) == (plan.framework, plan.cluster.gpus)
+        assert differences(shape(plan.model), shape(read.model)) == {}
+        assert lost_numerics(plan.model, read.model) == {}
+        assert not read.doubts
+        assert not [note for note in read.notes if note.startswith("unknown")]
         if (checked := checked + 1) == 10:
             break
     assert checked == 10

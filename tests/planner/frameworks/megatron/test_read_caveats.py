@@ -25,10 +25,11 @@ def notes(tmp_path, more):
         ("--recompute-granularity full", "needs --recompute-method"),
         ("--seq-length 8192", "above --max-position-embeddings"),
         ("--use-distributed-optimizer --overlap-param-gather", "needs --overlap-grad-reduce"),
-        (MOE, "--moe-grouped-gemm and --moe-permute-fusion"),
+        (MOE, "as if --moe-permute-fusion were given"),
+        (MOE + "--no-moe-grouped-gemm", "--moe-grouped-gemm and --moe-permute-fusion"),
     ],
 )
-def test_a_slip_is_named(tmp_path, more, words):
+def test_a_mistake_is_named(tmp_path, more, words):
     assert any(words in note for note in notes(tmp_path, more))
 
 

@@ -83,7 +83,7 @@ PP4 = "--pipeline-model-parallel-size 4 "
         ("--recompute-activations", "strategy.recompute_modules", ("core_attn",)),
         ("--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads", "strategy.zero", 2),
         ("--use-distributed-optimizer --num-distributed-optimizer-instances 2", "strategy.zero_group", 8),
-        ("--context-parallel-size 2 --use-fused-swiglu", "strategy.cp_mode", "a2a"),
+        ("--context-parallel-size 2 --use-fused-swiglu", "strategy.cp_mode", "ring"),
         ("--step-batch-size-schedule '0:64 1B:128'", "job.global_batch", 128),
         ("--global-batch-size 4e3", "job.global_batch", 4000),
         ("--transformer-impl local", "job.attention", "unfused"),
@@ -100,7 +100,7 @@ def test_flags(flags, text, key, value):
     ("text", "word"),
     [
         ("--distribute-saved-activations", "--distribute-saved-activations"),
-        ("--optimizer muon", "Adam"),
+        ("--optimizer lion", "Adam"),
         ("--num-query-groups 4", "--group-query-attention"),
         ("--recompute-granularity selective --recompute-modules core_attn gdn", "gdn"),
         ("--rampup-batch-size 16 16 1000", "final size"),
