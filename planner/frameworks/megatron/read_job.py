@@ -44,9 +44,9 @@ def fill_job(reading: Reading, args: Settings, *, is_mindspeed: bool) -> None:
         seq_len=lambda: args.need("seq_length", "encoder_seq_length"),
         global_batch=lambda: _global_batch(args),
         precision=lambda: precision(args),
-        fp8_recipe=lambda: args.choice("fp8_recipe", _FP8_RECIPES, "delayed") if _asks_for_fp8(args) else None,
+        fp8_recipe=lambda: args.choice("fp8_recipe", _FP8_RECIPES, "delayed") if _runs_in(args, "fp8") else None,
         fp8_param_gather=lambda: _gathers_low_precision(args),
-        fp8_attention=lambda: args.on("fp8_dot_product_attention", "fp8_multi_head_attention") and _asks_for_fp8(args),
+        fp8_attention=lambda: args.on("fp8_dot_product_attention", "fp8_multi_head_attention") and _runs_in(args, "fp8"),
         attention=lambda: _attention(args),
         attention_kernel=lambda: _attention_kernel(args),
         dataloader_mask=lambda: args.on("create_attention_mask_in_dataloader"),
@@ -102,8 +102,16 @@ def precision(args: Settings) -> str:
     return "fp16" if args.on("fp16") else "fp32"
 
 
+def _runs_in(args: Settings, *precisions: str) -> bool:
+    """Where a script leaves the precision open, another input decides."""
+    try:
+        return precision(args) in precisions
+    except Unknown:
+        return args.word("priced_precision") in precisions
+
+
 def _gathers_low_precision(args: Settings) -> bool | None:
-    if precision(args) not in ("fp8", "nvfp4"):
+    if not _runs_in(args, "fp8", "nvfp4"):
         return None
     return args.on("fp8_param_gather", "fp8_param", "fp4_param_gather", "fp4_param")
 
@@ -202,7 +210,7 @@ def _master_weights(args: Settings) -> str | None:
         return None
     if args.choice("main_params_dtype", _WIDTHS, "fp32") == "bf16":
         return "remainders"
-    if _asks_for_fp8(args) and args.word("fp8_recipe", default="delayed") != "delayed":
+    if _runs_in(args, "fp8") and args.word("fp8_recipe", default="delayed") != "delayed":
         return None  # Transformer Engine's Adam cannot write such weights, so Megatron keeps the masters itself
     # The remainder is what a bf16 weight lacks of its fp32 master.
     if args.on("bf16") and args.on("store_param_remainders", default=True):

@@ -100,7 +100,7 @@ def _decoder(text: Settings, notes: list[str]) -> Values:
         model["qk_norm"] = "head"
     if experts := text.count_or_zero("num_moe_experts"):
         width = text.count(
-            "moe_intermediate_size", default=text.count("moe_ffn_hidden_size", default=model["ffn_hidden"])
+            "moe_intermediate_size", default=text.count("moe_ffn_hidden_size", default=int(model["ffn_hidden"]))
         )
         shared = text.count_or_zero("moe_shared_expert_intermediate_size") or width * text.count_or_zero(
             "n_shared_experts"

@@ -23,6 +23,8 @@ def _is_launcher(word: str) -> bool:
 
 def program_index(words: Sequence[str]) -> int:
     """The position of the program, such as `pretrain_gpt.py`, `verl.trainer.main_ppo` or `swift`."""
+    if words and words[0].startswith("--"):  # flags alone, as in a file that another script sources
+        return 0
     program = None
     needs_python_file = False
     for index, word in enumerate(words):
