@@ -213,3 +213,8 @@ Galvatron:
   what: job
   command: '--(global_tp_deg|galvatron_config_path)\b'
   flags: {seq-len: seq_length, global-batch: global_train_batch_size, tp: global_tp_deg, pp: pp_deg}
+torchtitan:
+  what: command for a Python recipe
+  command: 'torchtitan[./]train\b.* --module\b'
+  always: --framework torchtitan
+  flags: *megatron

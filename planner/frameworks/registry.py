@@ -49,6 +49,7 @@ FRAMEWORKS = (
         config_readers=("read_config:read",),
         formats={"deepspeed": "write_config:TARGET"},
     ),
+    Support("nanotron", config_readers=("read_config:read",)),
     Support(
         "mindformers",
         config_readers=("read_graph:read", "read_pynative:read"),

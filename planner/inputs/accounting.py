@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.inputs.reading import Reading
-from planner.inputs.refusals import STATE_IT_WITH_FLAGS
+from planner.inputs.refusals import FEWEST_TO_REFUSE, STATE_IT_WITH_FLAGS
 from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Settings, is_off
 from simulator.errors import InputError
 
@@ -38,7 +38,6 @@ EFFECTS = {
 CLASSES = ("read", "harmless", *EFFECTS)
 NAMES_IN_A_WARNING = 8
 LONGEST_NAME = 80
-FEWEST_TO_REFUSE = 6  # unknown settings; fewer may be a few typos in a short file
 LIKENESS_OF_A_TYPO = 0.88  # by difflib's ratio: about two letters in a name of sixteen
 
 # An unknown setting looks as if it decides shape or layout if its name has one of the first words and none of the

@@ -11,6 +11,7 @@ from planner.inputs import native
 from planner.inputs.caller import Caller
 from planner.inputs.named_models import preset_called
 from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
+from planner.inputs.refusals import refuse_known_file
 from simulator.errors import InputError
 from simulator.spec.record import suggest
 
@@ -36,8 +37,6 @@ def _all_readers() -> Iterator[Reader]:
 def first_reading(source: Source, readers: Iterable[Reader]) -> Reading | None:
     """What the first reader that knows the file's format makes of it."""
     if source.suffix in DATA_SUFFIXES:
-        from planner.inputs.refusals import refuse_known_file
-
         refuse_known_file(source.data)
     for reader in readers:
         if reading := reader(source):

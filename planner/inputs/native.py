@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.inputs.reading import Reading, Source
+from planner.inputs.refusals import FEWEST_TO_REFUSE, STATE_IT_WITH_FLAGS
 from planner.plan import SECTION_OF, SECTIONS, Plan
 from simulator.errors import InputError
 from simulator.spec import Model
@@ -22,7 +23,27 @@ def is_own(source: Source) -> bool:
 
 
 def read(source: Source) -> Reading:
+    """For a file that is ours, or that no other reader knows."""
+    _refuse_if_mostly_unknown(source)
     return read_mapping(source.data)
+
+
+def _refuse_if_mostly_unknown(source: Source) -> None:
+    """A plan with a typo gets the name of its wrong key. Another tool's config would get little from that."""
+    keys = [*source.keys_at(), *source.keys_at("model")]
+    ours = {*Plan.model_fields, *Model.model_fields, *SECTION_OF, *IGNORED}
+    unknown = [str(key)[:60] for key in keys if key not in ours]
+    if len(unknown) >= FEWEST_TO_REFUSE and 2 * len(unknown) >= len(keys):
+        raise InputError(
+            f"not in a format that the planner reads: it has {', '.join(unknown[:3])}\n{STATE_IT_WITH_FLAGS}"
+        )
+
+
+def _about_unknown(key: str) -> str:
+    hint = suggest(key, [*Plan.model_fields, *Model.model_fields])
+    if not hint.startswith("did you mean"):
+        hint = "a plan has the sections model, cluster, job and strategy"
+    return f"unknown key {key[:80]!r}; {hint}"
 
 
 def read_mapping(data: Any) -> Reading:
@@ -37,7 +58,7 @@ def read_mapping(data: Any) -> Reading:
         if key not in plan_keys and key not in Model.model_fields:
             if key in SECTION_OF:
                 raise InputError(f"{key} belongs in the `{SECTION_OF[key]}` section")
-            raise InputError(f"unknown key {key!r}; {suggest(str(key), [*Plan.model_fields, *Model.model_fields])}")
+            raise InputError(_about_unknown(str(key)))
         if value is not None:
             (values if key in plan_keys else model)[key] = value
     if model and "model" in values:

@@ -19,6 +19,7 @@ STATE_IT_WITH_FLAGS = (
     "state the job with flags instead, as in: planner estimate MODEL --gpus N --seq-len N --global-batch N "
     "--micro-batch N --tp N --pp N"
 )
+FEWEST_TO_REFUSE = 3  # unknown settings, for a file to count as another tool's; fewer may be typos
 _NEEDED_FLAGS = ("gpus", "seq-len", "global-batch")
 _PLAIN_VALUE = re.compile(r"[\w./-]{1,100}")
 

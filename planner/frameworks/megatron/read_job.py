@@ -46,7 +46,9 @@ def fill_job(reading: Reading, args: Settings, *, is_mindspeed: bool) -> None:
         precision=lambda: precision(args),
         fp8_recipe=lambda: args.choice("fp8_recipe", _FP8_RECIPES, "delayed") if _runs_in(args, "fp8") else None,
         fp8_param_gather=lambda: _gathers_low_precision(args),
-        fp8_attention=lambda: args.on("fp8_dot_product_attention", "fp8_multi_head_attention") and _runs_in(args, "fp8"),
+        fp8_attention=lambda: (
+            args.on("fp8_dot_product_attention", "fp8_multi_head_attention") and _runs_in(args, "fp8")
+        ),
         attention=lambda: _attention(args),
         attention_kernel=lambda: _attention_kernel(args),
         dataloader_mask=lambda: args.on("create_attention_mask_in_dataloader"),

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from planner.inputs.accounting import account
 from planner.inputs.huggingface.layers import set_layers
 from planner.inputs.huggingface.vision import FREE_SIZE_PATCHES, image_note, projector, qwen_windows
 from planner.inputs.reading import Reading, Source, Unknown
 from planner.inputs.settings import Settings
+from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.spec.record import MAX_LAYERS
 
@@ -60,7 +62,9 @@ def _read(config: Settings, name: str) -> Reading:
         values["job"] = {"precision": "fp16"}
     if strategy := _strategy(text, vision, model, notes):
         values["strategy"] = strategy
-    return Reading(values, notes)
+    reading = Reading(values, notes)
+    account(reading, config, "mindspeed-mm")
+    return reading
 
 
 def _block(keys: Settings) -> Values:
@@ -107,7 +111,13 @@ def _decoder(text: Settings, notes: list[str]) -> Values:
         )
         top_k = text.count("moe_router_topk", default=2)
         model["moe"] = {"experts": experts, "top_k": top_k, "expert_ffn_hidden": width, "shared_ffn_hidden": shared}
-        dense, step = text.count_or_zero("first_k_dense_replace"), text.count("moe_layer_freq", default=1)
+        if text.on("moe_router_enable_expert_bias"):
+            model["moe"]["balancing"] = "bias"
+        groups = text.count_or_zero("n_group")
+        if 0 < (top_groups := text.count_or_zero("topk_group")) < groups:
+            model["moe"] |= {"groups": groups, "top_groups": top_groups}
+        dense = text.count_or_zero("first_k_dense_replace")
+        step = text.count("moe_layer_freq", default=1)
         routed = [index >= dense and index % step == 0 for index in range(text.need("num_layers", most=MAX_LAYERS))]
         set_layers(model, ["attention+moe" if each else "attention+mlp" for each in routed])
     return model
@@ -139,7 +149,7 @@ def _projector(keys: Settings, vision: Settings, tower: Values, hidden: int) -> 
         or vision.count("spatial_merge_size", default=1)
     )
     side = round(max(ratio, 1 / ratio))
-    tokens = (-(-round(tower["tokens"] ** 0.5) // side)) ** 2
+    tokens = ceil_div(round(tower["tokens"] ** 0.5), side) ** 2
     middle = keys.count("ffn_hidden_size", default=hidden * keys.count("mlp_ratio", default=1))
     if keys.word("projector_type", default="mlp") == "linear":
         middle = 0
@@ -154,7 +164,8 @@ def _stages(keys: Settings) -> tuple[list[int], int]:
         chunks = keys.typed("pipeline_num_layers", "lists of whole numbers")
     else:
         chunks = [keys.counts("pipeline_num_layers")]
-    stages, layers = [count for chunk in chunks for count in chunk], keys.need("num_layers", most=MAX_LAYERS)
+    stages = [count for chunk in chunks for count in chunk]
+    layers = keys.need("num_layers", most=MAX_LAYERS)
     if len({len(chunk) for chunk in chunks}) > 1:
         raise InputError(f"{keys.spell('pipeline_num_layers')}: its lists differ in length")
     if stages and sum(stages) != layers:
@@ -167,7 +178,8 @@ def _strategy(text: Settings, vision: Settings | None, model: Values, notes: lis
     if not own:
         return {}
     strategy: Values = {"pp": pp, "vpp": len(own) // pp, "layers_per_stage": own}
-    ahead, recomputed_ahead = [0] * len(own), [0] * len(own)
+    ahead = [0] * len(own)
+    recomputed_ahead = [0] * len(own)
     if vision:
         tower = _stages(vision)[0] or [model["encoders"][0]["layers"], *ahead[1:]]
         if len(tower) != len(own):
@@ -175,8 +187,10 @@ def _strategy(text: Settings, vision: Settings | None, model: Values, notes: lis
                 f"pipeline_num_layers lists {len(tower)} stages for the vision encoder, {len(own)} for the text"
             )
         last = max(stage for stage, count in enumerate(tower) if count)  # the projector follows the tower
-        ahead = [count + (stage == last) * (len(model["encoders"]) - 1) for stage, count in enumerate(tower)]
-        strategy["encoder_layers_per_stage"], recomputed_ahead = ahead, _recomputed(vision, tower)
+        ahead = list(tower)
+        ahead[last] += len(model["encoders"]) - 1
+        strategy["encoder_layers_per_stage"] = ahead
+        recomputed_ahead = _recomputed(vision, tower)
     recomputed = _recomputed(text, own)
     # A stage recomputes its leading layers, and the sub-models lead.
     counts = [a + n if n else r for a, r, n in zip(ahead, recomputed_ahead, recomputed, strict=True)]

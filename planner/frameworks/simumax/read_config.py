@@ -7,12 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from planner import catalog
+from planner.inputs.accounting import account
 from planner.inputs.reading import Reading, Source, Unknown
-from planner.inputs.settings import DIFFERS, MORE_MEMORY, SLOWER, Settings
+from planner.inputs.settings import MORE_MEMORY, SLOWER, Settings
 from planner.inputs.stages import dealt, uneven, with_ends
 from simulator.errors import InputError
 
-_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+_FIRST = "num_layers_in_first_pipeline_stage"
+_LAST = "num_layers_in_last_pipeline_stage"
+BITS_A_BYTE = 8
 
 
 def read(source: Source) -> Reading | None:
@@ -20,13 +23,24 @@ def read(source: Source) -> Reading | None:
     if keys & {"layers", "model", "strategy", "job", "cluster"}:
         return None
     if keys & {"layer_num", "head_num"} and "hidden_size" in keys:
-        return _model(Settings(source.data), source.path.stem)
+        file = Settings(source.data)
+        return _accounted(_model(file, source.path.stem), file)
     if keys & {"tp_size", "pp_size", "micro_batch_num"} and keys & {"world_size", "seq_len"}:
         file = Settings(source.data)
-        return replace(_strategy(file, {}), refine=lambda given: _strategy(file, given.get("model", {})))
+
+        def refined(given: Mapping[str, Any]) -> Reading:
+            return _accounted(_strategy(file, given.get("model", {})), file)
+
+        return replace(refined({}), refine=refined)
     if "accelerator" in keys and keys & {"networks", "num_per_node"}:
-        return _system(Settings(source.data), source.path.stem)
+        file = Settings(source.data)
+        return _accounted(_system(file, source.path.stem), file)
     return None
+
+
+def _accounted(reading: Reading, file: Settings) -> Reading:
+    account(reading, file, "simumax")
+    return reading
 
 
 def _model(file: Settings, name: str) -> Reading:
@@ -71,7 +85,8 @@ def _model(file: Settings, name: str) -> Reading:
 
 def _strategy(file: Settings, model: Mapping[str, Any]) -> Reading:
     degrees = {name: file.count(f"{name}_size", default=1) for name in ("tp", "pp", "cp", "ep", "etp")}
-    vpp, micro_batch = file.count("interleaving_size", default=1), file.count("micro_batch_size", default=1)
+    vpp = file.count("interleaving_size", default=1)
+    micro_batch = file.count("micro_batch_size", default=1)
     reading = Reading({"framework": "megatron", "strategy": {**degrees, "vpp": vpp, "micro_batch": micro_batch}})
 
     def global_batch() -> int:
@@ -83,7 +98,8 @@ def _strategy(file: Settings, model: Mapping[str, Any]) -> Reading:
     def split() -> list[int] | None:
         if not file.has(_FIRST, _LAST) or not model.get("layers"):
             return None
-        first, last = file.count(_FIRST, least=0), file.count(_LAST, least=0)
+        first = file.count(_FIRST, least=0)
+        last = file.count(_LAST, least=0)
         return uneven(dealt(with_ends(Settings(model).need("layers"), degrees["pp"], first, last), vpp))
 
     reading.fill("cluster", gpus=lambda: file.need("world_size"))
@@ -97,6 +113,7 @@ def _strategy(file: Settings, model: Mapping[str, Any]) -> Reading:
             "fp32" if file.on("use_fp32_accum_grad", default=True) and not file.on("grad_reduce_in_bf16") else "bf16"
         ),
         fused_cross_entropy=lambda: file.on("cross_entropy_loss_fusion"),
+        fused_activation=lambda: None if file.on("use_fused_swiglu", default=True) else False,
     )
     reading.fill(
         "strategy",
@@ -110,13 +127,12 @@ def _strategy(file: Settings, model: Mapping[str, Any]) -> Reading:
         reading.notes.append(f"not modelled: enable_dropout; set dropout in the model instead ({MORE_MEMORY})")
     if degrees["pp"] > 1 and not file.on("pp_comm_async", default=True):
         reading.notes.append(f"not modelled: pp_comm_async false ({SLOWER})")
-    if not file.on("use_fused_norm", default=True):
-        reading.notes.append(f"not modelled: use_fused_norm false ({DIFFERS})")
     return reading
 
 
 def _fill_recompute(reading: Reading, file: Settings, model: Mapping[str, Any]) -> None:
-    kind, layers = file.word("recompute_granularity"), file.count("recompute_layer_num", default=0, least=0)
+    kind = file.word("recompute_granularity")
+    layers = file.count_or_zero("recompute_layer_num")
     if not (file.on("enable_recompute", default=True) and kind and layers):
         return
     if kind == "full_block":
@@ -125,13 +141,14 @@ def _fill_recompute(reading: Reading, file: Settings, model: Mapping[str, Any]) 
     if kind != "selective_recompute":
         reading.unknown["strategy.recompute_modules"] = f"recompute_granularity {kind[:40]!r} is not known"
         return
-    attention, mlp, routed = file.on("attn_recompute"), file.on("mlp_recompute"), bool(model.get("moe"))
+    attention = file.on("attn_recompute")
+    mlp = file.on("mlp_recompute")
     modules = {
         "core_attn": attention,
         "layernorm": file.on("mla_rms_recompute", "mlp_rms_recompute"),
         "mla_up_proj": attention and bool(model.get("mla")),
         "mlp": mlp,
-        "moe": mlp and routed,
+        "moe": mlp and bool(model.get("moe")),
     }
     reading.values["strategy"]["recompute_modules"] = [name for name, used in modules.items() if used]
     reading.notes.append(
@@ -149,7 +166,8 @@ def _relative(name: str) -> str | None:
 
 
 def _system(file: Settings, name: str) -> Reading:
-    name, networks = str(file.raw("sys_name") or name), file.section("networks")
+    name = str(file.raw("sys_name") or name)
+    networks = file.section("networks")
     pcie = networks.on("intra_with_pcie")
     links = ("intra_node_pcie_8x",) if pcie else ("high_intra_node", "low_intra_node")
 
@@ -172,7 +190,9 @@ def _system(file: Settings, name: str) -> Reading:
             "topology": "pcie" if pcie else "switched",
         },
         gpus_per_node=lambda: file.count("num_per_node"),
-        inter_node_gbit_per_gpu=lambda: 8 * networks.number("inter_node.bandwidth.gbps") or None,  # its gbps is GB/s
+        inter_node_gbit_per_gpu=lambda: (
+            BITS_A_BYTE * networks.number("inter_node.bandwidth.gbps") or None
+        ),  # its gbps is GB/s
     )
     if networks.has("inter_node"):
         reading.notes.append(

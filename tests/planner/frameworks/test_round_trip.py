@@ -10,6 +10,7 @@ from planner.frameworks.export import export
 from planner.frameworks.writing.target import effective_job
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
+from searchspaces.rules.deepspeed import has_bf16_optimizer
 from simulator.errors import InputError
 from simulator.soundness import settle
 
@@ -28,7 +29,17 @@ NOT_CARRIED = {
     "mindspeed": ["gpus"],
     "megatron-bridge": ["gpus", "model", "dataloader_mask"],
     "torchtitan-toml": ["model"],
-    "deepspeed": ["gpus", "model", "seq_len", "attention", "fused_cross_entropy"],
+    "deepspeed": [
+        "gpus",
+        "model",
+        "seq_len",
+        "attention",
+        "attention_kernel",
+        "fused_cross_entropy",
+        "lora_rank",
+        "meta_device_init",
+        "fused_activation",
+    ],
     "mindformers": ["model", "fused_cross_entropy"],
 }
 
@@ -141,6 +152,10 @@ def job_of(plan):
         del values["fp8_param_gather"]  # it needs a sharded optimizer on the device
     if job.optimizer_offload or job.optimizer_dtype == "bf16" or job.precision == "fp8":
         del values["master_weights"]  # these decide whether the precision-aware optimizer keeps remainders
+    if plan.framework == "torchtitan":
+        del values["weight_offload"]  # its one switch for offload covers the weights too
+    if plan.framework == "deepspeed" and not has_bf16_optimizer(job, plan.strategy):
+        del values["immediate_grad_update"]
     if plan.framework == "mindspeed":
         del values["loss_kernel"]  # its best is the native one
     if plan.model.numerics.activation not in (None, "silu") or not plan.model.gated_mlp:
@@ -173,7 +188,7 @@ def test_round_trip(target, tmp_path):
             continue
         path.write_text(json.dumps(written.data) if "json" in target else written.text)
         known = plan.job.to_dict() | {"gpus": plan.cluster.gpus, "model": plan.model.to_dict()}
-        read = complete(gather(path, {"device": "h100"} | {key: known[key] for key in NOT_CARRIED.get(target, [])}))
+        read = complete(gather(path, {"device": "h100"} | {key: known.get(key) for key in NOT_CARRIED.get(target, [])}))
         assert differences(effective(plan), effective(read)) == {}
         assert differences(job_of(plan), job_of(read)) == {}
         assert (read.framework, read.cluster.gpus) == (plan.framework, plan.cluster.gpus)
