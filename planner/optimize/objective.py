@@ -154,22 +154,21 @@ class Objective:
                 floor_s = max(floor_s, self._bound_with_room_s(layout, freedom, cutoff_s))
             if floor_s >= cutoff_s:
                 return Solved(layout, floor_s)
-            if freedom.granularity in ("shared", "all"):  # leave out the counts that cannot win
-                ceiling_s = min((bound for bound in by_count.values() if bound >= cutoff_s), default=math.inf)
-                freedom = freedom._replace(
-                    recompute_counts=tuple(n for n, bound in by_count.items() if bound < cutoff_s)
-                )
         table, limits = self.table(layout), self.limits_bytes(layout)
-        split, step_s, bound_s = self._balancer.balance(
-            table,
-            limits,
-            freedom,
-            gap=gap,
-            cutoff_s=cutoff_s,
-            known_bound_s=floor_s,
-            sufficient_bound_s=sufficient_bound_s,
-            budget=budget,
-        )
+        options = [(floor_s, freedom)]
+        if use_bounds and (freedom.ranks_recompute_alike or table.shape.stages == 1):
+            options = [(max(floor_s,b), freedom._replace(recompute_counts=(n,))) for n, b in sorted(by_count.items(), key=lambda p: p[1])]
+        split, step_s, bound_s = None, math.inf, math.inf
+        for b, rules in options:
+            target = min(cutoff_s, step_s / (1 + gap))
+            if b >= min(target, sufficient_bound_s):
+                bound_s = min(bound_s, b)
+                break
+            found = self._balancer.balance(table, limits, rules, gap=gap, cutoff_s=target, known_bound_s=b,
+                sufficient_bound_s=sufficient_bound_s, budget=budget, use_listing=use_bounds)
+            bound_s = min(bound_s, found.bound_s)
+            if found.step_s < step_s:
+                split, step_s = found.split, found.step_s
         strategy = split and self._strategy(layout, without_idle_recompute(table, limits, freedom, split))
         return Solved(layout, min(bound_s, ceiling_s), step_s, strategy or None)
 

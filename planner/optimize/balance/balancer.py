@@ -6,6 +6,7 @@ chain that is depends on the split, and there are far too many chains to list.
 The method is constraint generation. The length of any one path is linear in the stages' numbers of layers. So CP-SAT
 minimises the longest of a few known paths, under each rank's memory limit (`formulation.py`). The simulator replays
 the answer, which gives its true time and its critical path. That path joins the known ones, and the solver runs again.
+Where few splits are worth a look, arrays that try them all stand in for CP-SAT (`listing.py`).
 
 Why it is right. No step is shorter than any path through it, so the solver's optimum is a lower bound on every split.
 Every time that is reported comes from the replay, and so does the check of memory. An answer that the solver took for
@@ -15,11 +16,14 @@ faster than it is cannot return, since its own critical path is now known. So th
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
-from planner.optimize.balance.formulation import PLAIN, Formulation
+from planner.optimize.balance.formulation import Formulation
+from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
-from simulator.cost.table import LayerRun, Split, Table, stage_runs
+from simulator.cost.table import END_OPTION, LayerRun, Split, Table, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
 from simulator.step.pipeline import Path, busy_path
@@ -27,9 +31,13 @@ from simulator.step.timing import time_step
 
 ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
 KEPT_PATHS = 40  # of each schedule, for the next layout
+LISTING_ROUNDS_PER_ROUND = 4  # they cost only a replay
 SOLVER_GAP_SHARE = 1 / 4  # of the gap, which one solve may leave open
 # Work is counted in a way that does not depend on the machine. These turn the counts into rough CPU seconds.
-WORK_S_PER_STAGE_AND_ROUND = 3e-4
+WORK_S_PER_LISTING = 1e-3
+WORK_S_PER_CELL = 1e-7
+WORK_S_PER_STAGE_AND_REPLAY = 1e-4
+WORK_S_PER_STAGE_AND_SOLVE = 2e-4
 WORK_S_PER_SOLVER_S = 3
 
 
@@ -37,7 +45,7 @@ class Budget(NamedTuple):
     """What one call of the balancer may spend."""
 
     rounds: int = 60
-    solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round
+    solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round; 0: only listings
     deadline: float = math.inf  # on `time.monotonic`
 
 
@@ -65,51 +73,107 @@ class Balancer:
         known_bound_s: float = 0,
         sufficient_bound_s: float = math.inf,
         budget: Budget | None = None,
+        use_listing: bool = True,
     ) -> Balanced:
         """Looks only for splits below `cutoff_s`.
 
         It ends when no split can beat the best by `gap`, when the bound reaches `sufficient_bound_s`, or when the
         budget is spent.
         """
-        shape = table.shape
-        budget = budget or Budget()
-        has_no_split = any(size.least > size.most for size in rules.size_ranges(shape, len(table.layers)))
+        has_no_split = any(size.least > size.most for size in rules.size_ranges(table.shape, len(table.layers)))
         if has_no_split or min(limits_bytes) <= table.buffer_bytes:
             return Balanced(None, math.inf, math.inf)
 
-        program = Formulation(table, limits_bytes, rules)
-        known_paths = self._paths.setdefault(shape, [])
-        for rank in range(shape.pp):
-            program.add_path(busy_path(shape, rank))
-        for path in known_paths[-KEPT_PATHS:]:
-            program.add_path(path)
+        paths = self._paths.setdefault(table.shape, [])
+        rounds = _Rounds(table, limits_bytes, rules, paths, max(gap, ROUNDING), cutoff_s, budget or Budget())
+        rounds.bound_s = known_bound_s
+        if use_listing and can_be_listed(table, rules):
+            rounds.with_listings(sufficient_bound_s)
+        rounds.with_solver(sufficient_bound_s)
+        self.work_s += rounds.work_s
+        return Balanced(rounds.best, rounds.best_s, min(rounds.bound_s, rounds.best_s))
 
-        best = None
-        best_s = math.inf
-        bound_s = known_bound_s
-        for _ in range(budget.rounds):
-            target_s = min(cutoff_s, best_s / (1 + max(gap, ROUNDING)))
-            if bound_s >= min(target_s, sufficient_bound_s) or time.monotonic() > budget.deadline:
-                break
-            split, proven_s = program.solve(target_s, SOLVER_GAP_SHARE * gap, budget.solver_s, budget.deadline)
-            bound_s = max(bound_s, proven_s)
-            self.work_s += WORK_S_PER_STAGE_AND_ROUND * shape.stages
+
+@dataclass
+class _Rounds:
+    """One layout's best split and bound, as the rounds bring them together."""
+
+    table: Table
+    limits_bytes: Sequence[float]
+    rules: SplitRules
+    paths: list[Path]  # critical ones, which this adds to
+    gap: float
+    cutoff_s: float
+    budget: Budget
+    best: Split | None = None
+    best_s: float = math.inf
+    bound_s: float = 0
+    work_s: float = 0
+
+    @property
+    def target_s(self) -> float:
+        """Only a split below this is of interest."""
+        return min(self.cutoff_s, self.best_s / (1 + self.gap))
+
+    def is_done(self, sufficient_bound_s: float) -> bool:
+        return self.bound_s >= min(self.target_s, sufficient_bound_s) or time.monotonic() > self.budget.deadline
+
+    def known_paths(self) -> list[Path]:
+        return [*_busy_paths(self.table.shape), *self.paths[-KEPT_PATHS:]]
+
+    def with_listings(self, sufficient_bound_s: float) -> None:
+        """A list that has no room for all splits still gives a good one. Its time may make the next list complete."""
+        ceiling_s = None
+        while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s:
+            ceiling_s = self.target_s
+            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.known_paths())
+            self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
+            for _ in range(self.budget.rounds * LISTING_ROUNDS_PER_ROUND):
+                split, listed_bound_s = listing.take_best(self.target_s)
+                self.bound_s = max(self.bound_s, min(listed_bound_s, listing.unlisted_bound_s))
+                if split is None or self.is_done(math.inf):
+                    break
+                path, _ = self._replay(split)
+                listing.add_path(path)
+
+    def with_solver(self, sufficient_bound_s: float) -> None:
+        if self.is_done(sufficient_bound_s) or not self.budget.solver_s:
+            return
+        program = Formulation(self.table, self.limits_bytes, self.rules)
+        for path in self.known_paths():
+            program.add_path(path)
+        for _ in range(self.budget.rounds):
+            solver_gap = SOLVER_GAP_SHARE * self.gap
+            split, proven_s = program.solve(self.target_s, solver_gap, self.budget.solver_s, self.budget.deadline)
+            self.bound_s = max(self.bound_s, proven_s)
+            self.work_s += WORK_S_PER_STAGE_AND_SOLVE * self.table.shape.stages
             if split is None:
                 break
-
-            stages = stage_runs(table, split)
-            timing = time_step(table, stages)
-            if timing.path not in known_paths[-KEPT_PATHS:]:
-                known_paths.append(timing.path)
-            program.add_path(timing.path)
-            overfull = overfull_ranks(table, limits_bytes, stages)
+            path, overfull = self._replay(split)
+            if self.is_done(sufficient_bound_s):
+                break
+            program.add_path(path)
             for rank in overfull:
-                _add_exact_workspaces(program, table, stages, rank)
-            if not overfull and timing.step_s < best_s:
-                best = split
-                best_s = timing.step_s
+                _add_exact_workspaces(program, self.table, stage_runs(self.table, split), rank)
         self.work_s += WORK_S_PER_SOLVER_S * program.solver_s
-        return Balanced(best, best_s, min(bound_s, best_s))
+
+    def _replay(self, split: Split) -> tuple[Path, list[int]]:
+        """Keeps the split if it fits and is the fastest yet. Returns its critical path and its overfull ranks."""
+        stages = stage_runs(self.table, split)
+        timing = time_step(self.table, stages)
+        self.work_s += WORK_S_PER_STAGE_AND_REPLAY * len(stages)
+        if timing.path not in self.paths[-KEPT_PATHS:]:
+            self.paths.append(timing.path)
+        overfull = overfull_ranks(self.table, self.limits_bytes, stages)
+        if not overfull and timing.step_s < self.best_s:
+            self.best = split
+            self.best_s = timing.step_s
+        return timing.path, overfull
+
+
+@lru_cache(maxsize=256)
+def _busy_paths(shape: Shape) -> list[Path]:
+    return [busy_path(shape, rank) for rank in range(shape.pp)]
 
 
 def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[list[LayerRun]]) -> list[int]:
@@ -120,5 +184,5 @@ def _add_exact_workspaces(program: Formulation, table: Table, stages: list[list[
     """The program took an overfull rank to fit, and workspace is the only term that it can count too low."""
     for stage in table.stages_by_rank[rank]:
         _, run = stage_workspace(table, stages[stage])
-        if run and run.option != PLAIN:  # the embedding's and the head's are exact already
+        if run and run.option != END_OPTION:  # the embedding's and the head's are exact already
             program.add_workspace_of(stage, run)

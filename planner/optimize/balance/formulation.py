@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from planner.optimize.balance.cpsat import UNBOUNDED, Program
 from planner.optimize.balance.linear import Linear, constant, minus, plus, times, total, weighted_sum
 from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.stretches import PLAIN
 from planner.optimize.balance.variables import Holding, SplitVariables, larger_chunks_are_consecutive
 from simulator.cost.table import LayerRun, Pass, Row, Split, Table, durations, slot_times, stage_runs
 from simulator.schedules import SCHEDULES
@@ -29,7 +30,6 @@ TIME_UNITS = 1e8  # in a typical step
 MEMORY_UNITS = 1e8  # in a device
 MOST_TIME_UNITS = UNBOUNDED // 2**10  # leaves room for sums of many terms
 MOST_WORKSPACE_UNITS = int(10 * MEMORY_UNITS)  # anything above one device's is as good as infinite
-PLAIN = -1  # a row's last option
 
 
 class Formulation:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from planner.optimize.balance.balancer import overfull_ranks
-from planner.optimize.balance.formulation import PLAIN
+from planner.optimize.balance.stretches import PLAIN
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import Row, Split, Table, stage_runs
 from simulator.spec import Model, Strategy

@@ -1,0 +1,149 @@
+"""Lists the splits of a layout that might beat a given time. Each is a row with the length of every stage."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.optimize.balance.splits import Range
+from planner.optimize.balance.stretches import FULL, PLAIN, Array, Indices, Stretches, lengths_of, position_costs
+from simulator.cost.table import Table
+from simulator.schedules import SCHEDULES
+from simulator.step.in_flight import peak_moments
+
+MOST_CELLS = 500_000  # splits x stages in one list; beyond this, CP-SAT is the faster way
+SAMPLE = 64  # splits that are listed when there are too many to list them all
+
+
+class Candidates(NamedTuple):
+    lengths: Indices  # by split and stage
+    unlisted_bound_s: float = math.inf  # no split that was left out for want of room is faster
+
+
+@lru_cache(maxsize=64)
+def even_chunks(sizes: tuple[Range, ...], layers: int, *, consecutive: bool) -> Indices:
+    """All splits whose inner stages hold `smaller` layers or one more, and whose end stages hold no more than that."""
+    end, inner = sizes[:2]
+    inner_stages = np.arange(len(sizes) - 2)
+    if consecutive:
+        run_starts, run_ends = np.triu_indices(len(inner_stages) + 1, 1)
+        is_larger = (run_starts[:, None] <= inner_stages) & (inner_stages < run_ends[:, None])
+        patterns = np.vstack([np.zeros_like(inner_stages), is_larger])
+    else:
+        patterns = np.arange(2 ** len(inner_stages))[:, None] >> inner_stages & 1
+    if inner.least == inner.most:
+        patterns = patterns[:1]
+
+    blocks = []
+    for smaller in range(inner.least, max(inner.least + 1, inner.most)):
+        most_at_end = min(end.most, smaller + 1)
+        firsts = np.arange(end.least, most_at_end + 1)
+        lasts = layers - smaller * len(inner_stages) - patterns.sum(1, keepdims=True) - firsts
+        pattern, first = np.nonzero((end.least <= lasts) & (lasts <= most_at_end))
+        blocks.append(np.column_stack([firsts[first] + 1, smaller + patterns[pattern], lasts[pattern, first] + 1]))
+    return np.vstack(blocks).astype(np.int16)
+
+
+def single_chunks(
+    table: Table,
+    stretches: Stretches,
+    limits_bytes: Sequence[float],
+    sizes: Sequence[Range],
+    *,
+    recomputes: bool,
+    ceiling_s: float,
+) -> Candidates:
+    """The splits with one stage a rank in which every stage fits, and is by itself fast enough for the ceiling.
+
+    There are astronomically many splits, but a stage's memory and its own work depend only on its stretch. So each
+    stretch gets a bound, and a split is a route through the row of layers, one allowed stretch for each stage. A pass
+    from the last stage to the first counts the routes from each position, and finds the least bound that they can have.
+    A pass forwards then extends only the routes that can be completed. If there are too many, it keeps those with the
+    lowest bounds, and of those the most even.
+    """
+    bounds_s = _stretch_bounds_s(table, stretches, limits_bytes, sizes, recomputes=recomputes)
+    bounds_s[bounds_s >= ceiling_s] = np.inf
+    stages, positions, lengths = bounds_s.shape
+    nowhere = positions + 1
+    ends = np.minimum(np.arange(positions)[:, None] + np.arange(lengths), nowhere)
+    squares = stretches.load_s**2  # their sum is least for the most even split
+
+    # By stage and start: the best that this stage and the later ones can do.
+    routes = np.zeros((stages + 1, nowhere + 1))
+    least_s = np.full_like(routes, np.inf)
+    least_squares = np.full_like(routes, np.inf)
+    routes[stages, positions] = 1
+    least_s[stages, positions] = 0
+    least_squares[stages, positions] = 0
+    for stage in reversed(range(stages)):
+        allowed = bounds_s[stage] < np.inf
+        routes[stage, :positions] = routes[stage + 1, ends].sum(1, where=allowed)
+        least_s[stage, :positions] = np.maximum(bounds_s[stage], least_s[stage + 1, ends]).min(1)
+        onward = squares + least_squares[stage + 1, ends]
+        least_squares[stage, :positions] = onward.min(1, where=allowed, initial=np.inf)
+    if routes[0, 0] == 0:
+        return Candidates(np.zeros((0, stages), dtype=np.intp))
+
+    most_routes = math.inf if routes[0, 0] * stages <= MOST_CELLS else SAMPLE
+    unlisted_bound_s = math.inf
+    position = np.zeros(1, dtype=np.intp)
+    bound_s = np.zeros(1)
+    square_sum = np.zeros(1)
+    steps = []  # by stage: each route's predecessor, and its stage's length
+    for stage in range(stages):
+        reach_s = np.maximum(bounds_s[stage], least_s[stage + 1, ends])
+        parent, length = np.nonzero((reach_s < np.inf)[position])
+        start = position[parent]
+        position = start + length
+        if most_routes < math.inf:
+            bound_s = np.maximum(bound_s[parent], reach_s[start, length])
+            square_sum = square_sum[parent] + squares[start, length]
+            order = np.lexsort((square_sum + least_squares[stage + 1, position], bound_s))
+            unlisted_bound_s = min(unlisted_bound_s, bound_s[order[SAMPLE:]].min(initial=math.inf))
+            kept = order[:SAMPLE]
+            parent, length, position = parent[kept], length[kept], position[kept]
+            bound_s = bound_s[kept]
+            square_sum = square_sum[kept]
+        steps.append((parent, length))
+    return Candidates(_traced_back(steps), unlisted_bound_s)
+
+
+def _traced_back(steps: list[tuple[Indices, Indices]]) -> Indices:
+    route = np.arange(len(steps[-1][0]))
+    lengths = np.empty((len(route), len(steps)), dtype=np.intp)
+    for stage, (parent, length) in reversed(list(enumerate(steps))):
+        lengths[:, stage] = length[route]
+        route = parent[route]
+    return lengths
+
+
+def _stretch_bounds_s(
+    table: Table, stretches: Stretches, limits_bytes: Sequence[float], sizes: Sequence[Range], *, recomputes: bool
+) -> Array:
+    """By stage, start and length: the rank's `busy_path` and tail, or infinity if the stage cannot be that stretch."""
+    shape = table.shape
+    each = position_costs(table, PLAIN)
+    if recomputes:  # which of the earlier layers are recomputed depends on the earlier stages
+        each = np.minimum(each, position_costs(table, FULL))
+    layer = Stretches(*each)
+    passing_s = layer.forward_s
+    crossing_s = np.array(table.hops_s) + table.pass_s
+    if not SCHEDULES[shape.schedule].splits_backward:  # then the last gradient goes back too
+        passing_s = passing_s + layer.backward_s
+        crossing_s = 2 * crossing_s
+    earlier_layers_s = np.cumsum(passing_s) - passing_s
+    own_s = shape.micro_batches * stretches.load_s + stretches.tail_s + table.step_s + earlier_layers_s[:, None]
+    bounds_s: Array = own_s + np.cumsum([0, *crossing_s])[:, None, None]
+
+    lengths = np.arange(own_s.shape[1])
+    static_bytes = stretches.static_bytes + table.buffer_bytes
+    for stage, (moments, allowed) in enumerate(zip(peak_moments(shape), lengths_of(sizes), strict=True)):
+        temporary_bytes = stretches.update_bytes
+        for (in_flight,), chunk in moments:
+            workspace_bytes = 0 if chunk is None else stretches.workspace_bytes
+            temporary_bytes = np.maximum(temporary_bytes, in_flight * stretches.saved_bytes + workspace_bytes)
+        overfull = static_bytes + temporary_bytes > limits_bytes[stage]
+        bounds_s[stage, overfull | (lengths < allowed.least) | (lengths > allowed.most)] = np.inf
+    return bounds_s

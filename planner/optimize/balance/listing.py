@@ -1,0 +1,188 @@
+"""The program of `formulation.py`, solved by trying every split at once in arrays.
+
+With one count of recomputed layers for all stages, few splits are worth a look: the rules keep interleaved chunks even,
+and with one chunk a rank a good plan's time rules out most stage sizes. Then a list of those splits beats CP-SAT by far.
+Each known path is one matrix product over the list, and strikes out the splits that it shows to be too slow.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.optimize.balance.candidates import MOST_CELLS, Candidates, even_chunks, single_chunks
+from planner.optimize.balance.splits import Range, SplitRules
+from planner.optimize.balance.stretches import Array, Indices, lengths_of, stretches_of
+from planner.optimize.balance.variables import larger_chunks_are_consecutive
+from simulator.cost.table import Split, Table
+from simulator.schedules import Shape, stages_by_rank
+from simulator.step.in_flight import peak_moments
+from simulator.step.pipeline import Path
+
+MOST_LAYERS = 256  # the table of stretches grows with the square of this
+
+
+def can_be_listed(table: Table, rules: SplitRules) -> bool:
+    shape = table.shape
+    has_two_options = all(len(row.options) == 2 and None not in row.options for row in table.rows)
+    has_one_count = len(rules.recompute_counts or ()) == 1
+    has_few_splits = shape.vpp == 1 or rules.sizes is not None or rules.has_even_chunks(shape)
+    return has_two_options and has_one_count and has_few_splits and len(table.layers) <= MOST_LAYERS
+
+
+class Listing:
+    """The splits that fit, and that the known `paths` allow to beat `ceiling_s`."""
+
+    def __init__(
+        self,
+        table: Table,
+        limits_bytes: Sequence[float],
+        rules: SplitRules,
+        ceiling_s: float,
+        paths: Sequence[Path],
+    ) -> None:
+        self._table = table
+        assert rules.recompute_counts
+        (self._full_layers,) = rules.recompute_counts
+        self._owners = _owners(table.shape)
+        sizes = _within_reach(table, limits_bytes, rules, ceiling_s)
+        self._stretches = stretches_of(table, self._full_layers, max(length.most for length in lengths_of(sizes)))
+        self._lengths, self.unlisted_bound_s = self._candidates(limits_bytes, rules, sizes, ceiling_s)
+        self._cells = self._cells_of(self._lengths)
+        self.cells_listed = self._cells.size
+
+        stretches = self._stretches
+        slots = (stretches.forward_s, stretches.backward_s, stretches.weight_s)
+        self._durations_s = np.hstack([self._by_stage(times_s) for times_s in slots])
+        self._after_pipeline_s = (self._by_stage(stretches.tail_s) @ self._owners).max(1) + table.step_s
+        self._bounds_s = self._longest_s(paths)
+        self._keep(self._bounds_s < ceiling_s)
+        self._keep(self._fits(limits_bytes))
+
+    def add_path(self, path: Path) -> None:
+        self._bounds_s = np.maximum(self._bounds_s, self._longest_s([path]))
+
+    def take_best(self, ceiling_s: float) -> tuple[Split | None, float]:
+        """The listed split with the lowest bound, if that is below the ceiling, and the bound. It leaves the list."""
+        if self._bounds_s.min(initial=math.inf) >= ceiling_s:
+            return None, ceiling_s
+        best = int(self._bounds_s.argmin())
+        bound_s = float(self._bounds_s[best])
+        sizes = self._lengths[best].tolist()
+        sizes[0] -= 1
+        sizes[-1] -= 1
+        self._bounds_s[best] = math.inf
+        self._keep(self._bounds_s < ceiling_s)
+        return tuple((min(size, self._full_layers), max(0, size - self._full_layers)) for size in sizes), bound_s
+
+    def _candidates(
+        self, limits_bytes: Sequence[float], rules: SplitRules, sizes: list[Range], ceiling_s: float
+    ) -> Candidates:
+        table = self._table
+        shape = table.shape
+        if any(size.least > size.most for size in sizes):
+            return Candidates(np.zeros((0, shape.stages), dtype=np.intp))
+        if rules.sizes or shape.stages == 1:
+            return Candidates(np.array([[length.least for length in lengths_of(sizes)]]))
+        if shape.vpp == 1:
+            recomputes = self._full_layers > 0
+            return single_chunks(
+                table, self._stretches, limits_bytes, sizes, recomputes=recomputes, ceiling_s=ceiling_s
+            )
+
+        consecutive = larger_chunks_are_consecutive(table, rules)
+        lengths = even_chunks(tuple(sizes), len(table.layers), consecutive=consecutive)
+        # A first sieve: the busiest rank's own work.
+        loads_s = self._stretches.load_s.take(self._cells_of(lengths)) @ self._owners
+        bounds_s = shape.micro_batches * loads_s.max(1) + table.step_s
+        kept = np.flatnonzero(bounds_s < ceiling_s)
+        most = MOST_CELLS // shape.stages
+        if len(kept) <= most:
+            return Candidates(lengths[kept])
+        order = np.argpartition(bounds_s, most)
+        return Candidates(lengths[order[:most]], float(bounds_s[order[most]]))
+
+    def _cells_of(self, lengths: Indices) -> Indices:
+        """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`."""
+        starts = np.cumsum(lengths, axis=1) - lengths
+        cells: Indices = starts * self._stretches.forward_s.shape[1] + lengths
+        return cells
+
+    def _by_stage(self, costs: Array) -> Array:
+        return costs.take(self._cells)
+
+    def _longest_s(self, paths: Sequence[Path]) -> Array:
+        """By split: the step, if the longest of these paths were critical."""
+        visits = np.array([path.slots for path in paths])
+        hops_s = np.array([path.links for path in paths]) @ np.array(self._table.hops_s)
+        longest_s: Array = (self._durations_s @ visits.T + hops_s).max(1) + self._after_pipeline_s
+        return longest_s
+
+    def _fits(self, limits_bytes: Sequence[float]) -> Indices:
+        """The splits that fit, as `simulator.step.memory.peaks` counts memory."""
+        if not len(self._cells):
+            return np.zeros(0, dtype=np.intp)
+        stretches = self._stretches
+        moments = _moments(self._table.shape)
+        static_bytes = self._by_stage(stretches.static_bytes) @ self._owners + self._table.buffer_bytes
+        room_bytes = np.array(limits_bytes) - static_bytes
+        in_update_bytes = self._by_stage(stretches.update_bytes) @ self._owners
+        at_moments_bytes = self._by_stage(stretches.saved_bytes) @ moments.in_flight
+        at_moments_bytes += self._by_stage(stretches.workspace_bytes) @ moments.starts_backward
+        fits = (in_update_bytes <= room_bytes).all(1) & (at_moments_bytes <= room_bytes[:, moments.rank]).all(1)
+        return np.flatnonzero(fits)
+
+    def _keep(self, splits: Indices | NDArray[np.bool_]) -> None:
+        self._lengths = self._lengths[splits]
+        self._cells = self._cells[splits]
+        self._durations_s = self._durations_s[splits]
+        self._after_pipeline_s = self._after_pipeline_s[splits]
+        self._bounds_s = self._bounds_s[splits]
+
+
+def _within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules, ceiling_s: float) -> list[Range]:
+    """With one chunk a rank, the stages' sizes are cut to what the cheapest layers allow. That keeps arrays small."""
+    sizes = rules.size_ranges(table.shape, len(table.layers))
+    if table.shape.vpp > 1:
+        return sizes
+    layer_s = min(cost.forward_s + cost.backward_s for row in table.rows for cost in row.options if cost)
+    layer_bytes = min(row.static_bytes for row in table.rows)
+    most = float(len(table.layers))
+    if layer_s:
+        most = min(most, ceiling_s / (table.shape.micro_batches * layer_s))
+    if layer_bytes:
+        most = min(most, max(limits_bytes) / layer_bytes)
+    return [Range(size.least, min(size.most, int(most))) for size in sizes]
+
+
+@lru_cache(maxsize=256)
+def _owners(shape: Shape) -> Array:
+    """By stage and rank: 1 if the rank holds the stage."""
+    owners = np.zeros((shape.stages, shape.pp))
+    for rank, stages in enumerate(stages_by_rank(shape.schedule, shape.pp, shape.vpp)):
+        owners[stages, rank] = 1
+    return owners
+
+
+class _Moments(NamedTuple):
+    """Those at which some rank's memory may peak."""
+
+    rank: Indices  # by moment
+    in_flight: Array  # by stage and moment
+    starts_backward: Array
+
+
+@lru_cache(maxsize=64)
+def _moments(shape: Shape) -> _Moments:
+    owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
+    moments = [(rank, moment) for rank, own in enumerate(peak_moments(shape)) for moment in own]
+    in_flight = np.zeros((shape.stages, len(moments)))
+    starts_backward = np.zeros_like(in_flight)
+    for index, (rank, moment) in enumerate(moments):
+        in_flight[owned[rank], index] = moment.held
+        if moment.chunk is not None:
+            starts_backward[owned[rank][moment.chunk], index] = 1
+    return _Moments(np.array([rank for rank, _ in moments]), in_flight, starts_backward)
