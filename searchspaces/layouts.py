@@ -1,57 +1,34 @@
-"""Enumerates a space level by level, so that a search can bound a family before it expands it."""
+"""Enumerates a space level by level, so that a search can bound a family of layouts before it lists the members.
+
+The levels are: dense grids; expert grids and shardings; schedules with their chunks a rank; recompute modules. `auto`
+leaves out a value only where another is at least as good in every way, or where it passes one of the limits below.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+from searchspaces.knobs import Choices
+from searchspaces.layout import BLANK, Layout, Sharding
 from searchspaces.rules import objections, rules_of
+from searchspaces.rules.devices import check_dispatch_group
+from searchspaces.rules.rules import check_interleaving
 from searchspaces.space import SPLITS, Space
+from searchspaces.variants import Variants
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
-from simulator.soundness import settle
-from simulator.spec import Strategy
+from simulator.spec import Model
 from simulator.spec.record import MAX_MICRO_BATCHES
 
-# What `auto` leaves out. Listing a value brings it in.
+# Listing a value brings it in. A search says when its winner touches one of these.
 MOST_TP_OVER_FABRIC = 16
-FEWEST_TOKENS_A_CP_RANK = 1024
-MOST_MICRO_BATCH = 32
-MOST_MICRO_BATCH_TOKENS = 65536  # on one rank
 MOST_ETP = 8
-MOST_LOCAL_EXPERTS = 32
 MOST_VPP = 16
 MOST_HYBRID_VPP = 2  # chunks of equal length suit layers of unlike cost badly, and sub-models not at all
-
-
-class Sharding(NamedTuple):
-    pp: int
-    zero: int
-    zero_group: int | None
-    overlap_dp: bool
-
-
-class Layout(NamedTuple):
-    """A strategy but for its layer split and whole-layer recompute, which the balancer chooses."""
-
-    grid: Grid
-    sharding: Sharding
-    schedule: str = "1f1b"
-    vpp: int = 1
-    recompute_modules: tuple[str, ...] = ()
-
-    def values(self) -> dict[str, Any]:
-        own = {"schedule": self.schedule, "vpp": self.vpp, "recompute_modules": self.recompute_modules}
-        return self.grid.values() | self.sharding._asdict() | own
-
-    def strategy(self, gpus: int) -> Strategy:
-        return _BLANK.replace(dp=gpus // (self.grid.dense.tp * self.grid.dense.cp * self.sharding.pp), **self.values())
-
-
-_BLANK = Strategy()
 
 
 @cache
@@ -61,203 +38,275 @@ def divisors(number: int) -> tuple[int, ...]:
 
 
 class Layouts:
-    """Dense grids, then expert grids, shardings, schedules and modules. Only `legal` layouts count."""
+    """The levels are quick sieves. Only `legal` layouts count."""
 
-    def __init__(self, scenario: Scenario, space: Space) -> None:
-        self.scenario, self.space, self.rules = scenario, space, rules_of(scenario.framework.name)
-        self.gpus, self._batch = scenario.cluster.gpus, scenario.job.global_batch
+    def __init__(self, scenario: Scenario, space: Space, variants: Variants | None = None) -> None:
+        self.scenario = scenario
+        self.space = space
+        self.variants = variants or Variants(scenario)
+        self.rules = rules_of(scenario.framework.name)
+        self.gpus = scenario.cluster.gpus
         self.layers = scenario.model.layers + scenario.model.encoder_layers
-        model = scenario.model
-        mixers = {kind.replace("window", "attention").split("+")[0] for kind in model.layer_kinds()}
-        self._most_vpp = 1 if model.encoders else MOST_HYBRID_VPP if len(mixers) > 1 else MOST_VPP
+        self.limits = {
+            "tp": max(MOST_TP_OVER_FABRIC, scenario.cluster.nvlink_domain),
+            "etp": MOST_ETP,
+            "vpp": _most_vpp(scenario.model),
+        }
+        self._batch = scenario.job.global_batch
+        self._stand_ins: set[DenseGrid] = set()
+        self._dense_shardings = cache(self._list_shardings)
+        self._schedules = cache(self._list_schedules)
+        self._is_idle = cache(self._overlap_is_idle)
+        self.expert_grids_of = cache(self._expert_grids_of)
         self._check_splits()
-        self._shardings: dict[tuple[int, int, int], list[Sharding]] = {}
-        self._schedules: dict[int, list[tuple[str, int]]] = {}
 
     def _check_splits(self) -> None:
-        model, pinned = self.scenario.model, [self.space.values.get(name, [None])[0] for name in SPLITS]
-        for name, counts, total in zip(SPLITS, pinned, (model.layers, model.encoder_layers), strict=True):
+        model = self.scenario.model
+        own, encoder = (self.space.values.get(name, [None])[0] for name in SPLITS)
+        for name, counts, total in zip(SPLITS, (own, encoder), (model.layers, model.encoder_layers), strict=True):
             if counts is not None and sum(counts) != total:
                 raise InputError(f"{name} adds up to {sum(counts)}, but the model has {total} such layers")
-        if pinned[1] and len(pinned[1]) != len(pinned[0] or ()):
+        if encoder and len(encoder) != len(own or ()):
             raise InputError("encoder_layers_per_stage needs a layers_per_stage of the same length")
 
     def _pick(self, name: str, auto: Iterable[Any]) -> Sequence[Any]:
         return self.space.values.get(name) or tuple(auto)
 
-    def _degrees(self, name: str, of: int, most: float) -> list[int]:
-        allowed = most if name in self.rules.degrees else 1
-        return [n for n in self._pick(name, (n for n in divisors(of) if n <= max(1, allowed))) if of % n == 0]
+    def _is_auto(self, *names: str) -> bool:
+        return self.space.values.keys().isdisjoint(names)
+
+    def _degrees(self, name: str, of: int, most: int) -> list[int]:
+        if name not in self.rules.degrees:
+            most = 1
+        return [degree for degree in self._pick(name, (n for n in divisors(of) if n <= most)) if of % degree == 0]
 
     @cached_property
     def dense_grids(self) -> list[DenseGrid]:
-        job, grids = self.scenario.job, []
-        for tp in self._degrees("tp", self.gpus, max(MOST_TP_OVER_FABRIC, self.scenario.cluster.nvlink_domain)):
-            for cp in self._degrees("cp", self.gpus // tp, job.seq_len / FEWEST_TOKENS_A_CP_RANK):
-                most = max(1, min(MOST_MICRO_BATCH, MOST_MICRO_BATCH_TOKENS * cp // job.seq_len))
-                sizes = self._pick("micro_batch", (n for n in divisors(self._batch) if n <= most))
-                for mode in self._pick("cp_mode", self.rules.cp_modes if cp > 1 else ["ring"]):
-                    for split, overlap in self._switches(tp, cp, mode):
-                        grids += [
-                            DenseGrid(
-                                tp=tp,
-                                cp=cp,
-                                micro_batch=size,
-                                sequence_parallel=split,
-                                cp_mode=mode,
-                                overlap_tp=overlap,
-                            )
-                            for size in sizes
-                        ]
-        return [grid for grid in grids if self.shardings(Grid(grid))]
+        """Those that differ only in their micro-batch are consecutive, the smallest first."""
+        grids = []
+        for tp in self._degrees("tp", self.gpus, self.limits["tp"]):
+            for cp in self._degrees("cp", self.gpus // tp, self.scenario.job.seq_len):
+                modes = self._pick("cp_mode", self.rules.cp_modes if cp > 1 else ["ring"])
+                for mode in modes:
+                    for grid, stands_in in self._switched(DenseGrid(tp=tp, cp=cp, cp_mode=mode)):
+                        sized = [grid._replace(micro_batch=size) for size in self._micro_batches(tp, cp)]
+                        grids += sized
+                        if stands_in:
+                            self._stand_ins.update(sized)
+        return grids
 
-    def _switches(self, tp: int, cp: int, mode: str) -> list[tuple[bool, bool]]:
-        """Sequence parallelism and TP overlap never cost anything, so `auto` turns them on where it may."""
+    def _micro_batches(self, tp: int, cp: int) -> list[int]:
+        """If cp and the micro-batch have a common factor, dividing both by it is at least as good.
+
+        A rank then has the same tokens, micro-batches and replicas, and less traffic. That fails where samples differ
+        in length, so that a larger micro-batch evens them out, and where they come in pairs.
+        """
+        job = self.scenario.job
+        sizes = sorted(self._pick("micro_batch", divisors(self._batch)))
+        has_like_samples = not (job.document_tokens or job.sample_tokens) and job.objective == "sft"
+        is_free = self._is_auto("cp", "dp", "micro_batch", "cp_mode") and not self.scenario.hook.name
+        if has_like_samples and is_free:
+            sizes = [size for size in sizes if math.gcd(size, cp) == 1]
+        return [size for size in sizes if self._dense_shardings(tp, cp, size)]
+
+    def _switched(self, bare: DenseGrid) -> Iterator[tuple[DenseGrid, bool]]:
+        """The grid with its switches set, and whether it only stands in for one whose TP overlap would be idle.
+
+        Sequence parallelism and TP overlap never cost anything, so `auto` turns them on where it may.
+        """
+        splits = self._pick("sequence_parallel", (True, False))
         overlaps = self._pick("overlap_tp", (True, False) if "tp" in self.rules.overlaps else (False,))
-        found: dict[tuple[bool, bool], tuple[bool, bool]] = {}
-        for split, overlap in product(self._pick("sequence_parallel", (True, False)), overlaps):
-            split, overlap = split and tp > 1, overlap and tp > 1
-            probe = _BLANK.replace(tp=tp, cp=cp, cp_mode=mode, sequence_parallel=split, overlap_tp=overlap)
-            if not any(self.rules.check_dense(self.scenario, probe)):
-                listed = (
-                    split and "sequence_parallel" in self.space.values,
-                    overlap and "overlap_tp" in self.space.values,
-                )
-                found.setdefault(listed, (split, overlap))
-        return list(found.values())
+        listed = [name for name in ("sequence_parallel", "overlap_tp") if not self._is_auto(name)]
+        first_legal: dict[tuple[bool, ...], DenseGrid] = {}  # for each combination of the listed switches
+        for split, overlap in product(splits, overlaps):
+            grid = bare._replace(sequence_parallel=split, overlap_tp=overlap) if bare.tp > 1 else bare
+            key = tuple(getattr(grid, name) for name in listed)
+            if key not in first_legal and not any(
+                self.rules.check_dense(self.scenario, BLANK.replace(**grid._asdict()))
+            ):
+                first_legal[key] = grid
+        for grid in first_legal.values():
+            yield grid, False
+            may_be_idle = self._is_idle("overlap_tp", self.rules.zeros[-1], True)
+            if grid.overlap_tp and self._is_auto("overlap_tp") and may_be_idle:
+                yield grid._replace(overlap_tp=False), True
+
+    def _overlap_is_idle(self, name: str, zero: int, overlap_ep: bool) -> bool:
+        probe = BLANK.replace(tp=2, dp=2, zero=zero, overlap_ep=overlap_ep)
+        return name in self.rules.idle_overlaps(self.scenario, probe)
+
+    def is_stand_in(self, dense: DenseGrid) -> bool:
+        return dense in self._stand_ins
+
+    def overlap_suits(self, dense: DenseGrid, zero: int, *, overlap_ep: bool) -> bool:
+        """`auto` has TP overlap exactly where it works. Elsewhere the framework ignores it, but the estimate cannot."""
+        if dense in self._stand_ins:
+            return self._is_idle("overlap_tp", zero, overlap_ep)
+        if dense.overlap_tp and self._is_auto("overlap_tp"):
+            return not self._is_idle("overlap_tp", zero, overlap_ep)
+        return True
 
     @cached_property
     def expert_grids(self) -> list[ExpertGrid]:
         moe = self.scenario.model.moe
         eps = self._degrees("ep", math.gcd(moe.experts, self.gpus) if moe else 1, self.gpus)
-        etps = self._degrees("etp", math.gcd(moe.expert_ffn_hidden, self.gpus) if moe else 1, MOST_ETP)
+        etps = self._degrees("etp", math.gcd(moe.expert_ffn_hidden, self.gpus) if moe else 1, self.limits["etp"])
         overlaps = self._pick("overlap_ep", (False, True) if "ep" in self.rules.overlaps else (False,))
         grids = [ExpertGrid(ep=ep, etp=etp, overlap_ep=overlap) for ep, etp, overlap in product(eps, etps, overlaps)]
         return [grid for grid in grids if self.gpus % grid.ranks == 0 and (grid.ep > 1 or not grid.overlap_ep)]
 
-    def shardings(self, grid: Grid) -> list[Sharding]:
-        key = grid.dense.tp, grid.dense.cp, grid.dense.micro_batch
-        if key not in self._shardings:
-            self._shardings[key] = list(self._dense_shardings(*key))
-        width = grid.experts.ranks
-        return [sharding for sharding in self._shardings[key] if self.gpus // sharding.pp % width == 0]
+    def _expert_grids_of(self, choices: Choices) -> list[ExpertGrid]:
+        """Those on which a variant's choices for the experts do something, and can run."""
+        if self.variants.without(choices, "experts") == choices:
+            return self.expert_grids
+        scenario = self.variants.scenario_of(choices)
+        return [
+            grid
+            for grid in self.expert_grids
+            if grid.ep > 1 and not any(check_dispatch_group(scenario, BLANK.replace(**grid._asdict())))
+        ]
 
-    def _dense_shardings(self, tp: int, cp: int, micro_batch: int) -> Iterator[Sharding]:
-        rules, ranks = self.rules, self.gpus // (tp * cp)
-        overlaps = self._pick("overlap_dp", ["dp" in rules.overlaps])
+    def shardings(self, grid: Grid) -> list[Sharding]:
+        shardings = self._dense_shardings(grid.dense.tp, grid.dense.cp, grid.dense.micro_batch)
+        return [sharding for sharding in shardings if self.gpus // sharding.pp % grid.experts.ranks == 0]
+
+    def _list_shardings(self, tp: int, cp: int, micro_batch: int) -> list[Sharding]:
+        ranks = self.gpus // (tp * cp)
+        shardings: list[Sharding] = []
         for pp in self._degrees("pp", ranks, self.layers):
             dp = ranks // pp
-            count, spare = divmod(self._batch, dp * micro_batch)
-            if spare or count > MAX_MICRO_BATCHES or dp not in self._pick("dp", [dp]):
-                continue
-            # Zero 1 beats zero 0 in time and memory, and without replicas all four are the same.
-            zeros = [zero for zero in rules.zeros if zero or 1 not in rules.zeros]
-            zeros = [zero for zero in zeros if pp == 1 or zero <= rules.most_pipeline_zero]
-            for zero in self._pick("zero", zeros if dp * cp > 1 else zeros[:1]):
-                fabric = self.scenario.cluster.nvlink_domain // tp
-                hybrid = rules.hybrid_sharding and zero == 3 and 1 < fabric < dp * cp
-                for group, overlap in product(self._pick("zero_group", [None, fabric][: 1 + hybrid]), overlaps):
-                    if group is None or dp * cp % group == 0:
-                        yield Sharding(pp, zero, group, overlap)
+            micro_batches, spare = divmod(self._batch, dp * micro_batch)
+            if not spare and micro_batches <= MAX_MICRO_BATCHES and dp in self._pick("dp", [dp]):
+                shardings += self._shardings_over(tp, pp, replicas=dp * cp)
+        return shardings
+
+    def _shardings_over(self, tp: int, pp: int, replicas: int) -> Iterator[Sharding]:
+        rules = self.rules
+        # Zero 1 beats zero 0 in time and memory. Without replicas all four are the same, unless weights are offloaded.
+        zeros = [zero for zero in rules.zeros if zero or 1 not in rules.zeros]
+        zeros = [zero for zero in zeros if pp == 1 or zero <= rules.most_pipeline_zero]
+        job = self.scenario.job
+        if replicas == 1 and not (job.optimizer_offload or job.weight_offload):
+            zeros = zeros[:1]
+        in_fabric = self.scenario.cluster.nvlink_domain // tp
+        for zero in self._pick("zero", zeros):
+            is_hybrid_possible = rules.hybrid_sharding and zero == 3 and 1 < in_fabric < replicas
+            groups = self._pick("zero_group", [None, in_fabric] if is_hybrid_possible else [None])
+            can_overlap = "dp" in rules.overlaps and not self._is_idle("overlap_dp", zero, False)
+            for group, overlap in product(groups, self._pick("overlap_dp", [can_overlap])):
+                if group is None or replicas % group == 0:
+                    yield Sharding(pp, zero, group, overlap)
 
     def micro_batches(self, grid: DenseGrid, pp: int) -> int:
         return self._batch * grid.tp * grid.cp * pp // (self.gpus * grid.micro_batch)
 
-    def schedules(self, pp: int) -> list[tuple[str, int]]:
-        """Each with its vpp. GPipe has 1F1B's bubble and more memory, so `auto` leaves it out."""
-        if pp not in self._schedules:
-            names = self._pick("schedule", ["1f1b"] if pp == 1 else (n for n in self.rules.schedules if n != "gpipe"))
-            pinned = self.space.values.get("layers_per_stage")
-            most_vpp = MOST_VPP if pinned or "schedule" in self.space.values else self._most_vpp
-            self._schedules[pp] = [
-                (name, vpp)
-                for name, vpp in product(names, self._pick("vpp", range(1, most_vpp + 1)))
-                if name in SCHEDULES
-                and (vpp > 1 if SCHEDULES[name].chunks is None else vpp == SCHEDULES[name].chunks)
-                and (pp * vpp == len(pinned[0]) if pinned else pp * vpp <= self.layers + 2 * self.rules.empty_ends)
-            ]
-        return self._schedules[pp]
+    def schedules(self, dense: DenseGrid, pp: int) -> list[tuple[str, int]]:
+        """Each with its vpp, rising."""
+        can_interleave = self.micro_batches(dense, pp) % pp == 0 or not self._interleaves_whole_groups
+        return self._schedules(pp, can_interleave)
+
+    @cached_property
+    def _interleaves_whole_groups(self) -> bool:
+        """Whether the framework needs pp to divide the micro-batches. Asking once spares asking for each layout."""
+        one_micro_batch = BLANK.replace(pp=2, vpp=2, schedule="interleaved", dp=self._batch)
+        return set(check_interleaving(self.scenario, one_micro_batch)) <= set(
+            objections(self.scenario, one_micro_batch)
+        )
+
+    def _list_schedules(self, pp: int, can_interleave: bool) -> list[tuple[str, int]]:
+        """GPipe has 1F1B's bubble and more memory, so `auto` leaves it out."""
+        auto = ["1f1b"] if pp == 1 else [name for name in self.rules.schedules if name != "gpipe"]
+        names = [name for name in self._pick("schedule", auto) if name in SCHEDULES]
+        most_vpp = self.limits["vpp"] if self._is_auto("layers_per_stage", "schedule") else MOST_VPP
+        split = self.space.values.get("layers_per_stage")
+        most_stages = self.layers + 2 if self.rules.empty_ends else self.layers
+        pairs = []
+        for name, vpp in product(names, sorted(self._pick("vpp", range(1, most_vpp + 1)))):
+            chunks = SCHEDULES[name].chunks
+            has_its_chunks = vpp == chunks if chunks else vpp > 1 and can_interleave
+            fills_stages = pp * vpp == len(split[0]) if split else pp * vpp <= most_stages
+            if has_its_chunks and fills_stages:
+                pairs.append((name, vpp))
+        return pairs
 
     @cached_property
     def module_sets(self) -> Sequence[tuple[str, ...]]:
-        """The sets of modules that spare something in this model. `moe` holds the two smaller ones."""
+        """The sets of modules that spare something in this model."""
         model = self.scenario.model
         parts = {part for kind in model.layer_kinds() for part in kind.split("+")}
+        # A set takes at most one of each group: `moe` holds `moe_act`.
+        applies = {
+            ("layernorm",): True,
+            ("core_attn",): self.scenario.job.attention == "unfused",
+            ("mlp",): "mlp" in parts,
+            ("mla_up_proj",): model.mla is not None,
+            ("moe_act", "moe"): "moe" in parts,
+            ("per_op",): True,
+        }
         groups = [
-            ["layernorm"],
-            ["core_attn"] * (self.scenario.job.attention == "unfused"),
-            ["mlp"] * ("mlp" in parts),
-            ["mla_up_proj"] * bool(model.mla),
-            ["moe_act", "moe"] * ("moe" in parts),
-            ["per_op"],
+            [None, *(name for name in group if name in self.rules.modules)] for group in applies if applies[group]
         ]
-        offered = [[(), *((name,) for name in group if name in self.rules.modules)] for group in groups]
-        auto = [tuple(sorted(name for names in choice for name in names)) for choice in product(*offered)]
-        wanted = self.space.values.get("recompute_layers", (0,))
-        return self._pick("recompute_modules", auto if 0 in wanted or self.rules.mixes_recompute else [()])
+        auto = [tuple(sorted(filter(None, names))) for names in product(*groups)]
+        may_recompute_no_layer = 0 in self.space.values.get("recompute_layers", (0,))
+        return self._pick("recompute_modules", auto if may_recompute_no_layer or self.rules.mixes_recompute else [()])
 
-    def legal(self, layout: Layout, **changes: Any) -> bool:
-        strategy = layout.strategy(self.gpus)
-        changes |= {name: self.space.values[name][0] for name in SPLITS if name in self.space.values}
-        strategy = strategy.replace(**changes) if changes else strategy
-        return not objections(self.scenario, strategy) and not self._too_little_ep(strategy)
+    def ladder(self, variants: list[Choices], pp: int) -> list[Choices]:
+        """Of variants that save ever more activations, those that are tried. Unless asked for, only with pp 1."""
+        return variants if pp == 1 or self.scenario.job.activation_offload else variants[:1]
 
     @cached_property
-    def _enough_ep(self) -> float:
-        """No published run has more experts on a rank, so a plan with less would win on a guess at the imbalance."""
-        moe = self.scenario.model.moe
-        if not moe or "ep" in self.space.values:
-            return 1
-        return min(moe.experts / MOST_LOCAL_EXPERTS, self.scenario.cluster.nvlink_domain)
+    def ladders(self) -> dict[Choices, list[Choices]]:
+        """The variants that differ only in how they save activations, under the first of them."""
+        return {own[0]: own for own in self.variants.grouped(self.variants.all, "activations").values()}
 
-    def _too_little_ep(self, s: Strategy) -> bool:
-        enough = self._enough_ep
-        others = (
-            grid.ep for grid in self.expert_grids if grid.ep >= enough and self.gpus // s.pp % (grid.ep * s.etp) == 0
-        )
-        return s.ep < enough and any(not objections(self.scenario, s.replace(ep=ep)) for ep in others)
+    def legal(self, layout: Layout, **changes: Any) -> bool:
+        changes |= {name: self.space.values[name][0] for name in SPLITS if name in self.space.values}
+        strategy = layout.strategy(self.gpus)
+        if changes:
+            strategy = strategy.replace(**changes)
+        return not objections(self.variants.scenario_of(layout.choices), strategy)
 
-    def families(self) -> Iterator[tuple[Grid, Sharding]]:
-        for dense, experts in product(self.dense_grids, self.expert_grids):
+    def families(self, choices: Choices = ()) -> Iterator[tuple[Grid, Sharding]]:
+        for dense, experts in product(self.dense_grids, self.expert_grids_of(choices)):
             grid = Grid(dense, experts)
             for sharding in self.shardings(grid):
-                yield grid, sharding
+                if self.overlap_suits(dense, sharding.zero, overlap_ep=experts.overlap_ep):
+                    yield grid, sharding
 
     def __iter__(self) -> Iterator[Layout]:
-        for grid, sharding in self.families():
-            for (schedule, vpp), modules in product(self.schedules(sharding.pp), self.module_sets):
-                if self.legal(layout := Layout(grid, sharding, schedule, vpp, modules)):
-                    yield layout
+        for first, ladder in self.ladders.items():
+            for grid, sharding in self.families(first):
+                schedules = self.schedules(grid.dense, sharding.pp)
+                rest = product(schedules, self.module_sets, self.ladder(ladder, sharding.pp))
+                for (schedule, vpp), modules, choices in rest:
+                    layout = Layout(grid, sharding, schedule, vpp, modules, choices)
+                    if self.legal(layout) or self.legal(layout, recompute_layers="all"):
+                        yield layout
 
+    @cached_property
     def size(self) -> int:
         """Layouts that a search covers, before the rules that only a whole layout can break."""
 
         @cache
-        def usable(pp: int) -> int:
-            degrees = [grid.ep for grid in self.expert_grids if self.gpus // pp % grid.ranks == 0]
-            return sum(ep >= self._enough_ep for ep in degrees) or len(degrees)
+        def expert_layouts(pp: int, overlap_ep: bool) -> int:
+            total = 0
+            for first, ladder in self.ladders.items():
+                grids = [grid for grid in self.expert_grids_of(first) if grid.overlap_ep == overlap_ep]
+                dividing = [grid for grid in grids if self.gpus // pp % grid.ranks == 0]
+                total += len(dividing) * len(self.ladder(ladder, pp))
+            return total
 
         total = 0
-        for grid in self.dense_grids:
-            total += sum(usable(pp) * len(self.schedules(pp)) for pp, *_ in self.shardings(Grid(grid)))
+        overlaps = {grid.overlap_ep for grid in self.expert_grids}
+        for dense in self.dense_grids:
+            for sharding, overlap_ep in product(self.shardings(Grid(dense)), overlaps):
+                if self.overlap_suits(dense, sharding.zero, overlap_ep=overlap_ep):
+                    total += expert_layouts(sharding.pp, overlap_ep) * len(self.schedules(dense, sharding.pp))
         return total * len(self.module_sets)
 
-    def refusal(self) -> str:
-        """Why there is no legal layout: what is wrong with the plainest strategy that has the pinned values."""
-        pinned = {name: values[0] for name, values in self.space.values.items()}
-        if "layers_per_stage" in pinned:
-            stages = len(pinned["layers_per_stage"])
-            pinned.setdefault("vpp", max(1, stages // pinned.setdefault("pp", max(1, stages // pinned.get("vpp", 1)))))
-        if "schedule" in pinned and pinned["schedule"] in SCHEDULES:
-            pinned = {"pp": 2, "vpp": SCHEDULES[pinned["schedule"]].chunks or 2} | pinned
-        plain = {"zero": self.rules.zeros[-1 if 1 not in self.rules.zeros else 1], "cp_mode": self.rules.cp_modes[0]}
-        probe = Strategy.parse(plain | pinned)
-        if "dp" not in pinned:
-            probe = probe.replace(dp=max(1, self.gpus // probe.gpus))
-        reasons = list(self.rules.check_dense(self.scenario, probe))
-        try:
-            reasons = reasons or objections(self.scenario, settle(self.scenario, probe))
-        except InputError as error:
-            return f"no layout is possible: {error}"
-        cause = "; ".join(reasons) or "the listed values do not go together, or make more stages than layers"
-        return f"no layout is legal for {self.scenario.framework.name}: {cause}"
+
+def _most_vpp(model: Model) -> int:
+    if model.encoders:
+        return 1
+    mixers = {kind.replace("window", "attention").split("+")[0] for kind in model.layer_kinds()}
+    return MOST_HYBRID_VPP if len(mixers) > 1 else MOST_VPP

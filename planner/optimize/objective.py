@@ -3,31 +3,35 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from planner.optimize.balance.balancer import Balancer, Budget
-from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.balancer import Balanced, Balancer, Budget
+from planner.optimize.balance.splits import Range, SplitRules
 from planner.optimize.balance.tidy import with_split, without_idle_recompute
-from planner.optimize.bounds.choices import pass_columns
-from planner.optimize.bounds.geometry import Array
 from planner.optimize.bounds.layouts import layout_bounds
-from searchspaces.layouts import Layout, Layouts, Sharding
+from planner.optimize.tables import Tables, split_rules_of
+from planner.plan import Plan
+from planner.scenarios import priced
+from searchspaces.knobs import Choices, job_settings
+from searchspaces.layout import Layout
+from searchspaces.layouts import Layouts
 from searchspaces.rules.rules import Granularity
-from simulator.cost.costing import Costing
-from simulator.cost.grid import Grid
-from simulator.cost.passes import Passes
-from simulator.cost.sharding import Replicas
-from simulator.cost.table import Split, Table, shape_of, split_of, stage_runs
-from simulator.errors import InputError
-from simulator.schedules import Shape, stages_by_rank
+from simulator.layers.hook import Hook
+from simulator.schedules import Shape
 from simulator.spec import GIB, Strategy
-from simulator.spec.record import MAX_LAYERS
-from simulator.step.headroom import headroom
-from simulator.step.memory import peaks
 
-BOUND_EFFORT = 6e-4
+if TYPE_CHECKING:
+    from planner.measurements import Measurements
+
+KEPT_BOUNDS = 4096
+WORK_S_PER_BOUND = 6e-4
+BOUNDLESS_BYTES = 1e6 * GIB
+ROOMY_GAP = 0.002
+ROOMY_BUDGET = Budget(solver_s=0, replays=4)
+
+Modules = tuple[str, ...]
 
 
 class Solved(NamedTuple):
@@ -38,88 +42,88 @@ class Solved(NamedTuple):
 
 
 class Objective:
-    def __init__(self, layouts: Layouts, granularity: Granularity) -> None:
-        self.layouts, self.scenario, self.granularity = layouts, layouts.scenario, granularity
-        self.passes = Passes(self.scenario)
-        self.kind_counts = [self.passes.stack.layers.count(kind) for kind in range(len(self.passes.stack.kinds))]
-        self._balancer = Balancer()
-        self._with_room: dict[Layout, float] = {}
-        self.costing = lru_cache(maxsize=4096)(self._costing)
-        self._choice_rows = lru_cache(maxsize=4096)(self._choices)
-        self.bounds = lru_cache(maxsize=4096)(self._bounds)
-        pinned = layouts.space.values
-        counts = [MAX_LAYERS if count == "all" else count for count in pinned.get("recompute_layers", ())]
-        if granularity == "all" and any(0 < count < layouts.layers for count in counts):
-            raise InputError(f"{self.scenario.framework.name} recomputes all layers or none; give 0 or all")
-        sizes = pinned.get("layers_per_stage", [None])[0]
-        if sizes and self.scenario.model.encoders:
-            others = pinned.get("encoder_layers_per_stage", [(self.scenario.model.encoder_layers,)])[0]
-            sizes = tuple(size + other for size, other in zip(sizes, (*others, *[0] * len(sizes)), strict=False))
-        allowed = tuple(sorted(counts)) or ((0, MAX_LAYERS) if granularity == "all" else None)
+    """All its times are the simulator's, corrected by the runs that the plan's calibration keeps, if there are any."""
+
+    def __init__(
+        self, plan: Plan, hook: Hook | None, layouts: Layouts, granularity: Granularity, tables: Tables | None = None
+    ) -> None:
+        self.plan = plan
+        self.hook = hook
+        self.layouts = layouts
+        self.granularity = granularity
+        self.tables = tables or Tables(layouts)
+        self.bounds = lru_cache(KEPT_BOUNDS)(self._bounds)
         self.least_chunk = cache(self._least_chunk)
-        self._freedom = SplitRules(granularity, allowed, layouts.rules.empty_ends, sizes)
-
-    def _costing(self, grid: Grid, sharding: Sharding, schedule: str) -> Costing:
-        replicas = Replicas(grid.dense.tp, grid.experts.ranks, sharding.pp, sharding.zero, sharding.zero_group)
-        return Costing(self.passes, grid, replicas, overlap_dp=sharding.overlap_dp, schedule=schedule)
-
-    def _costing_of(self, layout: Layout) -> Costing:
-        return self.costing(*layout[:3])
-
-    def _least_chunk(self, pp: int, vpp: int) -> int:
-        """The fewest layers of any inner stage."""
-        ranges = self._freedom.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
-        return min((least for least, _ in ranges[1:-1]), default=0)
+        self.measurements = cache(self._measurements)
+        self._rules = split_rules_of(layouts, granularity)
+        self._balancer = Balancer()
+        self._roomy_bounds_s: dict[Layout, float] = {}
 
     @property
     def work_s(self) -> float:
         """Roughly the CPU seconds spent so far, but the same in every run."""
-        return self._balancer.work_s + BOUND_EFFORT * self.bounds.cache_info().misses
+        return self._balancer.work_s + WORK_S_PER_BOUND * self.bounds.cache_info().misses
 
-    def shape(self, layout: Layout) -> Shape:
-        return shape_of(layout.strategy(self.layouts.gpus), self.scenario.job.global_batch)
+    def job_with(self, choices: Choices) -> Plan:
+        """The input, without its strategy and its record of a run, and with a variant's choices."""
+        settings = job_settings(choices)
+        assumed = tuple(key for key in self.plan.assumed if key.removeprefix("job.") not in settings)
+        job = self.plan.job.replace(**settings)
+        return self.plan.replace(job=job, assumed=assumed, strategy=None, id=None, measured=None, meta=None)
 
-    def table(self, layout: Layout) -> Table:
-        return self._costing_of(layout).table(self.shape(layout), layout.recompute_modules)
+    def plan_of(self, solved: Solved) -> Plan:
+        return priced(self.job_with(solved.layout.choices).replace(strategy=solved.strategy), self.hook)
 
-    def limits_bytes(self, layout: Layout) -> list[float]:
-        pp = layout.sharding.pp
-        room, last = headroom(self.scenario, layout.grid, pp), pp * layout.vpp - 1
-        plain, with_head = room.safe_limit_bytes(has_head=False), room.safe_limit_bytes(has_head=True)
-        return [with_head if last in own else plain for own in stages_by_rank(layout.schedule, pp, layout.vpp)]
+    def _measurements(self, choices: Choices) -> "Measurements | None":
+        if not (self.plan.calibration and self.plan.calibration.jobs):
+            return None
+        from planner.measurements import Measurements
 
-    def freedom(self, layout: Layout) -> SplitRules | None:
+        return Measurements.of(self.job_with(choices), self.hook) or None
+
+    def least_time_factor(self) -> float:
+        """No layout's correction is smaller, so it scales the bounds of whole families."""
+        known = [self.measurements(choices) for choices in self.layouts.variants.all]
+        return min(runs.least_time_factor if runs else 1 for runs in known)
+
+    def _time_factor(self, layout: Layout) -> float:
+        runs = self.measurements(layout.choices)
+        return runs.time_factor(layout.strategy(self.layouts.gpus)) if runs else 1
+
+    def _least_chunk(self, pp: int, vpp: int) -> int:
+        """The fewest layers of any inner stage."""
+        ranges = self._rules.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
+        return min((size.least for size in ranges[1:-1]), default=0)
+
+    def split_rules(self, layout: Layout) -> SplitRules | None:
         """None if the framework refuses the layout with any recompute that the space allows."""
-        freedom, layouts = self._freedom, self.layouts
-        mixing = layout.recompute_modules and not layouts.rules.mixes_recompute
-        if freedom.recompute_counts != (0,) and not mixing and layouts.legal(layout, recompute_layers="all"):
-            return freedom
-        plain = (freedom.recompute_counts is None or 0 in freedom.recompute_counts) and layouts.legal(layout)
-        return freedom._replace(recompute_counts=(0,)) if plain else None
+        rules = self._rules
+        counts = rules.recompute_counts
+        would_mix = layout.recompute_modules and not self.layouts.rules.mixes_recompute
+        if counts != (0,) and not would_mix and self.layouts.legal(layout, recompute_layers="all"):
+            return rules
+        if (counts is None or 0 in counts) and self.layouts.legal(layout):
+            return rules._replace(recompute_counts=(0,))
+        return None
 
-    def _choices(self, costing: Costing) -> Array:
-        """`pass_columns` by set of modules and by kind, with the head last."""
-        layers = (*costing.body, costing.last)
-        return np.array(
-            [[pass_columns(costing.cost(layer, modules)) for layer in layers] for modules in self.layouts.module_sets]
-        )
-
-    def _bounds(self, layout: Layout) -> dict[tuple[str, ...], dict[int, float]]:
+    def _bounds(self, layout: Layout) -> dict[Modules, dict[int, float]]:
         """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""
-        freedom, sets = self.freedom(layout), self.layouts.module_sets
-        if freedom is None:
+        rules = self.split_rules(layout)
+        if rules is None:
             return {}
-        table = self.table(layout)
-        most = max(high for _, high in freedom.size_ranges(table.shape, len(table.layers)))
-        if freedom.granularity == "stage" and freedom.recompute_counts is None:
-            most = min(len(table.layers), most * layout.vpp)
-        own: Sequence[int] = freedom.recompute_counts or range(most + 1)
-        counts = [own if self.layouts.rules.mixes_recompute or not modules else [0] for modules in sets]
-        rows, limits = self._choice_rows(self._costing_of(layout)), np.array(self.limits_bytes(layout))
-        found = layout_bounds(table, rows, counts, limits, freedom)
+        table = self.tables.table(layout)
+        largest = max(size.most for size in rules.size_ranges(table.shape, len(table.layers)))
+        if rules.recomputes_freely:  # then a count is a rank's total
+            largest = min(len(table.layers), largest * layout.vpp)
+        all_counts: Sequence[int] = rules.recompute_counts or range(largest + 1)
+        module_sets = self.layouts.module_sets
+        counts = [all_counts if self.layouts.rules.mixes_recompute or not modules else [0] for modules in module_sets]
+        limits_bytes = np.array(self.tables.limits_bytes(layout))
+        factor = self._time_factor(layout)
+        bounds_s = layout_bounds(table, self.tables.module_costs(layout), counts, limits_bytes, rules, factor)
         return {
-            modules: dict(zip(some, by_count, strict=True))
-            for modules, some, by_count in zip(sets, counts, found, strict=True)
+            modules: dict(zip(own_counts, own_bounds_s, strict=True))
+            for modules, own_counts, own_bounds_s in zip(module_sets, counts, bounds_s, strict=True)
         }
 
     def leaves(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
@@ -127,6 +131,33 @@ class Objective:
         for modules, by_count in self.bounds(layout).items():
             if (bound_s := min(by_count.values())) < math.inf:
                 yield bound_s, layout._replace(recompute_modules=modules)
+
+    def fits_without_recompute(self, layout: Layout) -> bool:
+        """Only ever true without a pipeline, where there is one split to check."""
+        if layout.sharding.pp > 1 or self.bounds(layout).get((), {}).get(0, math.inf) == math.inf:
+            return False
+        strategy = layout.strategy(self.layouts.gpus)
+        strategy = with_split(strategy, ((0, self.layouts.layers),), self.plan.model)
+        return self.tables.allocated_bytes(layout, strategy) <= self.tables.limits_bytes(layout)
+
+    def roomy_bound_s(self, layout: Layout, cutoff_s: float) -> float:
+        """Recompute only adds time. So one bound without it, and without a limit on memory, serves all its choices."""
+        plain = layout.without_modules()
+        offloads = self.layouts.variants.scenario_of(layout.choices).job.activation_offload
+        if layout.sharding.pp == 1 or cutoff_s == math.inf or offloads:  # recompute may spare a copy to the host
+            return 0
+        if plain not in self._roomy_bounds_s:
+            factor = self._time_factor(layout)
+            found = self._balancer.balance(
+                self.tables.table(plain),
+                [BOUNDLESS_BYTES] * layout.sharding.pp,
+                self._rules._replace(recompute_counts=(0,)),
+                gap=ROOMY_GAP,
+                cutoff_s=cutoff_s / factor,
+                budget=ROOMY_BUDGET,
+            )
+            self._roomy_bounds_s[plain] = _scaled(found.bound_s, factor, cutoff_s)
+        return self._roomy_bounds_s[plain]
 
     def solve(
         self,
@@ -137,64 +168,68 @@ class Objective:
         *,
         use_bounds: bool = True,
         sufficient_bound_s: float = math.inf,
+        size_limits: Range | None = None,
     ) -> Solved:
-        freedom = self.freedom(layout)
-        if freedom is None:
-            return Solved(layout, math.inf)
-        floor_s, ceiling_s = 0.0, math.inf
-        if use_bounds:
-            by_count = self.bounds(layout._replace(recompute_modules=()))[layout.recompute_modules]
-            floor_s = min(by_count.values())
-            if (
-                layout.recompute_modules
-                and layout.sharding.pp > 1
-                and sufficient_bound_s < math.inf
-                and floor_s < cutoff_s < math.inf
-            ):
-                floor_s = max(floor_s, self._bound_with_room_s(layout, freedom, cutoff_s))
-            if floor_s >= cutoff_s:
-                return Solved(layout, floor_s)
-        table, limits = self.table(layout), self.limits_bytes(layout)
-        options = [(floor_s, freedom)]
-        if use_bounds and (freedom.ranks_recompute_alike or table.shape.stages == 1):
-            options = [(max(floor_s,b), freedom._replace(recompute_counts=(n,))) for n, b in sorted(by_count.items(), key=lambda p: p[1])]
-        split, step_s, bound_s = None, math.inf, math.inf
-        for b, rules in options:
-            target = min(cutoff_s, step_s / (1 + gap))
-            if b >= min(target, sufficient_bound_s):
-                bound_s = min(bound_s, b)
-                break
-            found = self._balancer.balance(table, limits, rules, gap=gap, cutoff_s=target, known_bound_s=b,
-                sufficient_bound_s=sufficient_bound_s, budget=budget, use_listing=use_bounds)
-            bound_s = min(bound_s, found.bound_s)
-            if found.step_s < step_s:
-                split, step_s = found.split, found.step_s
-        strategy = split and self._strategy(layout, without_idle_recompute(table, limits, freedom, split))
-        return Solved(layout, min(bound_s, ceiling_s), step_s, strategy or None)
+        """The layout's best split, as `Balancer.balance` finds it. Without `use_bounds`, CP-SAT does all the work.
 
-    def _bound_with_room_s(self, layout: Layout, freedom: SplitRules, cutoff_s: float) -> float:
-        """Recompute only adds time, so one bound without it, and without a limit on memory, serves every module."""
-        plain = layout._replace(recompute_modules=())
-        if plain not in self._with_room and not self.scenario.job.activation_offload:
-            table, roomy = self.table(plain), [1e6 * GIB] * layout.sharding.pp
+        With `size_limits` on the stages, the bound holds only for such splits.
+        """
+        rules = self.split_rules(layout)
+        if rules is None:
+            return Solved(layout, math.inf)
+        rules = rules._replace(size_limits=size_limits)
+        table = self.tables.table(layout)
+        limits_bytes = self.tables.limits_bytes(layout)
+        factor = self._time_factor(layout)
+
+        best = Balanced(None, math.inf, math.inf)
+        bound_s = math.inf
+        for known_bound_s, case in self._cases(layout, rules) if use_bounds else [(0, rules)]:
+            target_s = min(cutoff_s, best.step_s / (1 + gap))
+            if known_bound_s >= min(target_s, sufficient_bound_s):
+                bound_s = min(bound_s, known_bound_s)
+                break
             found = self._balancer.balance(
                 table,
-                roomy,
-                freedom._replace(recompute_counts=(0,)),
-                gap=0.005,
-                cutoff_s=cutoff_s,
-                budget=Budget(3, 0.1),
+                limits_bytes,
+                case,
+                gap=gap,
+                cutoff_s=target_s / factor,
+                known_bound_s=known_bound_s / factor,
+                sufficient_bound_s=sufficient_bound_s / factor,
+                budget=budget,
+                use_listing=use_bounds,
             )
-            self._with_room[plain] = found.bound_s
-        return self._with_room.get(plain, 0)
+            bound_s = min(bound_s, _scaled(found.bound_s, factor, target_s))
+            if factor * found.step_s < best.step_s:
+                best = found._replace(step_s=factor * found.step_s)
+        if best.split is None:
+            return Solved(layout, bound_s)
 
-    def allocated_bytes(self, layout: Layout, strategy: Strategy) -> list[float]:
-        table = self.table(layout)
-        return [peak.allocated_bytes for peak in peaks(table, stage_runs(table, split_of(strategy)))]
+        split = without_idle_recompute(table, limits_bytes, rules, best.split)
+        strategy = with_split(layout.strategy(self.layouts.gpus), split, self.plan.model)
+        runs = self.measurements(layout.choices)
+        if runs and runs.ran_out(strategy):
+            return Solved(layout, math.inf)
+        return Solved(layout, bound_s, best.step_s, strategy)
 
-    def needed_gib(self, layout: Layout, strategy: Strategy) -> float:
-        room = headroom(self.scenario, layout.grid, layout.sharding.pp)
-        return room.needed_bytes(max(self.allocated_bytes(layout, strategy))) / GIB
+    def _cases(self, layout: Layout, rules: SplitRules) -> list[tuple[float, SplitRules]]:
+        """Where one count of recomputed layers serves all stages, each count is a case of its own. Best bound first."""
+        by_count = self.bounds(layout.without_modules()).get(layout.recompute_modules, {})
+        if not by_count:
+            return []
+        if rules.ranks_recompute_alike or layout.sharding.pp == 1:
+            ranked = sorted(by_count, key=by_count.__getitem__)
+            return [(by_count[count], rules._replace(recompute_counts=(count,))) for count in ranked]
+        return [(min(by_count.values()), rules)]
 
-    def _strategy(self, layout: Layout, split: Split) -> Strategy:
-        return with_split(layout.strategy(self.layouts.gpus), split, self.scenario.model)
+    def needed_gib(self, solved: Solved) -> float:
+        """On the fullest rank."""
+        assert solved.strategy
+        allocated_bytes = max(self.tables.allocated_bytes(solved.layout, solved.strategy))
+        return self.tables.headroom(solved.layout).needed_bytes(allocated_bytes) / GIB
+
+
+def _scaled(bound_s: float, factor: float, cutoff_s: float) -> float:
+    """A bound that had reached the cut-off still does, however the product rounds."""
+    return max(factor * bound_s, cutoff_s) if bound_s >= cutoff_s / factor else factor * bound_s

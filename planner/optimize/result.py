@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from planner.plan import Plan
 from searchspaces.space import Space
 from simulator.errors import InputError
-from simulator.spec import Strategy
+from simulator.spec import Job, Strategy
 
 MAX_JOBS = 256
 Stop = Literal["time limit", "trial limit", "effort limit", "interrupt"]
@@ -63,6 +63,24 @@ class Candidate(NamedTuple):
     needed_gib: float | None  # on its fullest rank
     bound_s: float | None  # no split of it is faster; None if none fits
     outcome: Literal["best", "slower", "ruled out", "too large"]  # ruled out: its bound shows that it cannot win
+    job: Job | None = None  # with the search's choices for this layout
+
+
+class Suggestion(NamedTuple):
+    """A change to the job that the search may not make by itself."""
+
+    flags: str
+    gain: float  # in throughput, on the winner's layout
+    changes_numerics: bool
+    library: str | None = None
+
+
+class Reversal(NamedTuple):
+    """With half the assumed speed of the network or of the host, a runner-up would win."""
+
+    cause: str  # network or host
+    alternative: int  # its place among the runners-up, from 0
+    gain: float
 
 
 @dataclass(frozen=True)
@@ -78,13 +96,27 @@ class SearchResult:
     per_stage_gain: float | None = None  # what a recompute count for each rank would gain, if 1% or more
     better_batches: tuple[int, ...] = ()  # nearby batches that would let more of the devices be data-parallel
     notes: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # in words: what the search turned on, of all that the input left open
+    libraries: tuple[str, ...] = ()  # that those choices need
+    without_libraries: Plan | None = None
+    suggestions: tuple[Suggestion, ...] = ()
+    reversals: tuple[Reversal, ...] = ()
+    changes_checkpoints: bool = False  # the plan's checkpoint format is not the input's, or not the usual one
+    limits_touched: dict[str, int] = field(default_factory=dict)  # degrees at the edge of `auto`, and the next value
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("layouts", "gap", "stopped", "per_stage_gain", "better_batches")
-        search = {name: getattr(self, name) for name in names} | {"balanced": len(self.candidates)}
+        names = ("layouts", "gap", "stopped", "per_stage_gain", "better_batches", "choices", "libraries")
+        search = {name: getattr(self, name) for name in (*names, "changes_checkpoints", "limits_touched")}
+        search |= {
+            "suggestions": [suggestion._asdict() for suggestion in self.suggestions],
+            "reversals": [reversal._asdict() for reversal in self.reversals],
+            "balanced": len(self.candidates),
+            "space": self.space.to_dict(),
+        }
         return {
             "plan": self.plan.to_dict(),
             "alternatives": [plan.to_dict() for plan in self.alternatives],
+            "without_libraries": self.without_libraries and self.without_libraries.to_dict(),
             "baseline": self.baseline and self.baseline.to_dict(),
-            "search": {**search, "space": self.space.to_dict()},
+            "search": search,
         }

@@ -1,197 +1,196 @@
 """A whole search: the study, then the runners-up and the advice that go with its answer."""
 
 import math
-import multiprocessing
-import signal
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from planner.optimize.balance.balancer import ROUNDING, Budget
+from planner.optimize import outlook
+from planner.optimize.bounds.families import Restriction
 from planner.optimize.nearest import nearest_miss
-from planner.optimize.nothing_fits import nothing_fits
 from planner.optimize.objective import Objective, Solved
+from planner.optimize.problem import last_resorts, objective_of
 from planner.optimize.result import Candidate, OnProgress, Options, SearchResult, Stop
-from planner.optimize.study.runners_up import distinct, find_runners_up, shortlist
+from planner.optimize.study.preference import changes_checkpoints, prefer_the_sure_plan
+from planner.optimize.study.runners_up import best_within, distinct, find_runners_up, shortlist
 from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
+from planner.optimize.winner import best_plan
 from planner.plan import Plan
-from planner.scenarios import priced, scenario_of
-from searchspaces.layouts import Layouts
+from planner.scenarios import priced
+from searchspaces.knobs import Choices, job_settings
+from searchspaces.refusal import refusal
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
-from simulator.soundness import check_job
 
-POLISH_GAP = 0.001  # the winner's own split is worth a few more rounds
-
-
-def objective_of(plan: Plan, options: Options, hook: Hook | None) -> Objective:
-    scenario = scenario_of(plan, hook)
-    check_job(scenario)
-    layouts = Layouts(scenario, options.space)
-    if not layouts.size():
-        raise InputError(layouts.refusal())
-    return Objective(
-        layouts, layouts.rules.finest_recompute if options.per_stage_recompute else layouts.rules.recompute
-    )
-
-
-def best_plan(plan: Plan, options: Options, hook: Hook | None = None) -> Plan | None:
-    """Only the winner, or None if nothing fits. An InputError says that no layout is legal."""
-    with quiet():
-        study = LayoutSearch(objective_of(plan, options, hook), options)
-        study.run()
-    if study.findings.best is None:
-        nearest_miss(study.objective, examine=0)
-    return study.findings.best and priced(plan.replace(strategy=study.findings.best.strategy), hook)
+ANY_PLAN_GAP = 10
 
 
 def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
     """The plan's own strategy, if it has one, is only the baseline."""
-    objective = objective_of(plan, options, hook)
-    stopped: Stop | None = None
     with quiet(), ExitStack() as stack:
         if options.jobs > 1 and options.storage is None:
-            options = replace(
-                options, storage=str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "study.log"))
-            )
-        study = LayoutSearch(objective, options, progress)
-        try:
-            with _helpers(objective, options):
-                study.run()
-        except KeyboardInterrupt:
-            if study.findings.best is None:
-                raise
-            stopped = "interrupt"
-    if study.findings.best is None:
-        raise _nothing_fits(plan, options, hook, study)
-    bound_s = study.bound_s
-    if not stopped and study.findings.best_s > bound_s * (1 + options.gap + 2 * ROUNDING):
-        stopped = "time limit" if study.out_of_time else "trial limit" if study.out_of_trials else "effort limit"
-    ranked = None
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            options = replace(options, storage=str(Path(folder, "study.log")))
+        study, interrupted = _run_study(plan, options, hook, progress)
+        if study.findings.best:
+            return _finish(plan, study, interrupted=interrupted)
+        if study.out_of_trials:
+            raise NothingFitsError(f"no plan that fits was found in {study.trials} trials; allow more with --trials")
+
+        for choice in last_resorts(plan, hook):
+            offloading = plan.replace(job=plan.job.replace(**job_settings([choice])))
+            own_options = replace(options, study=f"{options.study}-{choice.name}")
+            with suppress(InputError):  # no layout is legal with it
+                other, interrupted = _run_study(offloading, own_options, hook, progress)
+                if other.findings.best:
+                    return _finish(plan, other, (choice,), interrupted=interrupted)
+        raise _nothing_fits(study.objective, options)
+
+
+def _run_study(
+    plan: Plan, options: Options, hook: Hook | None, progress: OnProgress | None
+) -> tuple[LayoutSearch, bool]:
+    """The study, and whether Ctrl-C ended it."""
+    study = LayoutSearch(objective_of(plan, options, hook), options, progress)
     try:
-        if not stopped and options.gap > POLISH_GAP and time.monotonic() < study.deadline:
-            budget = Budget(4, 0.2, study.deadline)
-            study.findings.record(
-                objective.solve(
-                    study.findings.best.layout, POLISH_GAP, study.findings.best_s / (1 + POLISH_GAP), budget
-                )
-            )
-        if stopped != "interrupt":
-            find_runners_up(study, options.alternatives)
-            with quiet():
-                ranked = shortlist(study, options.alternatives)
+        with ExitStack() as stack:
+            if options.jobs > 1:
+                from planner.optimize.study.workers import workers
+
+                stack.enter_context(workers(study.objective, options))
+            study.run()
+    except KeyboardInterrupt:
+        if study.findings.best is None:
+            raise
+        return study, True
+    return study, False
+
+
+def _why_stopped(study: LayoutSearch) -> Stop | None:
+    if study.is_proven:
+        return None
+    if study.out_of_time:
+        return "time limit"
+    return "trial limit" if study.out_of_trials else "effort limit"
+
+
+def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, interrupted: bool) -> SearchResult:
+    """Ctrl-C keeps the winner, and whatever else has been found by then."""
+    stopped = "interrupt" if interrupted else _why_stopped(study)
+    wanted = study.options.alternatives
+    bound_s = study.bound_s
+    ranked = None
+    without_libraries = None
+    try:
+        if not stopped:
+            prefer_the_sure_plan(study)
+            bound_s = study.bound_s
+        if not interrupted:
+            find_runners_up(study, wanted)
+            ranked = shortlist(study, wanted)
+            if any(choice.library for choice in ranked[0].layout.choices):
+                without_libraries = best_within(study, Restriction(libraries=False), math.inf)
     except KeyboardInterrupt:
         stopped = "interrupt"
-    return _result(plan, options, hook, study, ranked or distinct(study)[: 1 + options.alternatives], bound_s, stopped)
+        if ranked is None and not study.is_proven:
+            study.findings.favourite = None
+    ranked = ranked or distinct(study)[: 1 + wanted]
+
+    objective = study.objective
+    winner = ranked[0]
+    simulated = [objective.plan_of(solved) for solved in ranked]
+    plan, *alternatives = _with_measured_runs(objective, simulated)[: 1 + wanted]
+    choices = (*winner.layout.choices, *last_resort) if plan is simulated[0] else last_resort
+    assert plan.predicted
+    baseline, notes = _baseline(given, objective.hook)
+    result = SearchResult(
+        plan=plan,
+        alternatives=tuple(alternatives),
+        gap=study.gap_of(plan.predicted.step_time_s, bound_s),
+        layouts=objective.layouts.size,
+        space=study.options.space,
+        candidates=_candidates(study, winner),
+        stopped=stopped,
+        baseline=baseline,
+        better_batches=outlook.better_batches(given.cluster.gpus, given.job.global_batch),
+        notes=(*notes, *_unused_values(objective)),
+        choices=tuple(choice.words for choice in choices),
+        libraries=tuple(choice.library for choice in choices if choice.library),
+        without_libraries=without_libraries and objective.plan_of(without_libraries),
+        changes_checkpoints=changes_checkpoints(given, plan.chosen.zero),
+        limits_touched=outlook.limits_touched(objective, plan),
+    )
+    if stopped or plan is not simulated[0]:
+        return result
+    return replace(
+        result,
+        per_stage_gain=outlook.per_stage_gain(objective, winner),
+        suggestions=tuple(outlook.suggestions(objective, winner)),
+        reversals=tuple(outlook.reversals(objective, plan, alternatives)),
+    )
 
 
-@contextmanager
-def _helpers(objective: Objective, options: Options) -> Iterator[None]:
-    """Further processes that work on the same study."""
-
-    def work(seed: int) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        LayoutSearch(objective, options, seed=seed).run()
-
-    workers = [
-        multiprocessing.get_context("fork").Process(target=work, args=(n,), daemon=True) for n in range(1, options.jobs)
+def _with_measured_runs(objective: Objective, plans: list[Plan]) -> list[Plan]:
+    """Runs of this very job that a calibration keeps count too, even past the safety margin: they did run."""
+    runs = objective.measurements(())
+    if runs is None:
+        return plans
+    pinned = objective.layouts.space.values
+    known = {plan.strategy for plan in plans}
+    measured = [
+        priced(objective.job_with(()).replace(strategy=strategy), objective.hook)
+        for strategy, _ in runs.finished
+        if all(getattr(strategy, name) in values for name, values in pinned.items())
     ]
-    for worker in workers:
-        worker.start()
-    yield
-    for worker in workers:  # ending them at once could leave the storage locked
-        worker.join()
+    measured = [plan for plan in measured if plan.strategy not in known and not plan.objections]
+    return sorted([*plans, *measured], key=lambda plan: plan.predicted.step_time_s if plan.predicted else math.inf)
 
 
-def _result(
-    plan: Plan,
-    options: Options,
-    hook: Hook | None,
-    study: LayoutSearch,
-    ranked: list[Solved],
-    bound_s: float,
-    stopped: Stop | None,
-) -> SearchResult:
-    objective, notes = study.objective, []
-    best, *others = (priced(plan.replace(strategy=s.strategy, id=None, measured=None, meta=None), hook) for s in ranked)
-    baseline = None
+def _baseline(given: Plan, hook: Hook | None) -> tuple[Plan | None, list[str]]:
     try:
-        baseline = priced(plan, hook) if plan.strategy else None
+        return priced(given, hook) if given.strategy else None, []
     except InputError as error:
-        notes.append(f"the input's own strategy cannot be compared: {error}")
+        return None, [f"the input's own strategy cannot be compared: {error}"]
+
+
+def _unused_values(objective: Objective) -> Iterator[str]:
+    """A listed TP or CP degree that no layout has, with the reason."""
     layouts = objective.layouts
     for name in ("tp", "cp"):
         used = {getattr(grid, name) for grid in layouts.dense_grids}
-        for value in (value for value in options.space.values.get(name, ()) if value not in used):
-            notes.append(
-                f"with {name} {value}, {Layouts(objective.scenario, options.space.narrowed({name: value})).refusal()}"
-            )
-    return SearchResult(
-        plan=best,
-        alternatives=tuple(others),
-        gap=round(study.findings.best_s / min(max(bound_s, 1e-9), study.findings.best_s) - 1, 5),
-        layouts=layouts.size(),
-        space=options.space,
-        candidates=tuple(
-            _candidate(study, solved)
-            for solved in sorted(study.findings.by_layout.values(), key=lambda s: (s.step_s, s.bound_s))
-        ),
-        stopped=stopped,
-        baseline=baseline,
-        per_stage_gain=None if stopped else _per_stage_gain(objective, ranked[0]),
-        better_batches=_better_batches(plan.cluster.gpus, plan.job.global_batch),
-        notes=tuple(notes),
-    )
+        for value in layouts.space.values.get(name, ()):
+            if value not in used:
+                yield f"with {name} {value}, {refusal(layouts.scenario, layouts.space.narrowed({name: value}))}"
 
 
-def _candidate(study: LayoutSearch, solved: Solved) -> Candidate:
-    if solved.strategy is None:
-        strategy = solved.layout.strategy(study.objective.layouts.gpus)
-        if solved.bound_s == math.inf:
-            return Candidate(strategy, None, None, None, "too large")
-        return Candidate(strategy, None, None, solved.bound_s, "ruled out")
-    outcome: Literal["best", "slower"] = (
-        "best" if study.findings.best and solved.layout == study.findings.best.layout else "slower"
-    )
-    return Candidate(
-        solved.strategy,
-        solved.step_s,
-        study.objective.needed_gib(solved.layout, solved.strategy),
-        solved.bound_s,
-        outcome,
-    )
+def _candidates(study: LayoutSearch, winner: Solved) -> tuple[Candidate, ...]:
+    """The winner first, then by time."""
+    objective = study.objective
+    others = [solved for solved in study.findings.by_layout.values() if solved.layout != winner.layout]
+    candidates = []
+    for solved in [winner, *sorted(others, key=lambda some: (some.step_s, some.bound_s))]:
+        job = objective.job_with(solved.layout.choices).job
+        strategy = solved.strategy or solved.layout.strategy(objective.layouts.gpus)
+        if solved.strategy:
+            needed_gib = objective.needed_gib(solved)
+            if solved is winner:
+                candidates.append(Candidate(strategy, solved.step_s, needed_gib, solved.bound_s, "best", job))
+            else:
+                candidates.append(Candidate(strategy, solved.step_s, needed_gib, solved.bound_s, "slower", job))
+        elif solved.bound_s == math.inf:
+            candidates.append(Candidate(strategy, None, None, None, "too large", job))
+        else:
+            candidates.append(Candidate(strategy, None, None, solved.bound_s, "ruled out", job))
+    return tuple(candidates)
 
 
-def _per_stage_gain(objective: Objective, best: Solved) -> float | None:
-    finest, strategy = objective.layouts.rules.finest_recompute, best.strategy
-    if finest == objective.granularity or strategy is None or strategy.pp == 1:
-        return None
-    layout = best.layout._replace(recompute_modules=())
-    if (finer := Objective(objective.layouts, finest)).layouts.module_sets[0]:
-        return None
-    solved = finer.solve(layout, 0.005, best.step_s / 1.01, Budget(6, 0.3))
-    return gain if (gain := best.step_s / solved.step_s - 1) >= 0.01 else None
+def _nothing_fits(objective: Objective, options: Options) -> PlannerError:
+    from planner.optimize.nothing_fits import nothing_fits
 
-
-def _better_batches(gpus: int, batch: int) -> tuple[int, ...]:
-    """A prime factor of the device count that the batch lacks can never be data-parallel."""
-    lacking = gpus
-    while (common := math.gcd(lacking, batch)) > 1:
-        lacking //= common
-    step = lacking * math.gcd(gpus, batch)
-    if step > batch:
-        step = lacking
-    return tuple(size for size in (batch // step * step, batch // step * step + step) if size and lacking > 1)
-
-
-def _nothing_fits(plan: Plan, options: Options, hook: Hook | None, study: LayoutSearch) -> PlannerError:
-    over_gib, strategy = nearest_miss(study.objective)
-    if study.out_of_trials:
-        return NothingFitsError(f"no plan that fits was found in {study.trials} trials; allow more with --trials")
-    unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=10)
-    return nothing_fits(plan, over_gib, strategy, lambda other: best_plan(other, unpinned, hook), hook)
+    miss = nearest_miss(objective)
+    hook = objective.hook
+    unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=ANY_PLAN_GAP)
+    return nothing_fits(miss.plan, miss.over_gib, miss.plan.chosen, lambda job: best_plan(job, unpinned, hook), hook)

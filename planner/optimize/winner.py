@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from planner.optimize.nearest import nearest_miss
+from planner.optimize.nearest import nearest_miss, require_a_legal_layout
+from planner.optimize.problem import objective_of
 from planner.optimize.result import Options
-from planner.optimize.run import objective_of
+from planner.optimize.study.preference import prefer_the_sure_plan
 from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
 from planner.plan import Plan
@@ -24,17 +25,29 @@ class Winner(NamedTuple):
 def find_winner(plan: Plan, options: Options, hook: Hook | None) -> Winner:
     try:
         objective = objective_of(plan, options, hook)
-        nearest_miss(objective, examine=0)
+        require_a_legal_layout(objective)
     except InputError as error:
         return Winner("illegal", reason=str(error))
     with quiet():
-        study = LayoutSearch(objective, options)
-        study.run()
-    bare = plan.replace(id=None, measured=None, meta=None)
-    if study.findings.best:
-        gap = round(study.findings.best_s / max(study.bound_s, 1e-9) - 1, 5)
-        return Winner("fits", priced(bare.replace(strategy=study.findings.best.strategy), hook), gap)
-    if study.out_of_trials:
-        return Winner("not searched", reason=f"no plan that fits was found in {study.trials} trials")
-    over_gib, strategy = nearest_miss(objective)
-    return Winner("too large", priced(bare.replace(strategy=strategy), hook), over_gib=max(over_gib, 0.0))
+        search = LayoutSearch(objective, options)
+        search.run()
+        if search.is_proven and options.gap <= Options.gap:
+            prefer_the_sure_plan(search)
+    if answer := search.findings.answer:
+        return Winner("fits", objective.plan_of(answer), search.gap_of(answer.step_s))
+    if search.out_of_trials:
+        return Winner("not searched", reason=f"no plan that fits was found in {search.trials} trials")
+    miss = nearest_miss(objective)
+    return Winner("too large", priced(miss.plan, hook), over_gib=max(miss.over_gib, 0.0))
+
+
+def best_plan(plan: Plan, options: Options, hook: Hook | None = None) -> Plan | None:
+    """The fastest plan, or None if nothing fits. An InputError says that no layout is legal."""
+    objective = objective_of(plan, options, hook)
+    with quiet():
+        search = LayoutSearch(objective, options)
+        search.run()
+    if search.findings.best is None:
+        require_a_legal_layout(objective)
+        return None
+    return objective.plan_of(search.findings.best)

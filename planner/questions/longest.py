@@ -7,15 +7,14 @@ from typing import Literal, NamedTuple
 
 from planner.inputs.loading import complete, gather
 from planner.optimize.result import Options
-from planner.optimize.run import best_plan
-from planner.optimize.winner import find_winner
+from planner.optimize.winner import best_plan, find_winner
 from planner.plan import Plan
-from searchspaces.layouts import FEWEST_TOKENS_A_CP_RANK
 from simulator.errors import InputError, NothingFitsError
 from simulator.layers.hook import Hook
 from simulator.spec.record import MAX_SIZE
 
 RESOLUTION = 128  # tokens; attention kernels work in blocks of this size
+HOPELESS_TOKENS_A_GPU = 1024  # if nothing up to this length fits, nothing longer will
 
 
 class Longest(NamedTuple):
@@ -64,7 +63,7 @@ def longest_sequence(
             # TP and CP must divide the length, and they may take the odd factor of the device count.
             for odd in sorted({1, gpus // (gpus & -gpus)}):
                 unit = 2 * odd << max(0, math.ceil(math.log2(RESOLUTION / (2 * odd))))
-                _climb(fits, unit, FEWEST_TOKENS_A_CP_RANK * gpus)
+                _climb(fits, unit, HOPELESS_TOKENS_A_GPU * gpus)
     except _OutOfTimeError:
         return Longest(at_length(plan, best), "time limit")
     except KeyboardInterrupt:

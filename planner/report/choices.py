@@ -51,7 +51,7 @@ def _why_slower(plan: Plan, best: Plan) -> str:
 
 def _lost(candidate: Candidate, best: Plan, hook: Hook | None) -> _Row:
     if candidate.step_time_s is not None:
-        plan = priced(best.replace(strategy=candidate.strategy), hook)
+        plan = priced(best.replace(strategy=candidate.strategy, job=candidate.job or best.job), hook)
         return _priced_row(plan, _why_slower(plan, best))
     if candidate.bound_s is None:
         return _Row(candidate.strategy, None, None, "No split of its layers fits in memory")

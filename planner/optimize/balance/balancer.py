@@ -30,8 +30,9 @@ from simulator.step.pipeline import Path, busy_path
 from simulator.step.timing import time_step
 
 ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
-KEPT_PATHS = 40  # of each schedule, for the next layout
-LISTING_ROUNDS_PER_ROUND = 4  # they cost only a replay
+PATHS_FOR_SOLVER = 40  # the latest of those that are known for the schedule
+PATHS_FOR_LISTING = 200
+SAMPLE_REPLAYS = 4  # from a list that has no room for all splits
 SOLVER_GAP_SHARE = 1 / 4  # of the gap, which one solve may leave open
 # Work is counted in a way that does not depend on the machine. These turn the counts into rough CPU seconds.
 WORK_S_PER_LISTING = 1e-3
@@ -45,8 +46,10 @@ class Budget(NamedTuple):
     """What one call of the balancer may spend."""
 
     rounds: int = 60
-    solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round; 0: only listings
+    solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round; 0: no solver
     deadline: float = math.inf  # on `time.monotonic`
+    replays: int = 1000  # of listed splits
+    solves_after_listing: bool = True  # if the list had no room for all splits
 
 
 class Balanced(NamedTuple):
@@ -80,16 +83,18 @@ class Balancer:
         It ends when no split can beat the best by `gap`, when the bound reaches `sufficient_bound_s`, or when the
         budget is spent.
         """
-        has_no_split = any(size.least > size.most for size in rules.size_ranges(table.shape, len(table.layers)))
-        if has_no_split or min(limits_bytes) <= table.buffer_bytes:
+        if not rules.allows_a_split(table.shape, len(table.layers)) or min(limits_bytes) <= table.buffer_bytes:
             return Balanced(None, math.inf, math.inf)
 
         paths = self._paths.setdefault(table.shape, [])
         rounds = _Rounds(table, limits_bytes, rules, paths, max(gap, ROUNDING), cutoff_s, budget or Budget())
         rounds.bound_s = known_bound_s
+        needs_solver = True
         if use_listing and can_be_listed(table, rules):
-            rounds.with_listings(sufficient_bound_s)
-        rounds.with_solver(sufficient_bound_s)
+            was_complete = rounds.with_listings(sufficient_bound_s)
+            needs_solver = not was_complete and rounds.budget.solves_after_listing
+        if needs_solver:
+            rounds.with_solver(sufficient_bound_s)
         self.work_s += rounds.work_s
         return Balanced(rounds.best, rounds.best_s, min(rounds.bound_s, rounds.best_s))
 
@@ -118,29 +123,39 @@ class _Rounds:
     def is_done(self, sufficient_bound_s: float) -> bool:
         return self.bound_s >= min(self.target_s, sufficient_bound_s) or time.monotonic() > self.budget.deadline
 
-    def known_paths(self) -> list[Path]:
-        return [*_busy_paths(self.table.shape), *self.paths[-KEPT_PATHS:]]
+    def known_paths(self, latest: int) -> list[Path]:
+        return [*_busy_paths(self.table.shape), *self.paths[-latest:]]
 
-    def with_listings(self, sufficient_bound_s: float) -> None:
-        """A list that has no room for all splits still gives a good one. Its time may make the next list complete."""
+    def with_listings(self, sufficient_bound_s: float) -> bool:
+        """Returns whether a list had room for all splits.
+
+        One that has not still gives a good split, and that split's time may make the next list complete.
+        """
+        replays = 0
         ceiling_s = None
-        while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s:
+        while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s and replays < self.budget.replays:
             ceiling_s = self.target_s
-            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.known_paths())
+            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.known_paths(PATHS_FOR_LISTING))
             self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
-            for _ in range(self.budget.rounds * LISTING_ROUNDS_PER_ROUND):
+            is_complete = listing.unlisted_bound_s >= ceiling_s
+            most_replays = self.budget.replays if is_complete else min(self.budget.replays, replays + SAMPLE_REPLAYS)
+            while True:
                 split, listed_bound_s = listing.take_best(self.target_s)
                 self.bound_s = max(self.bound_s, min(listed_bound_s, listing.unlisted_bound_s))
-                if split is None or self.is_done(math.inf):
+                if split is None or self.is_done(math.inf) or replays >= most_replays:
                     break
                 path, _ = self._replay(split)
                 listing.add_path(path)
+                replays += 1
+            if is_complete:
+                return True
+        return False
 
     def with_solver(self, sufficient_bound_s: float) -> None:
         if self.is_done(sufficient_bound_s) or not self.budget.solver_s:
             return
         program = Formulation(self.table, self.limits_bytes, self.rules)
-        for path in self.known_paths():
+        for path in self.known_paths(PATHS_FOR_SOLVER):
             program.add_path(path)
         for _ in range(self.budget.rounds):
             solver_gap = SOLVER_GAP_SHARE * self.gap
@@ -162,7 +177,7 @@ class _Rounds:
         stages = stage_runs(self.table, split)
         timing = time_step(self.table, stages)
         self.work_s += WORK_S_PER_STAGE_AND_REPLAY * len(stages)
-        if timing.path not in self.paths[-KEPT_PATHS:]:
+        if timing.path not in self.paths[-PATHS_FOR_SOLVER:]:
             self.paths.append(timing.path)
         overfull = overfull_ranks(self.table, self.limits_bytes, stages)
         if not overfull and timing.step_s < self.best_s:

@@ -25,7 +25,7 @@ class Candidates(NamedTuple):
 @lru_cache(maxsize=64)
 def even_chunks(sizes: tuple[Range, ...], layers: int, *, consecutive: bool) -> Indices:
     """All splits whose inner stages hold `smaller` layers or one more, and whose end stages hold no more than that."""
-    end, inner = sizes[:2]
+    first_range, inner, *_, last_range = sizes
     inner_stages = np.arange(len(sizes) - 2)
     if consecutive:
         run_starts, run_ends = np.triu_indices(len(inner_stages) + 1, 1)
@@ -38,10 +38,10 @@ def even_chunks(sizes: tuple[Range, ...], layers: int, *, consecutive: bool) -> 
 
     blocks = []
     for smaller in range(inner.least, max(inner.least + 1, inner.most)):
-        most_at_end = min(end.most, smaller + 1)
-        firsts = np.arange(end.least, most_at_end + 1)
+        most_at_end = min(inner.most, smaller + 1)
+        firsts = np.arange(first_range.least, most_at_end + 1)
         lasts = layers - smaller * len(inner_stages) - patterns.sum(1, keepdims=True) - firsts
-        pattern, first = np.nonzero((end.least <= lasts) & (lasts <= most_at_end))
+        pattern, first = np.nonzero((last_range.least <= lasts) & (lasts <= most_at_end))
         blocks.append(np.column_stack([firsts[first] + 1, smaller + patterns[pattern], lasts[pattern, first] + 1]))
     return np.vstack(blocks).astype(np.int16)
 

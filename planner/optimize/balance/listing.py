@@ -1,7 +1,7 @@
 """The program of `formulation.py`, solved by trying every split at once in arrays.
 
 With one count of recomputed layers for all stages, few splits are worth a look: the rules keep interleaved chunks even,
-and with one chunk a rank a good plan's time rules out most stage sizes. Then a list of those splits beats CP-SAT by far.
+and with one chunk a rank a good plan's time rules out most stage sizes. Then a list of them beats CP-SAT by far.
 Each known path is one matrix product over the list, and strikes out the splits that it shows to be too slow.
 """
 

@@ -1,10 +1,10 @@
 """The splits that the balancer may choose among."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from searchspaces.rules.rules import Granularity
+from simulator.arithmetic import ceil_div
 from simulator.schedules import Shape, stages_by_rank
 
 # With more stages than this, inner chunks are the even share rounded down or up, and the larger ones are consecutive.
@@ -31,6 +31,8 @@ class SplitRules(NamedTuple):
     empty_ends: bool = True  # the first and last stages may hold no layers
     sizes: tuple[int, ...] | None = None  # the layers of each stage, if they are already decided
     exclusive_options: tuple[int, int] | None = None  # two recompute options that cannot share a stage
+    least_first_stage: int = 0  # layers that a pipeline's first stage must hold
+    size_limits: Range | None = None  # on every stage of a pipeline
     any_chunk_sizes: bool = False  # lifts the rule on inner stages; the best such split is often out of a proof's reach
 
     def has_even_chunks(self, shape: Shape) -> bool:
@@ -54,6 +56,12 @@ class SplitRules(NamedTuple):
             return [[stage] for stage in range(shape.stages)]
         return [list(range(shape.stages))]
 
+    def allows_a_split(self, shape: Shape, layers: int) -> bool:
+        sizes = self.size_ranges(shape, layers)
+        if any(size.least > size.most for size in sizes):
+            return False
+        return sum(size.least for size in sizes) <= layers <= sum(size.most for size in sizes)
+
     def size_ranges(self, shape: Shape, layers: int) -> list[Range]:
         """How many layers each stage may hold."""
         if self.sizes:
@@ -70,11 +78,15 @@ class SplitRules(NamedTuple):
             even_share = max(1, layers // stages)
             inner = Range(even_share, even_share + 1)
         elif self.has_even_chunks(shape):
-            with_full_ends = max(1, math.ceil(layers / stages) - 1)
+            with_full_ends = max(1, ceil_div(layers, stages) - 1)
             with_light_ends = (layers - 2 * least_at_end) // inner_stages + 1
             inner = Range(with_full_ends, min(inner.most, with_light_ends))
-        end = Range(least_at_end, inner.most)
-        return [end, *[inner] * inner_stages, end]
+        first = Range(max(least_at_end, self.least_first_stage), inner.most)
+        last = Range(least_at_end, inner.most)
+        ranges = [first, *[inner] * inner_stages, last]
+        if limits := self.size_limits:
+            ranges = [Range(max(size.least, limits.least), min(size.most, limits.most)) for size in ranges]
+        return ranges
 
 
 def start_ranges(sizes: Sequence[Range], layers: int) -> list[Range]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from planner.optimize.balance.balancer import overfull_ranks
-from planner.optimize.balance.stretches import PLAIN
 from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.stretches import PLAIN
 from simulator.cost.table import Row, Split, Table, stage_runs
 from simulator.spec import Model, Strategy
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner.optimize.balance.stretches import FULL
 from planner.optimize.bounds.geometry import Array
 from simulator.cost.table import Pass, Table
 
-FULL, PLAIN = 0, -1  # a row's options: the whole layer is recomputed, or only the modules
 TIME, SAVED, WORKSPACE = range(3)  # of `pass_columns`
 
 
@@ -19,7 +19,7 @@ def pass_columns(cost: Pass) -> tuple[float, float, float]:
     return cost.forward_s + cost.backward_s, cost.saved_bytes, cost.workspace_bytes
 
 
-class Choices(NamedTuple):
+class RecomputeChoices(NamedTuple):
     """The first axis of each array is the choice."""
 
     # By choice and kind.
@@ -41,7 +41,7 @@ class Choices(NamedTuple):
         return self.plain_saved_bytes - self.least_saved_bytes[:, 0]
 
 
-def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]]) -> Choices:
+def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]]) -> RecomputeChoices:
     """`module_costs` has `pass_columns` by set of modules and by kind, with the head last. `counts` are by set."""
     full_layers = np.concatenate(counts).astype(float)[:, None, None]
     costs = np.repeat(module_costs, [len(own) for own in counts], axis=0)
@@ -50,7 +50,7 @@ def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]
     full = np.array([pass_columns(row.under(FULL)) for row in table.rows])
     # Recompute can be the faster way, as when it spares a copy to the host.
     least = np.where(full_layers > 0, np.minimum(plain, full), plain)
-    return Choices(
+    return RecomputeChoices(
         layer_s=least[..., TIME],
         plain_saved_bytes=plain[..., SAVED],
         full_layers=full_layers,

@@ -1,85 +1,184 @@
-"""Hands out layouts best bound first. A family is expanded only when its own bound comes up."""
+"""Hands out a space's layouts best bound first, without listing them all.
+
+The space is a tree: dense grids, families, layouts, and layouts with their recompute modules, which are the *leaves*.
+A heap holds nodes of every level, each under a lower bound for all that lies below it. Only the first node is ever
+expanded into its children, so a node whose bound is above the best plan's time stays closed for good.
+"""
 
 import heapq
 import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, groupby
+from typing import NamedTuple
 
-from planner.optimize.bounds.families import Families, Family
+from planner.optimize.bounds.families import Families, Family, Restriction
 from planner.optimize.objective import Objective
-from searchspaces.layouts import Layout
+from searchspaces.knobs import Choices
+from searchspaces.layout import Layout
 from simulator.cost.grid import DenseGrid
+
+Wanted = Callable[[Layout], bool]
+
+
+class Node(NamedTuple):
+    bound_s: float
+    order: int  # breaks ties the same way in every run
+    layout: Layout | None  # what all below it have in common, if that is at least a family; later fields are plainest
+    expand: Callable[[], None] | None  # pushes its children; None for a leaf
 
 
 class Frontier:
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self._layouts, self._families = objective, objective.layouts, Families(objective)
-        self._order = count()  # breaks ties the same way in every run
-        # Each entry is a bound, and either a layout or a function that pushes the members of a family.
-        self._heap: list[tuple[float, int, Layout | Callable[[], None]]] = []
-        self._floor_s = 0.0  # the bound of the family that is being expanded
-        self.wanted: Callable[[Layout], bool] = lambda _: True  # may look at the grid and the sharding
-        self.push(0, self._push_dense_grids)
+    def __init__(self, objective: Objective, negligible_gain: float = 0, whole: "Frontier | None" = None) -> None:
+        """Variants that gain less than `negligible_gain` over a simpler one are left out. The bound allows for that."""
+        self._objective = objective
+        self._layouts = objective.layouts
+        self._restriction: Restriction | None = None
+        self._time_factor = objective.least_time_factor()
+        self._order = count()
+        self._heap: list[Node] = []
+        self._passed_over: list[Node] = []
+        self._without_pipeline: list[Node] = []  # each dense grid's best such family, as a second heap
+        self._parent_s = 0.0  # the bound of the node that was looked at last
+        self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective, negligible_gain)
         self.expanded = 0
+        self._push(0, expand=self._push_dense_grids)
+
+    def within(self, restriction: Restriction) -> "Frontier":
+        """A fresh frontier over a part of the space. It shares the bounds that have been worked out."""
+        part = Frontier(self._objective, whole=self)
+        part._restriction = restriction
+        return part
 
     @property
-    def bound_s(self) -> float:
-        """No layout that is still to come is faster."""
-        return self._heap[0][0] if self._heap else math.inf
+    def first_bound_s(self) -> float:
+        return self._heap[0].bound_s if self._heap else math.inf
 
-    def push(self, bound_s: float, entry: Layout | Callable[[], None], *, inherit: bool = True) -> None:
-        """A member is no faster than the family that was looked at last, which it comes from."""
-        if bound_s < math.inf:
-            heapq.heappush(self._heap, (max(bound_s, self._floor_s * inherit), next(self._order), entry))
+    @property
+    def slack(self) -> float:
+        """A layout that was left out may be faster than its simpler twin by this factor."""
+        return 1 + max((families.largest_gain_left_out for families in self._families.values()), default=0)
 
-    def peek(self, cutoff_s: float, deadline: float = math.inf, budget: float = math.inf) -> Layout | None:
-        """The next layout whose bound is below the cut-off. It stays, and so counts in the bound, until `pop`."""
-        heap, limit = self._heap, self.expanded + budget
-        while heap and heap[0][0] < cutoff_s and self.expanded < limit and time.monotonic() < deadline:
-            self._floor_s, _, entry = heap[0]
-            if not isinstance(entry, Layout):
-                entry()  # members go in before their family comes out, so that an interrupt never loses a bound
+    def peek(
+        self, cutoff_s: float, deadline: float = math.inf, expansions: float = math.inf, wanted: Wanted | None = None
+    ) -> Layout | None:
+        """The next leaf whose bound is below the cut-off. It stays, and so counts in the bound, until `pop`.
+
+        Nodes that are not `wanted` are passed over, and are missing until `restore`.
+        """
+        heap = self._heap
+        limit = self.expanded + expansions
+        while heap and heap[0].bound_s < cutoff_s and self.expanded < limit and time.monotonic() < deadline:
+            node = heap[0]
+            self._parent_s = node.bound_s
+            if wanted and node.layout and not wanted(node.layout):
+                self._passed_over.append(node)
+            elif node.expand:
+                node.expand()  # children go in before their parent comes out, so that an interrupt never loses a bound
                 self.expanded += 1
-            elif self.wanted(entry) and self._objective.freedom(entry):
-                return entry
+            elif node.layout and self._objective.split_rules(node.layout):
+                return node.layout
             heapq.heappop(heap)
         return None
-
-    def preview(self, budget: int) -> Iterator[tuple[float, Layout]]:
-        """Uses up the frontier: in order while the budget of expansions lasts, then the layouts met on the way."""
-        limit = self.expanded + budget
-        while layout := self.peek(math.inf, budget=limit - self.expanded):
-            yield heapq.heappop(self._heap)[0], layout
-        yield from ((bound_s, entry) for bound_s, _, entry in sorted(self._heap) if isinstance(entry, Layout))
 
     def pop(self) -> None:
         heapq.heappop(self._heap)
 
+    def pass_over(self) -> None:
+        self._passed_over.append(self._heap[0])
+        heapq.heappop(self._heap)
+
+    def restore(self) -> None:
+        self._heap += self._passed_over
+        self._passed_over = []
+        heapq.heapify(self._heap)
+
+    def requeue(self, bound_s: float) -> None:
+        """Gives the first leaf a higher bound."""
+        self._push(bound_s, self._heap[0].layout)
+        heapq.heappop(self._heap)
+
+    def put_back(self, bound_s: float, layout: Layout) -> None:
+        if bound_s < math.inf:
+            heapq.heappush(self._heap, Node(bound_s, next(self._order), layout, None))
+
+    def leaves(self) -> list[tuple[float, Layout]]:
+        """Those that have been met so far, best bound first."""
+        return [(node.bound_s, node.layout) for node in sorted(filter(_is_leaf, self._heap)) if node.layout]
+
+    def simple_leaves(self, tries: int) -> list[tuple[float, Layout]]:
+        """The best leaves of the next families without a pipeline. Their bounds are nearly their true times."""
+        leaves: list[tuple[float, Layout]] = []
+        for _ in range(min(tries, len(self._without_pipeline))):
+            layout = heapq.heappop(self._without_pipeline).layout
+            assert layout
+            leaves += self._objective.leaves(layout)
+        return sorted(leaves, key=lambda leaf: leaf[0])
+
+    def _push(self, bound_s: float, layout: Layout | None = None, expand: Callable[[], None] | None = None) -> None:
+        if bound_s < math.inf:
+            heapq.heappush(self._heap, Node(max(bound_s, self._parent_s), next(self._order), layout, expand))
+
     def _push_dense_grids(self) -> None:
-        for grid in self._layouts.dense_grids:
-            self.push(self._families.dense_bound_s(grid), partial(self._push_families, grid))
+        restriction = self._restriction or Restriction()
+        grids = list(filter(restriction.allows_values, self._layouts.dense_grids))
+        for common, families in self._families.items():
+            if not restriction.allows_choices(common):
+                continue
+            for _, by_micro_batch in groupby(grids, key=lambda grid: grid._replace(micro_batch=1)):
+                for dense in by_micro_batch:
+                    bound_s = families.dense_bound_s(dense)
+                    if bound_s == math.inf:
+                        break  # a larger micro-batch does not fit either
+                    self._push(self._time_factor * bound_s, expand=partial(self._push_families, families, dense))
 
-    def _push_families(self, dense: DenseGrid) -> None:
-        self._push_next(self._families.of(dense))
+    def _push_families(self, families: Families, dense: DenseGrid) -> None:
+        ranked = families.of(dense)
+        if self._restriction:
+            ranked = ranked.within(self._restriction)
+        if simple := ranked.first_without_pipeline():
+            heapq.heappush(self._without_pipeline, Node(simple.bound_s, next(self._order), simple.layout, None))
+        self._push_next_family(iter(ranked))
 
-    def _push_next(self, families: Iterator[Family]) -> None:
+    def _push_next_family(self, families: Iterator[Family]) -> None:
+        """A dense grid's families come in the order of their bounds, so only the first needs a place in the heap."""
         if family := next(families, None):
-            self.push(family.bound_s, partial(self._push_depths, family, families))
+            self._push(self._time_factor * family.bound_s, expand=partial(self._push_family, family, families))
 
-    def _push_depths(self, family: Family, rest: Iterator[Family]) -> None:
-        self._push_next(rest)
-        pp = family.sharding.pp
-        layouts = [
-            Layout(family.grid, family.sharding, *pair)
-            for pair in self._layouts.schedules(pp)
-            if pair[0] == family.schedule
-        ]
-        for layout in layouts if self.wanted(layouts[0]) else ():
-            chunk = self._objective.least_chunk(pp, layout.vpp)
-            self.push(family.bound_at_s(layout.vpp, chunk), partial(self._push_leaves, layout))
+    def _push_family(self, family: Family, later: Iterator[Family]) -> None:
+        self._push_next_family(later)
+        self._push(self._parent_s, family.layout, partial(self._push_layouts, family))
 
-    def _push_leaves(self, layout: Layout) -> None:
-        for bound_s, leaf in self._objective.leaves(layout) if self.wanted(layout) else ():
-            self.push(bound_s, leaf)
+    def _push_layouts(self, family: Family) -> None:
+        common = family.layout
+        pp = common.sharding.pp
+        ladder = self._layouts.ladder(self._layouts.ladders[common.choices], pp)
+        for schedule, vpp in self._layouts.schedules(common.grid.dense, pp):
+            if schedule == common.schedule:
+                layout = common._replace(vpp=vpp)
+                bound_s = self._time_factor * family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp))
+                self._push(bound_s, layout, partial(self._push_leaves, layout, ladder[1:]))
+
+    def _push_leaves(self, layout: Layout, savers: list[Choices]) -> None:
+        """`savers` are the variants that save more activations. They can help only where memory is short."""
+        for bound_s, leaf in self._objective.leaves(layout):
+            self._push(bound_s, leaf)
+        if savers and not self._objective.fits_without_recompute(layout):
+            leaner = layout._replace(choices=savers[0])
+            self._push(self._parent_s, leaner, partial(self._push_leaves, leaner, savers[1:]))
+
+
+def _families_of(objective: Objective, negligible_gain: float) -> dict[Choices, Families]:
+    """Variants that differ only in their routed experts are bounded together."""
+    layouts = objective.layouts
+    variants = layouts.variants
+    by_variant: dict[Choices, Families] = {}
+    for common, members in variants.grouped(list(layouts.ladders), "experts").items():
+        twin = by_variant.get(variants.without(common, "launches"))
+        by_variant[common] = Families(objective.tables, common, members, twin, negligible_gain)
+    return by_variant
+
+
+def _is_leaf(node: Node) -> bool:
+    return node.expand is None

@@ -4,7 +4,7 @@ The solver takes milliseconds to seconds for a layout. This takes a fraction of 
 them. It is the largest of several bounds, each true by itself:
 
 - `ranks.py`: a rank must do its own work, layers are whole, and a rank holds only as many as fit;
-- `whole.py`: all ranks together must hold and work through the whole model, and 1F1B has a bubble.
+- `whole.py`: all ranks together must hold and work through the whole model, and the pipeline has a bubble.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
-from planner.optimize.bounds.choices import Choices, choices_of
+from planner.optimize.bounds.choices import RecomputeChoices, choices_of
 from planner.optimize.bounds.geometry import Array, Geometry, geometry
 from planner.optimize.bounds.ranks import RankTimes, least_maximum, rank_times
-from planner.optimize.bounds.whole import mean_rank_bound_s, one_f_one_b_bound_s
+from planner.optimize.bounds.whole import largest_stage_bound_s, mean_rank_bound_s, one_f_one_b_bound_s
 from simulator.cost.table import Table
 
 # Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
@@ -44,12 +44,17 @@ class _Problem(NamedTuple):
 class _RankBound(NamedTuple):
     step_s: Array  # by choice
     busiest_s: Array  # by choice: the least that the busiest rank takes for a micro-batch; only for 1F1B
-    choices: Choices
+    choices: RecomputeChoices
     counts: Geometry
 
 
 def layout_bounds(
-    table: Table, module_costs: Array, counts: Sequence[Sequence[int]], limits_bytes: Array, rules: SplitRules
+    table: Table,
+    module_costs: Array,
+    counts: Sequence[Sequence[int]],
+    limits_bytes: Array,
+    rules: SplitRules,
+    time_factor: float = 1,
 ) -> list[list[float]]:
     """For each set of modules, a bound for each of its `counts` of recomputed layers; infinite where nothing fits.
 
@@ -57,6 +62,8 @@ def layout_bounds(
     """
     problem = _Problem(table, module_costs, counts, limits_bytes, rules)
     shape = table.shape
+    if not rules.allows_a_split(shape, len(table.layers)):
+        return [[np.inf] * len(own) for own in counts]
 
     # Each of several ranks might count on holding the few light layers that open a model, so also try without them.
     opening = _opening_layers(table.layers) if shape.pp > 1 else 0
@@ -77,10 +84,11 @@ def layout_bounds(
             bounds_s = np.maximum(
                 bounds_s, mean_rank_bound_s(table, choices, limits_bytes, by_rank.counts, alike=alike)
             )
+        bounds_s = np.maximum(bounds_s, largest_stage_bound_s(table, by_rank.counts))
         if shape.schedule == "1f1b":
             bounds_s = np.maximum(bounds_s, one_f_one_b_bound_s(table, choices, by_rank.counts, by_rank.busiest_s))
 
-    flat = bounds_s.tolist()
+    flat = (time_factor * bounds_s).tolist()
     return [flat[start : start + len(own)] for start, own in zip(problem.set_starts, counts, strict=True)]
 
 

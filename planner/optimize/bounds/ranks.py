@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
-from planner.optimize.bounds.choices import PLAIN, Choices
+from planner.optimize.balance.stretches import PLAIN
+from planner.optimize.bounds.choices import RecomputeChoices
 from planner.optimize.bounds.geometry import Array, Geometry
 from simulator.cost.table import Table
 from simulator.schedules import SCHEDULES
@@ -26,7 +27,9 @@ class RankTimes(NamedTuple):
     step_s: Array
 
 
-def rank_times(table: Table, choices: Choices, limits_bytes: Array, rules: SplitRules, counts: Geometry) -> RankTimes:
+def rank_times(
+    table: Table, choices: RecomputeChoices, limits_bytes: Array, rules: SplitRules, counts: Geometry
+) -> RankTimes:
     shape = table.shape
     by_kind = np.array([(row.static_bytes, row.tail_s) for row in table.rows]).T
     static_bytes, layers_tail_s = least_sum(by_kind, counts.layers, counts.most_by_kind)
@@ -100,7 +103,7 @@ def least_sum(values: Array, layers: Array, most_by_kind: Array) -> Array:
     return least
 
 
-def _least_recomputed(vpp: int, choices: Choices, rules: SplitRules, counts: Geometry) -> Array:
+def _least_recomputed(vpp: int, choices: RecomputeChoices, rules: SplitRules, counts: Geometry) -> Array:
     """How many of a rank's layers are recomputed whole. Under free recompute, the count is the rank's total."""
     in_one_chunk = np.minimum(choices.full_layers, counts.layers)
     if vpp == 1 or rules.recomputes_freely:
@@ -112,7 +115,7 @@ def _least_recomputed(vpp: int, choices: Choices, rules: SplitRules, counts: Geo
     return recomputed
 
 
-def _least_activation_bytes(choices: Choices, rules: SplitRules, counts: Geometry) -> Array:
+def _least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts: Geometry) -> Array:
     """Every layer pass in flight saves the least that any layer does. Those that are not recomputed whole save more."""
     if rules.recomputes_freely:  # the rank's count goes to the chunk where it spares most
         most_recomputed = choices.full_layers * counts.most_chunk_passes
@@ -123,7 +126,7 @@ def _least_activation_bytes(choices: Choices, rules: SplitRules, counts: Geometr
     return counts.least_in_flight * choices.least_saved_bytes + beyond_least
 
 
-def _room_for_layers_bytes(table: Table, choices: Choices, limits_bytes: Array, counts: Geometry) -> Array:
+def _room_for_layers_bytes(table: Table, choices: RecomputeChoices, limits_bytes: Array, counts: Geometry) -> Array:
     """A rank's limit, less its buffers, the embedding, the head, and the workspace of its first backward."""
     ends = counts.has_embedding * table.first.static_bytes + counts.has_head * table.last.static_bytes
     ends += counts.embedding_passes * table.first.under(PLAIN).saved_bytes
@@ -135,7 +138,7 @@ def _room_for_layers_bytes(table: Table, choices: Choices, limits_bytes: Array, 
     return room
 
 
-def fill_and_drain_s(table: Table, choices: Choices, counts: Geometry) -> Array:
+def fill_and_drain_s(table: Table, choices: RecomputeChoices, counts: Geometry) -> Array:
     """A rank is idle until the first micro-batch reaches it, and again while its last gradient travels back."""
     shape = table.shape
     hops_s: Array = np.cumsum([0, *table.hops_s[: shape.pp - 1]])[:, None]

@@ -1,16 +1,18 @@
-"""Two bounds from the pipeline as a whole, which see what no single rank shows."""
-
-import math
+"""Bounds from the pipeline as a whole, which see what no single rank shows."""
 
 import numpy as np
 
-from planner.optimize.bounds.choices import PLAIN, Choices
+from planner.optimize.balance.stretches import PLAIN
+from planner.optimize.bounds.choices import RecomputeChoices
 from planner.optimize.bounds.geometry import Array, Geometry
 from planner.optimize.bounds.ranks import fill_and_drain_s, mean_tail_s
-from simulator.cost.table import Table
+from simulator.arithmetic import ceil_div
+from simulator.cost.table import Table, slot_times
 
 
-def mean_rank_bound_s(table: Table, choices: Choices, limits_bytes: Array, counts: Geometry, *, alike: bool) -> Array:
+def mean_rank_bound_s(
+    table: Table, choices: RecomputeChoices, limits_bytes: Array, counts: Geometry, *, alike: bool
+) -> Array:
     """By choice: the slowest rank is no faster than the mean, and the ranks' memory together must hold the model.
 
     With several kinds of layer, each rank taken alone may count on holding only the cheap ones. Somebody has to hold
@@ -32,7 +34,25 @@ def mean_rank_bound_s(table: Table, choices: Choices, limits_bytes: Array, count
     return np.where(saved_bytes + choices.head_saved_bytes[:, 0, 0] > room_bytes, np.inf, step_s)
 
 
-def one_f_one_b_bound_s(table: Table, choices: Choices, counts: Geometry, busiest_s: Array) -> Array:
+def largest_stage_bound_s(table: Table, counts: Geometry) -> float:
+    """For every choice and every schedule. It is the bound that matters when there are few micro-batches.
+
+    The first micro-batch goes forward to the largest stage, and that stage does all its forwards. The last micro-batch
+    goes on from there, and all the way back. That is one round trip and M - 1 more of the stage's forwards, and the
+    same holds for its backwards. Weight gradients that a schedule puts off are not on this chain.
+    """
+    shape = table.shape
+    least_s = np.array([[slot_times(cost, shape) for cost in row.options if cost] for row in table.rows]).min(1)
+    ends_s = np.array([slot_times(row.under(PLAIN), shape) for row in (table.first, table.last)]).sum(0)
+    forward_s, backward_s, _ = counts.kind_counts @ least_s + ends_s
+    layer_forward_s, layer_backward_s, _ = least_s.min(0)
+    largest = ceil_div(len(table.layers), shape.stages)
+    stage_s = max(largest * layer_forward_s, largest * layer_backward_s, backward_s / shape.stages)
+    round_trip_s = forward_s + backward_s + 2 * (sum(table.hops_s) + shape.stages * table.pass_s)
+    return float(round_trip_s + (shape.micro_batches - 1) * stage_s + mean_tail_s(table, counts) + table.step_s)
+
+
+def one_f_one_b_bound_s(table: Table, choices: RecomputeChoices, counts: Geometry, busiest_s: Array) -> Array:
     """By choice: the paths of plain 1F1B, whose bubble no split avoids.
 
     Let W be one micro-batch's round trip through all ranks, t its time on the busiest rank (at least `busiest_s`), and
@@ -49,11 +69,11 @@ def one_f_one_b_bound_s(table: Table, choices: Choices, counts: Geometry, busies
     pp = table.shape.pp
     micro_batches = table.shape.micro_batches
     layers = len(table.layers)
-    fullest = np.arange(math.ceil(layers / pp), layers + 1.0)
+    fullest = np.arange(ceil_div(layers, pp), layers + 1.0)
     round_trip_s = _round_trip_s(table, choices, counts, fullest)
     hops_s = 2 * sum(table.hops_s)
 
-    in_turn_s = math.ceil(micro_batches / pp) * (round_trip_s + hops_s)
+    in_turn_s = ceil_div(micro_batches, pp) * (round_trip_s + hops_s)
     if micro_batches > pp + 1:
         recomputed = np.minimum(choices.full_layers[:, 0], fullest)
         fullest_s = fullest * choices.layer_s.min(1)[:, None] + recomputed * choices.rerun_s[:, 0]
@@ -65,7 +85,7 @@ def one_f_one_b_bound_s(table: Table, choices: Choices, counts: Geometry, busies
     return bound_s
 
 
-def _round_trip_s(table: Table, choices: Choices, counts: Geometry, fullest: Array | int) -> Array:
+def _round_trip_s(table: Table, choices: RecomputeChoices, counts: Geometry, fullest: Array | int) -> Array:
     """One micro-batch's work in all stages, by choice and by the layers of the fullest stage.
 
     Each stage recomputes `full_layers` of its layers, or all of them. That is no smaller a share than in the fullest.

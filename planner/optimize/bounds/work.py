@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.bounds.geometry import Array
-from searchspaces.layouts import Layouts, Sharding
+from planner.optimize.tables import Tables
+from searchspaces.knobs import Choices
+from searchspaces.layout import Sharding
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import exposed_s, with_launches_s
 from simulator.cost.passes import Passes
@@ -25,6 +27,7 @@ class Work(NamedTuple):
 
     forward_s: Array  # with EP overlap and the host's launches, and before any sharding
     backward_s: Array
+    weight_s: Array  # the part of the backward that a schedule may put off
     saved_bytes: Array
     module_rerun_s: Array  # with a last axis for each recompute module
     module_spared_bytes: Array
@@ -41,32 +44,47 @@ class _Sums(NamedTuple):
     backward_kernels_s: float
     backward_ep_s: float
     backward_launches_s: float
+    weight_s: float
     saved_bytes: float
+
+
+class ExpertOption(NamedTuple):
+    """An expert grid under one variant of the job. Where these files say "by expert grid", they mean by these."""
+
+    grid: ExpertGrid
+    choices: Choices
 
 
 class WorkArrays:
     """`kinds` has the kinds of the model's layers, then the embedding and the head."""
 
-    def __init__(self, passes: Passes, layouts: Layouts) -> None:
+    def __init__(self, tables: Tables, common: Choices, variants: list[Choices]) -> None:
+        """The `variants` add to the `common` choices only what changes the routed experts alone."""
+        layouts = tables.layouts
+        passes = tables.passes(common)
+        self._tables = tables
         self._passes = passes
         self._scenario = passes.scenario
         self.kinds = [*passes.stack.kinds, passes.stack.first, passes.stack.last]
-        self._expert_grids = layouts.expert_grids
+        self.experts = [ExpertOption(grid, own) for own in variants for grid in layouts.expert_grids_of(own)]
         self._modules = sorted({name for modules in layouts.module_sets for name in modules})
-        shares = [passes.ep_exposed_share(overlap_ep=experts.overlap_ep) for experts in self._expert_grids]
+        shares = [passes.ep_exposed_share(overlap_ep=option.grid.overlap_ep) for option in self.experts]
         self._ep_exposed_share = np.array(shares)[:, None]
         self._routed_rows: dict[DenseGrid | int, Array] = {}
+        self._expert_grids = layouts.expert_grids
+        self._grid_of_option = [self._expert_grids.index(option.grid) for option in self.experts]
         self.parameters = cache(self._parameters)
         self._state_row = cache(self._new_state_row)
         self.state_rows = cache(self._state_rows)
 
     def work(self, dense: DenseGrid) -> Work:
-        rows = self._rows_by_kind(Grid(dense), routed=False) + self._routed_rows_of(dense)
+        rows = self._rows_by_kind(self._passes, Grid(dense), routed=False) + self._routed_rows_of(dense)
         sums = dict(zip(_Sums._fields, np.moveaxis(rows, -1, 0), strict=False))
         by_module = rows[..., len(_Sums._fields) :]
         return Work(
             forward_s=self._pass_s(sums, "forward"),
             backward_s=self._pass_s(sums, "backward"),
+            weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
             module_rerun_s=by_module[..., : len(self._modules)],
             module_spared_bytes=by_module[..., len(self._modules) :],
@@ -87,6 +105,7 @@ class WorkArrays:
             backward_kernels_s=totals.backward.kernels_s,
             backward_ep_s=totals.backward.ep,
             backward_launches_s=totals.backward.host,
+            weight_s=totals.weight_s,
             saved_bytes=totals.saved_bytes,
         )
         # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
@@ -96,7 +115,7 @@ class WorkArrays:
         spared_bytes = [totals.saved_bytes - each.saved_bytes for each in recomputed]
         return np.array([*sums, *reruns_s, *spared_bytes])
 
-    def _rows_by_kind(self, grid: Grid, *, routed: bool) -> Array:
+    def _rows_by_kind(self, passes: Passes, grid: Grid, *, routed: bool) -> Array:
         """For each kind, the sum over its dense parts or over its routed ones."""
         rows = np.zeros((len(self.kinds), len(_Sums._fields) + 2 * len(self._modules)))
         row_of: dict[Part, Array] = {}
@@ -105,7 +124,7 @@ class WorkArrays:
                 if part.routed != routed:
                     continue
                 if part not in row_of:
-                    row_of[part] = self._row(self._passes.part(part, grid))
+                    row_of[part] = self._row(passes.part(part, grid))
                 rows[index] += row_of[part]
         return rows
 
@@ -113,9 +132,9 @@ class WorkArrays:
         """By expert grid and kind. Routed experts see only a rank's own tokens, unless a hook says otherwise."""
         key = dense if self._scenario.hook.name else self._passes.shard(Grid(dense)).own_tokens
         if key not in self._routed_rows:
-            rows_of = cache(lambda experts: self._rows_by_kind(Grid(dense, experts), routed=True))
+            rows_of = cache(lambda own, grid: self._rows_by_kind(self._tables.passes(own), grid, routed=True))
             # Overlap is a matter for the whole layer, so a part is the same with it and without.
-            rows = [rows_of(experts._replace(overlap_ep=False)) for experts in self._expert_grids]
+            rows = [rows_of(own, Grid(dense, grid._replace(overlap_ep=False))) for grid, own in self.experts]
             self._routed_rows[key] = np.array(rows)
         return self._routed_rows[key]
 
@@ -136,7 +155,7 @@ class WorkArrays:
                 rows[:, index] = self._state_row(replicas, dense)
             if any(part.routed for part in kind.parts):
                 rows[:, index] += [self._routed_state_row(kind, replicas, experts) for experts in self._expert_grids]
-        return rows
+        return rows[self._grid_of_option]
 
     def _routed_state_row(self, kind: LayerKind, replicas: Replicas, experts: ExpertGrid) -> Array:
         # TP matters to the experts only as the unit of `zero_group`. Leaving it out lets all TP degrees share a row.

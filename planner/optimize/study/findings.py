@@ -1,25 +1,50 @@
 """What a search has learnt so far."""
 
 import math
+from collections.abc import Callable
 
 from planner.optimize.objective import Solved
-from searchspaces.layouts import Layout
+from searchspaces.layout import Layout
+
+TIE_SHARE = 0.7  # of the gap, which a simpler plan may give away; the proof must make do with the rest
 
 
 class Findings:
-    def __init__(self, gap: float) -> None:
-        self.gap = gap
+    def __init__(self, gap: float, slack: Callable[[], float]) -> None:
+        """`slack` is the factor of the gap that is already spent on layouts that are never looked at."""
+        self._gap = gap
+        self._slack = slack
         self.by_layout: dict[Layout, Solved] = {}
         self.best: Solved | None = None
+        self.favourite: Solved | None = None  # a simpler plan that is about as fast
 
     @property
     def best_s(self) -> float:
         return self.best.step_s if self.best else math.inf
 
     @property
+    def tie_s(self) -> float:
+        """A plan up to this is as good as the best."""
+        return self.best_s * (1 + TIE_SHARE * self._gap)
+
+    @property
+    def answer(self) -> Solved | None:
+        if self.favourite and self.favourite.step_s <= self.tie_s:
+            return self.favourite
+        return self.best
+
+    @property
     def cutoff_s(self) -> float:
-        """Only a plan below this would beat the best by more than the gap."""
-        return self.best_s / (1 + self.gap)
+        """Only a plan below this would beat the answer by more than the gap."""
+        answer = self.answer
+        return answer.step_s * self._slack() / (1 + self._gap) if answer else math.inf
+
+    @property
+    def trial_gap(self) -> float:
+        """With this gap, a trial proves the cut-off even for a layout that is as fast as the best."""
+        if self.best is None:
+            return (1 + self._gap) / self._slack() - 1
+        return (self.best_s / self.cutoff_s - 1) * (1 - 1e-9)
 
     def record(self, solved: Solved) -> None:
         """A layout that is tried again keeps its fastest split and its highest bound."""

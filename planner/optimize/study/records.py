@@ -11,8 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import Options
 from planner.optimize.study.findings import Findings
-from planner.optimize.study.parameters import layout_of, parameters_of
-from searchspaces.layouts import Layout, Sharding
+from planner.optimize.study.parameters import LayoutParameters
+from searchspaces.layout import Layout, Sharding
 from simulator.cost.grid import Grid
 from simulator.errors import InputError
 from simulator.spec import Strategy
@@ -24,10 +24,11 @@ ROUTING_KEYS = ("balancing", "groups", "top_groups")  # of `model.moe`
 class TrialRecords:
     """Each trial carries a user attribute `result`: its layout, its bound, its strategy, and how it was priced."""
 
-    def __init__(self, objective: Objective, findings: Findings, *, shared: bool) -> None:
+    def __init__(self, objective: Objective, parameters: LayoutParameters, findings: Findings, *, shared: bool) -> None:
+        self._parameters = parameters
         self._findings = findings
         self._shared = shared
-        self._pricing = _pricing_digest(objective)
+        self._pricing = _pricing_digest(objective, parameters) if shared else None
         self._seen: set[int] = set()  # trial numbers
 
     def write(self, trial: optuna.Trial, solved: Solved) -> None:
@@ -36,7 +37,7 @@ class TrialRecords:
         has_bound = solved.bound_s < math.inf  # JSON has no infinity
         result = {
             "pricing": self._pricing,
-            "layout": parameters_of(solved.layout),
+            "layout": self._parameters.of(solved.layout),
             "bound_s": solved.bound_s if has_bound else None,
             "strategy": solved.strategy and solved.strategy.to_dict(),
         }
@@ -55,10 +56,17 @@ class TrialRecords:
             if trial.state.is_finished():
                 self._seen.add(trial.number)
                 if trial.user_attrs.get("result", {}).get("pricing") == self._pricing:
-                    self._findings.record(_solved_in(trial))
-            elif "recompute_modules" in trial.params:  # the last parameter to be written
-                running.add(layout_of(trial.params))
+                    self._findings.record(self._solved_in(trial))
+            elif self._parameters.are_complete(trial.params):
+                running.add(self._parameters.layout_in(trial.params))
         return running
+
+    def _solved_in(self, trial: FrozenTrial) -> Solved:
+        result = trial.user_attrs["result"]
+        solved = Solved(self._parameters.layout_in(result["layout"]), bound_in(trial))
+        if trial.state != TrialState.COMPLETE or trial.value is None:
+            return solved
+        return solved._replace(step_s=trial.value, strategy=Strategy.parse(result["strategy"]))
 
 
 def bound_in(trial: FrozenTrial) -> float:
@@ -66,30 +74,33 @@ def bound_in(trial: FrozenTrial) -> float:
     return math.inf if bound_s is None else bound_s
 
 
-def _solved_in(trial: FrozenTrial) -> Solved:
-    result = trial.user_attrs["result"]
-    solved = Solved(layout_of(result["layout"]), bound_in(trial))
-    if trial.state != TrialState.COMPLETE or trial.value is None:
-        return solved
-    return solved._replace(step_s=trial.value, strategy=Strategy.parse(result["strategy"]))
-
-
-def _pricing_digest(objective: Objective) -> str:
+def _pricing_digest(objective: Objective, parameters: LayoutParameters) -> str:
     """Times depend on the constants, the calibration and the formulas too. Trials priced otherwise stay, unused."""
-    scenario = objective.scenario
-    probe = objective.costing(Grid(objective.layouts.dense_grids[0]), Sharding(1, 1, None, True), "1f1b")
-    moe = scenario.model.moe
-    routing = [getattr(moe, key, None) for key in ROUTING_KEYS]
-    costs = [probe.cost(layer, ()) for layer in probe.body]
-    pricing = [scenario.constants, scenario.device.to_dict(), scenario.framework.version, routing, costs]
+    layouts = objective.layouts
+    scenario = layouts.scenario
+    probe = Layout(Grid(layouts.dense_grids[0], layouts.expert_grids[-1]), Sharding(1, 1, None, True))
+    costings = [objective.tables.costing(probe._replace(choices=choices)) for choices in layouts.variants.all]
+    calibration = objective.plan.calibration
+    pricing = [
+        scenario.constants,
+        scenario.device.to_dict(),
+        scenario.framework.version,
+        [getattr(scenario.model.moe, key, None) for key in ROUTING_KEYS],
+        [costing.cost(layer, ()) for costing in costings for layer in (*costing.body, costing.last)],
+        [job.to_dict() for job in calibration.jobs] if calibration else None,
+        list(parameters.distributions),
+    ]
     return hashlib.sha256(json.dumps(pricing, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def claim(study: optuna.Study, objective: Objective, options: Options) -> None:
     """Marks a new study with the search's inputs, and refuses one that was made for others."""
+    if options.storage is None:
+        return
     inputs = _inputs(objective, options)
+    has_trials = bool(study.get_trials(deepcopy=False))  # first: another process marks a study before its first trial
     made_for = study.user_attrs.get("inputs")
-    if made_for is None and not study.trials:
+    if made_for is None and not has_trials:
         study.set_user_attr("format", FORMAT)
         study.set_user_attr("inputs", inputs)
         return
@@ -102,7 +113,7 @@ def claim(study: optuna.Study, objective: Objective, options: Options) -> None:
 
 
 def _inputs(objective: Objective, options: Options) -> dict[str, Any]:
-    scenario = objective.scenario
+    scenario = objective.layouts.scenario
     # A preset may gain these keys after a study was made from it, so they do not name the study's inputs.
     left_out: dict[str, Any] = {"name": True, "numerics": True, "moe": set(ROUTING_KEYS)}
     return {

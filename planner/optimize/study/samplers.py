@@ -2,19 +2,44 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from planner.optimize.bounds.frontier import Frontier
+from planner.optimize.objective import Objective
 from planner.optimize.study.findings import Findings
-from planner.optimize.study.loop import Distributions, FiniteSampler, Parameters
-from planner.optimize.study.parameters import parameters_of
+from planner.optimize.study.loop import FiniteSampler, Parameters
+from planner.optimize.study.parameters import LayoutParameters
 from planner.optimize.study.records import TrialRecords, bound_in
-from searchspaces.layouts import Layout, Layouts
+from searchspaces.layout import Layout
+from searchspaces.layouts import Layouts
 
 # A trial need only show that its layout is this many times slower than its bound. Then the layout queues again.
 PATIENCE = 1.02
+# After this many expansions, and each time that they have grown fourfold, some layouts are tried out of turn.
+FIRST_LOOK_AHEAD = 100
+LOOK_AHEAD_GROWTH = 4
+SIMPLE_FAMILIES = 4  # that each look ahead opens
+WORTH_A_LOOK = 0.95  # of the best time so far
+
+
+class Proposal(NamedTuple):
+    layout: Layout
+    bound_s: float
+    failures: int = 0  # earlier trials of it that spent their budget; the next gets a larger one
+    out_of_turn: bool = False
+
+    @property
+    def sufficient_bound_s(self) -> float:
+        """Its trial may end once it has proven this."""
+        return math.inf if self.out_of_turn else PATIENCE * self.bound_s
+
+    @property
+    def due_s(self) -> float:
+        """A layout that was put off returns when the frontier's bound has reached this."""
+        return self.bound_s * PATIENCE**self.failures
 
 
 class BestBoundSampler(FiniteSampler):
@@ -25,85 +50,139 @@ class BestBoundSampler(FiniteSampler):
     out when the lowest bound reaches the cut-off, and that is the proof of the gap: whatever is left cannot beat the
     best plan by more.
 
-    Two kinds of layout are put off to a second round, and count in the bound meanwhile: those on which the solver gave
-    up, and those that another process is trying. A journal has no heartbeat, so that process may have been killed.
+    A hard layout is put off, and still counts in the bound. An easy one that comes up meanwhile often lowers the
+    cut-off so far that the hard one needs no proof. A layout that another process is trying is put off to the very end,
+    but not dropped: a journal has no heartbeat, so that process may have been killed.
+
+    A large space takes long to yield its first layout in turn. So that a search that is stopped has a decent plan, the
+    best layouts met so far are tried out of turn now and then, those without a pipeline first.
     """
 
     def __init__(
         self,
-        distributions: Distributions,
+        parameters: LayoutParameters,
+        objective: Objective,
         frontier: Frontier,
         findings: Findings,
         records: TrialRecords,
         deadline: Callable[[], float],
+        most_failures: int,
     ) -> None:
-        super().__init__(distributions)
+        super().__init__(parameters.distributions)
+        self._parameters = parameters
+        self._objective = objective
         self._frontier = frontier
         self._findings = findings
         self._records = records
         self._deadline = deadline
-        self._put_off: dict[Layout, float] = {}  # with their bounds
-        self._proposed: tuple[Layout, float] | None = None
-        self.second_round = False
+        self._most_failures = most_failures
+        self._put_off: list[Proposal] = []
+        self._left_to_others: list[Proposal] = []
+        self._waits_for_others = True
+        self._ahead: list[Proposal] = []
+        self._next_look_ahead = FIRST_LOOK_AHEAD
+        self._open: Proposal | None = None  # under trial, and in none of the queues
+
+    @property
+    def proposal(self) -> Proposal:
+        assert self._open
+        return self._open
 
     @property
     def bound_s(self) -> float:
         """No layout is faster, among those that might beat the best plan."""
-        return min([self._frontier.bound_s, *self._put_off.values()])
-
-    @property
-    def sufficient_bound_s(self) -> float:
-        """The trial of the last proposal may end once it has proven this."""
-        assert self._proposed
-        _, bound_s = self._proposed
-        return PATIENCE * bound_s
+        outside = [*self._put_off, *self._left_to_others]
+        if self._open and not self._open.out_of_turn:
+            outside.append(self._open)
+        return min([self._frontier.first_bound_s, *(proposal.bound_s for proposal in outside)])
 
     def propose(self, study: optuna.Study) -> Parameters | None:
-        layout = self._first_open_layout(study)
-        if layout is None and not self.second_round:
-            self.second_round = True
-            for put_off, bound_s in list(self._put_off.items()):
-                self._frontier.push(bound_s, put_off, inherit=False)
-                del self._put_off[put_off]
-            layout = self._first_open_layout(study)
-        if layout is None:
-            return None
-        self._proposed = (layout, self._frontier.bound_s)
-        return parameters_of(layout)
+        while self._open is None:
+            if self._ahead:
+                self._open = self._ahead.pop(0)
+            elif not (
+                self._take_first_leaf(study) or self._look_ahead() or self._take_put_off() or self._stop_waiting()
+            ):
+                return None
+        return self._parameters.of(self._open.layout)
 
-    def _first_open_layout(self, study: optuna.Study) -> Layout | None:
-        """It stays in the frontier until its trial has ended, so that an interrupt never loses its bound."""
+    def _retries(self) -> list[Proposal]:
+        cutoff_s = self._findings.cutoff_s
+        return [some for some in self._put_off if some.bound_s < cutoff_s and some.failures <= self._most_failures]
+
+    def _take_first_leaf(self, study: optuna.Study) -> bool:
         frontier = self._frontier
-        while layout := frontier.peek(self._findings.cutoff_s, self._deadline()):
-            running = self._records.catch_up(study)
-            known = self._findings.by_layout.get(layout)
-            if known and known.bound_s > frontier.bound_s:
-                frontier.push(known.bound_s, layout)
-            elif layout in running and not self.second_round:
-                self._put_off[layout] = frontier.bound_s
-            else:
-                return layout
-            frontier.pop()
-        return None
+        findings = self._findings
+        limit_s = min([findings.cutoff_s, *(retry.due_s for retry in self._retries())])
+        layout = frontier.peek(limit_s, self._deadline(), expansions=self._next_look_ahead - frontier.expanded)
+        if layout is None:
+            return False
+        running = self._records.catch_up(study)
+        known_bound_s = findings.by_layout[layout].bound_s if layout in findings.by_layout else 0
+        if layout.recompute_modules:
+            known_bound_s = max(known_bound_s, self._objective.roomy_bound_s(layout, findings.cutoff_s))
+        if known_bound_s > frontier.first_bound_s:
+            frontier.requeue(known_bound_s)
+            return True
+        proposal = Proposal(layout, frontier.first_bound_s)
+        if layout in running and self._waits_for_others:
+            self._left_to_others.append(proposal)
+        else:
+            self._open = proposal
+        frontier.pop()  # last, so that an interrupt never loses its bound
+        return True
+
+    def _look_ahead(self) -> bool:
+        frontier = self._frontier
+        if frontier.expanded < self._next_look_ahead:
+            return False
+        self._next_look_ahead = LOOK_AHEAD_GROWTH * frontier.expanded
+        for leaves in (frontier.simple_leaves(SIMPLE_FAMILIES), frontier.leaves()):
+            for bound_s, layout in leaves:
+                if bound_s >= WORTH_A_LOOK * self._findings.best_s:
+                    break
+                if layout not in self._findings.by_layout and self._objective.split_rules(layout):
+                    if all(layout != other.layout for other in self._ahead):
+                        self._ahead.append(Proposal(layout, bound_s, out_of_turn=True))
+                    break
+        return True
+
+    def _take_put_off(self) -> bool:
+        if not (retries := self._retries()):
+            return False
+        self._open = min(retries, key=lambda retry: retry.due_s)
+        self._put_off.remove(self._open)
+        return True
+
+    def _stop_waiting(self) -> bool:
+        if not self._left_to_others:
+            return False
+        self._waits_for_others = False
+        for proposal in self._left_to_others:
+            self._frontier.put_back(proposal.bound_s, proposal.layout)
+        self._left_to_others = []
+        return True
 
     def after_trial(
         self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        assert self._proposed
-        layout, old_bound_s = self._proposed
-        new_bound_s = bound_in(trial)
-        if new_bound_s >= min(self.sufficient_bound_s, self._findings.cutoff_s):
-            self._frontier.push(new_bound_s, layout)
-        else:  # the solver gave up
-            self._put_off[layout] = max(old_bound_s, new_bound_s)
-        self._frontier.pop()
+        proposal = self.proposal
+        bound_s = max(proposal.bound_s, bound_in(trial))
+        if proposal.out_of_turn:
+            pass  # it is still in the frontier
+        elif bound_s >= min(proposal.sufficient_bound_s, self._findings.cutoff_s):
+            self._frontier.put_back(bound_s, proposal.layout)
+        else:
+            self._put_off.append(Proposal(proposal.layout, bound_s, proposal.failures + 1))
+        self._open = None
 
 
 class ExhaustiveSampler(FiniteSampler):
     """Proposes every legal layout once. It uses no bound, so it can check them."""
 
-    def __init__(self, distributions: Distributions, layouts: Layouts) -> None:
-        super().__init__(distributions)
+    def __init__(self, parameters: LayoutParameters, layouts: Layouts) -> None:
+        super().__init__(parameters.distributions)
+        self._parameters = parameters
         self._remaining = iter(layouts)
         self._least_bound_s = math.inf
         self._finished = False
@@ -115,7 +194,7 @@ class ExhaustiveSampler(FiniteSampler):
     def propose(self, study: optuna.Study) -> Parameters | None:
         layout = next(self._remaining, None)
         self._finished = layout is None
-        return None if layout is None else parameters_of(layout)
+        return None if layout is None else self._parameters.of(layout)
 
     def after_trial(
         self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None

@@ -6,6 +6,7 @@ finds its best split. The trial's value is that split's step time. It is pruned 
 
 import math
 import time
+from collections.abc import Callable
 
 import optuna
 
@@ -15,21 +16,26 @@ from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import OnProgress, Options, Progress
 from planner.optimize.study.findings import Findings
 from planner.optimize.study.loop import run_trials
-from planner.optimize.study.parameters import distributions_of, layout_of, nearest_layout
+from planner.optimize.study.parameters import LayoutParameters, nearest_layout
 from planner.optimize.study.records import TrialRecords, claim
 from planner.optimize.study.samplers import BestBoundSampler, ExhaustiveSampler
-from planner.optimize.study.storage import open_study
+from planner.optimize.study.storage import open_study, opening
 from simulator.errors import InputError
 
 GAP_SAFETY = 0.999  # the search aims a little inside the gap, so that rounding never puts it outside
+NEGLIGIBLE_SHARE = 0.2  # of the gap; CUDA graphs that cannot gain more are not tried
 # With no limit given and the usual gap, a search ends after about this many CPU seconds, counted deterministically.
 USUAL_WORK_S = 40
-USUAL_BUDGET = Budget(rounds=30, solver_s=0.15)  # of one trial
-THOROUGH_BUDGET = Budget(rounds=1000, solver_s=5)
-THOROUGH_GAP = 0.002  # and below
-SECOND_ROUND_BUDGETS = 8  # for a layout on which the solver gave up
+# For a layout's first trial, and after each that spent its budget.
+BUDGETS = (
+    Budget(rounds=10, solver_s=0.1, replays=10, solves_after_listing=False),
+    Budget(rounds=30, solver_s=0.15, replays=60),
+    Budget(rounds=240, solver_s=1.2, replays=1000),
+)
+THOROUGH_BUDGET = Budget(rounds=1000, solver_s=20, replays=100_000)  # a last one, for a small gap
+THOROUGH_GAP = 0.002
 TPE_TRIALS = 300
-MOST_EXPANSIONS_FOR_A_GAP = 2000  # of families, when the sampler itself proves nothing
+MOST_EXPANSIONS_FOR_A_GAP = 2000  # of the frontier, when the sampler itself proves nothing
 MOST_EXHAUSTIVE = 200_000
 
 
@@ -37,37 +43,60 @@ class LayoutSearch:
     def __init__(
         self, objective: Objective, options: Options, progress: OnProgress | None = None, seed: int = 0
     ) -> None:
+        gap = ROUNDING if options.exhaustive else max(ROUNDING, GAP_SAFETY * options.gap)
+        # Measured runs may set two variants further apart than the simulator does.
+        negligible_gain = 0 if objective.measurements(()) else NEGLIGIBLE_SHARE * min(gap, Options.gap)
         self.objective = objective
-        self.frontier = Frontier(objective)
-        self.findings = Findings(ROUNDING if options.exhaustive else max(ROUNDING, GAP_SAFETY * options.gap))
+        self.frontier = Frontier(objective, negligible_gain)
+        self.findings = Findings(gap, lambda: self.frontier.slack)
         self.trials = 0
         self.deadline = time.monotonic() + (options.time_limit_s or math.inf)
-        self._options = options
+        self.options = options
         self._progress = progress
+        self._budgets = (*BUDGETS, THOROUGH_BUDGET) if gap <= THOROUGH_GAP else BUDGETS
         self._tried_bound_s = math.inf  # of the layouts that `_bound_from_frontier` took out of the frontier
-        self._distributions = distributions_of(objective.layouts)
-        self._records = TrialRecords(objective, self.findings, shared=options.storage is not None)
-        self._sampler = self._new_sampler(seed)
-        self._study = open_study(options.storage, options.study, self._sampler)
-        claim(self._study, objective, options)
+
+        with opening(options.storage):
+            self._study = open_study(options.storage, options.study, optuna.samplers.RandomSampler())
+            claim(self._study, objective, options)
+        self._parameters = LayoutParameters(objective.layouts, self._study.get_trials(deepcopy=False))
+        self._records = TrialRecords(objective, self._parameters, self.findings, shared=options.storage is not None)
+        self._study.sampler = self._new_sampler(seed)
 
     def _new_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         layouts = self.objective.layouts
-        if self._options.exhaustive:
-            if (size := layouts.size()) > MOST_EXHAUSTIVE:
+        if self.options.exhaustive:
+            if layouts.size > MOST_EXHAUSTIVE:
                 raise InputError(
-                    f"--exhaustive takes at most {MOST_EXHAUSTIVE:,} layouts, not {size:,}; pin some dimensions"
+                    f"--exhaustive takes at most {MOST_EXHAUSTIVE:,} layouts, not {layouts.size:,}; pin some dimensions"
                 )
-            return ExhaustiveSampler(self._distributions, layouts)
-        if self._options.sampler == "tpe":
+            return ExhaustiveSampler(self._parameters, layouts)
+        if self.options.sampler == "tpe":
             return optuna.samplers.TPESampler(seed=seed)
-        return BestBoundSampler(self._distributions, self.frontier, self.findings, self._records, self._deadline_now)
+        return BestBoundSampler(
+            self._parameters,
+            self.objective,
+            self.frontier,
+            self.findings,
+            self._records,
+            self._deadline_now,
+            most_failures=len(self._budgets) - 1,
+        )
 
-    def run(self) -> None:
+    def run(self, also_stop: Callable[[], bool] = lambda: False) -> None:
+        """It may be called again, and then goes on."""
+
+        def should_stop() -> bool:
+            return self.out_of_time or self.out_of_trials or self._out_of_work or also_stop()
+
         self._records.catch_up(self._study)
-        run_trials(self._study, self._distributions, self._evaluate, self._should_stop, self._after_trial)
-        if not isinstance(self._sampler, BestBoundSampler) and self.bound_s < self.findings.cutoff_s:
+        run_trials(self._study, self._parameters.distributions, self._evaluate, should_stop, self._after_trial)
+        if not self.branches_and_bounds and self.bound_s < self.findings.cutoff_s:
             self._bound_from_frontier()
+
+    @property
+    def branches_and_bounds(self) -> bool:
+        return isinstance(self._study.sampler, BestBoundSampler)
 
     def _evaluate(self, trial: optuna.Trial) -> float | None:
         """The objective of every sampler."""
@@ -80,28 +109,27 @@ class LayoutSearch:
     def _solve(self, trial: optuna.Trial) -> Solved | None:
         objective = self.objective
         findings = self.findings
-        sampler = self._sampler
+        sampler = self._study.sampler
+        layout = self._parameters.layout_in(trial.params)
         if isinstance(sampler, BestBoundSampler):
-            budget = self._budget(SECOND_ROUND_BUDGETS if sampler.second_round else 1)
-            layout = layout_of(trial.params)
+            proposal = sampler.proposal
+            budget = self._budget(proposal.failures)
             return objective.solve(
-                layout, findings.gap, findings.cutoff_s, budget, sufficient_bound_s=sampler.sufficient_bound_s
+                layout, findings.trial_gap, findings.cutoff_s, budget, sufficient_bound_s=proposal.sufficient_bound_s
             )
         if isinstance(sampler, ExhaustiveSampler):
-            layout = layout_of(trial.params)
-            return objective.solve(layout, findings.gap, findings.cutoff_s, self._budget(), use_bounds=False)
+            return objective.solve(layout, findings.trial_gap, findings.cutoff_s, self._budget(-1), use_bounds=False)
 
         self._records.catch_up(self._study)
-        nearest = nearest_layout(objective.layouts, trial.params)
+        nearest = nearest_layout(objective.layouts, layout)
         if nearest is None:
             return None
         if nearest in findings.by_layout:
             return findings.by_layout[nearest]
-        return objective.solve(nearest, findings.gap, findings.cutoff_s, self._budget())
+        return objective.solve(nearest, findings.trial_gap, findings.cutoff_s, self._budget(1))
 
-    def _budget(self, multiple: int = 1) -> Budget:
-        budget = USUAL_BUDGET if self.findings.gap > THOROUGH_GAP else THOROUGH_BUDGET
-        return Budget(multiple * budget.rounds, multiple * budget.solver_s, self._deadline_now())
+    def _budget(self, level: int) -> Budget:
+        return self._budgets[level]._replace(deadline=self._deadline_now())
 
     def _after_trial(self) -> None:
         self.trials += 1
@@ -112,27 +140,35 @@ class LayoutSearch:
         """Sampling proves nothing, so the gap comes from the bounds of the families that stand first."""
         frontier = self.frontier
         tried = self.findings.by_layout
-        while (first := frontier.peek(self.findings.cutoff_s, budget=MOST_EXPANSIONS_FOR_A_GAP)) and first in tried:
-            self._tried_bound_s = min(self._tried_bound_s, max(frontier.bound_s, tried[first].bound_s))
+        while (first := frontier.peek(self.findings.cutoff_s, expansions=MOST_EXPANSIONS_FOR_A_GAP)) and first in tried:
+            self._tried_bound_s = min(self._tried_bound_s, max(frontier.first_bound_s, tried[first].bound_s))
             frontier.pop()
 
     @property
     def bound_s(self) -> float:
         """No plan in the space is faster."""
-        if isinstance(self._sampler, BestBoundSampler):
-            bound_s = self._sampler.bound_s
+        sampler = self._study.sampler
+        if isinstance(sampler, BestBoundSampler):
+            open_s = sampler.bound_s
         else:
-            bound_s = min(self.frontier.bound_s, self._tried_bound_s)
-        if isinstance(self._sampler, ExhaustiveSampler):
-            bound_s = max(bound_s, self._sampler.bound_s)
-        return min(self.findings.best_s, bound_s)
+            open_s = min(self.frontier.first_bound_s, self._tried_bound_s)
+        bound_s = min(self.findings.best_s, open_s) / self.frontier.slack
+        if isinstance(sampler, ExhaustiveSampler):
+            return max(bound_s, min(self.findings.best_s, sampler.bound_s))
+        return bound_s
+
+    def gap_of(self, step_s: float, bound_s: float | None = None) -> float:
+        """By what share a plan in the space may be faster than this time."""
+        return round(max(0, step_s / max(bound_s or self.bound_s, 1e-9) - 1), 5)
+
+    @property
+    def is_proven(self) -> bool:
+        answer = self.findings.answer
+        return answer is not None and answer.step_s <= self.bound_s * (1 + self.options.gap + 2 * ROUNDING)
 
     def _deadline_now(self) -> float:
         """A search with no plan yet goes on: an answer that is late is more use than none."""
         return self.deadline if self.findings.best else math.inf
-
-    def _should_stop(self) -> bool:
-        return self.out_of_time or self.out_of_trials or self._out_of_work
 
     @property
     def out_of_time(self) -> bool:
@@ -140,13 +176,13 @@ class LayoutSearch:
 
     @property
     def out_of_trials(self) -> bool:
-        usual = TPE_TRIALS if self._options.sampler == "tpe" else math.inf
-        return self.trials >= (self._options.trials or usual)
+        usual = TPE_TRIALS if self.options.sampler == "tpe" else math.inf
+        return self.trials >= (self.options.trials or usual)
 
     @property
     def _out_of_work(self) -> bool:
-        options = self._options
+        options = self.options
         has_own_limit = options.time_limit_s or options.trials or options.gap < Options.gap
-        if has_own_limit or not isinstance(self._sampler, BestBoundSampler):
+        if has_own_limit or not self.branches_and_bounds:
             return False
         return self.findings.best is not None and self.objective.work_s > USUAL_WORK_S

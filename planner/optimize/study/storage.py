@@ -1,8 +1,11 @@
 """Opens an Optuna study in memory, in a journal file or in a database."""
 
+import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
@@ -10,18 +13,68 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from simulator.errors import InputError
 
 STALE_LOCK_S = 5  # a journal's lock that is this old belongs to a killed process
+SLOWEST_SET_UP_S = 30
+SQLITE = "sqlite:///"
 JOURNAL_START = b'{"op_code"'
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
+class _Quiet:
+    """Optuna's verbosity is the whole process's. The first thread to enter lowers it, and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._level = optuna.logging.INFO
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._level = optuna.logging.get_verbosity()
+                optuna.logging.set_verbosity(optuna.logging.ERROR)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                optuna.logging.set_verbosity(self._level)
+
+
+_QUIET = _Quiet()
+
+
+def quiet() -> AbstractContextManager[None]:
     """Without Optuna's line for each study and trial."""
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return _QUIET
+
+
+class _NamedJournal(JournalFileBackend):
+    """A write that fails, as on a full disk, does not say to which file."""
+
+    def __init__(self, path: str, lock: JournalFileOpenLock) -> None:
+        super().__init__(path, lock_obj=lock)
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        try:
+            super().append_logs(logs)
+        except OSError as error:
+            raise InputError(f"cannot write the study to {self._path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def opening(storage: str | None) -> Iterator[None]:
+    """Lets one process at a time set up an SQLite file. Optuna's own set-up fails if two do it at once."""
+    path = (storage or "").removeprefix(SQLITE).partition("?")[0]
+    if not (storage and storage.startswith(SQLITE) and os.access(Path(path).parent, os.W_OK)):
+        yield
+        return
+    lock = JournalFileOpenLock(path, grace_period=SLOWEST_SET_UP_S)
+    lock.acquire()
     try:
         yield
     finally:
-        optuna.logging.set_verbosity(level)
+        lock.release()
 
 
 def open_study(storage: str | None, name: str, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
@@ -46,7 +99,7 @@ def open_storage(given: str) -> str | optuna.storages.BaseStorage:
             _mend_journal(path)
         finally:
             lock.release()
-    return optuna.storages.JournalStorage(JournalFileBackend(given, lock_obj=lock))
+    return optuna.storages.JournalStorage(_NamedJournal(given, lock))
 
 
 def _mend_journal(path: Path) -> None:

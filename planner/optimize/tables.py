@@ -1,0 +1,100 @@
+"""From a layout to what the balancer and the bounds work on: its table of costs, its limits and its rules on splits."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from planner.optimize.balance.splits import SplitRules
+from planner.optimize.bounds.choices import pass_columns
+from planner.optimize.bounds.geometry import Array
+from searchspaces.knobs import Choices
+from searchspaces.layout import Layout
+from searchspaces.layouts import Layouts
+from searchspaces.rules.rules import Granularity
+from simulator.cost.costing import Costing
+from simulator.cost.passes import Passes
+from simulator.cost.table import Table, shape_of, split_of, stage_runs
+from simulator.errors import InputError
+from simulator.schedules import Shape, stages_by_rank
+from simulator.spec import Strategy
+from simulator.spec.record import MAX_LAYERS
+from simulator.step.headroom import Headroom, headroom
+from simulator.step.memory import peaks
+
+KEPT_COSTINGS = 1024
+
+
+class Tables:
+    def __init__(self, layouts: Layouts) -> None:
+        self.layouts = layouts
+        self.passes = cache(self._new_passes)
+        self._costing = lru_cache(KEPT_COSTINGS)(self._new_costing)
+        self._module_costs = lru_cache(KEPT_COSTINGS)(self._new_module_costs)
+        stack = self.passes(()).stack
+        self.kind_counts = [stack.layers.count(kind) for kind in range(len(stack.kinds))]
+
+    def _new_passes(self, choices: Choices) -> Passes:
+        return Passes(self.layouts.variants.scenario_of(choices))
+
+    def _new_costing(self, layout: Layout) -> Costing:
+        return Costing.of(self.passes(layout.choices), layout.strategy(self.layouts.gpus))
+
+    def costing(self, layout: Layout) -> Costing:
+        """Layouts that differ only in vpp and modules share one."""
+        return self._costing(Layout(layout.grid, layout.sharding, layout.schedule, choices=layout.choices))
+
+    def shape(self, layout: Layout) -> Shape:
+        return shape_of(layout.strategy(self.layouts.gpus), self.layouts.scenario.job.global_batch)
+
+    def table(self, layout: Layout) -> Table:
+        return self.costing(layout).table(self.shape(layout), layout.recompute_modules)
+
+    def module_costs(self, layout: Layout) -> Array:
+        """`pass_columns` by set of modules and by kind, with the head last."""
+        return self._module_costs(self.costing(layout))
+
+    def _new_module_costs(self, costing: Costing) -> Array:
+        layers = (*costing.body, costing.last)
+        module_sets = self.layouts.module_sets
+        return np.array([[pass_columns(costing.cost(layer, modules)) for layer in layers] for modules in module_sets])
+
+    def headroom(self, layout: Layout) -> Headroom:
+        return headroom(self.layouts.variants.scenario_of(layout.choices), layout.grid, layout.sharding.pp)
+
+    def limits_bytes(self, layout: Layout) -> list[float]:
+        """By rank: the most that it may allocate."""
+        room = self.headroom(layout)
+        last_stage = layout.sharding.pp * layout.vpp - 1
+        limit_bytes = {has_head: room.safe_limit_bytes(has_head=has_head) for has_head in (False, True)}
+        return [
+            limit_bytes[last_stage in own] for own in stages_by_rank(layout.schedule, layout.sharding.pp, layout.vpp)
+        ]
+
+    def allocated_bytes(self, layout: Layout, strategy: Strategy) -> list[float]:
+        """By rank."""
+        table = self.table(layout)
+        return [peak.allocated_bytes for peak in peaks(table, stage_runs(table, split_of(strategy)))]
+
+
+def split_rules_of(layouts: Layouts, granularity: Granularity) -> SplitRules:
+    """What the framework and the space allow in any layout."""
+    model = layouts.scenario.model
+    pinned = layouts.space.values
+    counts = sorted(MAX_LAYERS if count == "all" else count for count in pinned.get("recompute_layers", ()))
+    if granularity == "all":
+        if any(0 < count < layouts.layers for count in counts):
+            raise InputError(f"{layouts.scenario.framework.name} recomputes all layers or none; give 0 or all")
+        counts = counts or [0, MAX_LAYERS]
+
+    sizes = pinned.get("layers_per_stage", [None])[0]
+    if sizes and model.encoders:
+        all_on_first_stage = (model.encoder_layers,) + (0,) * (len(sizes) - 1)
+        encoder_sizes = pinned.get("encoder_layers_per_stage", [all_on_first_stage])[0]
+        sizes = tuple(own + ahead for own, ahead in zip(sizes, encoder_sizes, strict=True))
+    return SplitRules(
+        granularity=granularity,
+        recompute_counts=tuple(counts) or None,
+        empty_ends=layouts.rules.empty_ends,
+        sizes=sizes,
+        least_first_stage=layouts.rules.least_first_stage(model),
+    )

@@ -1,0 +1,128 @@
+"""Keys of the job that decide speed and change no numerics, which a search turns where the input leaves them open.
+
+To search one more, add a `Knob` to `KNOBS`. The simulator must price its keys, and the exports must write them.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from searchspaces.rules.trainer import loss_needs_logits
+from simulator.scenario import Scenario
+from simulator.spec import Job
+
+# What a knob can change. The narrower it is, the more work its choices share in a search.
+Reach = Literal[
+    "layers",  # anything in any layer
+    "launches",  # it saves the host's time, and gains nothing else: no memory, no freedom in the framework's rules
+    "experts",  # only the routed experts, and only under expert parallelism
+    "activations",  # each choice saves more activation memory than the one before, and is no faster
+    "last resort",  # tried, in order, only if nothing else fits
+]
+OFFLOAD_SHARES = (0.25, 0.5, 0.75, 1.0)
+DISPATCHER_LIBRARIES = {"deepep": "DeepEP", "hybridep": "HybridEP"}
+DEEPEP_NETWORKS = ("infiniband", "roce")  # both libraries reach other nodes by NVSHMEM or verbs, over RDMA
+
+
+class Choice(NamedTuple):
+    name: str  # in a study's parameters
+    words: str
+    settings: tuple[tuple[str, Any], ...]  # keys of the job or of the strategy, and their values
+    library: str | None = None  # that has to be installed beside the framework
+
+
+Choices = tuple[Choice, ...]  # at most one of each knob, in the order of `KNOBS`; none leaves the job as it is
+
+
+class Knob(NamedTuple):
+    name: str
+    keys: tuple[str, ...]  # an input that states any of them fixes the knob
+    reach: Reach
+    choices: Callable[[Scenario], list[Choice]]  # those that may help; the framework and its export can refuse them
+
+
+def _choice(name: str, words: str, library: str | None = None, **settings: Any) -> Choice:
+    return Choice(name, words, tuple(settings.items()), library)
+
+
+def _is_hugging_face(scenario: Scenario) -> bool:
+    return scenario.framework.name.startswith("transformers")
+
+
+def _kernels(scenario: Scenario) -> list[Choice]:
+    if not _is_hugging_face(scenario):
+        return [_choice("fused-loss", "the fused loss", fused_cross_entropy=True, loss_kernel="best")]
+    # The trainers have one switch for all of Liger's kernels.
+    loss = {} if loss_needs_logits(scenario.job) else {"fused_cross_entropy": True, "loss_kernel": "linear"}
+    return [_choice("liger", "Liger's kernels", "liger-kernel", fused_kernels=True, **loss)]
+
+
+def _graphs(scenario: Scenario) -> list[Choice]:
+    return [_choice("graphs", "CUDA graphs", cuda_graphs=True)]
+
+
+def _dispatchers(scenario: Scenario) -> list[Choice]:
+    cluster = scenario.cluster
+    has_network = cluster.gpus <= cluster.nvlink_domain or cluster.network in DEEPEP_NETWORKS
+    if not scenario.model.moe:
+        return []
+    choices = [_choice("alltoall", "the plain all-to-all", moe_dispatcher="alltoall")]
+    for name, library in DISPATCHER_LIBRARIES.items():
+        if name in scenario.device.dispatchers and has_network:
+            choices.append(_choice(name, f"the {library} dispatcher", library, moe_dispatcher=name))
+    return choices
+
+
+def offloaded(share: float) -> Choice:
+    amount = "all" if share == 1 else f"{share:.0%} of the"
+    words = f"{amount} activations offloaded to the host"
+    return _choice(f"offload-{share:g}", words, activation_offload=True, activation_offload_share=share)
+
+
+def _activation_offloads(scenario: Scenario) -> list[Choice]:
+    if _is_hugging_face(scenario):  # the trainers offload all or nothing
+        return [offloaded(1.0)]
+    layers = scenario.model.layers
+    whole_layers = sorted({max(1, round(share * layers)) for share in OFFLOAD_SHARES})
+    return [offloaded(count / layers) for count in whole_layers]
+
+
+def _state_offloads(scenario: Scenario) -> list[Choice]:
+    return [
+        _choice("optimizer", "the optimizer offloaded to the host", optimizer_offload=True),
+        _choice("weights", "optimizer and weights offloaded to the host", optimizer_offload=True, weight_offload=True),
+    ]
+
+
+def _gradient_sync(scenario: Scenario) -> list[Choice]:
+    return [_choice("sync", "gradients reduced after each micro-batch", sync_each_batch=True)]
+
+
+ACTIVATION_OFFLOAD = Knob("activation_offload", ("activation_offload",), "activations", _activation_offloads)
+KNOBS = (
+    Knob("kernels", ("fused_cross_entropy", "loss_kernel", "fused_kernels"), "layers", _kernels),
+    Knob("gradient_sync", (), "layers", _gradient_sync),  # no key fixes it: a trainer's default is seldom a decision
+    Knob("cuda_graphs", ("cuda_graphs",), "launches", _graphs),
+    Knob("moe_dispatcher", ("moe_dispatcher",), "experts", _dispatchers),
+    ACTIVATION_OFFLOAD,
+    Knob("state_offload", ("optimizer_offload", "weight_offload"), "last resort", _state_offloads),
+)
+
+
+def job_settings(choices: Iterable[Choice]) -> dict[str, Any]:
+    return {key: value for choice in choices for key, value in choice.settings if key in _JOB_KEYS}
+
+
+def strategy_settings(choices: Iterable[Choice]) -> dict[str, Any]:
+    return {key: value for choice in choices for key, value in choice.settings if key not in _JOB_KEYS}
+
+
+def with_choices(scenario: Scenario, choices: Iterable[Choice]) -> Scenario:
+    return replace(scenario, job=scenario.job.replace(**job_settings(choices)))
+
+
+def changes(choice: Choice, job: Job) -> bool:
+    return any(getattr(job, key) != value for key, value in job_settings([choice]).items())
+
+
+_JOB_KEYS = frozenset(Job.model_fields)
