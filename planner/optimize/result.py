@@ -101,6 +101,7 @@ class SearchResult:
     without_libraries: Plan | None = None
     suggestions: tuple[Suggestion, ...] = ()
     reversals: tuple[Reversal, ...] = ()
+    fewer_gpus: Plan | None = None  # on fewer whole nodes, and no slower
     changes_checkpoints: bool = False  # the plan's checkpoint format is not the input's, or not the usual one
     limits_touched: dict[str, int] = field(default_factory=dict)  # degrees at the edge of `auto`, and the next value
 
@@ -117,6 +118,7 @@ class SearchResult:
             "plan": self.plan.to_dict(),
             "alternatives": [plan.to_dict() for plan in self.alternatives],
             "without_libraries": self.without_libraries and self.without_libraries.to_dict(),
+            "fewer_gpus": self.fewer_gpus and self.fewer_gpus.to_dict(),
             "baseline": self.baseline and self.baseline.to_dict(),
             "search": search,
         }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from planner.optimize import outlook
 from planner.optimize.bounds.families import Restriction
+from planner.optimize.fewer_gpus import on_fewer_gpus
 from planner.optimize.nearest import nearest_miss
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.problem import last_resorts, objective_of
@@ -129,6 +130,7 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
         result,
         per_stage_gain=outlook.per_stage_gain(objective, winner),
         suggestions=tuple(outlook.suggestions(objective, winner)),
+        fewer_gpus=on_fewer_gpus(objective, study.options, winner.step_s, study.deadline),
         reversals=tuple(outlook.reversals(objective, plan, alternatives)),
     )
 

@@ -7,6 +7,7 @@ import time
 from planner.optimize.result import Progress, SearchResult
 from planner.plan import Plan
 from planner.report import terminal, words
+from planner.report.measured import measured_rows
 from simulator.spec import Strategy
 
 TIE = 0.02  # layouts this close swap places in real sweeps
@@ -45,61 +46,114 @@ def step_s(plan: Plan) -> float:
 
 def search_text(result: SearchResult) -> str:
     plan = result.plan
-    proof = f"No plan among {result.layouts:,} layouts is "
-    proof += f"more than {math.ceil(result.gap * 1000) / 1000:.1%} faster" if result.gap else "faster"
-    proof += ", by this estimate." + (f" The search stopped early ({result.stopped})." if result.stopped else "")
     sections = [terminal.job_lines(plan), f"Recommended\n{terminal.plan_lines(plan)}"]
+    if lines := choice_lines(result):
+        sections.append("\n".join(lines))
     if result.alternatives:
-        sections.append(
-            f"Runners-up\n{terminal.table([_runner_up(other, plan) for other in result.alternatives], left=(2, 3))}"
-        )
+        rows = [_runner_up(other, plan) for other in result.alternatives]
+        sections.append(f"Runners-up\n{terminal.table(rows, left=(2, 3))}")
     if result.baseline:
         sections.append(_against(result.baseline, plan))
-    tips = [proof]
+    return "\n\n".join([*sections, "\n".join([proof_line(result), *tip_lines(result)])])
+
+
+def proof_line(result: SearchResult) -> str:
+    faster = f"more than {math.ceil(result.gap * 1000) / 1000:.1%} faster" if result.gap else "faster"
+    line = f"No plan among {result.layouts:,} layouts is {faster}, by this estimate."
+    return f"{line} The search stopped early ({result.stopped})." if result.stopped else line
+
+
+def choice_lines(result: SearchResult) -> list[str]:
+    """What the search chose beside the strategy, and what that takes."""
+    lines = []
+    if result.choices:
+        lines.append(f"The search also chose: {', '.join(result.choices)}.")
+    if result.libraries:
+        lines.append(f"The plan needs {' and '.join(result.libraries)} installed.")
+        if other := result.without_libraries:
+            slower = step_s(other) / step_s(result.plan) - 1
+            lines.append(f"The best plan found without: {words.seconds(step_s(other))} ({slower:+.0%}),")
+            lines.append(f"  {_described(other, result.plan)}")
+        elif not result.stopped:
+            lines.append("No plan that fits was found without.")
+    if result.changes_checkpoints and result.plan.chosen.zero >= 2:
+        lines.append("Megatron FSDP saves checkpoints as fsdp_dtensor, not torch_dist; --zero 1 avoids that.")
+    elif result.changes_checkpoints:
+        lines.append("Without Megatron FSDP, checkpoints are torch_dist, not fsdp_dtensor; --zero 2,3 avoids that.")
+    return lines
+
+
+def tip_lines(result: SearchResult) -> list[str]:
+    """What might do better, and when the winner might not."""
+    plan = result.plan
+    lines = []
     if result.stopped == "effort limit":
-        tips.append("--time-limit SECONDS lets it go on.")
+        lines.append("--time-limit SECONDS lets it go on.")
+    for name, larger in result.limits_touched.items():
+        own = getattr(plan.chosen, name)
+        lines.append(f"{name} {own} is the most that the search tries by itself; --{name} {larger} goes further.")
+    for reversal in result.reversals:
+        other = words.layout(result.alternatives[reversal.alternative].chosen)
+        lines.append(f"On a {reversal.cause} half as fast, a runner-up would be {reversal.gain:.0%} faster: {other}.")
+    for suggestion in result.suggestions:
+        line = f"{suggestion.flags} would make this layout {suggestion.gain:.0%} faster"
+        if suggestion.changes_numerics:
+            line += ", but changes the numerics"
+        lines.append(f"{line}; it needs {suggestion.library}." if suggestion.library else f"{line}.")
     if result.per_stage_gain:
-        tips.append(f"--per-stage-recompute would make this layout {result.per_stage_gain:.1%} faster.")
+        lines.append(f"--per-stage-recompute would make this layout {result.per_stage_gain:.1%} faster.")
+    if fewer := result.fewer_gpus:
+        lines.append(
+            f"{fewer.cluster.gpus:,} GPUs are as fast or faster, at {words.seconds(step_s(fewer))}: "
+            f"leave {plan.cluster.gpus - fewer.cluster.gpus:,} idle with --gpus {fewer.cluster.gpus} "
+            f"--global-batch {plan.job.global_batch}."
+        )
     if result.better_batches:
         batches = " or ".join(map(str, result.better_batches))
-        tips.append(
+        lines.append(
             f"A batch of {plan.job.global_batch} limits data parallelism on {plan.cluster.gpus} GPUs; "
             f"--global-batch {batches} would not."
         )
-    return "\n\n".join([*sections, "\n".join(tips)])
+    return lines
+
+
+def _described(other: Plan, best: Plan) -> str:
+    """Its layout and recompute, and the keys of the job in which it differs from the best plan."""
+    parts = [words.layout(other.chosen)]
+    if (recompute := words.recompute(other.chosen)) != "none":
+        parts.append(f"recompute {recompute}")
+    parts += [f"{key} {_shown(value)}" for key, value in other.job if value != getattr(best.job, key)]
+    return ", ".join(parts)
 
 
 def _runner_up(other: Plan, best: Plan) -> tuple[str, ...]:
     assert other.predicted
     slower = step_s(other) / step_s(best) - 1
-    memory = max(rank.needed_gib for rank in other.predicted.memory_by_rank)
-    described = f"{words.layout(other.chosen)}, recompute {words.recompute(other.chosen)}".removesuffix(
-        ", recompute none"
-    )
-    return words.seconds(step_s(other)), f"{memory:.0f} GiB", "a tie" if slower < TIE else f"+{slower:.0%}", described
+    memory_gib = max(rank.needed_gib for rank in other.predicted.memory_by_rank)
+    time = words.seconds(step_s(other))
+    if "step_time_s" in other.predicted.measured:
+        time += " (measured)"
+    return time, f"{memory_gib:.0f} GiB", "a tie" if slower < TIE else f"+{slower:.0%}", _described(other, best)
 
 
 def _against(baseline: Plan, plan: Plan) -> str:
     assert baseline.predicted
     gain = step_s(baseline) / step_s(plan) - 1
-    outcome = (
-        "a tie" if abs(gain) < TIE else f"{gain:.0%} more throughput" if gain > 0 else f"{-gain:.0%} less throughput"
-    )
-    lines = [
-        f"Against the input's strategy ({words.seconds(step_s(baseline))}, "
-        f"{terminal.verdict(baseline.predicted)}): {outcome}"
-    ]
+    outcome = f"{abs(gain):.0%} {'more' if gain > 0 else 'less'} throughput"
+    if abs(gain) < TIE:
+        outcome = "a tie"
+    verdict = terminal.verdict(baseline.predicted)
+    lines = [f"Against the input's strategy ({words.seconds(step_s(baseline))}, {verdict}): {outcome}"]
+    lines += [f"  {label:9} {text}" for label, text in measured_rows(baseline)]
     lines += [f"  {baseline.framework} would refuse it: {objection}" for objection in baseline.objections]
     changed = changes(baseline.chosen, plan.chosen)
+    for key, before in baseline.job:
+        if before != (after := getattr(plan.job, key)):
+            changed.append((key, _shown(before), "->", _shown(after)))
     return "\n".join([*lines, terminal.table(changed, left=(0, 1, 2, 3)) if changed else "  It is the same strategy."])
 
 
 def changes(old: Strategy, new: Strategy) -> list[tuple[str, str, str, str]]:
-    def show(value: object) -> str:
-        if isinstance(value, tuple):
-            return (", ".join(value) if not value or isinstance(value[0], str) else words.runs(value)) or "none"
-        return str(value).lower()
-
     idle = {
         "cp_mode": new.cp == 1,
         "sequence_parallel": new.tp == 1,
@@ -107,4 +161,12 @@ def changes(old: Strategy, new: Strategy) -> list[tuple[str, str, str, str]]:
         "layers_per_stage": new.pp == 1,
     }
     pairs = ((name, getattr(old, name), getattr(new, name)) for name in Strategy.model_fields if not idle.get(name))
-    return [(name, show(before), "->", show(after)) for name, before, after in pairs if before != after]
+    return [(name, _shown(before), "->", _shown(after)) for name, before, after in pairs if before != after]
+
+
+def _shown(value: object) -> str:
+    if not isinstance(value, tuple):
+        return f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+    if not value:
+        return "none"
+    return ", ".join(value) if isinstance(value[0], str) else words.runs(value)

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+import planner
 from planner import catalog
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
@@ -38,13 +39,13 @@ def test_every_legal_set_of_degrees_is_listed_and_no_other(framework, model):
     fixed = {"recompute_modules": [], "overlap_ep": False, "etp": 1, "cp_mode": "a2a", "vpp": 1, "schedule": "1f1b"}
     layouts = layouts_of(model, fixed, framework=framework)
     listed = [layout.strategy(12) for layout in layouts]
-    assert len(set(listed)) == len(listed) <= layouts.size()
+    assert len(set(listed)) == len(listed) <= layouts.size
     assert all(accepted(layouts.scenario, strategy) for strategy in listed)
     expected = set()
-    for tp, pp, cp in product(range(1, 13), range(1, 8), range(1, 7)):
-        for ep, micro_batch in product(range(1, 7), range(1, 33)) if 12 % (tp * pp * cp) == 0 else ():
+    for tp, pp, cp in product(range(1, 13), range(1, 8), range(1, 13)):
+        for ep, micro_batch in product(range(1, 7), range(1, 37)) if 12 % (tp * pp * cp) == 0 else ():
             dp = 12 // (tp * pp * cp)
-            if 6 % ep or 36 % (dp * micro_batch) or micro_batch * 6144 > 65536 * cp:
+            if 6 % ep or 36 % (dp * micro_batch):
                 continue
             base = Strategy.parse(
                 fixed | {"tp": tp, "pp": pp, "cp": cp, "dp": dp, "ep": ep, "micro_batch": micro_batch}
@@ -68,7 +69,7 @@ def test_a_listed_value_is_tried_even_where_auto_leaves_it_out():
         layouts = layouts_of(DENSE, {"recompute_modules": [], "cp": 1, "tp": 2} | space, framework="generic")
         return {getattr(layout.strategy(12), name) for layout in layouts}
 
-    for name, value in (("schedule", "gpipe"), ("zero", 0), ("overlap_dp", False), ("micro_batch", 12)):
+    for name, value in (("schedule", "gpipe"), ("zero", 0), ("overlap_dp", False)):
         assert value not in values(name, {})
         assert values(name, {name: value}) == {value}
 
@@ -89,6 +90,22 @@ def test_the_forms_of_a_dimension():
     assert Space.parse({"tp": 2, "pp": 2}).narrowed({"tp": "auto", "cp": 4}).values == {"pp": (2,), "cp": (4,)}
 
 
-def test_the_count_leaves_out_the_ep_that_auto_does():
+def test_auto_has_no_cap_on_the_micro_batch_nor_floors_under_cp_and_ep():
     model = SPARSE | {"moe": SPARSE["moe"] | {"experts": 96}}
-    assert layouts_of(model, {"pp": 1}).size() == layouts_of(model, {"pp": 1, "ep": [3, 4, 6, 12]}).size()
+    layouts = layouts_of(model, {"pp": 1, "tp": 1, "etp": 1}, seq_len=1536, global_batch=12 * 256)
+    listed = [layout.strategy(12) for layout in layouts]
+    assert max(strategy.micro_batch for strategy in listed) == 256
+    assert max(strategy.cp for strategy in listed) == 12
+    assert min(strategy.ep for strategy in listed) == 1
+
+
+@pytest.mark.parametrize("model", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("mode", ["ring", "a2a", "all_gather"])
+def test_a_factor_common_to_cp_and_the_micro_batch_never_helps(model, mode):
+    """That is why `auto` leaves such layouts out."""
+    job = {"device": "h100", "gpus": 24, "seq_len": 6144, "global_batch": 144, "cp_mode": mode}
+    for (cp, micro_batch, factor), more in product([(2, 2, 2), (6, 3, 3), (4, 6, 2)], [{"pp": 2}, {"zero": 3}]):
+        left_out = planner.estimate({"model": model}, **job, **more, cp=cp, micro_batch=micro_batch).predicted
+        kept = planner.estimate({"model": model}, **job, **more, cp=cp // factor, micro_batch=micro_batch // factor)
+        assert kept.predicted.step_time_s <= left_out.step_time_s
+        assert kept.predicted.peak_allocated_gib <= left_out.peak_allocated_gib * (1 + 1e-9)

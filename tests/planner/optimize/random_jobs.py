@@ -4,8 +4,8 @@ import random
 
 from planner import catalog
 from planner.inputs.loading import complete, gather
+from planner.optimize.problem import objective_of
 from planner.optimize.result import Options
-from planner.optimize.run import objective_of
 from planner.scenarios import priced
 from searchspaces.space import Space
 from simulator.errors import InputError
@@ -126,18 +126,20 @@ def _attempt(draw, most_layers, most_layouts, regime):
     options = Options(_pinned(draw, plan), per_stage_recompute=draw.random() < 0.35, alternatives=0)
     layouts = objective_of(plan, options, None).layouts
     grid, sharding = draw.choice(list(layouts.families()))
-    schedule, vpp = draw.choice(layouts.schedules(sharding.pp))
+    schedule, vpp = draw.choice(layouts.schedules(grid.dense, sharding.pp))
     if sharding.pp == 1 and draw.random() < 0.6:
         return None
     # Shrink the space around one layout, a dimension at a time.
     values = grid._asdict() | sharding._asdict() | {"schedule": schedule, "vpp": vpp}
     values["recompute_modules"] = [list(draw.choice(layouts.module_sets)) if draw.random() < 0.4 else []]
     space, names = options.space, draw.sample(list(values), len(values))
-    while layouts.size() > most_layouts and names:
+    while layouts.size > most_layouts and names:
         name = names.pop()
         space = space.narrowed({name: [values[name]] if name == "zero_group" else values[name]})
         layouts = objective_of(plan, Options(space), None).layouts
-    strategy = draw.choice(list(layouts)).strategy(plan.cluster.gpus)
+    strategy = draw.choice([layout for layout in layouts if layout.choices == layouts.variants.all[0]]).strategy(
+        plan.cluster.gpus
+    )
     least, most = (_needed_gib(plan, strategy.replace(recompute_layers=count)) for count in ("all", 0))
     memory_gib = draw.choice([0.97 * least, 1.3 * most, *(draw.uniform(least, most) for _ in range(4))])
     memory_gib *= 1.0001  # the solver rounds bytes up, so it may refuse a plan that fits to the last one

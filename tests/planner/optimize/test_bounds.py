@@ -10,7 +10,8 @@ import pytest
 
 from planner.optimize.balance.balancer import Budget
 from planner.optimize.bounds.frontier import Frontier
-from planner.optimize.run import objective_of, search
+from planner.optimize.problem import objective_of
+from planner.optimize.run import search
 from planner.scenarios import priced
 from simulator.errors import NothingFitsError
 from simulator.schedules import stages_by_rank
@@ -26,11 +27,21 @@ def drained(objective):
     frontier, bounds = Frontier(objective), {}
     while layout := frontier.peek(math.inf):
         assert layout not in bounds
-        assert frontier.bound_s >= max(bounds.values(), default=0)
-        bounds[layout] = frontier.bound_s
+        assert frontier.first_bound_s >= max(bounds.values(), default=0)
+        bounds[layout] = frontier.first_bound_s
         frontier.pop()
-    assert frontier.bound_s == math.inf
+    assert frontier.first_bound_s == math.inf
     return bounds
+
+
+def bound_of(objective, bounds, layout):
+    """Where a layout fits with nothing recomputed, it stands for those that offload more."""
+    ladder = next(ladder for ladder in objective.layouts.ladders.values() if layout.choices in ladder)
+    for choices in ladder[: ladder.index(layout.choices)]:
+        plainer = layout._replace(recompute_modules=(), choices=choices)
+        if plainer in bounds and objective.fits_without_recompute(plainer):
+            return bounds[plainer]
+    return bounds.get(layout, math.inf)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +59,11 @@ def test_every_layout_that_fits_comes_out_below_its_best_time(seed, regime):
     assert not any(objective.solve(layout, 0).strategy for layout in set(bounds) - set(legal))
     for layout in legal:
         best = objective.solve(layout, 0, budget=THOROUGH, use_bounds=False)
-        assert bounds.get(layout, math.inf) <= best.step_s * ROUNDING, layout
+        assert bound_of(objective, bounds, layout) <= best.step_s * ROUNDING, layout
+        listed = objective.solve(layout, 0, budget=THOROUGH)
+        assert listed.step_s == pytest.approx(best.step_s, rel=2e-5), layout
         if best.strategy:
-            found = priced(plan.replace(strategy=best.strategy))
+            found = objective.plan_of(best)
             assert found.predicted.step_time_s == pytest.approx(best.step_s, rel=2e-5), layout
             assert found.predicted.safe and not found.objections, layout
 
@@ -59,7 +72,7 @@ def every_strategy(plan, options, objective, layout):
     """All splits of the layout in the space, with all the recompute that the framework's config can express."""
     base, given = layout.strategy(plan.cluster.gpus), options.space.values
     others, stages = plan.model.encoder_layers, base.stages
-    total, freedom = plan.model.layers + others, objective.freedom(layout)
+    total, freedom = plan.model.layers + others, objective.split_rules(layout)
     owners = {"stage": [[s] for s in range(stages)], "rank": stages_by_rank(base.schedule, base.pp, base.vpp)}
     groups = owners.get(freedom.granularity, [range(stages)])
     for cuts in combinations_with_replacement(range(total + 1), stages - 1):
@@ -89,12 +102,13 @@ def test_bounds_and_solver_agree_with_estimates_of_every_split(seed):
     plan, options = random_job(seed, most_layers=4, most_layouts=3)
     objective = objective_of(plan, options, None)
     bounds = drained(objective)
-    for layout in filter(objective.freedom, objective.layouts):
-        plans = [priced(plan.replace(strategy=s)) for s in every_strategy(plan, options, objective, layout)]
+    for layout in filter(objective.split_rules, objective.layouts):
+        job = objective.job_with(layout.choices)
+        plans = [priced(job.replace(strategy=s)) for s in every_strategy(plan, options, objective, layout)]
         best_s = min(
             (p.predicted.step_time_s for p in plans if p.predicted.safe and not p.objections), default=math.inf
         )
-        assert bounds.get(layout, math.inf) <= best_s * ROUNDING, layout
+        assert bound_of(objective, bounds, layout) <= best_s * ROUNDING, layout
         assert objective.solve(layout, 0, budget=THOROUGH).step_s == pytest.approx(best_s, rel=2e-5), layout
 
 

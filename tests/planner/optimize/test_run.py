@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import planner
+from planner.optimize.problem import objective_of
 from planner.optimize.request import load_job, load_space
 from planner.optimize.result import Options
-from planner.optimize.run import objective_of, search
+from planner.optimize.run import search
 from simulator.errors import NothingFitsError
 
 JOBS = runpy.run_path(str(Path(__file__).with_name("random_jobs.py")))
@@ -52,7 +53,7 @@ def test_every_plan_is_legal_safe_whole_and_repeatable(seed, tmp_path):
         assert s.tp * s.pp * s.dp * s.cp == plan.cluster.gpus
         for name in {"tp", "pp", "cp", "ep", "vpp", "zero", "micro_batch", "schedule"} & set(options.space.values):
             assert getattr(s, name) in options.space.values[name]
-    assert all(step_s(result.plan) <= step_s(other) * ROUNDING for other in result.alternatives)
+    assert all(step_s(result.plan) <= step_s(other) * (1 + options.gap) for other in result.alternatives)
     assert result.candidates[0].step_time_s == pytest.approx(step_s(result.plan), rel=2e-5)
     for one, other in combinations((found.strategy for found in plans), 2):
         assert any(getattr(one, name) != getattr(other, name) for name in ("tp", "pp", "cp", "ep", "zero"))
@@ -194,7 +195,7 @@ def test_tpe_keeps_to_its_trials_and_states_a_true_gap(job):
 
 
 def test_tpe_tries_only_layouts_of_the_space():
-    """Many draws here have too little EP, or more stages than layers."""
+    """Many draws here have more stages than layers."""
     model = {"layers": 6, "hidden": 1024, "ffn_hidden": 4096, "heads": 8, "vocab": 32000}
     model["moe"] = {"experts": 128, "top_k": 2, "expert_ffn_hidden": 256}
     space = load_space({"cp": 1, "etp": 1, "micro_batch": 1, "recompute_modules": []}, {})

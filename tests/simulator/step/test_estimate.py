@@ -10,7 +10,7 @@ import pytest
 
 import planner
 from planner import catalog
-from planner.optimize.run import objective_of
+from planner.optimize.problem import objective_of
 from planner.scenarios import priced, scenario_of
 from simulator.cost.costing import Costing
 from simulator.cost.passes import Passes
@@ -76,8 +76,9 @@ def test_model_flops():
 
 def random_plan(seed):
     plan, options = random_job(seed)
-    layout = random.Random(seed).choice(list(objective_of(plan, options, None).layouts))
-    return plan.replace(strategy=layout.strategy(plan.cluster.gpus))
+    objective = objective_of(plan, options, None)
+    layout = random.Random(seed).choice(list(objective.layouts))
+    return objective.job_with(layout.choices).replace(strategy=layout.strategy(plan.cluster.gpus))
 
 
 @pytest.mark.parametrize("seed", range(25))
