@@ -19,7 +19,7 @@ Reach = Literal[
     "activations",  # each choice saves more activation memory than the one before, and is no faster
     "last resort",  # tried, in order, only if nothing else fits
 ]
-OFFLOAD_SHARES = (0.25, 0.5, 0.75, 1.0)
+OFFLOAD_SHARES = (1.0,)
 DISPATCHER_LIBRARIES = {"deepep": "DeepEP", "hybridep": "HybridEP"}
 DEEPEP_NETWORKS = ("infiniband", "roce")  # both libraries reach other nodes by NVSHMEM or verbs, over RDMA
 

@@ -100,11 +100,13 @@ class Objective:
         rules = self._rules
         counts = rules.recompute_counts
         would_mix = layout.recompute_modules and not self.layouts.rules.mixes_recompute
-        if counts != (0,) and not would_mix and self.layouts.legal(layout, recompute_layers="all"):
+        may_recompute = counts != (0,) and not would_mix and self.layouts.legal(layout, recompute_layers="all")
+        may_keep_all = (counts is None or 0 in counts) and self.layouts.legal(layout)
+        if may_recompute and may_keep_all:
             return rules
-        if (counts is None or 0 in counts) and self.layouts.legal(layout):
-            return rules._replace(recompute_counts=(0,))
-        return None
+        if may_recompute:
+            return rules._replace(recompute_counts=tuple(filter(None, counts or range(self.layouts.layers + 1))))
+        return rules._replace(recompute_counts=(0,)) if may_keep_all else None
 
     def _bounds(self, layout: Layout) -> dict[Modules, dict[int, float]]:
         """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""

@@ -7,6 +7,7 @@ from planner.optimize.objective import Solved
 from searchspaces.layout import Layout
 
 TIE_SHARE = 0.7  # of the gap, which a simpler plan may give away; the proof must make do with the rest
+INSIDE = 0.999  # of a gap, so that rounding never leaves a bound just short of the cut-off
 
 
 class Findings:
@@ -42,9 +43,8 @@ class Findings:
     @property
     def trial_gap(self) -> float:
         """With this gap, a trial proves the cut-off even for a layout that is as fast as the best."""
-        if self.best is None:
-            return (1 + self._gap) / self._slack() - 1
-        return (self.best_s / self.cutoff_s - 1) * (1 - 1e-9)
+        ratio = self.best_s / self.cutoff_s if self.best else (1 + self._gap) / self._slack()
+        return (ratio - 1) * INSIDE
 
     def record(self, solved: Solved) -> None:
         """A layout that is tried again keeps its fastest split and its highest bound."""

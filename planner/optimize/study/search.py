@@ -23,6 +23,7 @@ from planner.optimize.study.storage import open_study, opening
 from simulator.errors import InputError
 
 GAP_SAFETY = 0.999  # the search aims a little inside the gap, so that rounding never puts it outside
+SMALLEST_GAP = 1.5 * ROUNDING
 NEGLIGIBLE_SHARE = 0.2  # of the gap; CUDA graphs that cannot gain more are not tried
 # With no limit given and the usual gap, a search ends after about this many CPU seconds, counted deterministically.
 USUAL_WORK_S = 40
@@ -43,7 +44,7 @@ class LayoutSearch:
     def __init__(
         self, objective: Objective, options: Options, progress: OnProgress | None = None, seed: int = 0
     ) -> None:
-        gap = ROUNDING if options.exhaustive else max(ROUNDING, GAP_SAFETY * options.gap)
+        gap = SMALLEST_GAP if options.exhaustive else max(SMALLEST_GAP, GAP_SAFETY * options.gap)
         # Measured runs may set two variants further apart than the simulator does.
         negligible_gain = 0 if objective.measurements(()) else NEGLIGIBLE_SHARE * min(gap, Options.gap)
         self.objective = objective

@@ -90,6 +90,7 @@ def test_the_gain_of_per_stage_recompute_is_announced_and_real(cli):
 
 def test_nothing_fits_names_the_shortfall_and_a_count_that_works(cli, tmp_path):
     flags = ("llama3-70b", "--device", "a100", "--seq-len", 4096, "--global-batch", 64, "--space", "3d")
+    flags += ("--no-optimizer-offload",)
     failed = cli("search", *flags, "--gpus", 4, "-o", tmp_path / "plan.yaml")
     assert failed.status == 1 and not (tmp_path / "plan.yaml").exists()
     words = failed.err.split()

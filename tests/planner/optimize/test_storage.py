@@ -11,7 +11,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 JOB = ["search", "llama3.2-1b", "--device", "a100-40gb", "--gpus", "8", "--seq-len", "4096", "--global-batch", "8"]
-JOB += ["--cp", "1", "--pp", "4,8", "--vpp", "1", "--gap", "0", "--alternatives", "0", "--json"]
+JOB += ["--cp", "1", "--pp", "4", "--vpp", "1,2", "--gap", "0", "--alternatives", "0", "--json"]
 # The command line, but that it stops inside the Nth trial, says so, and waits for a line of input.
 PAUSING = """
 import itertools, sys
