@@ -1,6 +1,8 @@
 """Finds how to split a model's training over GPUs. The names in `__all__` are the whole public API."""
 
+import os
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __all__ = [
@@ -49,7 +51,15 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _refuse_shadowing()
         return globals().setdefault(name, getattr(import_module(_HOMES[name]), name))
+
+    def _refuse_shadowing() -> None:
+        """Two of our packages have names that a user's own script may well have too."""
+        for package in ("simulator", "searchspaces"):
+            spec = find_spec(package)
+            if spec and spec.origin and not os.path.exists(os.path.join(os.path.dirname(spec.origin), "py.typed")):
+                raise ImportError(f"{spec.origin} hides the planner's own package {package!r}; rename it")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

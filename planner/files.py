@@ -152,7 +152,8 @@ def parse_yaml(text: str) -> Any:
 
 def _check_size(events: Iterable[yaml.Event]) -> None:
     """Count what the document would expand to, before building any of it."""
-    total, sizes = 0, dict[str | None, int]()
+    total = 0
+    sizes = dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in events:
         if isinstance(event, yaml.CollectionStartEvent):
@@ -182,6 +183,12 @@ def refuse_overwrite(output: Path, inputs: Iterable[str | Path]) -> None:
         raise InputError(f"{output} is also an input; choose another name for the output")
 
 
+def require_folder_of(output: Path) -> None:
+    """Refuses an output that could not be written, before the work that leads to it."""
+    if not output.absolute().parent.is_dir():
+        raise InputError(f"cannot write {output}: there is no folder {output.parent}")
+
+
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
     """Within this, no file that was read is replaced. That covers those that an input names, such as its model."""
@@ -204,7 +211,7 @@ def replacing(path: Path, *, binary: bool = False) -> Iterator[IO[Any]]:
             return
         refuse_overwrite(path, _read.get(set()))
         target = path.resolve()
-        draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
+        draft = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")  # threads may save at once
         try:
             with draft.open(mode, encoding=encoding) as file:
                 yield file

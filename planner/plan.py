@@ -129,9 +129,22 @@ class Plan(Record):
         """Words to put after any verdict on the plan, such as that it is safe or that a framework would refuse it."""
         return doubt_about(self.doubts or ())
 
+    def tokens_per_s_per_gpu(self) -> float:
+        return self._prediction().tokens_per_s / self.cluster.gpus
+
+    def tflops_per_gpu(self) -> float:
+        """Model FLOPs without recompute, as published tables count them."""
+        return self._prediction().mfu * catalog.device_of(self.cluster.device).bf16_tflops
+
+    def _prediction(self) -> Prediction:
+        if self.predicted is None:
+            raise InputError("the plan has no prediction; `planner.estimate` gives it one")
+        return self.predicted
+
     def cautions(self) -> list[str]:
         """What a user should hear before trusting the plan."""
-        lines, device = list(self.notes), self.cluster.device_name
+        lines = list(self.notes)
+        device = self.cluster.device_name
         if self.job.global_batch >= TOKEN_SIZED_BATCH and "job.global_batch" not in self.assumed:
             lines.append(
                 f"global_batch counts sequences; if {self.job.global_batch:,} is tokens, "

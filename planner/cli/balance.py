@@ -18,9 +18,9 @@ from planner.cli.options import (
     warn,
     with_settings,
 )
-from planner.cli.quantities import BYTES, quantity
 from planner.files import naming, refuse_overwrite, write_data
 from planner.inputs.hooks import load_hook
+from planner.inputs.quantities import BYTES, quantity
 from planner.optimize.result import Options
 from planner.report import words
 from planner.scenarios import priced

@@ -9,8 +9,7 @@ from typer import Argument, Exit, Option
 from planner.cli.options import INPUT_HELP, HookFile, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite, write_json
 from planner.inputs.hooks import load_hook
-from planner.inputs.loading import complete, gather
-from planner.plan import SECTION_OF
+from planner.inputs.loading import complete, derived_keys, gather
 from planner.report import runs as runs_table
 from planner.report import terminal, words
 from planner.runs import estimate_runs
@@ -61,12 +60,12 @@ def command(
     if output and layer_costs and output.resolve() == layer_costs.resolve():
         raise InputError(f"{output} is named for two outputs")
     reading = gather(inputs, settings)
-    derived = [key for key in ("gpus", "global_batch") if key not in reading.values.get(SECTION_OF[key], {})]
-    given, hook = complete(reading), load_hook(hook_file)
+    given = complete(reading)
+    hook = load_hook(hook_file)
     warn(given.cautions())
     plan = priced(given, hook)
     warn(words.objections(plan))
-    judged = judge(given, plan, hook, tolerance_gib, derived)
+    judged = judge(given, plan, hook, tolerance_gib, derived_keys(reading))
     explained = explanation.explain(plan, hook, stage, op) if explain else None
 
     if layer_costs:
@@ -88,7 +87,9 @@ def command(
 
 def _price_runs(path: Path, settings: Settings, hook: Hook | None, tolerance_gib: float, as_json: bool) -> bool:
     """Whether every record is known to fit."""
-    records, failed, all_fit = 0, 0, True
+    records = 0
+    failed = 0
+    all_fit = True
     cautions: set[str] = set()
     for records, outcome in enumerate(estimate_runs(path, settings, hook), 1):
         if as_json:

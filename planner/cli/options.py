@@ -13,6 +13,7 @@ import typer
 from planner import catalog
 from planner.inputs.loading import complete, gather
 from planner.plan import SECTIONS, Plan
+from planner.report.words import printable_lines
 
 INPUT_HELP = "A plan, a model or launcher file, or a preset. Several are merged in order."
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=INPUT_HELP)]
@@ -103,7 +104,7 @@ def input_files(inputs: Iterable[str], settings: Settings, hook_file: Path | Non
 
 def warn(lines: Iterable[str]) -> None:
     for line in lines:
-        print(f"warning: {line}", file=sys.stderr)
+        print(f"warning: {printable_lines(line)}", file=sys.stderr)
 
 
 def print_json(data: Any) -> None:

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, load_plan, print_json, with_settings
+from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, print_json, warn, with_settings
 from planner.files import refuse_overwrite
 from planner.inputs.hooks import load_hook
+from planner.inputs.loading import complete, derived_keys, gather
 
 
 @with_settings
@@ -21,10 +22,13 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a plan as one HTML page with charts, which works offline."""
-    from planner.report.html import write_report
+    from planner.report.page.html import write_report
 
     refuse_overwrite(output, input_files(inputs, settings, hook_file))
-    write_report(output, load_plan(inputs, settings), hook=load_hook(hook_file))
+    reading = gather(inputs, settings)
+    plan = complete(reading)
+    warn(plan.cautions())
+    write_report(output, plan, hook=load_hook(hook_file), derived=derived_keys(reading))
     if as_json:
         print_json({"output": str(output)})
     else:

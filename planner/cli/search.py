@@ -8,10 +8,10 @@ from typer import Option
 
 from planner.cli import answers
 from planner.cli.options import HookFile, Inputs, Json, Settings, input_files, print_json, warn, with_settings
-from planner.cli.quantities import is_several
-from planner.files import refuse_overwrite
+from planner.files import refuse_overwrite, require_folder_of
 from planner.frameworks.export import export_cautions, first_format
 from planner.inputs.hooks import load_hook
+from planner.inputs.quantities import is_several
 from planner.optimize.request import load_job, load_space
 from planner.optimize.result import Options
 from planner.plan import Plan
@@ -54,6 +54,15 @@ def command(
         str | None, Option(metavar="PRICE", help="For sizing: one price, or one for each device.")
     ] = None,
     deadline: Annotated[str | None, Option(metavar="DAYS", help="For sizing: days, or 36h, or 4w.")] = None,
+    gpu_hours_per_failure: Annotated[
+        str | None, Option(metavar="HOURS", help="For sizing: how rarely the job fails, or never. Default: 51k.")
+    ] = None,
+    checkpoint_pause: Annotated[
+        str | None, Option(metavar="TIME", help="For sizing: how long a save holds up training. Default: 10s.")
+    ] = None,
+    restart_time: Annotated[
+        str | None, Option(metavar="TIME", help="For sizing: from a failure to training again. Default: 10min.")
+    ] = None,
     hook_file: HookFile = None,
 ) -> None:
     """Find the fastest strategy that fits. Strategy flags narrow the search, as --pp 4 and --tp 4,8 do.
@@ -75,18 +84,21 @@ def command(
         jobs,
         alternatives,
     )
-    goal = tokens, price_per_gpu_hour, deadline
-    sizing = goal != (None, None, None) or any(is_several(settings.get(key)) for key in ("gpus", "global_batch"))
+    goal = (tokens, price_per_gpu_hour, deadline, gpu_hours_per_failure, checkpoint_pause, restart_time)
+    sizing = any(flag is not None for flag in goal) or any(
+        is_several(settings.get(key)) for key in ("gpus", "global_batch")
+    )
     sizing |= "," in settings.get("device", "") and not Path(settings["device"]).is_file()
     if longest_sequence and (sizing or "seq_len" in settings):
         raise InputError("--longest-sequence chooses the length for one cluster, so it takes no --seq-len or sizing")
     read = [*input_files(inputs, settings, hook_file), *settings.get("device", "").split(","), *filter(None, [space])]
     _check_outputs(output, report, storage, read)
-    choices, hook = _choices(why or []), load_hook(hook_file)
+    choices = _choices(why or [])
+    hook = load_hook(hook_file)
     if sizing:
-        from planner.cli.sizing import sizing_of
+        from planner.questions.sizing_request import GoalFlags, sizing_of
 
-        grid, target = sizing_of(inputs, settings, options.space, goal, hook)
+        grid, target = sizing_of(inputs, settings, options.space, GoalFlags(*goal), hook)
         warn(dict.fromkeys(line for plan in grid for line in plan.cautions()))
         warn(dict.fromkeys(line for plan in grid for line in export_cautions(plan, hook)))
         answer = answers.sized(grid, target, options, hook)
@@ -113,7 +125,7 @@ def command(
     if unsaved:
         raise unsaved
     if report:
-        from planner.report.html import write_report
+        from planner.report.page.html import write_report
 
         write_report(report, answer.plan, hook=hook, result=answer.result, sizing=answer.sizing)
     if answer.failure:
@@ -127,6 +139,7 @@ def _check_outputs(output: Path | None, report: Path | None, storage: str | None
     if len({path.resolve() for path in written}) < len(written):
         raise InputError("--output, --report and --storage each need a file of their own")
     for path in filter(None, (output, report)):
+        require_folder_of(path)
         refuse_overwrite(path, [*read, *filter(None, [storage])])
 
 

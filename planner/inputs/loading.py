@@ -116,6 +116,11 @@ def _override(key: str, value: Any) -> Reading:
     return Reading({key: value})
 
 
+def derived_keys(reading: Reading) -> list[str]:
+    """The sizes that the input leaves out, so that they change with the degrees."""
+    return [key for key in ("gpus", "global_batch") if key not in reading.values.get(SECTION_OF[key], {})]
+
+
 def read_model(reading: Reading) -> Model:
     _refuse(_lacking(reading, ("model",)))
     return Model.parse(reading.values["model"], "model")
@@ -172,7 +177,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     _refuse(lacking)
     model = read_model(reading)
     values = {**reading.values, "model": model}
-    cluster, job = dict(values.get("cluster", {})), dict(values.get("job", {}))
+    cluster = dict(values.get("cluster", {}))
+    job = dict(values.get("job", {}))
     cluster["device"] = named = catalog.cluster_device(cluster["device"])
     device = catalog.device_of(named)
     sizes = _Sizes.parse({key: (job | cluster).get(key) for key in _Sizes.model_fields})

@@ -7,15 +7,19 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from planner.inputs.defaults import DEFAULT_SAMPLES, is_fine_tuning
 from planner.optimize.result import Options
 from planner.plan import Plan
+from planner.questions.goodput import Reliability, goodput
 from planner.scenarios import scenario_of
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.counts import sequence_flops
 from simulator.layers.hook import Hook
+from simulator.samples import real_tokens, run_steps
+from simulator.spec import Job
 from simulator.spec.record import MAX_GPUS
 
 if TYPE_CHECKING:
@@ -23,14 +27,16 @@ if TYPE_CHECKING:
 
 DAY_S = 86_400
 DEFAULT_TOKENS = 1e12
-MFU_RANGE = (0.15, 0.75)
+LOWEST_MFU = 0.15  # GPU counts for a deadline cover this range of efficiency
+HIGHEST_MFU = 0.75
 
 
 @dataclass(frozen=True)
 class Goal:
-    tokens: float | None = None  # None: `DEFAULT_TOKENS`, which scales every point alike
+    tokens: float | None = None  # None: the job's own samples or steps, or else a default that scales every point alike
     prices: Mapping[str, float] | None = None  # of a GPU-hour, by device
     deadline_days: float | None = None
+    reliability: Reliability = field(default_factory=Reliability)
 
 
 @dataclass(frozen=True)
@@ -42,17 +48,23 @@ class Point:
     batch: int
     outcome: Literal["fits", "too large", "illegal", "not searched"]
     plan: Plan | None = None
-    days: float | None = None
+    days: float | None = None  # with failures, restarts and checkpoints
     gpu_hours: float | None = None
     cost: float | None = None  # in the prices' currency or, without prices, in GPU-hours
     on_front: bool = False
     gap: float | None = None
     over_gib: float | None = None
     reason: str | None = None
+    goodput: float | None = None
+    checkpoint_interval_s: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         values = {"global_batch" if name == "batch" else name: value for name, value in vars(self).items()}
-        return values | {"plan": self.plan and self.plan.to_dict()}
+        return values | {
+            "plan": self.plan and self.plan.to_dict(),
+            "tokens_per_s_per_gpu": self.plan and self.plan.tokens_per_s_per_gpu(),
+            "tflops_per_gpu": self.plan and self.plan.tflops_per_gpu(),
+        }
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,24 @@ class Sizing:
 
     @property
     def tokens(self) -> float:
-        return self.goal.tokens or DEFAULT_TOKENS
+        return run_tokens(self.plan, self.goal)
+
+    @property
+    def counts_samples(self) -> bool:
+        return _counts_samples(self.plan, self.goal)
+
+    def as_fast_on_fewer(self, point: Point) -> Point | None:
+        """The fastest point of the same device and batch that needs no longer with fewer GPUs."""
+        rivals = [
+            other
+            for other in self.points
+            if (other.device, other.batch) == (point.device, point.batch)
+            and other.gpus < point.gpus
+            and other.days
+            and point.days
+            and other.days <= point.days
+        ]
+        return min(rivals, key=lambda other: other.days or 0, default=None)
 
     @property
     def priced(self) -> bool:
@@ -107,6 +136,9 @@ class Sizing:
             "tokens": self.tokens,
             "cost_unit": "price" if self.priced else "gpu_hours",
             "deadline_days": self.deadline_days,
+            "reliability": {
+                name: None if value == math.inf else value for name, value in self.goal.reliability._asdict().items()
+            },
             "points": [point.to_dict() for point in self.points],
             "front": [index(point) for point in self.front],
             "cheapest": self.cheapest and index(self.cheapest),
@@ -116,15 +148,43 @@ class Sizing:
         return {"plan": self.plan.to_dict() if self.cheapest else None, "sizing": sizing}
 
 
+def _counts_samples(plan: Plan, goal: Goal) -> bool:
+    """Whether the run's length is in samples or steps, not tokens."""
+    has_length = run_steps(plan.job) is not None
+    return goal.tokens is None and (has_length or is_fine_tuning(plan.framework, plan.job))
+
+
+def run_job(plan: Plan) -> Job:
+    """The job with a number of samples, if it gives no length of its own."""
+    return plan.job if run_steps(plan.job) else plan.job.replace(samples=DEFAULT_SAMPLES)
+
+
+def _run_steps(plan: Plan, goal: Goal) -> float:
+    if _counts_samples(plan, goal):
+        return run_steps(run_job(plan)) or 0
+    return (goal.tokens or DEFAULT_TOKENS) / _step_tokens(plan.job)
+
+
+def _step_tokens(job: Job) -> int:
+    return job.global_batch * real_tokens(job)
+
+
+def run_tokens(plan: Plan, goal: Goal) -> float:
+    if _counts_samples(plan, goal):
+        return _run_steps(plan, goal) * _step_tokens(plan.job)
+    return goal.tokens or DEFAULT_TOKENS
+
+
 def counts_for_deadline(plans: Sequence[Plan], goal: Goal, hook: Hook | None) -> list[int]:
     """Doublings of a node, over all the efficiencies that these jobs could have, and up to their own device counts."""
-    assert goal.tokens and goal.deadline_days
-    ideal = []
+    assert goal.deadline_days
+    ideal = []  # the GPUs that each job would need at their peak rate
     for plan in plans:
         scenario = scenario_of(plan, hook)
-        flops = sequence_flops(plan.model, plan.job, scenario.hook) * goal.tokens / plan.job.seq_len
+        flops = sequence_flops(plan.model, plan.job, scenario.hook) * run_tokens(plan, goal) / plan.job.seq_len
         ideal.append(flops / (goal.deadline_days * DAY_S * 1e12 * scenario.device.bf16_tflops))
-    low, high = min(ideal) / MFU_RANGE[1], max(max(ideal) / MFU_RANGE[0], *(plan.cluster.gpus for plan in plans))
+    low = min(ideal) / HIGHEST_MFU
+    high = max(max(ideal) / LOWEST_MFU, *(plan.cluster.gpus for plan in plans))
     node = max(plan.cluster.gpus_per_node for plan in plans)
     doublings = [node << power for power in range((MAX_GPUS // node).bit_length())]
     return [count for count in doublings if low <= count < 2 * high] or [node if high < node else doublings[-1]]
@@ -185,7 +245,8 @@ def _winners(
     jobs = min(options.jobs, len(plans))
 
     def work(index: int) -> tuple[int, "Winner"]:
-        plan, limit_s = plans[index], None
+        plan = plans[index]
+        limit_s = None
         if options.time_limit_s:  # twice a fair share, since most searches end before theirs does
             limit_s = max(1e-3, (deadline - time.monotonic()) * min(1, 2 * jobs / (len(plans) - index)))
         name = f"{options.study}-{plan.cluster.device_name}-{plan.cluster.gpus}-{plan.job.global_batch}"
@@ -199,15 +260,27 @@ def _winners(
 
 
 def _point(job: Plan, found: "Winner", goal: Goal) -> Point:
-    device, gpus = job.cluster.device_name, job.cluster.gpus
+    device = job.cluster.device_name
+    gpus = job.cluster.gpus
     point = Point(device, gpus, job.job.global_batch, found.outcome, over_gib=found.over_gib, reason=found.reason)
     if found.outcome != "fits":
         return point
     assert found.plan and found.plan.predicted
-    days = (goal.tokens or DEFAULT_TOKENS) / found.plan.predicted.tokens_per_s / DAY_S
-    hours = 24 * days * gpus
-    cost = hours * (goal.prices[device] if goal.prices else 1)
-    return replace(point, plan=found.plan, days=days, gpu_hours=hours, cost=cost, gap=found.gap)
+    kept = goodput(goal.reliability, gpus)
+    if kept is None:
+        raise InputError(f"at that failure rate a job on {gpus:,} GPUs never gets from one checkpoint to the next")
+    days = _run_steps(job, goal) * found.plan.predicted.step_time_s / kept.share / DAY_S
+    gpu_hours = 24 * days * gpus
+    return replace(
+        point,
+        plan=found.plan,
+        days=days,
+        gpu_hours=gpu_hours,
+        cost=gpu_hours * (goal.prices[device] if goal.prices else 1),
+        gap=found.gap,
+        goodput=kept.share,
+        checkpoint_interval_s=kept.checkpoint_interval_s,
+    )
 
 
 def _front(points: Sequence[Point], options: Options) -> set[int]:
@@ -225,7 +298,8 @@ def _front(points: Sequence[Point], options: Options) -> set[int]:
     }
     # Other tokens or prices give other figures, which must not join these in one study.
     digest = hashlib.sha256(repr((grid, [(point.days, point.cost) for point in points])).encode()).hexdigest()
-    name, memory = f"{options.study}-sizing-{digest[:8]}", optuna.storages.InMemoryStorage()
+    name = f"{options.study}-sizing-{digest[:8]}"
+    memory = optuna.storages.InMemoryStorage()
     with quiet():
         study = optuna.create_study(storage=memory, study_name=name, directions=["minimize", "minimize"])
         for values, point in zip(grid, points, strict=True):

@@ -31,7 +31,7 @@ _CHANGES = {
     "gpus": "more GPUs",
     **{degree: f"more {degree.upper()}" for degree in ("tp", "pp", "ep", "etp", "cp")},
 }
-_HEADINGS = {
+HEADINGS = {
     "nothing": "Add the flags of any one line, and it fits with its margin:",
     "numerics": "These fit, but change the numerics, the first the least:",
     "job": "These fit, but change the job:",
@@ -41,10 +41,10 @@ _HEADINGS = {
 def advice_text(plan: Plan, advice: Advice) -> str:
     assert plan.predicted
     if plan.predicted.safe:
-        return _verdict(plan, advice)
-    blocks = ["\n".join([_verdict(plan, advice), *_causes(plan, advice)])]
-    for alters, heading in _HEADINGS.items():
-        if rows := [_row(suggestion) for suggestion in advice.suggestions if suggestion.alters == alters]:
+        return verdict_line(plan, advice)
+    blocks = ["\n".join([verdict_line(plan, advice), *cause_lines(plan, advice)])]
+    for alters, heading in HEADINGS.items():
+        if rows := [suggestion_cells(suggestion) for suggestion in advice.suggestions if suggestion.alters == alters]:
             blocks.append(heading + "\n" + table([("step", "", "GiB", "change", "flags"), *rows], left=(3, 4)))
     if any(suggestion.alters == "nothing" for suggestion in advice.suggestions):
         blocks.append("`planner search` with the same input finds the fastest plan that fits.")
@@ -54,9 +54,10 @@ def advice_text(plan: Plan, advice: Advice) -> str:
     return "\n\n".join(blocks)
 
 
-def _verdict(plan: Plan, advice: Advice) -> str:
+def verdict_line(plan: Plan, advice: Advice) -> str:
     assert plan.predicted
-    rank, capacity = plan.predicted.memory_by_rank[advice.fullest_rank], plan.predicted.capacity_gib
+    rank = plan.predicted.memory_by_rank[advice.fullest_rank]
+    capacity = plan.predicted.capacity_gib
     limit = f"{advice.limit_gib:,.1f}"
     if plan.margin_gib:
         limit += f" ({capacity:,.1f} less the margin of {plan.margin_gib:g})"
@@ -73,7 +74,7 @@ def _verdict(plan: Plan, advice: Advice) -> str:
     return f"Fits: {needs}{words.printable(plan.doubt())}."
 
 
-def _causes(plan: Plan, advice: Advice) -> list[str]:
+def cause_lines(plan: Plan, advice: Advice) -> list[str]:
     assert plan.predicted
     rank = plan.predicted.memory_by_rank[advice.fullest_rank]
     parts = {
@@ -93,7 +94,7 @@ def _causes(plan: Plan, advice: Advice) -> list[str]:
     return lines
 
 
-def _row(suggestion: Suggestion) -> tuple[str, ...]:
+def suggestion_cells(suggestion: Suggestion) -> tuple[str, ...]:
     return (
         words.seconds(suggestion.step_time_s),
         f"{suggestion.slower_by:+z.1%}",

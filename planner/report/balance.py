@@ -29,7 +29,7 @@ def plan_text(found: "Balance", plan: Plan, before: Plan, *, with_lists: bool) -
     assert before.predicted
     gain = step_s(before) / step_s(plan) - 1
     change = (
-        f"Against the input's split ({words.seconds(step_s(before))}, {terminal.verdict(before.predicted)}): "
+        f"Against the input's split ({words.seconds(step_s(before))}, {terminal.verdict(before)}): "
         f"{abs(gain):.1%} {'less' if gain < -5e-4 else 'more'} throughput."
     )
     sections = [terminal.job_lines(plan), terminal.plan_lines(plan), _ranks(found), f"{change}\n{_proof(found)}"]
@@ -41,7 +41,8 @@ def _ranks(found: "Balance") -> str:
     table = found.problem.table
     columns = {"layers": found.sizes} | {name: found.taking(name) for name in found.problem.options[:-1]}
     names = [name if name == "layers" else f"{name} recompute" for name in columns]
-    stages, mixed = stage_runs(table, found.split), len(table.rows) > 1
+    stages = stage_runs(table, found.split)
+    mixed = len(table.rows) > 1
     rows = [["", *names, "allocated MB", "of", "kinds" * mixed]]
     for rank, (own, peak) in enumerate(zip(table.stages_by_rank, found.peaks, strict=True)):
         kinds = Counter[str]()

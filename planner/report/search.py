@@ -142,7 +142,7 @@ def _against(baseline: Plan, plan: Plan) -> str:
     outcome = f"{abs(gain):.0%} {'more' if gain > 0 else 'less'} throughput"
     if abs(gain) < TIE:
         outcome = "a tie"
-    verdict = terminal.verdict(baseline.predicted)
+    verdict = terminal.verdict(baseline)
     lines = [f"Against the input's strategy ({words.seconds(step_s(baseline))}, {verdict}): {outcome}"]
     lines += [f"  {label:9} {text}" for label, text in measured_rows(baseline)]
     lines += [f"  {baseline.framework} would refuse it: {objection}" for objection in baseline.objections]

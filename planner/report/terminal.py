@@ -22,15 +22,22 @@ def table(rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> st
     return "\n".join(("  " + "  ".join(row)).rstrip() for row in aligned)
 
 
+def _software(plan: Plan) -> str:
+    return (
+        "a code base that is not tuned" if plan.framework_version == "any" else words.printable(plan.framework_version)
+    )
+
+
 def job_lines(plan: Plan) -> str:
     """The job, and what was assumed about it."""
-    cluster, job = plan.cluster, plan.job
+    cluster = plan.cluster
+    job = plan.job
     name = words.printable(plan.model.name)
     lines = [
         f"{name} on {cluster.gpus:,} x {cluster.device_name}: "
         f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",
         f"Assumes {cluster.inter_node_gbit_per_gpu:g} Gbit/s a GPU between nodes of {cluster.gpus_per_node}, "
-        f"and {plan.framework_version}.",
+        f"and {_software(plan)}.",
         *assumption_lines(plan),
     ]
     values = {"cluster.gpus": cluster.gpus, "job.seq_len": job.seq_len, "job.global_batch": job.global_batch}
@@ -40,16 +47,26 @@ def job_lines(plan: Plan) -> str:
     return "\n".join(lines + ([f"Not given, so assumed: {' '.join(chosen)}"] if chosen else []))
 
 
-def verdict(predicted: Prediction) -> str:
-    spare = predicted.capacity_gib - max(rank.needed_gib for rank in predicted.memory_by_rank)
+def verdict(plan: Plan) -> str:
+    """The one verdict on memory that every view gives. A margin that the user gave is part of the limit."""
+    predicted = plan.predicted
+    assert predicted
+    spare_gib = predicted.capacity_gib - max(rank.needed_gib for rank in predicted.memory_by_rank)
+    if plan.margin_gib:
+        beyond_gib = spare_gib - plan.margin_gib
+        if beyond_gib < 0:
+            return f"does not fit: {-beyond_gib:.1f} GiB over, with the margin of {plan.margin_gib:g}"
     if not predicted.fits:
-        return f"does not fit: {-spare:.1f} GiB over"
-    return f"fits with {spare:.1f} GiB to spare" + ("" if predicted.safe else ", which is inside the safety margin")
+        return f"does not fit: {-spare_gib:.1f} GiB over"
+    if not predicted.safe:
+        return f"fits with {spare_gib:.1f} GiB to spare, which is inside the safety margin"
+    return f"fits with {spare_gib:.1f} GiB to spare"
 
 
 def plan_lines(plan: Plan) -> str:
     """The strategy and its prediction."""
-    s, predicted = plan.chosen, plan.predicted
+    s = plan.chosen
+    predicted = plan.predicted
     assert predicted and s.layers_per_stage
     causes = sorted(predicted.time_by_cause_s.items(), key=lambda item: -item[1])
     shares = [
@@ -58,21 +75,18 @@ def plan_lines(plan: Plan) -> str:
         if (share := time_s / predicted.step_time_s) >= 0.015
     ]
     fsdp = plan.framework == "megatron" and s.zero >= 2
-    peak = " of the 16-bit peak" * (plan.job.precision == "fp8")
     rows = [
         ("Layout", words.layout(s)),
         ("With", ", ".join(filter(None, ["Megatron FSDP" * fsdp, words.features(s)]))),
         ("Sub-models", s.pp > 1 and s.encoder_layers_per_stage and words.runs(s.encoder_layers_per_stage)),
         ("Layers", s.pp > 1 and words.runs(s.layers_per_stage)),
         ("Recompute", words.recompute(s)),
-        (
-            "Step",
-            f"{step_text(predicted)}, {words.count(predicted.tokens_per_s)} tokens/s, MFU {predicted.mfu:.1%}{peak}",
-        ),
+        ("Step", f"{step_text(predicted)}, {words.count(predicted.tokens_per_s)} tokens/s"),
+        ("Each GPU", words.rates(plan)),
         ("Run", run_text(plan)),
         ("Time", ", ".join(shares[:4])),
         ("", ", ".join(shares[4:])),
-        ("Memory", verdict(predicted) + words.printable(plan.doubt())),
+        ("Memory", verdict(plan) + words.printable(plan.doubt())),
         *measured_rows(plan),
         ("Host", predicted.host_memory_gib and f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"),
         (

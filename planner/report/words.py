@@ -1,5 +1,6 @@
 """Numbers and strategies as short text."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
 from planner.plan import Plan
@@ -25,6 +26,40 @@ CAUSES = {
 def printable(text: object) -> str:
     """A user's text, without what would steer a terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text))
+
+
+def printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a`, `a and b`, or `a, b and c`."""
+    if len(items) < 3:
+        return " and ".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def rates(plan: Plan) -> str:
+    """In the units of published tables."""
+    assert plan.predicted
+    peak = " of the 16-bit peak" if plan.job.precision in ("fp8", "nvfp4") else ""
+    tokens = f"{plan.tokens_per_s_per_gpu():,.0f} tokens/s"
+    return f"{tokens}, {plan.tflops_per_gpu():,.0f} TFLOP/s, MFU {plan.predicted.mfu:.1%}{peak}"
+
+
+def sharding(plan: Plan) -> str:
+    """By the name that the framework's users know."""
+    strategy = plan.chosen
+    if strategy.zero == 0:
+        return "none (DDP)"
+    name = f"ZeRO-{strategy.zero}"
+    if strategy.zero_group:
+        name += f" in groups of {strategy.zero_group}"
+    if strategy.zero < 2 or "deepspeed" in plan.framework:
+        return name
+    if plan.framework == "megatron":
+        return f"{name} (Megatron FSDP)"
+    return f"{name} ({'HSDP' if strategy.zero_group else 'FSDP'})"
 
 
 def objections(plan: Plan) -> list[str]:
@@ -65,7 +100,8 @@ def layout(s: Strategy) -> str:
 
 
 def recompute(s: Strategy) -> str:
-    layers, words = s.recompute_layers, []
+    layers = s.recompute_layers
+    words = []
     if isinstance(layers, tuple) and any(layers):
         words.append(f"layers by stage: {runs(layers)}")
     elif layers and not isinstance(layers, tuple):
@@ -88,6 +124,6 @@ def features(s: Strategy) -> str:
         f"{s.schedule} schedule": s.pp > 1,
         "sequence parallel": s.sequence_parallel and s.tp > 1,
         f"{s.cp_mode} CP": s.cp > 1,
-        f"{' and '.join(overlaps)} overlap": overlaps,
+        f"{listed(overlaps)} overlap": overlaps,
     }
     return ", ".join(word for word, applies in words.items() if applies)

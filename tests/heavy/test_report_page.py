@@ -6,7 +6,7 @@ import pytest
 
 from planner.inputs.loading import complete, gather
 from planner.optimize.result import Options
-from planner.report.html import write_report
+from planner.report.page.html import write_report
 
 pytestmark = pytest.mark.heavy
 
@@ -33,7 +33,8 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a file offline. Any message on the console, error or request for another file fails the test."""
-    page, problems = browser.new_context(offline=True).new_page(), []
+    page = browser.new_context(offline=True).new_page()
+    problems = []
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", problems.append)
     page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
@@ -51,7 +52,8 @@ def visit(browser):
 def searched(tmp_path_factory):
     from planner.optimize.run import search
 
-    result, path = search(complete(gather(JOB, {})), Options()), tmp_path_factory.mktemp("page") / "report.html"
+    result = search(complete(gather(JOB, {})), Options())
+    path = tmp_path_factory.mktemp("page") / "report.html"
     write_report(path, result.plan, result=result)
     return path
 

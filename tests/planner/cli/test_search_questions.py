@@ -8,7 +8,7 @@ import optuna
 import pytest
 
 import planner
-from planner.cli.quantities import DAYS, TOKENS, counts, quantity
+from planner.inputs.quantities import DAYS, TOKENS, counts, quantity
 from planner.optimize import winner
 from simulator.errors import NothingFitsError
 
@@ -36,7 +36,8 @@ def test_amounts_and_ranges():
 def test_the_front_is_what_no_point_beats(search, tmp_path):
     grid = "--device", "a100,h100", "--gpus", "2,8,32", "--global-batch", 64, "--tokens", "300B"
     done = search(*grid, "--price-per-gpu-hour", "h100=9,a100=1", "--json", "-o", tmp_path / "plan.yaml")
-    sizing, prices = done.json()["sizing"], {"a100-sxm-80gb": 1, "h100-sxm": 9}
+    sizing = done.json()["sizing"]
+    prices = {"a100-sxm-80gb": 1, "h100-sxm": 9}
     points = sizing["points"]
     for point in points:
         steps = 300e9 / (64 * 4096)

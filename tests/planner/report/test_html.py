@@ -7,7 +7,7 @@ import pytest
 from planner.inputs.loading import complete, gather
 from planner.optimize.result import Candidate, SearchResult
 from planner.questions.sizing import Goal, Point, Sizing
-from planner.report.html import write_report
+from planner.report.page.html import write_report
 from planner.scenarios import priced
 from searchspaces.space import Space
 
@@ -25,7 +25,9 @@ class Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text, self.figures = [], "", None
+        self.tags = []
+        self.text = ""
+        self.figures = None
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, name, attributes):
@@ -59,7 +61,8 @@ def report(cli, plan_file, tmp_path):
     "flags", [[], ["--pp", 1, "--grad-dtype", "bf16"], ["--schedule", "zbv", "--vpp", 2], ["--recompute-layers", 1]]
 )
 def test_the_charts_show_the_estimate(report, cli, plan_file, flags):
-    figures, predicted = report(*flags).figures, cli("estimate", plan_file, "--json", *flags).json()["predicted"]
+    figures = report(*flags).figures
+    predicted = cli("estimate", plan_file, "--json", *flags).json()["predicted"]
     *passes, tail = figures["schedule"]["data"]
     assert tail["base"] + max(tail["x"]) == pytest.approx(predicted["step_time_s"], rel=0.005)
     assert max(base + x for bars in passes for base, x in zip(bars["base"], bars["x"], strict=True)) == pytest.approx(
@@ -117,7 +120,8 @@ def test_a_search_s_candidates_say_why_they_lost(tmp_path):
     best, slower, given = (
         priced(complete(gather(PLAN, flags))) for flags in ({}, {"recompute_layers": "all"}, {"schedule": "zb-h1"})
     )
-    best_s, slower_s = best.predicted.step_time_s, slower.predicted.step_time_s
+    best_s = best.predicted.step_time_s
+    slower_s = slower.predicted.step_time_s
     candidates = (
         Candidate(best.strategy, best_s, 9.0, best_s, "best"),
         Candidate(slower.strategy, slower_s, 8.0, best_s, "slower"),

@@ -1,8 +1,9 @@
 """One self-contained page that shows a plan to someone who has never used the planner."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.resources import files
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from string import Template
@@ -11,10 +12,12 @@ from planner.files import write_text
 from planner.frameworks.export import FORMATS, export
 from planner.optimize.result import SearchResult
 from planner.plan import Plan
-from planner.questions.sizing import Sizing
-from planner.report import charts, terminal, words
-from planner.report.choices import search_section, sizing_section
-from planner.report.markup import Html, join, section, tag
+from planner.questions.sizing import DAY_S, Sizing
+from planner.questions.verdict import Advice, judge
+from planner.report import advice, terminal, words
+from planner.report.page import charts
+from planner.report.page.choices import search_section, sizing_section
+from planner.report.page.markup import Html, join, plain_table, section, tag
 from planner.scenarios import priced, scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
@@ -32,36 +35,43 @@ def write_report(
     hook: Hook | None = None,
     result: SearchResult | None = None,
     sizing: Sizing | None = None,
+    derived: Collection[str] = (),
 ) -> None:
-    """Write the page of a plan, with the search or the sizing that chose it."""
+    """Write the page of a plan, with the search or the sizing that chose it. `derived` is as for `judge`."""
     from plotly.offline import get_plotlyjs
 
-    plan = priced(plan, hook)
-    predicted, title = plan.predicted, f"Training plan for {plan.model.name}"
+    given = plan
+    plan = priced(given, hook)
+    predicted = plan.predicted
     assert predicted
-    job, *assumptions = terminal.job_lines(plan).splitlines()
+    judged = judge(given, plan, hook, derived=derived)
+    title = f"Training plan for {plan.model.name}"
     timeline = _timeline(plan, hook)
     figures = {
         "schedule": charts.schedule(timeline),
-        "memory-by-rank": charts.memory_by_rank(predicted),
-        "memory-over-time": charts.memory_over_time(timeline, predicted),
+        "memory-by-rank": charts.memory_by_rank(predicted, judged),
+        "memory-over-time": charts.memory_over_time(timeline, predicted, judged),
         "time-by-cause": charts.time_by_cause(predicted),
     }
-    body = [
-        tag("header", tag("h1", title), tag("p", job)),
-        _tiles(predicted),
-        _cautions(plan, predicted),
-        section("How the work is split", "The settings to train with.", _settings(plan, predicted), css="half"),
-        _launch(plan, hook),
-        *_step_sections(timeline, predicted),
-    ]
+    job_lines = [tag("p", line) for line in terminal.job_lines(plan).splitlines()]
+    body = [tag("header", tag("h1", title), *job_lines)]
+    if not predicted.safe:
+        body.append(_remedies(plan, judged))
+    body += [_tiles(plan, predicted, judged), _cautions(plan, predicted)]
     if sizing:  # how many devices comes before how to split them
         part, figures["sizing"] = sizing_section(sizing)
-        body.insert(3, part)
+        body.append(part)
+    body.append(section("How the work is split", "The settings to train with.", _settings(plan, predicted), css="half"))
+    if judged.verdict == "over":
+        body.append(section("Launch it", "Not as it stands: it does not fit. Take a change from above.", css="half"))
+    else:
+        body.append(_launch(plan, hook))
+    body += _step_sections(timeline, predicted, judged)
     if result:
         part, figures["candidates"] = search_section(result, hook)
         body.append(part)
-    body.append(tag("footer", " ".join(["Every figure is simulated, not measured.", *assumptions])))
+    measured = ", unless it is marked as measured" if predicted.measured else ", not measured"
+    body.append(tag("footer", f"Every figure is simulated{measured}."))
     page = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     data = json.dumps(figures, separators=(",", ":")).replace("<", "\\u003c")  # so that nothing ends the script
     write_text(Path(path), page.substitute(title=join([title]), body=join(body), figures=data, plotly=get_plotlyjs()))
@@ -75,24 +85,44 @@ def _timeline(plan: Plan, hook: Hook | None) -> Timeline:
     return Timeline(step, min(most, shape.micro_batches))
 
 
-def _tiles(predicted: Prediction) -> Html:
+def _remedies(plan: Plan, judged: Advice) -> Html:
+    """What `planner estimate` says of a plan that is not safe."""
+    parts = [tag("h2", advice.verdict_line(plan, judged))]
+    parts += [tag("p", line) for line in advice.cause_lines(plan, judged)]
+    for alters, heading in advice.HEADINGS.items():
+        rows = [advice.suggestion_cells(each) for each in judged.suggestions if each.alters == alters]
+        if rows:
+            parts += [tag("p", heading), plain_table(("Step", "Against this plan", "GiB", "Change", "Flags"), rows)]
+    parts.append(tag("p", "Run planner search on the same input for the fastest plan that fits."))
+    return tag("section", *parts, css="overflows" if judged.verdict == "over" else "cautions", id="remedies")
+
+
+def _tiles(plan: Plan, predicted: Prediction, judged: Advice) -> Html:
     low, high = map(words.seconds, predicted.step_time_range_s)
-    needed = max(rank.needed_gib for rank in predicted.memory_by_rank)
-    a_day = words.count(86400 * predicted.tokens_per_s)
-    fit = "good" if predicted.safe else "close" if predicted.fits else "bad"
-    tiles = [
-        ("One training step", words.seconds(predicted.step_time_s), f"likely {low} to {high} (80% range)", ""),
-        ("Tokens a second", words.count(predicted.tokens_per_s), f"{a_day} tokens a day", ""),
-        ("Use of the devices (MFU)", f"{predicted.mfu:.1%}", "useful work against the peak rate", ""),
-        (
-            "Memory of the fullest device",
-            f"{needed:.1f} of {predicted.capacity_gib:.1f} GiB",
-            terminal.verdict(predicted),
-            fit,
+    step_note = "measured" if "step_time_s" in predicted.measured else f"likely {low} to {high} (80% range)"
+    tokens_a_day = words.count(DAY_S * predicted.tokens_per_s)
+    fullest = predicted.memory_by_rank[judged.fullest_rank]
+    who = f"fullest device (rank {judged.fullest_rank})" if plan.chosen.pp > 1 else "fullest device"
+    fit = "good" if predicted.safe else "close"
+    if judged.verdict == "over":
+        fit = "bad"
+    return tag(
+        "div",
+        _tile("One training step", words.seconds(predicted.step_time_s), step_note),
+        _tile("Tokens a second", words.count(predicted.tokens_per_s), f"{tokens_a_day} tokens a day"),
+        _tile("Use of the devices (MFU)", f"{predicted.mfu:.1%}", f"each GPU: {words.rates(plan)}"),
+        _tile(
+            f"Memory of the {who}",
+            f"{fullest.needed_gib:.1f} of {judged.limit_gib:.1f} GiB",
+            terminal.verdict(plan) + plan.doubt(),
+            css=fit,
         ),
-    ]
-    cards = (tag("div", tag("span", a), tag("strong", b), tag("small", c), css=f"tile {css}") for a, b, c, css in tiles)
-    return tag("div", *cards, css="tiles")
+        css="tiles",
+    )
+
+
+def _tile(title: str, value: str, note: str, css: str = "") -> Html:
+    return tag("div", tag("span", title), tag("strong", value), tag("small", note), css=f"tile {css}")
 
 
 def _cautions(plan: Plan, predicted: Prediction) -> Html:
@@ -108,7 +138,7 @@ def _cautions(plan: Plan, predicted: Prediction) -> Html:
 def _settings(plan: Plan, predicted: Prediction) -> Html:
     s = plan.chosen
     sharded = ("nothing", "optimizer state", "optimizer state and gradients", "optimizer state, gradients and weights")
-    group = f" in groups of {s.zero_group}" if s.zero_group else ""
+    times = "once" if predicted.micro_batches == 1 else f"{predicted.micro_batches:,} times"
     rows = [
         ("Data parallel (DP)", s.dp, "copies of the model share the batch" if s.dp > 1 else "not used"),
         ("Tensor parallel (TP)", s.tp, "devices share each layer's matrices" if s.tp > 1 else "not used"),
@@ -116,11 +146,11 @@ def _settings(plan: Plan, predicted: Prediction) -> Html:
         ("Expert parallel (EP)", s.ep > 1 and s.ep, "devices share a layer's experts"),
         ("Expert TP", s.etp > 1 and s.etp, "devices share each expert's matrices"),
         ("Pipeline parallel (PP)", s.pp, "ranks take the layers in turn" if s.pp > 1 else "not used"),
-        ("Chunks a rank", s.vpp > 1 and s.vpp, f"making {s.stages} stages"),
+        ("Virtual pipeline (VPP)", s.vpp > 1 and s.vpp, f"stages on each rank, making {s.stages}"),
         ("Layers a stage", s.stages > 1 and words.runs(s.layers_per_stage or ()), "in model order"),
         ("Sub-model layers", s.stages > 1 and words.runs(s.encoder_layers_per_stage or ()), "a stage, in model order"),
-        ("Micro-batch", s.micro_batch, f"sequences at once, {predicted.micro_batches:,} times a step"),
-        ("Sharding", f"ZeRO-{s.zero}{group}", f"copies split {sharded[s.zero]}"),
+        ("Micro-batch", s.micro_batch, f"sequences at once, {times} a step"),
+        ("Sharding", words.sharding(plan), f"copies split {sharded[s.zero]}"),
         ("Recompute", words.recompute(s), "work redone to save memory"),
     ]
     cells = (tag("tr", tag("th", name), tag("td", str(value)), tag("td", why)) for name, value, why in rows if value)
@@ -136,15 +166,20 @@ def _launch(plan: Plan, hook: Hook | None) -> Html:
         written = export(plan, target, hook)
     except InputError as error:
         return section("Launch it", f"There is no launch command: {error}", css="half")
-    script = tag("div", tag("button", "Copy", id="copy"), tag("pre", written.text, id="script"), css="script")
+    # The opening comments repeat this page and would fill the box, so they are copied but not shown.
+    lines = written.text.splitlines(keepends=True)
+    opening = "".join(takewhile(lambda line: line.startswith("#"), lines))
+    text = tag("pre", tag("span", opening, css="unseen"), written.text.removeprefix(opening), id="script")
+    script = tag("div", tag("button", "Copy", id="copy"), text, css="script")
     notes = (tag("p", f"Note: {warning}") for warning in written.warnings)
     return section(
         "Launch it", f"Save this {'config' if config_only else 'script'} to a file.", script, *notes, css="half"
     )
 
 
-def _step_sections(timeline: Timeline, predicted: Prediction) -> Iterator[Html]:
-    drawn, cut = timeline.shape.micro_batches, ""
+def _step_sections(timeline: Timeline, predicted: Prediction, judged: Advice) -> Iterator[Html]:
+    drawn = timeline.shape.micro_batches
+    cut = ""
     if drawn < predicted.micro_batches:
         cut = f" The real step has {predicted.micro_batches:,} micro-batches; this shows one with {drawn:,}."
     yield section(
@@ -155,7 +190,8 @@ def _step_sections(timeline: Timeline, predicted: Prediction) -> Iterator[Html]:
     )
     yield section(
         "Memory by rank",
-        "Each rank at its fullest. Activations are results kept for the backward pass. "
+        f"Each rank at its peak; rank {judged.fullest_rank} is the fullest. Activations "
+        "are results kept for the backward pass. "
         "Runtime is the driver, communication buffers and fragmentation.",
         tag("div", id="memory-by-rank"),
         css="half",
@@ -163,7 +199,7 @@ def _step_sections(timeline: Timeline, predicted: Prediction) -> Iterator[Html]:
     yield section(
         "Memory over time",
         "Tensors pile up in forward passes and are freed in backward passes. "
-        f"The runtime's share comes on top of these lines.{cut}",
+        f"The lines include the runtime's share.{cut}",
         tag("div", id="memory-over-time"),
         css="half",
     )

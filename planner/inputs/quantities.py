@@ -11,6 +11,7 @@ MAX_POINTS = 256
 BYTES = {"": 2**20, "mb": 2**20, "mib": 2**20, "m": 2**20, "gb": 2**30, "gib": 2**30, "g": 2**30}
 TOKENS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 DAYS = {"": 1, "d": 1, "day": 1, "days": 1, "h": 1 / 24, "hour": 1 / 24, "hours": 1 / 24, "w": 7, "week": 7, "weeks": 7}
+SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def quantity(flag: str, text: str, units: Mapping[str, float], examples: str) -> float:
@@ -40,7 +41,8 @@ def counts(flag: str, text: str) -> list[int]:
     for item in filter(str.strip, text.split(",")):
         span, stepped, step = item.partition(":")
         first, ranged, last = span.partition("..")
-        low, high = _count(flag, first), _count(flag, last if ranged else first)
+        low = _count(flag, first)
+        high = _count(flag, last if ranged else first)
         if high < low or (stepped and not ranged):
             raise InputError(f"{flag}: {item.strip()!r} is no range; write one as 64..1024 or 64..256:32")
         doublings = (low << n for n in range((high // low).bit_length()))

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from planner.optimize.result import Candidate, SearchResult
 from planner.plan import Plan
 from planner.questions.sizing import Point, Sizing
-from planner.report import charts, terminal, words
-from planner.report.charts import Dot, Figure
-from planner.report.markup import Html, Number, section, sortable, tag
+from planner.report import terminal, words
+from planner.report.page import charts
+from planner.report.page.charts import Dot, Figure
+from planner.report.page.markup import Html, Number, section, sortable, tag
 from planner.report.search import TIE, step_s
+from planner.report.sizing import failures_text, figure, in_time_unit, run_length, time_unit
+from planner.report.why import LEAST_SHARE, MOST_CAUSES
 from planner.scenarios import priced
 from simulator.layers.hook import Hook
 from simulator.spec import Strategy
@@ -41,12 +44,23 @@ def _against(time_s: float, best: Plan) -> str:
 
 
 def _why_slower(plan: Plan, best: Plan) -> str:
-    """By how much, and the cause that grew the most."""
+    """By how much, and the losses and gains that add up to that."""
     assert plan.predicted and best.predicted
-    own, least = plan.predicted.time_by_cause_s, best.predicted.time_by_cause_s
-    more_s, cause = max((time_s - least.get(cause, 0), cause) for cause, time_s in own.items())
-    text = _against(step_s(plan), best) + (" (a tie)" if abs(step_s(plan) / step_s(best) - 1) < TIE else "")
-    return text + (f": {words.seconds(more_s)} more for {words.CAUSES[cause]}" if step_s(plan) > step_s(best) else "")
+    own = plan.predicted.time_by_cause_s
+    winners = best.predicted.time_by_cause_s
+    extra_s = {cause: own.get(cause, 0) - winners.get(cause, 0) for cause in own | winners}
+    largest = sorted(extra_s, key=lambda cause: -abs(extra_s[cause]))[:MOST_CAUSES]
+    least_s = LEAST_SHARE * step_s(best)
+    terms = {words.CAUSES[cause]: extra_s[cause] for cause in largest if abs(extra_s[cause]) > least_s}
+    rest_s = step_s(plan) - step_s(best) - sum(terms.values())
+    if abs(rest_s) > least_s:
+        terms["the rest"] = rest_s
+
+    text = _against(step_s(plan), best)
+    if abs(step_s(plan) / step_s(best) - 1) < TIE:
+        text += " (a tie)"
+    signed = [f"{name} {'+' if time_s > 0 else '-'}{words.seconds(abs(time_s))}" for name, time_s in terms.items()]
+    return f"{text}: {', '.join(signed)}" if signed else text
 
 
 def _lost(candidate: Candidate, best: Plan, hook: Hook | None) -> _Row:
@@ -55,17 +69,20 @@ def _lost(candidate: Candidate, best: Plan, hook: Hook | None) -> _Row:
         return _priced_row(plan, _why_slower(plan, best))
     if candidate.bound_s is None:
         return _Row(candidate.strategy, None, None, "No split of its layers fits in memory")
-    return _Row(candidate.strategy, None, None, f"Ruled out: at best {_against(candidate.bound_s, best)}")
+    if candidate.bound_s < step_s(best):
+        return _Row(candidate.strategy, None, None, f"Not worked out; may be up to {_against(candidate.bound_s, best)}")
+    return _Row(candidate.strategy, None, None, f"Ruled out: at least {_against(candidate.bound_s, best)}")
 
 
 def search_section(result: SearchResult, hook: Hook | None) -> tuple[Html, Figure]:
     assert result.plan.predicted
-    best, given = _priced_row(result.plan, "Recommended"), []
+    best = _priced_row(result.plan, "Recommended")
+    given = []
     lost = [candidate for candidate in result.candidates if candidate.outcome != "best"]
     rows = [_lost(candidate, result.plan, hook) for candidate in lost[:MOST_ROWS]]
     if (baseline := result.baseline) and baseline.predicted:
         reasons = [f"Your input, {_why_slower(baseline, result.plan)}"]
-        reasons += [] if baseline.predicted.safe else [terminal.verdict(baseline.predicted)]
+        reasons += [] if baseline.predicted.safe else [terminal.verdict(baseline)]
         reasons += [f"{baseline.framework} would refuse it: {objection}" for objection in baseline.objections]
         given.append(_priced_row(baseline, "; ".join(reasons)))
 
@@ -76,7 +93,7 @@ def search_section(result: SearchResult, hook: Hook | None) -> tuple[Html, Figur
             if time_s is not None and needed is not None
         ]
 
-    figure = charts.candidates(dots([best])[0], dots(rows), dots(given), result.plan.predicted.capacity_gib)
+    chart = charts.candidates(dots([best])[0], dots(rows), dots(given), result.plan.predicted.capacity_gib)
     cells: list[list[str | Number]] = [
         [
             words.layout(strategy),
@@ -99,15 +116,15 @@ def search_section(result: SearchResult, hook: Hook | None) -> tuple[Html, Figur
     lead += f" The best {MOST_ROWS} of the others are shown." if len(lost) > MOST_ROWS else ""
     table = sortable(("Layout", "With", "Recompute", "Step", "Memory", "Why it lost"), cells, 0)
     notes = (tag("p", f"Note: {note}") for note in result.notes)
-    return section("What else was tried", lead, tag("div", id="candidates"), table, *notes), figure
+    return section("What else was tried", lead, tag("div", id="candidates"), table, *notes), chart
 
 
 def _size(point: Point) -> str:
     return f"{point.gpus:,} x {point.device}, batch {point.batch:,}"
 
 
-def _days(days: float) -> str:
-    return f"{days:,.{0 if days >= 100 else 1 if days >= 1 else 3}f} days"
+def _duration(days: float, sizing: Sizing) -> str:
+    return f"{figure(in_time_unit(days, sizing))} {time_unit(sizing)}"
 
 
 def _standing(point: Point, sizing: Sizing) -> str:
@@ -130,19 +147,24 @@ def sizing_section(sizing: Sizing) -> tuple[Html, Figure]:
 
     def dots(some: list[Point]) -> list[Dot]:
         return [
-            Dot(p.days, p.cost, f"{_size(p)}\n{_days(p.days)}; {unit}: {p.cost:,.0f}\n{_described(p.plan.chosen)}")
+            Dot(
+                in_time_unit(p.days, sizing),
+                p.cost,
+                f"{_size(p)}\n{_duration(p.days, sizing)}; {unit}: {p.cost:,.0f}\n{_described(p.plan.chosen)}",
+            )
             for p in some
             if p.days and p.cost and p.plan
         ]
 
     beaten = dots([point for point in points if not point.on_front])
-    figure = charts.pareto(dots([sizing.chosen])[0], dots(sizing.front), beaten, unit, sizing.deadline_days)
+    deadline = sizing.deadline_days and in_time_unit(sizing.deadline_days, sizing)
+    chart = charts.pareto(dots([sizing.chosen])[0], dots(sizing.front), beaten, unit, time_unit(sizing), deadline)
     cells: list[list[str | Number]] = [
         [
             point.device,
             Number(point.gpus, f"{point.gpus:,}"),
             Number(point.batch, f"{point.batch:,}"),
-            Number(point.days, _days(point.days)) if point.days else _UNKNOWN,
+            Number(point.days, _duration(point.days, sizing)) if point.days else _UNKNOWN,
             Number(point.cost, f"{point.cost:,.0f}") if point.cost else _UNKNOWN,
             words.layout(point.plan.chosen) if point.plan else "",
             _standing(point, sizing),
@@ -150,7 +172,7 @@ def sizing_section(sizing: Sizing) -> tuple[Html, Figure]:
         for point in points
     ]
     lead = (
-        f"Each point is the best plan for one cluster and batch, training on {words.count(sizing.tokens)} tokens. "
+        f"Each point is the best plan for one cluster and batch, training on {run_length(sizing)}. "
         "The line is the Pareto front: no other point is both faster and cheaper. "
     )
     if sizing.cheapest is None:
@@ -159,4 +181,6 @@ def sizing_section(sizing: Sizing) -> tuple[Html, Figure]:
         lead += f"This page shows the cheapest{' that meets the deadline' if sizing.deadline_days else ''}."
     lead += f" The search stopped early ({sizing.stopped})." if sizing.stopped else ""
     table = sortable(("Device", "GPUs", "Batch", "Time", unit, "Layout", "Verdict"), cells, points.index(sizing.chosen))
-    return section("How many devices to use", lead, tag("div", id="sizing"), table), figure
+    return section(
+        "How many devices to use", lead, tag("div", id="sizing"), table, tag("p", failures_text(sizing))
+    ), chart
