@@ -65,6 +65,28 @@ def assert_drawn(page, charts):
         assert mark.bounding_box()["height"] > 1, chart
 
 
+def test_zooming_into_a_long_schedule_numbers_its_passes(visit, tmp_path):
+    write_report(tmp_path / "report.html", complete(gather(JOB, {"global_batch": 256})))
+    page = visit(tmp_path / "report.html")
+    numbers = page.locator("#schedule .bartext")
+    assert_drawn(page, ["schedule"])
+    assert numbers.count() == 0
+    page.evaluate("Plotly.relayout('schedule', {'xaxis.range': [0, 2]})")
+    numbers.first.wait_for(state="attached")
+    assert {"0", "1", "2"} <= set(numbers.all_text_contents())
+
+
+def test_a_narrow_dark_window_is_readable(visit, searched):
+    page = visit(searched)
+    page.set_viewport_size({"width": 500, "height": 900})
+    page.emulate_media(color_scheme="dark")
+    why = page.locator('td[data-heading="Why it lost"]').first.bounding_box()
+    assert why["x"] >= 0 and why["x"] + why["width"] <= 500
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 23, 29)"
+    page.wait_for_function("document.getElementById('schedule').layout.font.color === 'rgb(228, 231, 235)'")
+    assert not page.locator("#script").inner_text().startswith("#")
+
+
 def test_a_plan_s_charts_are_drawn(visit, tmp_path):
     write_report(tmp_path / "report.html", complete(gather(JOB, {})))
     page = visit(tmp_path / "report.html")

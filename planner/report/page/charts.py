@@ -143,9 +143,9 @@ def memory_by_rank(predicted: Prediction, judged: Advice) -> Figure:
         "showlegend": False,
         "hoverinfo": "skip",
         "x": list(labelled),
-        "y": [ranks[rank].needed_gib for rank in labelled],
+        "y": [sum(sizes[rank] for _, sizes in parts.values()) for rank in labelled],
         "text": [f"{ranks[rank].needed_gib:.1f}" for rank in labelled],
-        "textposition": "bottom center",
+        "textposition": "top center",
     }
     return _against_limit([*traces, totals], x, predicted, judged, barmode="stack")
 

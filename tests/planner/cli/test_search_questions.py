@@ -41,7 +41,9 @@ def test_the_front_is_what_no_point_beats(search, tmp_path):
     points = sizing["points"]
     for point in points:
         steps = 300e9 / (64 * 4096)
-        assert point["days"] == pytest.approx(steps * point["plan"]["predicted"]["step_time_s"] / 86400)
+        assert point["days"] == pytest.approx(
+            steps * point["plan"]["predicted"]["step_time_s"] / 86400 / point["goodput"]
+        )
         assert point["cost"] == pytest.approx(point["days"] * 24 * point["gpus"] * prices[point["device"]])
         beaten = any(other["days"] < point["days"] and other["cost"] <= point["cost"] for other in points)
         assert point["on_front"] == (not beaten)
@@ -114,7 +116,7 @@ def test_an_early_end_gives_what_is_known(search, monkeypatch):
         (("--gpus", "8,1e9"), "gpus"),
         (("--tokens", "many"), "--tokens"),
         (("--tokens", "nan"), "--tokens"),
-        (("--deadline", 30), "needs --tokens"),
+        (("--deadline", 30), "needs the length"),
         (("--price-per-gpu-hour", "1,2"), "one for each"),
         (("--device", "a100,h100", "--price-per-gpu-hour", "a100=1"), "one for each"),
         (("--longest-sequence", "--seq-len", 4096), "no --seq-len"),
@@ -197,7 +199,7 @@ def test_a_deadline_alone_finds_the_count(search):
 def test_when_nothing_fits_the_savers_that_do_are_named(cli):
     flags = "llama3-8b", "--device", "a100", "--gpus", 1, "--global-batch", 8
     done = cli("search", *flags)
-    assert done.status == 1 and "--optimizer-offload or --lora-rank 16" in done.err
+    assert done.status == 1 and "--optimizer-offload" in done.err and "--lora-rank 16" in done.err
     assert cli("search", *flags, "--optimizer-offload").status == cli("search", *flags, "--lora-rank", 16).status == 0
     assert "--lora-rank 16" in cli("estimate", *flags, "--tp", 1).out
 

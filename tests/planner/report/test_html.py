@@ -68,12 +68,37 @@ def test_the_charts_show_the_estimate(report, cli, plan_file, flags):
     assert max(base + x for bars in passes for base, x in zip(bars["base"], bars["x"], strict=True)) == pytest.approx(
         tail["base"]
     )
-    stacks = list(map(sum, zip(*(part["y"] for part in figures["memory-by-rank"]["data"]), strict=True)))
+    *parts, totals = figures["memory-by-rank"]["data"]
+    assert totals["text"] == [f"{rank['needed_gib']:.1f}" for rank in predicted["memory_by_rank"]]
+    stacks = list(map(sum, zip(*(part["y"] for part in parts), strict=True)))
     assert stacks == pytest.approx([rank["needed_gib"] + rank["margin_gib"] for rank in predicted["memory_by_rank"]])
     highest = max(max(line["y"]) for line in figures["memory-over-time"]["data"])
-    assert highest == pytest.approx(predicted["peak_allocated_gib"], abs=1e-3)
+    assert highest == pytest.approx(max(rank["needed_gib"] for rank in predicted["memory_by_rank"]), abs=1e-3)
     assert figures["memory-over-time"]["layout"]["shapes"][0]["y0"] == predicted["capacity_gib"]
     assert sum(sum(bars["x"]) for bars in figures["time-by-cause"]["data"]) == pytest.approx(predicted["step_time_s"])
+
+
+@pytest.mark.parametrize(
+    "flags", [["--model", "llama3-8b", "--micro-batch", 8, "--global-batch", 64], ["--margin", 78]]
+)
+def test_a_plan_that_does_not_fit_leads_with_the_terminal_s_verdict_and_remedies(report, cli, plan_file, flags):
+    page = report(*flags)
+    terminal = cli("estimate", plan_file, *flags).out
+    (verdict,) = re.findall(r"(?m)^Does not fit: .*", terminal)
+    (memory_line,) = re.findall(r"Memory +(does not fit: .*)", terminal)
+    assert page.text.index(verdict) < page.text.index("One training step")
+    assert memory_line in page.text and "torchrun" not in page.text
+    advice = cli("estimate", plan_file, "--json", *flags).json()["advice"]
+    assert all(" ".join(suggestion["flags"]) in page.text for suggestion in advice["suggestions"])
+    chart = page.figures["memory-over-time"]
+    highest = max(max(line["y"]) for line in chart["data"])
+    assert highest - chart["layout"]["shapes"][0]["y0"] == pytest.approx(advice["over_gib"], abs=1e-3)
+
+
+def test_the_page_words_things_as_a_user_would(report):
+    text = report("--framework", "generic", "--pp", 1, "--zero", 3, "--micro-batch", 2).text
+    assert "once a step" in text and "ZeRO-3 (FSDP)" in text and "and any." not in text
+    assert "of the 16-bit peak" in report("--device", "h100", "--precision", "fp8").text
 
 
 def test_plotly_accepts_every_figure_and_each_has_its_place(report):
@@ -126,16 +151,19 @@ def test_a_search_s_candidates_say_why_they_lost(tmp_path):
         Candidate(best.strategy, best_s, 9.0, best_s, "best"),
         Candidate(slower.strategy, slower_s, 8.0, best_s, "slower"),
         Candidate(best.strategy.replace(zero=0), None, None, 1.25 * best_s, "ruled out"),
+        Candidate(best.strategy.replace(zero=2), None, None, 0.996 * best_s, "ruled out"),
         Candidate(best.strategy.replace(micro_batch=2), None, None, None, "too large"),
     )
     result = SearchResult(best, (), 0.0042, 1234, Space(), candidates, "time limit", given)
     write_report(tmp_path / "report.html", best, result=result)
     page = Page(tmp_path / "report.html")
-    assert re.search(rf"{slower_s / best_s - 1:.1%} slower: [\d.]+ s more for recompute", page.text)
+    (terms,) = re.findall(rf"{slower_s / best_s - 1:.1%} slower: (recompute \+.*)", page.text)
+    assert sum(map(float, re.findall(r"([+-][\d.]+) s", terms))) == pytest.approx(slower_s - best_s, rel=0.02)
     for text in (
         "none of 1,234 possible layouts is more than 0.5% faster",
         "stopped early (time limit)",
-        "Ruled out: at best 25.0% slower",
+        "Ruled out: at least 25.0% slower",
+        "Not worked out; may be up to 0.4% faster",
         "No split of its layers fits",
         "megatron would refuse it",
     ):
