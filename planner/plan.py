@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from planner import catalog
 from planner.files import as_path, write_data
+from planner.inputs.defaults import expert_cautions
 from simulator.errors import InputError
 from simulator.spec import Cluster, Constants, Job, Model, Record, Strategy
 from simulator.spec.record import AnyCase, Gib, Numeric, Positive, SizeOrZero, suggest
@@ -156,6 +157,7 @@ class Plan(Record):
                 f"to keep the GPUs busy, a step of {tokens / 1e6:,.0f}M tokens was assumed, "
                 "which may be too large to train well; give --global-batch"
             )
+        lines += expert_cautions(self.model, self.job, self.framework)
         if self.calibration and not self.calibration.is_for(device):
             lines.append(f"the calibration was fitted on {self.calibration.device}, not on {device}")
         if self.calibration and self.calibration.framework not in (None, self.framework):

@@ -37,7 +37,7 @@ def usual_kernels(job: Mapping[str, Any], device: Device, framework: Framework) 
         keys["attention"] = "flash1" if is_hugging_face(framework.name) else "unfused"
     if not is_hugging_face(framework.name):
         return keys
-    if not device.has_bf16 or framework.is_before("5"):  # the grouped matmul needs Ampere, and transformers 5
+    if not device.has_bf16 or framework.is_before("5.0"):  # the grouped matmul needs Ampere, and transformers 5
         keys["expert_kernel"] = "loop"
     if str(job.get("trainer")).lower() == "trl":  # its trainers never build the logits
         keys["loss_kernel"] = "linear"

@@ -67,7 +67,9 @@ def train(folder, work, to="accelerate", **settings):
         command += ["--main_process_port", str(port), DRIVER, method, *written.data["args"]]
         command += written.data["script_args"]
     else:
-        (work / "script.py").write_text(f"import runpy, sys\nsys.argv.insert(1, 'sft')\nrunpy.run_path({str(DRIVER)!r})")
+        (work / "script.py").write_text(
+            f"import runpy, sys\nsys.argv.insert(1, 'sft')\nrunpy.run_path({str(DRIVER)!r})"
+        )
         command = ["bash", "exported", "script.py"]
     environment = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

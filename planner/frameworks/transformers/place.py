@@ -11,6 +11,7 @@ from planner.files import naming, parse_json
 from planner.inputs.reading import Reading, Source
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
+from simulator.spec import Device
 
 MOST_FOLDERS_UP = 3
 
@@ -64,10 +65,14 @@ class Place:
     def gpus(self) -> int | None:
         return self.given.count("cluster.gpus") if self.given else None
 
-    def gpus_per_node(self) -> int | None:
+    def device(self) -> Device | None:
         if self.given is None or not self.given.has("cluster.device"):
             return None
-        device = catalog.device_of(catalog.cluster_device(self.given.raw("cluster.device")))
+        return catalog.device_of(catalog.cluster_device(self.given.raw("cluster.device")))
+
+    def gpus_per_node(self) -> int | None:
+        if self.given is None or (device := self.device()) is None:
+            return None
         return self.given.count("cluster.gpus_per_node", default=device.gpus_per_node)
 
 

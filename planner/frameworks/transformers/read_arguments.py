@@ -17,6 +17,7 @@ from planner.inputs.merging import merge
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import DIFFERS, LESS_MEMORY, MORE_MEMORY, Settings, whole
 from simulator.errors import InputError
+from simulator.spec import Device
 
 DEFAULTS = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "num_train_epochs": 3}
 _DTYPES = {
@@ -59,7 +60,7 @@ def read_trainer(arguments: Settings, place: Place, trainer: str, own: Reading |
         reading.unknown.setdefault("cluster.gpus", "the input has no GPU count")
     arguments.accept("dtype")
     if place.given is not None:
-        _complete(arguments, place.given, reading)
+        _complete(arguments, place.given, place.device(), reading)
     return reading
 
 
@@ -200,7 +201,7 @@ def _sharding(arguments: Settings, place: Place) -> Reading:
     return merge([missing, reading])
 
 
-def _complete(arguments: Settings, given: Settings, reading: Reading) -> None:
+def _complete(arguments: Settings, given: Settings, device: Device | None, reading: Reading) -> None:
     """Add what depends on the other inputs, such as Accelerate's config: the sharding, and so the weights' type."""
     job, strategy = reading.values["job"], reading.values.setdefault("strategy", {})
     framework = reading.values["framework"] = given.word("framework", default="transformers")
@@ -215,7 +216,9 @@ def _complete(arguments: Settings, given: Settings, reading: Reading) -> None:
     except Unknown:
         loaded = None
     precision = given.word("job.precision")
-    is_mixed = bool(precision) or arguments.on("mixed_if_possible")
+    if not precision and arguments.on("mixed_if_possible"):
+        precision = "fp16" if device and not device.has_bf16 else "bf16"
+    is_mixed = bool(precision)
     if not is_mixed and "job.precision" not in reading.unknown:
         # Without mixed precision ZeRO trains in fp32, and so does a script that does not say how it loads the model.
         job["precision"] = precision = "fp32" if framework != "transformers" else loaded or "fp32"

@@ -117,8 +117,10 @@ def _trl_profile(name: str) -> dict[str, Any]:
 def _launcher(command: Command, parts: Parts) -> Settings | None:
     from planner.frameworks.transformers.read_accelerate import launcher_settings
 
-    options = {name: value for name, value in command.environment.items() if name.startswith("PARALLELISM_CONFIG_")}
-    options = {name.lower(): value for name, value in options.items()}
+    options = {}
+    if str(command.environment.get("ACCELERATE_USE_PARALLELISM_CONFIG")).lower() == "true":
+        mesh = [name for name in command.environment if name.startswith("PARALLELISM_CONFIG_")]
+        options = {name.lower(): command.environment[name] for name in mesh}
     options |= {name: value for name, value in command.launcher.items() if _ACCELERATE_OPTION.fullmatch(name)}
     # `trl` and `axolotl` pass these on to Accelerate.
     options |= {name: value for name, value in command.arguments.items() if name in ("num_processes", "num_machines")}

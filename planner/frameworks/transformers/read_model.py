@@ -3,19 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
 from planner.frameworks.transformers.names import LORA_MODULES, TARGETS_OF_MODULE
 from planner.frameworks.transformers.place import Place
 from planner.inputs import formats
 from planner.inputs.huggingface import hub
+from planner.inputs.named_models import fill_named_model
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import DIFFERS, Settings
 from simulator.errors import InputError
-
-# What publishers add to a model's name without changing its shape.
-_AFFIXES = re.compile(r"^meta-|(-(instruct|chat|base|it|pt|hf|v\d\.\d))+$", re.I)
 
 
 def named_model(arguments: Settings, place: Place) -> Reading:
@@ -39,15 +35,16 @@ def _look_up(name: str, place: Place) -> Reading:
     if folder := place.find(name, os.path.isdir):
         return formats.read(folder)
     # A preset needs no network, and no login where the repo is gated.
-    with suppress(InputError):
-        preset = _AFFIXES.sub("", Path(name).name)
-        reading = formats.read(preset)
-        if not hub.is_repo_id(name):
-            reading.notes.append(f"the folder {name} is not here, so the preset {preset.lower()} is taken for it")
-        return reading
+    reading = Reading({})
+    fill_named_model(reading, name)
     if hub.is_repo_id(name):
-        return hub.read(name)
-    raise InputError(f"the folder {name} is not here")
+        return reading if reading.values else hub.read(name)
+    if not reading.values:
+        raise InputError(f"the folder {name} is not here")
+    reading.notes.append(
+        f"the folder {name} is not here, so the preset {reading.values['model']['name']} stands for it"
+    )
+    return reading
 
 
 def read_adapters(arguments: Settings, reading: Reading) -> None:

@@ -8,7 +8,7 @@ from planner.inputs.reading import Reading
 from planner.inputs.settings import Settings
 
 # Only TRL's parser has these.
-_TRL_KEYS = {"use_peft", "dataset_text_field", "packing_strategy", "assistant_only_loss", "completion_only_loss"}
+TRL_KEYS = {"use_peft", "dataset_text_field", "packing_strategy", "assistant_only_loss", "completion_only_loss"}
 _TRL_DEFAULTS = {"max_length": 1024, "gradient_checkpointing": True, "lora_r": 16, "lora_dropout": 0.05}
 # Scripts name what the Trainer leaves to them in several ways.
 NAMES = {
@@ -42,7 +42,7 @@ def read(settings: Settings, place: Place, method: str = "", is_trl: bool = Fals
     def objective() -> str:
         return "pairs" if settings.on("precompute_ref_log_probs") else OBJECTIVES.get(method, "sft")
 
-    if is_trl or keys & _TRL_KEYS:
+    if is_trl or keys & TRL_KEYS:
         arguments = arguments.with_defaults(_TRL_DEFAULTS | {"dtype": "float32"})
         is_bf16_by_default = not settings.has("bf16") and not settings.uses("fp16")
         arguments = arguments.with_values({"bf16": True}) if is_bf16_by_default else arguments

@@ -125,7 +125,6 @@ def zero(data: Mapping[str, Any]) -> Reading:
         "job",
         precision=precision,
         grad_dtype=lambda: "fp32" if sums_in_fp32 else "bf16",
-        weight_offload=lambda: (stage == 3 and config.uses("zero_optimization.offload_param.device")) or None,
         immediate_grad_update=lambda: config.on("bf16.immediate_grad_update") if sums_in_fp32 and stage == 1 else None,
     )
     return reading

@@ -6,7 +6,7 @@ from typing import Any
 from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import content_name
 
-_ON_HOST = {"device": "cpu", "pin_memory": True}
+ON_HOST = {"device": "cpu", "pin_memory": True}
 
 
 def config(run: Run) -> dict[str, Any]:
@@ -19,9 +19,9 @@ def config(run: Run) -> dict[str, Any]:
         zero["stage3_param_persistence_threshold"] = "auto"
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     if job.optimizer_offload:
-        zero["offload_optimizer"] = dict(_ON_HOST)
+        zero["offload_optimizer"] = dict(ON_HOST)
     if job.weight_offload:
-        zero["offload_param"] = dict(_ON_HOST)
+        zero["offload_param"] = dict(ON_HOST)
 
     values: dict[str, Any] = {
         "train_batch_size": "auto",

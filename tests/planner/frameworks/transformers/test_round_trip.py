@@ -1,0 +1,79 @@
+"""Every key that decides cost survives an export to a script, and reading that script back."""
+
+import pytest
+
+import planner
+from simulator.errors import InputError
+
+BASE = {"device": "h100", "gpus": 16, "seq_len": 4096, "global_batch": 64, "framework": "transformers", "zero": 3}
+ZERO = {"framework": "transformers-deepspeed"}
+PURE = {"master_weights": "none", "grad_dtype": "bf16", "optimizer_dtype": "bf16"}
+OFFLOAD = {"optimizer_offload": True, "weight_offload": True}
+LINEAR = {"fused_cross_entropy": True, "loss_kernel": "linear"}
+VARIANTS = [
+    {},
+    {"zero": 0},
+    {"zero": 2, "micro_batch": 2},
+    {"zero_group": 8},
+    {"cp": 4, "cp_mode": "all_gather", "zero_group": 8},
+    {"recompute_layers": "all", "activation_offload": True},
+    {"sync_each_batch": False, "fused_optimizer": False, "compile": True},
+    {"precision": "fp16", "attention": "unfused"},
+    {"attention_kernel": "flash3", "packing": True},
+    {"optimizer": "adam8bit"},
+    {"fused_kernels": True},
+    {"fused_kernels": True, **LINEAR},
+    {"fused_cross_entropy": True, "loss_kernel": "chunked"},
+    {"lora_rank": 8, "lora_targets": "q,up", "lora_dropout": 0.1, "base_weights": "nf4"},
+    LINEAR,
+    OFFLOAD,
+    PURE,
+    PURE | {"zero": 0},
+    ZERO | {"zero": 1, "grad_dtype": "fp32"},
+    ZERO | {"zero": 2, "overlap_dp": False},
+    ZERO | {"cp": 2, "cp_mode": "a2a"},
+    ZERO | OFFLOAD,
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_a_script_reads_back_as_its_plan(tmp_path, variant):
+    plan = planner.load("llama3-8b", **BASE | variant)
+    script = tmp_path / "train.sh"
+    script.write_text(planner.export(plan, "torchrun").text)
+    back = planner.load(script, model="llama3-8b", device="h100", arg=["train.py"])
+    unsaid = {"epochs", "expandable_segments", *(["sync_each_batch"] if variant.get("zero") == 0 else [])}
+    unsaid |= {"sync_each_batch"} if "framework" in variant else set()
+    assert back.job.model_dump(exclude=unsaid) == plan.job.model_dump(exclude=unsaid)
+    assert (back.framework, back.strategy) == (plan.framework, plan.strategy)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_accelerates_config_reads_back_with_its_sharding(tmp_path, cli, variant):
+    plan = planner.load("llama3-8b", **BASE | variant)
+    plan.save(tmp_path / "plan.yaml")
+    assert cli("export", tmp_path / "plan.yaml", "--to", "accelerate", "-o", tmp_path / "acc.yaml").status == 0
+    back = planner.load(tmp_path / "acc.yaml", model="llama3-8b", device="h100")
+    sharding = {"zero", "zero_group", "cp", "cp_mode", "dp", "overlap_dp"}
+    assert back.strategy.model_dump(include=sharding) == plan.strategy.model_dump(include=sharding)
+    assert (back.framework, back.job.weight_offload, back.notes) == (plan.framework, plan.job.weight_offload, ())
+
+
+@pytest.mark.parametrize(
+    ("variant", "reason"),
+    [
+        ({"zero": 1}, "no zero 1"),
+        ({"optimizer_offload": True}, "together"),
+        ({"zero": 0, "cp": 2, "cp_mode": "all_gather"}, "CP needs FSDP"),
+        ({"cp": 2, "cp_mode": "all_gather", "trainer": "llama-factory"}, "no context parallelism"),
+        ({"objective": "dpo"}, "must be even"),
+        ({"base_weights": "nf4"}, "need lora_rank"),
+        ({"optimizer_dtype": "bf16"}, "the weights' type"),
+        ({"cross_entropy_chunks": 4}, "--loss-kernel linear"),
+        ({"gpus": 12, "global_batch": 12}, "do not fill nodes"),
+        (ZERO | PURE, "ZeRO keeps fp32 master weights"),
+    ],
+)
+def test_what_the_trainer_cannot_do_is_refused(variant, reason):
+    with pytest.raises(InputError, match=reason):
+        planner.export("llama3-8b", "accelerate", **BASE | variant)
