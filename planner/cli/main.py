@@ -18,6 +18,7 @@ COMMANDS = (
     "simulate",
     "report",
     "tune",
+    "measure",
     "calibrate",
     "trace",
     "replay",

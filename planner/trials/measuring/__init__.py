@@ -1,0 +1,1 @@
+"""`planner measure`: times this machine's kernels, host and links with PyTorch alone, and calibrates on them."""
