@@ -97,3 +97,16 @@ def test_the_terminal_says_what_is_measured(one_slow, cli, tmp_path):
     runs[-1].replace(measured=None, calibration=calibration).save(tmp_path / "plan.yaml")
     assert "(measured)" in cli("estimate", tmp_path / "plan.yaml").out
     assert "only plans like this one" in cli("estimate", tmp_path / "plan.yaml", "--micro-batch", 2).out
+
+
+def test_a_search_does_not_offer_what_was_slow_or_ran_out_of_memory():
+    job = {"device": "h100", "gpus": 8, "global_batch": 64, "cp": 1, "vpp": 1}
+    found = planner.search("llama3-8b", **job)
+    best, second, third = found.plan, *found.alternatives[:2]
+    times = [(best, 1.3), (second, 1.0), (third, 1.0)]
+    runs = [plan.replace(measured={"step_time_s": n * plan.predicted.step_time_s}) for plan, n in times]
+    again = planner.search("llama3-8b", calibration=calibrate(runs, {}).calibration, **job)
+    assert again.plan.predicted.step_time_s <= second.predicted.step_time_s * 1.001
+    failed = calibrate([best.replace(measured={"oom": True})], {}).calibration.replace(factors={})
+    again = planner.search("llama3-8b", calibration=failed, **job)
+    assert best.strategy not in [plan.strategy for plan in (again.plan, *again.alternatives)]

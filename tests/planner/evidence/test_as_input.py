@@ -52,3 +52,11 @@ def test_a_script_that_quotes_a_log_is_still_a_script(synthetic):
     quote = "# iteration 5/ 9 | elapsed time per iteration (ms): 12.0 |\n"
     script = synthetic.write("run", f"{quote}torchrun pretrain_gpt.py {flags} --micro-batch-size 1\n")
     assert planner.load(script, device="a100", gpus=1).measured is None
+
+
+def test_a_measurement_is_not_shown_beside_another_plan(synthetic):
+    log = synthetic.write("train.log", synthetic.megatron_log())
+    assert planner.load(log, device="A100", pp="2", margin_gib=2).measured
+    for change in ({"pp": 1}, {"seq_len": 512}, {"recompute_layers": "all"}):
+        changed = planner.load(log, device="a100", **change)
+        assert changed.measured is None and "measurement is left out" in changed.notes[-1]
