@@ -17,15 +17,19 @@ __all__ = [
     "SearchResult",
     "Shard",
     "Simulation",
+    "calibrate",
     "estimate",
     "export",
     "load",
     "search",
     "simulate",
+    "size",
+    "tune",
+    "why",
 ]
 
 if TYPE_CHECKING:
-    from planner.api import estimate, export, load, search, simulate
+    from planner.api import calibrate, estimate, export, load, search, simulate, size, tune, why
     from planner.frameworks.writing.target import Export
     from planner.optimize.result import SearchResult
     from planner.plan import Plan
@@ -37,7 +41,7 @@ if TYPE_CHECKING:
 else:
     # Every command imports this package, so each name is loaded on its first use.
     _HOMES = {
-        **dict.fromkeys(("estimate", "export", "load", "search", "simulate"), "planner.api"),
+        **dict.fromkeys(filter(str.islower, __all__), "planner.api"),  # the functions
         **dict.fromkeys(("InputError", "NothingFitsError", "PlannerError"), "simulator.errors"),
         **dict.fromkeys(("Collective", "Op"), "simulator.layers.op"),
         "Export": "planner.frameworks.writing.target",

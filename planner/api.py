@@ -18,15 +18,21 @@ from planner.optimize.request import SpaceInput, load_job, load_space
 from planner.optimize.result import Options, SearchResult
 from planner.plan import Plan
 from planner.scenarios import priced
+from searchspaces.space import Space
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.spec.record import NonNegative, SizeOrZero, parse_value
 
 if TYPE_CHECKING:
+    from planner.evidence.learning import Learnt
+    from planner.questions.sizing import Sizing
+    from planner.questions.why import Why
     from planner.report.simulation import Simulation
+    from planner.trials.tuning.request import TuneResult
 
 Source = Input | Sequence[Input]
-HookInput = Hook | str | PathLike[str] | None
+PathInput = str | PathLike[str]
+HookInput = Hook | PathInput | None
 
 
 @contextmanager
@@ -39,6 +45,27 @@ def _own_errors() -> Iterator[None]:
 
 def _hook(given: HookInput) -> Hook | None:
     return load_hook(given if isinstance(given, Hook | None) else as_path(given))
+
+
+def _space(given: SpaceInput, settings: Mapping[str, Any]) -> Space:
+    return load_space(given if isinstance(given, Mapping | None) else as_path(given), settings)
+
+
+def _optional(kind: Any, value: Any, name: str) -> Any:
+    return None if value is None else parse_value(kind, value, name)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _as_typed(value: Any) -> Any:
+    """As it would stand on the command line, so that both are read and checked by the same code."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={each}" for key, each in value.items())
+    if isinstance(value, list | tuple | range):
+        return ", ".join(map(str, value))
+    return None if value is None else str(value)
 
 
 @_own_errors()
@@ -69,13 +96,113 @@ def search(
     from planner.optimize.run import search as run
 
     options = Options(
-        load_space(space if isinstance(space, Mapping | None) else as_path(space), settings),
+        _space(space, settings),
         per_stage_recompute=parse_value(bool, per_stage_recompute, "per_stage_recompute"),
         gap=parse_value(NonNegative, gap, "gap"),
-        time_limit_s=None if time_limit_s is None else parse_value(NonNegative, time_limit_s, "time_limit_s"),
+        time_limit_s=_optional(NonNegative, time_limit_s, "time_limit_s"),
         alternatives=parse_value(SizeOrZero, alternatives, "alternatives"),
     )
     return run(load_job(source, settings, options.space), options, _hook(hook))
+
+
+@_own_errors()
+def size(
+    source: Source,
+    *,
+    tokens: float | str | None = None,
+    price_per_gpu_hour: float | Sequence[float] | Mapping[str, float] | None = None,
+    deadline_days: float | None = None,
+    gpu_hours_per_failure: float | None = None,
+    checkpoint_pause_s: float | None = None,
+    restart_s: float | None = None,
+    space: SpaceInput = None,
+    time_limit_s: float | None = None,
+    hook: HookInput = None,
+    **settings: Any,
+) -> "Sizing":
+    """Time against cost, with a search for each `device`, `gpus` and `global_batch`. Each of those may be a list."""
+    from planner.questions import sizing
+    from planner.questions.sizing_request import GoalFlags, sizing_of
+
+    settings = {key: value for key, value in settings.items() if value is not None}
+    settings |= {key: _as_typed(settings[key]) for key in ("gpus", "global_batch") if key in settings}
+    asked = GoalFlags(
+        tokens=_as_typed(tokens),
+        price_per_gpu_hour=_as_typed(price_per_gpu_hour),
+        deadline=_as_typed(deadline_days),
+        gpu_hours_per_failure=_as_typed(gpu_hours_per_failure),
+        checkpoint_pause=_as_typed(checkpoint_pause_s),
+        restart_time=_as_typed(restart_s),
+    )
+    options = Options(_space(space, settings), time_limit_s=_optional(NonNegative, time_limit_s, "time_limit_s"))
+    loaded_hook = _hook(hook)
+    grid, goal = sizing_of(source, settings, options.space, asked, loaded_hook)
+    return sizing.size(grid, goal, options, loaded_hook)
+
+
+@_own_errors()
+def why(
+    source: Source,
+    *,
+    space: SpaceInput = None,
+    time_limit_s: float | None = None,
+    hook: HookInput = None,
+    **choice: Any,
+) -> "Why":
+    """Why a choice of strategy keys, such as `tp=8`, loses to the plan in `source`."""
+    from planner.questions import why as question
+
+    if not choice:
+        raise InputError("name the choice, as in why(plan, tp=8)")
+    typed = question.parse_choice(",".join(f"{key}={_as_typed(value)}" for key, value in choice.items()))
+    options = Options(_space(space, {}), time_limit_s=_optional(NonNegative, time_limit_s, "time_limit_s"))
+    return question.why(estimate(source, hook=hook), typed, options, _hook(hook))
+
+
+@_own_errors()
+def calibrate(
+    evidence: "PathInput | Plan | Sequence[PathInput | Plan]",
+    *,
+    plan: Source = (),
+    hook: HookInput = None,
+    **settings: Any,
+) -> "Learnt":
+    """Learn a cluster from logs, traces, and plans with `measured`. `plan` fills in what they do not say."""
+    from planner.evidence.calibrating import calibrate as run
+
+    read = [each if isinstance(each, Plan) else as_path(each) for each in _listed(evidence)]
+    return run(read, settings, plan=_listed(plan), hook=_hook(hook))
+
+
+@_own_errors()
+def tune(
+    source: Source,
+    folder: PathInput,
+    *,
+    trials: int = 4,
+    command: Sequence[str] = (),
+    launcher: str = "auto",
+    sbatch: Sequence[str] = (),
+    budget_gpu_hours: float | None = None,
+    dry_run: bool = False,
+    space: SpaceInput = None,
+    hook: HookInput = None,
+    **settings: Any,
+) -> "TuneResult":
+    """Try a few plans for real, and settle on the fastest that was measured. The same call resumes."""
+    from planner.trials.tuning.request import TuneOptions
+    from planner.trials.tuning.run import tune as run
+
+    options = TuneOptions(
+        folder=as_path(folder),
+        trials=parse_value(SizeOrZero, trials, "trials"),
+        command=parse_value(tuple[str, ...], command, "command"),
+        launcher=parse_value(str, launcher, "launcher"),
+        sbatch=parse_value(tuple[str, ...], sbatch, "sbatch"),
+        budget_gpu_hours=_optional(NonNegative, budget_gpu_hours, "budget_gpu_hours"),
+        dry_run=parse_value(bool, dry_run, "dry_run"),
+    )
+    return run(_listed(source), settings, options, space=space, hook=_hook(hook))
 
 
 @_own_errors()
