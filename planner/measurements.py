@@ -21,13 +21,14 @@ from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.soundness import settle
 from simulator.spec import Strategy
-from simulator.step.estimate import Step
+from simulator.step.estimate import Step, predict
 from simulator.step.prediction import Prediction
 
 MOST_RUNS_CONSULTED = 48  # of other jobs, the nearest first; each costs one simulation
 NOISE_VARIANCE = 0.15  # of a residual, as a share of the variance that like plans have in common
 STALL_RESIDUAL = 0.35  # the further a residual is beyond this, the likelier a stall, and the less is passed on
 REPEAT_SPREAD = 1.02  # of a step time, when one plan is run again
+LEAST_SAVING = 0.05  # of its memory, that a switch must save for a plan that ran out of it to get another chance
 CLEARANCE = 1.005  # by which a plan that ran out of memory is shown to be over
 
 
@@ -35,6 +36,7 @@ class _Residual(NamedTuple):
     layout: similarity.LayoutTraits
     job: int  # its place among the jobs
     job_distance: float  # from the job that is being planned
+    is_variant: bool  # of that job, or that job itself
     log_ratio: float
 
 
@@ -46,6 +48,7 @@ class Measurements:
         self._hook = hook
         self._jobs = sorted(((similarity.job_distance(plan, job), job) for job in jobs), key=lambda pair: pair[0])
         self._own_runs = [run for distance, job in self._jobs if distance == 0 for run in job.runs]
+        self._variants = {place for place, (_, job) in enumerate(self._jobs) if similarity.is_variant(plan, job)}
         self._factors: dict[similarity.LayoutTraits, float] = {}
 
     @classmethod
@@ -77,11 +80,21 @@ class Measurements:
         return [run.measured for run in self._own_runs if similarity.identity(run.strategy) == wanted]
 
     def ran_out(self, strategy: Strategy) -> bool:
-        """Whether this plan ran out of memory, or else one that differs from it only by recomputing more."""
+        """Whether this plan ran out of memory, or else one that is all but the same and needs no more of it."""
         if outcomes := self.outcomes(strategy):
             return any(outcome.oom for outcome in outcomes)
-        failed = (run.strategy for run in self._own_runs if run.measured.oom)
-        return any(similarity.recomputes_no_more(strategy, other) for other in failed)
+        for place in self._variants:
+            distance, job = self._jobs[place]
+            for run in job.runs:
+                if run.measured.oom and similarity.recomputes_no_more(strategy, run.strategy):
+                    failed = self._plan.replace(job=job.job)
+                    least_gib = (1 - LEAST_SAVING) * self._allocated_gib(failed, run.strategy)
+                    if distance == 0 or self._allocated_gib(self._plan, strategy) >= least_gib:
+                        return True
+        return False
+
+    def _allocated_gib(self, plan: Plan, strategy: Strategy) -> float:
+        return predict(scenario_of(plan, self._hook), strategy).peak_allocated_gib
 
     def time_factor(self, strategy: Strategy) -> float:
         """On the simulator's step time. It depends on the layout alone, so it scales that layout's bound too."""
@@ -120,9 +133,9 @@ class Measurements:
         return predicted
 
     def _log_factor(self, layout: similarity.LayoutTraits) -> float:
-        own = [run.log_ratio for run in self._residuals if run.job_distance == 0 and run.layout == layout]
-        if own:
-            return mean(own)
+        if same := [run for run in self._residuals if run.is_variant and run.layout == layout]:
+            nearest = min(run.job_distance for run in same)
+            return mean(run.log_ratio for run in same if run.job_distance == nearest)
         distances = [run.job_distance + similarity.layout_distance(layout, run.layout) for run in self._residuals]
         inherited = sum(similarity.likeness(d) * weight for d, weight in zip(distances, self._weights, strict=True))
         least, most = self._log_factor_limits
@@ -131,7 +144,7 @@ class Measurements:
     @cached_property
     def _log_factor_limits(self) -> tuple[float, float]:
         """A plan inherits no more than some run has to give."""
-        ratios = [run.log_ratio if run.job_distance == 0 else _heritable(run.log_ratio) for run in self._residuals]
+        ratios = [run.log_ratio if run.is_variant else _heritable(run.log_ratio) for run in self._residuals]
         return min([0.0, *ratios]), max([0.0, *ratios])
 
     @cached_property
@@ -168,7 +181,8 @@ class Measurements:
                 except InputError as error:
                     raise InputError(f"the calibration holds a run that is impossible: {error}") from None
                 log_ratio = math.log(run.measured.step_time_s / simulated_s)
-                residuals.append(_Residual(similarity.layout_traits(run.strategy), place, distance, log_ratio))
+                layout = similarity.layout_traits(run.strategy)
+                residuals.append(_Residual(layout, place, distance, place in self._variants, log_ratio))
         return residuals
 
 

@@ -10,7 +10,9 @@ from simulator.spec import Job, Model, Strategy
 
 # On published sweeps, the simulator's errors on two plans this far apart correlate by 1/e. Fits give 2 to 6.
 CORRELATION_DISTANCE = 4
-OTHER_KIND_DISTANCE = 2  # another model, other kernels or another network
+OTHER_KIND_DISTANCE = 2  # another model, precision or network
+JOB_SWITCH_DISTANCE = 0.5
+IDLE_JOB_KEYS = ("samples", "epochs", "max_steps")  # how long the training lasts, which no step depends on
 SAME_MODEL_TOLERANCE = 0.01  # of the parameters: a log and a script may pad the vocabulary differently
 
 _parameters = lru_cache(maxsize=256)(stored_parameters)
@@ -87,10 +89,15 @@ def strategy_distance(one: Identity, other: Identity) -> float:
 def job_distance(one: Plan | MeasuredJob, other: Plan | MeasuredJob) -> float:
     """Zero for the same job on the same cluster. Names and numerics do not count, since they cost nothing."""
     distance = _doublings(_job_sizes(one), _job_sizes(other))
-    for is_same in (_same_model(one.model, other.model), _same_kernels(one.job, other.job), _same_wiring(one, other)):
+    for is_same in (_same_model(one.model, other.model), _same_wiring(one, other)):
         if not is_same:
             distance += OTHER_KIND_DISTANCE
-    return distance
+    return distance + _switches_distance(one.job, other.job)
+
+
+def is_variant(one: Plan | MeasuredJob, other: Plan | MeasuredJob) -> bool:
+    """Whether they are one job but for a few switches such as CUDA graphs, which a search may turn."""
+    return job_distance(one, other) == _switches_distance(one.job, other.job) < OTHER_KIND_DISTANCE
 
 
 def likeness(distance: float) -> float:
@@ -117,14 +124,14 @@ def _same_model(one: Model, other: Model) -> bool:
     return abs(_parameters(one) / _parameters(other) - 1) < SAME_MODEL_TOLERANCE
 
 
-def _same_kernels(one: Job, other: Job) -> bool:
-    """A key that one of them leaves unstated is no difference."""
-    for key in Job.model_fields.keys() - {"seq_len", "global_batch"}:
+def _switches_distance(one: Job, other: Job) -> float:
+    distance = 0.0
+    for key in Job.model_fields.keys() - {"seq_len", "global_batch", *IDLE_JOB_KEYS}:
         pair = (getattr(one, key), getattr(other, key))
         is_unstated = None in pair and any(isinstance(value, bool) for value in pair)
         if pair[0] != pair[1] and not is_unstated:
-            return False
-    return True
+            distance += OTHER_KIND_DISTANCE if key in ("precision", "lora_rank") else JOB_SWITCH_DISTANCE
+    return distance
 
 
 def _same_wiring(one: Plan | MeasuredJob, other: Plan | MeasuredJob) -> bool:

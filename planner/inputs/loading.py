@@ -43,8 +43,14 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
     merged = merge(readings)
     if any(reading.refine for reading in readings):
         given = with_model_changes(merged).values
-        merged = merge(reading.refine(given) if reading.refine else reading for reading in readings)
-    return with_model_changes(merged)
+        readings = [reading.refine(given) if reading.refine else reading for reading in readings]
+        merged = merge(readings)
+    merged = with_model_changes(merged)
+    if "measured" in merged.values:
+        from planner.inputs.outdated import drop_outdated_measurement
+
+        drop_outdated_measurement(merged, readings, complete)
+    return merged
 
 
 def _read(given: Any, caller: Caller | None = None) -> Reading:

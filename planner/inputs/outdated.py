@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from planner import similarity
-from planner.inputs.merging import merge
+from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
 from planner.plan import Plan
 from simulator.errors import InputError
@@ -18,7 +18,7 @@ def drop_outdated_measurement(
     if last == len(readings) - 1:
         return
     try:
-        measured = complete(merge(readings[: last + 1]))
+        measured = complete(with_model_changes(merge(readings[: last + 1])))
         asked = complete(merged)
     except InputError:  # the later ones fill its gaps, or the command will refuse them
         return

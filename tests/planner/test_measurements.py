@@ -110,3 +110,12 @@ def test_a_search_does_not_offer_what_was_slow_or_ran_out_of_memory():
     failed = calibrate([best.replace(measured={"oom": True})], {}).calibration.replace(factors={})
     again = planner.search("llama3-8b", calibration=failed, **job)
     assert best.strategy not in [plan.strategy for plan in (again.plan, *again.alternatives)]
+
+
+def test_turning_a_switch_does_not_escape_a_measurement(one_slow):
+    runs, calibration = one_slow
+    slow = planner.estimate(runs[-1].replace(measured=None), calibration=calibration).predicted
+    graphed = plan_of(tp=1, pp=4, cuda_graphs=True, calibration=calibration).predicted
+    assert graphed.step_time_s / graphed.simulated_step_time_s == pytest.approx(
+        slow.step_time_s / slow.simulated_step_time_s
+    )

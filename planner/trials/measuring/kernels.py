@@ -23,7 +23,7 @@ from simulator.layers.hook import Hook
 from simulator.layers.op import Op
 from simulator.scenario import Scenario
 from simulator.soundness import settle
-from simulator.spec import GIB, Constants, Device, Strategy
+from simulator.spec import GIB, Constants, Device, Job, Strategy
 from simulator.step.estimate import Step
 
 Work = Callable[[], object]
@@ -91,7 +91,7 @@ def time_kernels(
 def _model_benchmarks(machine: Machine, plan: Plan, hook: Hook | None, peaks: Peaks) -> Iterator[_Benchmark]:
     """In 16 bits, with all weights trained, whatever the job: the rates of the other cases follow from these."""
     precision = "bf16" if machine.has_bf16 else "fp16"
-    job = type(plan.job)(seq_len=plan.job.seq_len, global_batch=1, precision=precision, grad_dtype="bf16")
+    job = Job.parse({"seq_len": plan.job.seq_len, "global_batch": 1, "precision": precision, "grad_dtype": "bf16"})
     scenario = scenario_of(plan.replace(job=job, model=plan.model.replace(frozen=False)), hook)
     most_flops = LONGEST_CALL_S * peaks.flops_per_s
     ops = _operators(scenario, plan.strategy)

@@ -119,7 +119,7 @@ class Searched:
 
     def _other_families(self, plan: Plan, favourite: Plan) -> Iterator[Plan]:
         """The best plan with each of the favourite's sizes halved, and doubled. Runners-up are often its twins."""
-        from planner.optimize.run import best_plan
+        from planner.optimize.winner import best_plan
 
         space = self._options.space
         for name in VARIED:
