@@ -13,6 +13,7 @@ COMMANDS = (
     "estimate",
     "describe",
     "export",
+    "apply",
     "launch",
     "balance",
     "simulate",

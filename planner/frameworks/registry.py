@@ -20,6 +20,8 @@ class Support:
     config_readers: tuple[str, ...] = ()  # the same, and also asked about a file that a launch script names
     command_readers: tuple[str, ...] = ()  # each a `CommandReader`, for a command that a launch script starts
     formats: Mapping[str, str] = field(default_factory=dict)  # each value of `--to`, and its `Target`
+    flag_dialects: tuple[str, ...] = ()  # each a `Dialect`, by which `apply` edits a command
+    config_dialects: tuple[str, ...] = ()  # the same for a YAML, JSON or TOML file
     logs: tuple[str, ...] = ()  # classes that are fed a log line by line
 
     def load(self, name: str) -> Any:
@@ -42,24 +44,29 @@ FRAMEWORKS = (
         "torchtitan",
         config_readers=("read_toml:read",),
         formats={"torchtitan": "write_recipe:TARGET", "torchtitan-toml": "write_toml:TARGET"},
+        config_dialects=("edit_toml:DIALECT",),
         logs=("read_log:TorchtitanLog",),
     ),
     Support(
         "deepspeed",
         config_readers=("read_config:read",),
         formats={"deepspeed": "write_config:TARGET"},
+        config_dialects=("edit_config:DIALECT",),
     ),
     Support("nanotron", config_readers=("read_config:read",)),
     Support(
         "mindformers",
         config_readers=("read_graph:read", "read_pynative:read"),
         formats={"mindformers": "write_config:TARGET"},
+        config_dialects=("edit_config:GRAPH", "edit_config:PYNATIVE"),
     ),
     Support(
         "mindspeed",
         data_readers=("read_multimodal:read",),
         config_readers=("read_yaml:read",),
         formats={"mindspeed": "write_flags:TARGET"},
+        flag_dialects=("edit:FLAGS",),
+        config_dialects=("edit:FSDP2",),
     ),
     Support("wrappers", config_readers=("read_flagscale:read", "read_primus:read")),
     Support(
@@ -68,9 +75,17 @@ FRAMEWORKS = (
         data_readers=("read_flags:read_data",),
         config_readers=("read_bridge:read", "read_nemo:read"),
         formats={"megatron": "write_flags:TARGET", "megatron-bridge": "write_bridge:TARGET"},
+        flag_dialects=("edit_flags:SWIFT", "edit_flags:MEGATRON_DEEPSPEED", "edit_flags:MEGATRON"),
+        config_dialects=(
+            "edit_configs:ARGUMENTS",
+            "edit_configs:NEMO",
+            "edit_configs:NEMO_LAUNCHER",
+            "edit_configs:BRIDGE_RUN",
+            "edit_configs:BRIDGE",
+        ),
         logs=("read_log:MegatronLog",),
     ),
-    Support("simumax", data_readers=("read_config:read",)),
+    Support("simumax", data_readers=("read_config:read",), config_dialects=("edit_config:STRATEGY",)),
     Support(
         "scripts",  # last, as its command readers go by flags and files, whatever the program
         text_readers=("read:read",),

@@ -16,6 +16,7 @@ from planner.inputs.shell.values import origin, shown
 
 OVERRIDE = re.compile(r"[+]{0,2}(?P<key>[A-Za-z_]\w*(?:\.\w+)*)=(?P<value>.*)", re.S)
 MAX_QUOTED_CONDITION = 80
+SEVERAL_RUNS = "differs between the script's runs"
 
 
 class Varies(Unknown):
@@ -37,6 +38,11 @@ def known(text: str) -> str | Unknown:
 
 def dependence_on(condition: str) -> str:
     return f"depends on `{condition[:MAX_QUOTED_CONDITION]}`"
+
+
+def is_from_branches(why: str) -> bool:
+    """Whether this is the reason of a value that `Varies`."""
+    return "depends on `" in why or SEVERAL_RUNS in why
 
 
 def parts_of(launch: Launch) -> Parts:
@@ -69,7 +75,7 @@ def agreed(ways: Sequence[Way]) -> Parts:
     shared = parts_of(ways[0].launches[0])
     for way in ways:
         for index, launch in enumerate(way.launches):
-            why = dependence_on(way.changed) if way.changed and not index else "differs between the script's runs"
+            why = dependence_on(way.changed) if way.changed and not index else SEVERAL_RUNS
             own = parts_of(launch)
             _keep_shared(shared.arguments, own.arguments, why)
             _keep_shared(shared.overrides, own.overrides, why)

@@ -1,18 +1,23 @@
 """Launch scripts. The parser is imported only once a file is known to be one."""
 
-from planner.inputs.reading import LAUNCH_FLAG, Reading, Source
+from planner.inputs.reading import DATA_SUFFIXES, LAUNCH_FLAG, Reading, Source
 from simulator.errors import InputError
 
 _SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub", ".pbs")
 
 
+def is_script(source: Source) -> bool:
+    if source.suffix in DATA_SUFFIXES:
+        return False
+    if source.suffix in _SUFFIXES or source.text.startswith("#!"):
+        return True
+    return any(LAUNCH_FLAG.search(line.partition("#")[0]) for line in source.text.splitlines())
+
+
 def read(source: Source) -> Reading | None:
-    if source.suffix in (".yaml", ".yml", ".json", ".toml"):
-        return None
     if source.suffix == ".py":
         raise InputError("a Python recipe is never run; give its settings as flags, or as the launcher's YAML or TOML")
-    flagged = any(LAUNCH_FLAG.search(line.partition("#")[0]) for line in source.text.splitlines())
-    if not (source.suffix in _SUFFIXES or source.text.startswith("#!") or flagged):
+    if not is_script(source):
         return None
     from planner.frameworks.scripts.routing import read_script
 

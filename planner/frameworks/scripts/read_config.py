@@ -23,20 +23,17 @@ def _names_a_config(words: Sequence[str]) -> bool:
     return configured and any(_PROGRAM.search(word) for word in words)
 
 
-def overlaid_configs(command: Command) -> list[Source]:
-    """The command's config files, each with `--a.b value` and `a.b=value` laid over it."""
-    given = {**command.arguments, **command.overrides}
-    overrides = {name: value for name, value in given.items() if "." in name}
-    sources = command.configs() or [Source.of_text("overrides.json", "{}")]
-    for source in sources:
-        for name, value in overrides.items():
+def overlaid(source: Source, command: Command) -> Source:
+    """A config with the command's `--a.b value` and `a.b=value` laid over it."""
+    for name, value in {**command.arguments, **command.overrides}.items():
+        if "." in name:
             source.data = _overridden(source.data, name.split(".")[:MAX_KEY_DEPTH], value)
-    return sources
+    return source
 
 
 def read(command: Command) -> Reading:
-    for source in overlaid_configs(command):
-        if reading := first_reading(source, config_readers()):
+    for source in command.configs() or [Source.of_text("overrides.json", "{}")]:
+        if reading := first_reading(overlaid(source, command), config_readers()):
             extra = command.cluster()
             if reading.values.get("framework") == "deepspeed":
                 extra = merge([extra, deepspeed.trainer_flags(Settings(command.arguments), source.data)])

@@ -1,0 +1,207 @@
+"""Changes a user's own script or config to a plan.
+
+The file is read as a plan of its own, and its dialect tells which settings differ from the wanted plan's. Those are
+edited in memory, and the result is read again. One edit may move another value, as a batch size that a script works out
+from TP does, so this repeats until nothing differs. A result that does not read back as the plan is never offered.
+"""
+
+import stat
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from planner.files import naming
+from planner.frameworks.editing import own_plan
+from planner.frameworks.editing.checks import check_allowed, remaining_notes, starting_notes
+from planner.frameworks.editing.dialect import ABSENT, Values, Written
+from planner.frameworks.editing.documents import ConfigFile, Document, config_dialect, is_same
+from planner.frameworks.editing.draft import Draft, Uneditable, as_saved, unified_diff
+from planner.frameworks.editing.flag_files import flag_file
+from planner.frameworks.editing.result import Applied, Change, listed
+from planner.frameworks.editing.stated import Stated, differences, read_stated, run_of
+from planner.frameworks.export import FORMATS
+from planner.frameworks.scripts import edit as scripts
+from planner.frameworks.scripts.edit_size import resize, size_changes
+from planner.frameworks.scripts.read import is_script
+from planner.frameworks.scripts.routing import Training, find_training
+from planner.frameworks.writing.target import Run
+from planner.inputs import native
+from planner.inputs.caller import Caller
+from planner.inputs.reading import DATA_SUFFIXES, Source
+from planner.plan import Plan
+from planner.scenarios import scenario_of
+from simulator.errors import InputError
+from simulator.layers.hook import Hook
+from simulator.soundness import settle
+
+MAX_ROUNDS = 4
+
+
+def apply(
+    plan: Plan,
+    path: Path,
+    output: Path | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    further: Callable[[Written], Values] | None = None,
+    hook: Hook | None = None,
+) -> Applied:
+    """The file changed to the plan, or an InputError that lists the changes to make by hand. Nothing is run or written.
+
+    With `output`, no original changes: the result is meant for that path, and names a copy of any config that changed.
+    `settings` may hold a script's `arg` and `env`. `further` is asked about the command and each config for more to
+    set, by "--flag", "$VARIABLE" or "dotted.key". The value ABSENT removes one.
+    """
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    editing = _Editing(plan, path, Draft(path if output else None), settings or {}, hook)
+    with naming(path):
+        try:
+            editing.reach_the_plan()
+            if further:
+                editing.set_further(further)
+            return editing.result(output)
+        except Uneditable as why:
+            by_hand = listed(editing.changes.values(), path)
+            advice = f". Make these changes by hand:{by_hand}" if by_hand else ""
+            raise InputError(f"cannot be edited safely: {why}{advice}") from None
+
+
+class _Editing:
+    def __init__(self, plan: Plan, path: Path, draft: Draft, settings: Mapping[str, Any], hook: Hook | None) -> None:
+        self.plan = plan.replace(strategy=settle(scenario_of(plan, hook), plan.chosen))
+        self.path = path
+        self.draft = draft
+        self.settings = settings
+        self.hook = hook
+        self.changes: dict[tuple[Path, str], Change] = {}
+        self.notes: list[str] = []
+        self.framework = plan.framework
+
+    def _stated(self) -> Stated:
+        with self.draft.in_force():
+            return read_stated(self.path, self.plan, self.settings)
+
+    def _training(self) -> Training | None:
+        with self.draft.in_force():
+            source = Source(self.path, Caller.of(self.settings))
+            if flag_file(source, self.framework) or not is_script(source):
+                return None
+            return find_training(source)
+
+    def _documents(self) -> list[Document]:
+        training = self._training()
+        with self.draft.in_force():
+            source = Source(self.path)
+            if training:
+                return scripts.documents(training, self.framework)
+            if native.is_own(source):
+                return [ConfigFile(self.path, own_plan.DIALECT, Written(self.framework, source.data, source.suffix))]
+            if flags := flag_file(source, self.framework):
+                return [flags]
+            if source.suffix not in DATA_SUFFIXES:
+                return []
+            written = Written(self.framework, source.data, source.suffix)
+        dialect = config_dialect(written)
+        return [ConfigFile(self.path, dialect, written)] if dialect else []
+
+    def _wanted(self, own: Plan, documents: list[Document]) -> Run:
+        """The plan under the file's framework. What the plan leaves open stays as the file has it."""
+        same_framework = self.plan.framework == self.framework
+        version = self.plan.framework_version if same_framework else own.framework_version
+        if name := documents[0].dialect.format:
+            version = FORMATS[name].version or version
+        left_open = {key: getattr(own.job, key) for key, value in self.plan.job if value is None}
+        job = self.plan.job.replace(**left_open)
+        return run_of(self.plan.replace(framework=self.framework, framework_version=version, job=job), self.hook)
+
+    def _own(self, stated: Stated, wanted: Run) -> Run:
+        version = wanted.scenario.framework.version
+        return run_of(stated.plan.replace(framework=self.framework, framework_version=version), self.hook)
+
+    def reach_the_plan(self) -> None:
+        stated = self._stated()
+        if not native.is_own(Source(self.path)):
+            self.framework = stated.plan.framework
+        if not (documents := self._documents()):
+            raise InputError("it holds no strategy that `apply` can edit; `planner export` writes the plan afresh")
+        wanted = self._wanted(stated.plan, documents)
+        check_allowed(wanted, self._own(stated, wanted), [document.dialect.format for document in documents])
+        self.notes += starting_notes(self.plan, wanted, self._own(stated, wanted))
+        for _ in range(MAX_ROUNDS):
+            before = dict(self.draft.texts)
+            self._edit_once(stated, wanted)
+            if self.draft.texts == before:
+                break
+            try:
+                stated = self._stated()
+            except InputError as error:
+                raise Uneditable(f"the result could not be read back ({error})") from None
+        else:
+            raise Uneditable("its values keep changing one another")
+        self.notes += remaining_notes(stated, self._own(stated, wanted), wanted)
+
+    def _edit_once(self, stated: Stated, wanted: Run) -> None:
+        own = self._own(stated, wanted)
+        changed_keys = {*differences(own, wanted), *stated.unknown}
+        pending = []
+        for document in self._documents():
+            changes = document.dialect.changes(wanted, own, changed_keys, document.written)
+            pending.append(self._recorded(document, changes))
+        if training := self._training():
+            with self.draft.in_force():
+                sizes = size_changes(training, self.plan.cluster)
+            for name, (old, new) in sizes.items():
+                self._record(Change.of(self.path, name, old, new))
+            if sizes:
+                resize(training, self.draft, {name: new for name, (_, new) in sizes.items()})
+                self.notes.append(
+                    f"the script now starts {self.plan.cluster.gpus} GPUs; check its hosts and node ranks"
+                )
+        for index, changes in enumerate(pending):
+            if changes:
+                document = self._documents()[index]  # as the edits so far have left it
+                self.notes += document.edit(self.draft, changes, document.dialect.spelt(wanted, document.written))
+
+    def _recorded(self, document: Document, changes: Values) -> Values:
+        """Those of the changes that are not yet so."""
+        needed = {}
+        for name, value in changes.items():
+            current = document.current(name)
+            if not is_same(name, current, value) and not (name.startswith("$") and value is ABSENT):
+                needed[name] = value
+                self._record(Change.of(document.path, name, current, value))
+        return needed
+
+    def _record(self, change: Change) -> None:
+        self.changes.setdefault((change.file, change.setting), change)
+
+    def set_further(self, further: Callable[[Written], Values]) -> None:
+        for index in range(len(self._documents())):
+            document = self._documents()[index]  # as the edits so far have left it
+            if changes := self._recorded(document, further(document.written)):
+                self.notes += document.edit(self.draft, changes, {})
+
+    def result(self, output: Path | None) -> Applied:
+        destinations = {path: path for path in self.draft.changed()}
+        if output:
+            destinations = {path: self._copy_of(path, output) for path in destinations if path != self.path}
+            destinations[self.path] = output
+        texts = {path: as_saved(path, self.draft.text(path)) for path in (self.path, *destinations)}
+        return Applied(
+            text=texts[self.path],
+            files={new: texts[path] for path, new in destinations.items()},
+            diff="".join(unified_diff(path, new, texts[path]) for path, new in destinations.items()),
+            changes=tuple(self.changes.values()),
+            warnings=tuple(dict.fromkeys(self.notes)),
+            modes={new: stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR for path, new in destinations.items()},
+        )
+
+    def _copy_of(self, config: Path, output: Path) -> Path:
+        """Where a changed config goes. The new script is made to name it."""
+        name = f"{config.stem}.{output.stem}{config.suffix}"
+        stays_in_folder = output.resolve().parent == self.path.resolve().parent
+        copy = config.with_name(name) if stays_in_folder else output.resolve().with_name(name)
+        if training := self._training():
+            scripts.point_to_copy(training, self.draft, config.name, name if stays_in_folder else str(copy))
+        return copy

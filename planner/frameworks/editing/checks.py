@@ -1,0 +1,78 @@
+"""What is checked before a file is edited, and what must hold when it is read back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from planner.frameworks.editing.draft import Uneditable
+from planner.frameworks.editing.stated import Stated, choices, differences
+from planner.frameworks.export import FORMATS
+from planner.frameworks.scripts.agreement import is_from_branches
+from planner.frameworks.writing.target import Run
+from planner.plan import Plan
+from searchspaces.rules import objections
+from simulator.errors import InputError
+from simulator.step.estimate import predict
+
+# A file must read back with the plan's strategy and these. Any other key is one that its format may not hold.
+_ESSENTIAL_JOB_KEYS = ("job.seq_len", "job.global_batch", "job.precision", "job.lora_rank", "cluster.gpus")
+_CHANGE_THE_TRAINING = ("job.seq_len", "job.global_batch", "job.precision", "job.fp8_recipe", "job.optimizer")
+
+
+def _objections(run: Run, formats: Iterable[str | None]) -> list[str]:
+    reasons = objections(run.scenario, run.strategy, to_export=False)
+    for name in filter(None, formats):
+        reasons += [*FORMATS[name].refusals(run.scenario), *FORMATS[name].objections(run)]
+    return reasons
+
+
+def check_allowed(wanted: Run, own: Run, formats: list[str | None]) -> None:
+    """What the file does already is no objection: its own code evidently allows it."""
+    framework = wanted.scenario.framework.name
+    formats = [name for name in formats if name and FORMATS[name].framework == framework]
+    usual = _objections(own, formats)
+    if reasons := [reason for reason in _objections(wanted, formats) if reason not in usual]:
+        raise InputError(
+            f"it cannot express this plan: {'; '.join(dict.fromkeys(reasons))}. "
+            "A search with this file as its input plans within its framework's rules"
+        )
+
+
+def starting_notes(plan: Plan, wanted: Run, own: Run) -> list[str]:
+    notes = []
+    framework = wanted.scenario.framework.name
+    if plan.framework != framework:
+        notes.append(f"the plan's figures are for {plan.framework}, and the file is for {framework}")
+    if not predict(wanted.scenario, wanted.strategy).fits:
+        notes.append(
+            f"the plan does not fit in the memory of {wanted.scenario.device.name}; `planner estimate` says why"
+        )
+    changed = differences(own, wanted)
+    trained = [f"{key} from {changed[key][0]} to {changed[key][1]}" for key in _CHANGE_THE_TRAINING if key in changed]
+    if trained:
+        notes.append(f"the plan also changes what is trained: {', '.join(trained)}")
+    return notes
+
+
+def _is_essential(key: str) -> bool:
+    return key in _ESSENTIAL_JOB_KEYS or (key.startswith("strategy.") and not key.startswith("strategy.overlap_"))
+
+
+def remaining_notes(stated: Stated, own: Run, wanted: Run) -> list[str]:
+    """What the user must still see to. Raises Uneditable if the edited file is not the plan."""
+    left = differences(own, wanted)
+    unsaid = [key for key in left if key in stated.plan.assumed or not _is_essential(key)]
+    if wrong := [key for key in left if key not in unsaid]:
+        readings = "; ".join(f"{key} {_shown(left[key][0])}, not {_shown(left[key][1])}" for key in wrong)
+        raise Uneditable(f"the result would read back with {readings}")
+    for key, why in stated.unknown.items():
+        if is_from_branches(why) and key != "cluster.gpus":
+            raise Uneditable(f"{key} stays unknown ({why}); --arg and --env choose the branch to edit")
+    planned = choices(wanted)
+    elsewhere = [f"{key} {_shown(planned[key])}" for key in dict.fromkeys([*stated.unknown, *unsaid]) if key in planned]
+    return [f"the file does not set these, so see that the run has them: {', '.join(elsewhere)}"] if elsewhere else []
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "none"
+    return str(value).lower()
