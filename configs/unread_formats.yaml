@@ -191,7 +191,7 @@ VeOmni:
     micro-batch: train.micro_batch_size
 PaddleNLP:
   command: '\bpaddle\.distributed\.launch\b'
-  keys: ['tensor_parallel_degree= (sharding|pipeline_parallel_degree)=']
+  keys: ['model_name_or_path= tensor_parallel_degree= (sharding|pipeline_parallel_degree)=']
   flags:
     model: model_name_or_path
     seq-len: max_seq_length

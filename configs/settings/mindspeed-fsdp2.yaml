@@ -1,10 +1,11 @@
 # The keys of MindSpeed-LLM's FSDP2 examples.
 title: MindSpeed-LLM's FSDP2 config
 other_job:
-  parallel: ep_fsdp_size=1
   training: stage=pt
 less_memory:
   optimization: chunk_loss_size
+differs:
+  parallel: ep_fsdp_size=1
 read:
   data: cutoff_len
   model: init_model_with_meta_device model_name_or_path

@@ -6,13 +6,13 @@ other_job: >
   moe_model_type=megatron_moe stage=sft tp_2d use_multiparameter_pipeline_model_parallel use_nd_matmul
 less_memory: >
   adaptive_memory_optimization adaptive_recompute_device_size=-1 adaptive_recompute_device_swap compress_activation
-  compress_dense mla_zero_memory moe_adaptive_recompute_activation moe_zero_memory=disable o2_gradient o2_optimizer
-  quant_states recompute_mla_up_proj recompute_mtp_layer smart_swap swap_attention=True virtual_optimizer
+  compress_dense mla_zero_memory moe_adaptive_recompute_activation moe_zero_memory o2_gradient o2_optimizer quant_states
+  recompute_mla_up_proj recompute_mtp_layer smart_swap swap_attention virtual_optimizer
 more_memory: >
   use_ema
 faster: >
   ampipe_degree=1 moe_allgather_overlap_comm moe_alltoall_mc2 moe_alltoall_overlap_comm moe_fb_overlap use_ascend_coc
-  use_ascend_mc2=True use_mc2 use_pipe_experts
+  use_ascend_mc2 use_mc2 use_pipe_experts
 slower: >
   npu_deterministic use_deter_comp
 differs: >

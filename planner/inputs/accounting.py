@@ -49,7 +49,7 @@ _DECISIVE_WORDS = re.compile(
     r"fp[48]|vision|vit|encoder|decoder|mamba|hybrid|glu|tie|untie"
 )
 _INCIDENTAL_WORDS = re.compile(
-    r"log\w*|wandb|tensorboard|save|load|dir|path|eval\w*|valid\w*|test|lr|coeff?|eps\w*|seed|init|profil\w*|debug|"
+    r"logs?|logg\w+|wandb|tensorboard|save|load|dir|path|eval\w*|valid\w*|test|lr|coeff?|eps\w*|seed|init|profil\w*|debug|"
     r"timeout|workers|inference|data|dataset"
 )
 
@@ -100,11 +100,11 @@ def inventory(name: str) -> Inventory:
     return Inventory(table.get("title", name), names, patterns)
 
 
-def _words(listed: str | Mapping[str, str]) -> list[str]:
+def _words(names: str | Mapping[str, str]) -> list[str]:
     """A class's names: in one text, or in a text for each section, where "." stands for the top level."""
-    if isinstance(listed, str):
-        return listed.split()
-    return [f"{section}.{word}".lstrip(".") for section, words in listed.items() for word in words.split()]
+    if isinstance(names, str):
+        return names.split()
+    return [f"{section}.{word}".lstrip(".") for section, words in names.items() for word in words.split()]
 
 
 def account(reading: Reading, settings: Settings, inventory_name: str) -> None:
@@ -138,7 +138,7 @@ def account(reading: Reading, settings: Settings, inventory_name: str) -> None:
         )
     for kind, spellings in unmodelled.items():
         if spellings:
-            reading.notes.append(f"not modelled: {_listed(spellings)} ({EFFECTS[kind]})")
+            reading.notes.append(f"not modelled: {listed(spellings)} ({EFFECTS[kind]})")
     reading.doubts += unmodelled["other_job"]
     if unknown:
         _warn_of_unknown(reading, settings, known, unknown)
@@ -169,7 +169,7 @@ def _warn_of_unknown(reading: Reading, settings: Settings, known: Inventory, unk
             reading.doubts.append(spelt)
         else:
             others.append(described)
-    reading.notes.append(f"unknown in {known.title}, and left out: {_listed(decisive + others)}")
+    reading.notes.append(f"unknown in {known.title}, and left out: {listed(decisive + others)}")
 
 
 def _near(name: str, known: Inventory) -> str | None:
@@ -188,7 +188,8 @@ def looks_decisive(name: str) -> bool:
     return any(map(_DECISIVE_WORDS.fullmatch, words))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
+    """The first few, so that a warning stays short."""
     shown = ", ".join(names[:NAMES_IN_A_WARNING])
     rest = len(names) - NAMES_IN_A_WARNING
     return f"{shown} and {rest} more" if rest > 0 else shown

@@ -43,7 +43,8 @@ def fill_named_model(reading: Reading, name: object, folder: Path | None = None)
 
         with naming(path):
             found = config.read(Source(path))
-    found = found or preset_called(_SAME_SHAPE.sub("", name.rstrip("/").rpartition("/")[2]))
+    if found is None and (found := preset_called(_SAME_SHAPE.sub("", name.rstrip("/").rpartition("/")[2]))):
+        found.notes.append(f"the file's {name[:100]} is taken to be the preset {found.values['model']['name']}")
     if found is None:
         reading.unknown["model"] = f"the file only names {name[:100]}"
         return

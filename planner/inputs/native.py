@@ -32,7 +32,7 @@ def _refuse_if_mostly_unknown(source: Source) -> None:
     """A plan with a typo gets the name of its wrong key. Another tool's config would get little from that."""
     keys = [*source.keys_at(), *source.keys_at("model")]
     ours = {*Plan.model_fields, *Model.model_fields, *SECTION_OF, *IGNORED}
-    unknown = [str(key)[:60] for key in keys if key not in ours]
+    unknown = sorted(str(key)[:60] for key in keys if key not in ours)
     if len(unknown) >= FEWEST_TO_REFUSE and 2 * len(unknown) >= len(keys):
         raise InputError(
             f"not in a format that the planner reads: it has {', '.join(unknown[:3])}\n{STATE_IT_WITH_FLAGS}"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from planner import catalog
 from planner.frameworks.megatron.read_arguments import FrontEnd, from_settings
+from planner.frameworks.megatron.read_flags import has_expandable_segments
 from planner.inputs.interpolation import resolved
 from planner.inputs.named_models import fill_named_model
 from planner.inputs.reading import Reading, Source
@@ -117,9 +118,8 @@ def _read(file: Settings, run: Settings | None) -> Reading:
     args = args.with_values({"perf_matrix": None, "mixed_precision": None} | _named_precision(precision_name))
     if run is not None:
         args = args.overlaid(run)
-    is_whole = (
-        args.has("hidden_size") and args.has("num_layers", "hybrid_layer_pattern") and args.has("num_attention_heads")
-    )
+    # A few sizes only override a recipe's model. A saved config also says what its layers are made of.
+    is_whole = all(map(args.has, ("hidden_size", "num_attention_heads", "normalization")))
     args = args.with_defaults(dict.fromkeys(RECIPE_HABITS, True) | _DEFAULTS | {"amends_a_recipe": not is_whole})
     return from_settings(args.with_rules(_rules(args)), FrontEnd("megatron-bridge", _finish))
 
@@ -145,10 +145,6 @@ def _rules(args: Settings) -> dict[str, Callable[[], Any]]:
     def lora_targets() -> Any:
         return (args.raw("peft.target_modules") or "all-linear") if args.has("peft") else None
 
-    def has_expandable_segments() -> bool | None:
-        stated = [str(value) for name, value in args.section("env_vars").values.items() if "ALLOC_CONF" in str(name)]
-        return "expandable_segments:true" in stated[0].lower() if stated else None
-
     return {
         "bf16": lambda: not args.on("fp16", "fp32"),
         "group_query_attention": lambda: args.has("num_query_groups"),
@@ -156,7 +152,7 @@ def _rules(args: Settings) -> dict[str, Callable[[], Any]]:
         "accumulate_allreduce_grads_in_fp32": reduces_in_fp32,
         "grad_reduce_in_bf16": lambda: not reduces_in_fp32(),
         "lora_target_modules": lora_targets,
-        "expandable_segments": has_expandable_segments,
+        "expandable_segments": lambda: has_expandable_segments(args.section("env_vars").values),
     }
 
 

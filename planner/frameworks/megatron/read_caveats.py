@@ -1,6 +1,7 @@
 """What a plan read from Megatron's arguments would hide: settings priced as something near, and mistakes."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from planner.frameworks.megatron.read_job import precision
@@ -20,6 +21,21 @@ _OTHER_PROGRAM = re.compile(
 _DESCRIBED_SPEC = re.compile(
     r"\blocal\b|gpt_layer_specs|(hybrid|mamba)_stack_spec|\.(deepseek|qwen3|qwen3_next|qwen2_moe|llama)_spec\b"
 )
+# Settings that the reader compares with a few words, and all the words that Megatron and its forks have for them.
+_WORDS = {
+    "attention_backend": "auto flash fused unfused local flash_2 flash_3 flash_4",
+    "transformer_impl": "local transformer_engine",
+    "moe_token_dispatcher_type": "allgather alltoall alltoall_seq flex",
+    "moe_flex_dispatcher_backend": "deepep deepepv2 hybridep ncclep",
+    "cross_entropy_fusion_impl": "native te liger",
+    "cuda_graph_impl": "none local transformer_engine full_iteration",
+    "cp_comm_type": "p2p a2a all_gather allgather a2a+p2p",
+    "position_embedding_type": "learned_absolute absolute rope rotary yarn mrope alibi relative none",
+    "normalization": "layernorm layernorm1p rmsnorm",
+    "schedules_method": "dualpipev",
+    "attention_head_type": "multihead multiquery",
+    "experimental_attention_variant": "gdn gated_delta_net dsa",
+}
 
 
 def _trains_in_fp32(args: Settings) -> bool:
@@ -124,14 +140,21 @@ def add_caveats(reading: Reading, args: Settings) -> None:
         spec = args.spell("spec")
         reading.notes.append(f"{spec} builds the layers in Python; they are priced as the other flags describe them")
         reading.doubts.append(spec)
-    if str(args.peek("experimental_attention_variant")) in ("dsv4_hybrid", "gdn2"):
-        variant = args.spell("experimental_attention_variant")
-        reading.notes.append(f"not modelled: this {variant} ({DIFFERS})")
-        reading.doubts.append(variant)
+    for spelt, word in _other_words(args):
+        reading.notes.append(f"not modelled: {spelt} {word[:40]} ({DIFFERS})")
+        reading.doubts.append(spelt)
     with suppress(Unknown):
         if sharded := _extra_weight_shards(args):
             reading.notes.append(f"not modelled: {', '.join(sharded)} ({LESS_MEMORY})")
             reading.doubts += sharded
+
+
+def _other_words(args: Settings) -> Iterator[tuple[str, str]]:
+    for name, known in _WORDS.items():
+        with suppress(Unknown):
+            words = [word.lower().rpartition(".")[2] for word in args.items(name)]
+            if others := [word for word in words if word not in known.split()]:
+                yield args.spell(name), others[0]
 
 
 def _extra_weight_shards(args: Settings) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.frameworks.megatron.read_arguments import from_arguments
+from planner.inputs.accounting import listed
 from planner.inputs.merging import amended
 from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
 from planner.inputs.settings import UnknownAfterFlag
@@ -25,6 +26,8 @@ TELLING = {
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
 }
+_KEYS_BESIDE_A_LIST = {"args", "args_by_pipeline_rank", "world_size", "env", "warnings"}
+_KEYS_BESIDE_A_MAP = {"MODEL_ARGS", "ENV_VARS", "TEST_TYPE", "METRICS", "MODE", "BEFORE_SCRIPT", "AFTER_SCRIPT"}
 
 
 def read_text(source: Source) -> Reading | None:
@@ -46,18 +49,49 @@ def read_text(source: Source) -> Reading | None:
 def read_data(source: Source) -> Reading | None:
     """`{"args": [...]}`, or the `MODEL_ARGS` map from flags to values of Megatron's own test configs."""
     if any(str(key).startswith("--") for key in source.keys_at("MODEL_ARGS")):
-        return _from_map(source.data["MODEL_ARGS"])
-    if "args" not in source.keys_at():
+        arguments = _arguments_of_map(source.data["MODEL_ARGS"]) | _from_environment(source, "ENV_VARS")
+        return _with_other_keys(from_arguments(arguments), source, _KEYS_BESIDE_A_MAP)
+    if not _holds_a_list_of_flags(source):
         return None
     shared = source.data["args"]
     by_rank = source.data.get("args_by_pipeline_rank") or [[]]
     if not isinstance(by_rank, list) or not all(isinstance(words, list) for words in (shared, *by_rank)):
         raise InputError("args and each entry of args_by_pipeline_rank should be lists of words")
     common = arguments_of(list(map(str, shared))) | {"world_size": source.data.get("world_size")}
-    return from_ranks([common | arguments_of(list(map(str, own))) for own in by_rank])
+    common |= _from_environment(source, "env")
+    reading = from_ranks([common | arguments_of(list(map(str, own))) for own in by_rank])
+    return _with_other_keys(reading, source, _KEYS_BESIDE_A_LIST)
 
 
-def _from_map(flags: Mapping[Any, Any]) -> Reading:
+def _holds_a_list_of_flags(source: Source) -> bool:
+    """Many files have an `args`, such as a debugger's or a container's."""
+    if "args" not in source.keys_at():
+        return False
+    if source.keys_at() <= _KEYS_BESIDE_A_LIST:
+        return True
+    words = source.data["args"]
+    return isinstance(words, list) and bool(arguments_of(list(map(str, words))).keys() & TELLING)
+
+
+def has_expandable_segments(environment: Mapping[Any, Any]) -> bool | None:
+    """None if the environment does not configure PyTorch's allocator."""
+    stated = [str(value) for name, value in environment.items() if str(name).endswith("ALLOC_CONF")]
+    return "expandable_segments:true" in stated[0].lower() if stated else None
+
+
+def _from_environment(source: Source, key: str) -> dict[str, Any]:
+    environment = source.data[key] if source.keys_at(key) else {}
+    return {"expandable_segments": has_expandable_segments(environment)}
+
+
+def _with_other_keys(reading: Reading, source: Source, known: set[str]) -> Reading:
+    others = sorted(str(key)[:60] for key in source.keys_at() - known)
+    if not others:
+        return reading
+    return amended(reading, Reading({}, [f"unknown beside Megatron's flags, and left out: {listed(others)}"]))
+
+
+def _arguments_of_map(flags: Mapping[Any, Any]) -> dict[str, Any]:
     words = []
     for flag, value in flags.items():
         if value is None or value is False:  # by identity, as 0 and 0.0 are values
@@ -65,7 +99,7 @@ def _from_map(flags: Mapping[Any, Any]) -> Reading:
         words.append(str(flag))
         if value is not True:
             words.append(str(value))
-    return from_arguments(arguments_of([_with_unknowns(word) for word in words]))
+    return arguments_of([_with_unknowns(word) for word in words])
 
 
 def _with_unknowns(word: str) -> str:

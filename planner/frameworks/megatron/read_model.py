@@ -17,8 +17,8 @@ _SWIGLU_WIDTH_MULTIPLE = 64
 _GATED = ("swiglu", "geglu", "quick_geglu", "gated_linear_unit")
 _MTP = ("mtp_num_layers", "num_nextn_predict_layers")
 _EXPERT_WIDTH = ("moe_ffn_hidden_size", "moe_intermediate_size")
-# Switches that change the shape, and that `model_changes` cannot lay over another model.
-_OTHER_SHAPE = ("moe_layer_freq", "first_k_dense_replace", "noop_layers", "window_size", "linear_attention_freq")
+# Settings that change the shape, and that `model_changes` cannot lay over another model.
+_OTHER_SHAPE = ("moe_layer_freq", "window_size", "linear_attention_freq")
 
 
 def has_shape(args: Settings) -> bool:
@@ -86,12 +86,20 @@ def model_changes(reading: Reading, args: Settings) -> None:
         "moe.experts": lambda: experts(args) or None,
         "moe.top_k": lambda: args.count("moe_router_topk") if args.states("moe_router_topk") else None,
         "moe.expert_ffn_hidden": lambda: args.count(*_EXPERT_WIDTH),
+        "moe.shared_ffn_hidden": lambda: args.count("moe_shared_expert_intermediate_size", least=0),
+        "moe.dense_layers": lambda: args.count("first_k_dense_replace", least=0),
+        "mla.q_lora_rank": lambda: args.count("q_lora_rank", least=0),
+        "mla.kv_lora_rank": lambda: args.count("kv_lora_rank"),
+        "mla.qk_nope_head_dim": lambda: args.count("qk_nope_head_dim", "qk_head_dim"),
+        "mla.qk_rope_head_dim": lambda: args.count("qk_rope_head_dim", "qk_pos_emb_head_dim", least=0),
+        "mla.v_head_dim": lambda: args.count("v_head_dim"),
     }
     for key, rule in rules.items():
         with suppress(Unknown):  # the other input's value is the likeliest
             if (value := rule()) is not None:
                 reading.model_changes[key] = value
-    if left_out := [args.spell(name) for name in _OTHER_SHAPE if args.uses(name)]:
+    if left_out := [args.spell(name) for name in _OTHER_SHAPE if args.uses(name) and str(args.peek(name)) != "1"]:
+        reading.doubts += left_out
         reading.notes.append(f"left out, as another input gives the model's layers: {', '.join(left_out)}")
 
 

@@ -12,7 +12,7 @@ from planner.frameworks.mindformers.read_stages import Stages
 from planner.inputs.accounting import account
 from planner.inputs.interpolation import overlaid
 from planner.inputs.reading import Reading, Source, Unknown
-from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, Settings, convert
+from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, Settings, convert, whole
 from planner.inputs.stages import uneven
 from simulator.errors import InputError
 
@@ -120,7 +120,7 @@ def _fill_job(reading: Reading, file: Settings) -> None:
 
     reading.fill(
         "job",
-        seq_len=lambda: file.need(f"{MODEL}.seq_length", "train_dataset.data_loader.config.seq_length"),
+        seq_len=lambda: _seq_len(file),
         global_batch=global_batch,
         precision=lambda: model.choice("compute_dtype", _PRECISIONS, "float16" if is_legacy else "bfloat16"),
         attention=lambda: "flash" if model.on("use_flash_attention", default=not is_legacy) else "unfused",
@@ -133,6 +133,16 @@ def _fill_job(reading: Reading, file: Settings) -> None:
         optimizer=lambda: "muon" if file.word("optimizer.type") == "muon" else None,
         optimizer_offload=lambda: file.on("optimizer.swap"),
     )
+
+
+def _seq_len(file: Settings) -> int:
+    """A fine-tuning config may give it only to the handlers that tokenize and pack its samples."""
+    handlers = file.peek("train_dataset.data_loader.handler")
+    if isinstance(handlers, list) and not file.has(f"{MODEL}.seq_length"):
+        for handler in reversed(handlers):
+            if isinstance(handler, Mapping) and "seq_length" in handler:
+                return whole(handler["seq_length"], "train_dataset.data_loader.handler: seq_length", least=1)
+    return file.need(f"{MODEL}.seq_length", "train_dataset.data_loader.config.seq_length")
 
 
 def _degree(file: Settings, name: str) -> int:

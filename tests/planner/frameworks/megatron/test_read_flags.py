@@ -87,6 +87,37 @@ PP4 = "--pipeline-model-parallel-size 4 "
         ("--step-batch-size-schedule '0:64 1B:128'", "job.global_batch", 128),
         ("--global-batch-size 4e3", "job.global_batch", 4000),
         ("--transformer-impl local", "job.attention", "unfused"),
+        ("--attention-backend fused", "job.attention_kernel", "cudnn"),
+        ("--attention-head-type multiquery", "model.kv_heads", 1),
+        ("", "job.dataloader_mask", True),
+        ("--no-create-attention-mask-in-dataloader", "job.dataloader_mask", False),
+        ("--use-fused-rmsnorm", "job.dataloader_mask", False),
+        ("--cross-entropy-loss-fusion", "job.loss_kernel", "native"),
+        ("--cross-entropy-loss-fusion --cross-entropy-fusion-impl te", "job.loss_kernel", "best"),
+        ("--fp8-format hybrid", "job.fp8_recipe", "delayed"),
+        ("--fp8-format hybrid", "job.fp8_param_gather", False),
+        ("--fp8-format hybrid --fp8-param-gather", "job.fp8_param_gather", True),
+        ("--fp4-format e2m1", "job.precision", "nvfp4"),
+        ("--swiglu --no-bias-swiglu-fusion", "job.fused_activation", False),
+        ("--use-precision-aware-optimizer", "job.master_weights", "remainders"),
+        ("--use-precision-aware-optimizer --fp8-format e4m3 --fp8-recipe blockwise", "job.master_weights", "fp32"),
+        ("--use-megatron-fsdp", "job.meta_device_init", False),
+        ("--use-megatron-fsdp --init-model-with-meta-device", "job.meta_device_init", True),
+        ("--use-megatron-fsdp --fsdp-double-buffer", "job.fsdp_double_buffer", True),
+        ("--optimizer dist_muon", "job.optimizer", "muon"),
+        ("--cuda-graph-impl local --cuda-graph-scope full_iteration", "job.cuda_graph_scope", "step"),
+        ("--cpu-offloading-num-layers 6", "strategy.activation_offload_share", 0.25),
+        ("--num-experts 8 --moe-router-enable-expert-bias", "model.moe.balancing", "bias"),
+        ("--num-experts 8 --moe-router-num-groups 4 --moe-router-group-topk 2", "model.moe.top_groups", 2),
+        ("--num-experts 8 --moe-router-pre-softmax", "model.numerics.router_normalized", False),
+        ("--position-embedding-type rope", "model.numerics.rotary_base", 10000),
+        ("--position-embedding-type rope --use-rope-scaling", "model.numerics.rotary_scaling.factor", 8),
+        ("--position-embedding-type alibi", "model.numerics.unexpressed", ("alibi positions",)),
+        (
+            "--num-layers 22 --pipeline-model-parallel-size 4 --pp-partition-method 'type:transformer|embedding'",
+            "strategy.layers_per_stage",
+            (5, 6, 6, 5),
+        ),
     ],
 )
 def test_flags(flags, text, key, value):
@@ -104,6 +135,12 @@ def test_flags(flags, text, key, value):
         ("--num-query-groups 4", "--group-query-attention"),
         ("--recompute-granularity selective --recompute-modules core_attn gdn", "gdn"),
         ("--rampup-batch-size 16 16 1000", "final size"),
+        ("--tensor-parallel-num-weight-shards 4", "less memory"),
+        ("--use-megatron-fsdp --outer-dp-sharding-strategy optim", "less memory"),
+        ("--no-rope-fusion", "slower"),
+        ("--use-fused-rmsnorm --swap-attention", "--swap-attention"),
+        ("--spec house.layers layer_spec", "builds the layers in Python"),
+        ("--attention-backend flush", "--attention-backend flush"),
     ],
 )
 def test_what_is_not_modelled_is_noted(flags, text, word):
@@ -142,6 +179,39 @@ def test_a_split_that_does_not_work_out_blocks_only_an_estimate(flags):
 def test_flags_without_a_shape_take_the_models_layers(flags):
     path = flags(PP4 + "--decoder-last-pipeline-num-layers 5 --seq-length 8 --micro-batch-size 1", base="")
     assert plan(path, model="llama3-8b").strategy.layers_per_stage == (9, 9, 9, 5)
+
+
+def test_the_experts_defaults_follow_the_release(flags):
+    path = flags("--num-experts 8 --moe-permute-fusion")
+    assert plan(path).notes == ()
+    dispatcher, matmul = plan(path, framework_version="0.19.2").notes
+    assert "allgather" in dispatcher
+    assert "--moe-grouped-gemm" in matmul
+
+
+def test_without_a_16_bit_flag_it_trains_in_fp32(flags):
+    path = flags("", base=BASE.replace("--bf16", ""))
+    assert (plan(path).job.precision, plan(path).job.attention) == ("fp32", "unfused")
+    asked = plan(path, precision="bf16")
+    assert (asked.job.attention, asked.notes) == ("flash", ())
+
+
+def test_a_v100_has_no_fused_attention(flags):
+    assert plan(flags("--fp16", base=BASE.replace("--bf16", "")), device="v100").job.attention == "unfused"
+
+
+def test_sizes_without_a_whole_shape_change_the_model(flags):
+    read = plan(
+        flags("--num-layers 4 --num-experts 16 --seq-length 8 --micro-batch-size 1 --bf16", base=""),
+        model="mixtral-8x7b",
+    )
+    assert (read.model.layers, read.model.moe.experts, read.model.hidden) == (4, 16, 4096)
+    assert "layers 4 for 32, moe.experts 16 for 8" in read.notes[-1]
+
+
+def test_another_program_raises_a_doubt(tmp_path):
+    (tmp_path / "run.sh").write_text("torchrun --nproc_per_node 8 pretrain_bert.py " + BASE)
+    assert plan(tmp_path / "run.sh").doubts == ("pretrain_bert.py",)
 
 
 def test_a_namespace_as_a_log_prints_it():
