@@ -170,6 +170,16 @@ def _without_unknown_strategy(reading: Reading) -> Reading:
     return Reading(values, [*reading.notes, note], unknown, doubts=reading.doubts)
 
 
+def _with_frameworks_defaults(strategy: Strategy, framework: str) -> Strategy:
+    """Where the input is silent and the framework lacks our default, it gets one that it has."""
+    rules = rules_of(framework)
+    if "zero" not in strategy.model_fields_set and strategy.zero not in rules.zeros:
+        strategy = strategy.replace(zero=rules.zeros[-1])
+    if "cp_mode" not in strategy.model_fields_set and strategy.cp > 1 and strategy.cp_mode not in rules.cp_modes:
+        strategy = strategy.replace(cp_mode=rules.cp_modes[0])
+    return strategy
+
+
 def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     """Fill in what the input left open, and list it under `assumed`.
 
@@ -208,8 +218,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
     framework, version_notes = chosen_framework(values)
-    if strategy and "zero" not in strategy.model_fields_set and 1 not in (zeros := rules_of(framework.name).zeros):
-        strategy = strategy.replace(zero=zeros[-1])
+    if strategy:
+        strategy = _with_frameworks_defaults(strategy, framework.name)
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))

@@ -13,7 +13,7 @@ import yaml
 
 from planner import catalog
 from planner.inputs.accounting import inventory, looks_decisive
-from planner.inputs.loading import gather
+from planner.inputs.loading import complete, gather
 from simulator.errors import InputError
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -71,7 +71,11 @@ def messages(path):
         reading = gather(path, GIVEN)
     except InputError as error:
         return [str(error)]
-    return [*reading.notes, *reading.unknown.values()]
+    try:
+        complete(reading)
+    except InputError as error:
+        return [*reading.notes, str(error)]
+    return reading.notes
 
 
 def misspelt(name, rng):
@@ -168,7 +172,9 @@ def test_what_an_inventory_calls_read_is_named_by_a_reader(name):
     words = set(re.findall(r"\w+", code))
     keys = {setting.rpartition(".")[2] for setting, entry in inventory(name).names.items() if entry.kind == "read"}
     # Readers build some names from their parts.
-    stems = {key: re.sub(r"^(fsdp|parallelism_config)_|_parallel_degree$", "", key) for key in keys - words}
+    stems = {
+        key: re.sub(r"^fsdp_|^parallelism_config_|(_parallel_degree|(?<=[sc]p)_size)$", "", key) for key in keys - words
+    }
     assert {key for key, stem in stems.items() if stem not in words} == set()
 
 
