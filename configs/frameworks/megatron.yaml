@@ -10,3 +10,4 @@ fused_activation: true
 async_tp_backward: true
 placeholder_gradients: true
 splits_pipeline_traffic: true
+userbuffers: true

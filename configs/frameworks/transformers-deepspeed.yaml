@@ -5,3 +5,4 @@ versions:
 sharded_logits: false
 plain_loss_bytes: 14
 fp32_norm_input: true
+deepspeed_zero: true

@@ -37,6 +37,8 @@ class Observation(NamedTuple):
     noise: float  # as a log ratio. Errors far beyond it count less and less.
     weight: float = 1
     side: Literal["equal", "at least", "at most"] = "equal"  # how the prediction should stand to `measured`
+    # Makes a quicker `predict` that holds near the given constants, for taking derivatives there.
+    near: Callable[[Constants], Callable[[Constants], float]] | None = None
 
 
 class Fit:
@@ -95,9 +97,10 @@ class Fit:
         """
         for row, seen in enumerate(self.observations):
             constants = self._constants(row, logs)
-            here = self._predict(row, logs)
+            predict = seen.near(constants) if seen.near else seen.predict
+            here = predict(constants) if seen.near else self._predict(row, logs)
             for name, columns in list(self._columns[row].items()):
-                probed = seen.predict(constants.scaled({name: math.exp(PROBE)}))
+                probed = predict(constants.scaled({name: math.exp(PROBE)}))
                 self._jacobian[row, columns] = math.log(probed / here) / PROBE
                 if probed == here and seen.side == "equal":
                     del self._columns[row][name]

@@ -1,11 +1,14 @@
 """What a measured run or a timed collective says about the constants."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from planner.evidence.fit import Observation
 from planner.plan import Measured, Plan
+from simulator.cost.costing import Costing
+from simulator.cost.passes import Passes
+from simulator.cost.table import split_of, stage_runs
 from simulator.hardware.network import Network, Placement
 from simulator.scenario import Scenario
 from simulator.soundness import settle
@@ -13,13 +16,19 @@ from simulator.spec import GIB, Cluster, Constants, Device
 from simulator.step.estimate import Step
 from simulator.step.headroom import headroom, reserved_gib
 from simulator.step.memory import peaks
+from simulator.step.pipeline import Path
+from simulator.step.timing import Timing, time_step
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
-TIME = tuple(name for name in Constants._fields if name not in (*MEMORY, "margin_share", "time_spread"))
+NOT_TIME = (*MEMORY, "margin_share", "time_spread", "time_lopsidedness")
+TIME = tuple(name for name in Constants._fields if name not in NOT_TIME)
 LINKS = ("link_efficiency", "link_latency_s", "network_efficiency", "network_latency_s")
 STEP_NOISE = 0.035
 FINISHED_WEIGHT = 2  # a run that finished did fit, while a failure may have had another cause
+ALLOCATED_NOISE = 0.01
+RESERVED_NOISE = 0.03
 VERDICT_NOISE = 0.01
+MARGIN_NOISE = 0.03
 VERDICT_CLEARANCE = 1.005  # a verdict is asked to hold by this much
 
 
@@ -28,48 +37,67 @@ def measured_of(run: Plan) -> Measured:
     return Measured.parse(known, "measured")
 
 
+class _Repricer:
+    """One run's step time and memory under other constants. Its operators do not depend on them, and are built once."""
+
+    def __init__(self, run: Plan, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._strategy = settle(scenario, run.chosen)
+        self._step = Step(replace(scenario, constants=scenario.constants._replace(memory_scale=1)), self._strategy)
+        self._unscaled_bytes = max(peak.allocated_bytes for peak in peaks(self._step.table, self._step.stages))
+
+    def _timing(self, constants: Constants, path: Path | None = None) -> Timing:
+        passes = Passes(replace(self._scenario, constants=constants), like=self._step.costing.passes)
+        table = Costing.of(passes, self._strategy).table(self._step.table.shape, self._strategy.recompute_modules)
+        return time_step(table, stage_runs(table, split_of(self._strategy)), path)
+
+    def step_s(self, constants: Constants) -> float:
+        return self._timing(constants).step_s
+
+    def step_s_near(self, constants: Constants) -> Callable[[Constants], float]:
+        """A small change of the constants leaves the pipeline's critical path where it is."""
+        path = self._timing(constants).path
+        return lambda nearby: self._timing(nearby, path).step_s
+
+    def allocated_gib(self, constants: Constants) -> float:
+        return constants.memory_scale * self._unscaled_bytes / GIB
+
+    def reserved_gib(self, constants: Constants) -> float:
+        scenario = replace(self._scenario, constants=constants)
+        return reserved_gib(scenario, self.allocated_gib(constants), self.needed_gib(constants))
+
+    def needed_gib(self, constants: Constants, *, with_margin: bool = False) -> float:
+        scenario = replace(self._scenario, constants=constants, margin_gib=None)
+        room = headroom(scenario, self._step.costing.grid, self._strategy.pp)
+        allocated_bytes = GIB * self.allocated_gib(constants)
+        needed_bytes = room.needed_bytes(allocated_bytes)
+        if with_margin:
+            needed_bytes += room.margin(allocated_bytes, has_head=self._strategy.pp == 1)
+        return needed_bytes / GIB
+
+
 def run_observations(run: Plan, scenario: Scenario, scopes: tuple[str, ...]) -> Iterator[tuple[str, Observation]]:
     """Each with the key of `measured` that it comes from. The scenario's constants are the base."""
-    strategy, measured, base = settle(scenario, run.chosen), measured_of(run), scenario.constants
-    step = Step(replace(scenario, constants=base._replace(memory_scale=1)), strategy)
-    unscaled, grid = max(peak.allocated_bytes for peak in peaks(step.table, step.stages)), step.costing.grid
+    measured = measured_of(run)
+    priced = _Repricer(run, scenario)
+    capacity_gib = scenario.device.memory_gib
+    observation = partial(Observation, base=scenario.constants, scopes=scopes)
+    verdict = partial(observation, priced.needed_gib, informs=MEMORY, noise=VERDICT_NOISE)
 
-    def step_s(constants: Constants) -> float:
-        return Step(replace(scenario, constants=constants), strategy).timing.step_s
-
-    def allocated(constants: Constants) -> float:
-        return constants.memory_scale * unscaled / GIB
-
-    def reserved(constants: Constants) -> float:
-        return reserved_gib(replace(scenario, constants=constants), allocated(constants), needed(constants))
-
-    def needed(constants: Constants, *, margin: bool = False) -> float:
-        room = headroom(replace(scenario, constants=constants, margin_gib=None), grid, strategy.pp)
-        size = GIB * allocated(constants)
-        return (room.needed_bytes(size) + margin * room.margin(size, has_head=strategy.pp == 1)) / GIB
-
-    capacity = scenario.device.memory_gib
     if measured.oom:
-        yield (
-            "oom",
-            Observation(needed, capacity * VERDICT_CLEARANCE, base, scopes, MEMORY, VERDICT_NOISE, side="at least"),
-        )
+        yield "oom", verdict(capacity_gib * VERDICT_CLEARANCE, side="at least")
         # What the physical terms cannot explain must at least fall inside the margin.
-        unsafe = partial(needed, margin=True)
-        yield "oom", Observation(unsafe, capacity, base, scopes, ("margin_share",), 3 * VERDICT_NOISE, side="at least")
+        with_margin = partial(priced.needed_gib, with_margin=True)
+        unsafe = observation(with_margin, capacity_gib, informs=("margin_share",), noise=MARGIN_NOISE, side="at least")
+        yield "oom", unsafe
         return
-    yield (
-        "oom",
-        Observation(
-            needed, capacity / VERDICT_CLEARANCE, base, scopes, MEMORY, VERDICT_NOISE, FINISHED_WEIGHT, "at most"
-        ),
-    )
-    if measured.step_time_s:
-        yield "step_time_s", Observation(step_s, measured.step_time_s, base, scopes, TIME, STEP_NOISE)
-    if measured.peak_allocated_gib:
-        yield "peak_allocated_gib", Observation(allocated, measured.peak_allocated_gib, base, scopes, MEMORY, 0.01)
-    if measured.peak_reserved_gib:
-        yield "peak_reserved_gib", Observation(reserved, measured.peak_reserved_gib, base, scopes, MEMORY, 0.03)
+    yield "oom", verdict(capacity_gib / VERDICT_CLEARANCE, weight=FINISHED_WEIGHT, side="at most")
+    if time_s := measured.step_time_s:
+        yield "step_time_s", observation(priced.step_s, time_s, informs=TIME, noise=STEP_NOISE, near=priced.step_s_near)
+    if gib := measured.peak_allocated_gib:
+        yield "peak_allocated_gib", observation(priced.allocated_gib, gib, informs=MEMORY, noise=ALLOCATED_NOISE)
+    if gib := measured.peak_reserved_gib:
+        yield "peak_reserved_gib", observation(priced.reserved_gib, gib, informs=MEMORY, noise=RESERVED_NOISE)
 
 
 def collective_s(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from simulator.cost import hops, recompute
+from simulator.cost import documents, hops, recompute
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
     exposed_share,
@@ -12,7 +12,7 @@ from simulator.cost.overlap import (
     sync_wait_s,
 )
 from simulator.cost.passes import Passes
-from simulator.cost.sharding import Replicas, State, layer_state
+from simulator.cost.sharding import Replicas, State, can_overlap_dp, layer_state
 from simulator.cost.state import gradient_width, sharding_buffer_bytes
 from simulator.cost.table import Pass, Row, Table
 from simulator.cost.totals import MatrixShape, Parameters, Times, Totals
@@ -55,18 +55,15 @@ class Costing:
         self.replicas = replicas
         self._scenario = passes.scenario
         constants = passes.scenario.constants
+        overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
         self._fsdp_share = exposed_share(constants.fsdp_exposed, overlapped=overlap_dp)
         self._sync_share = exposed_share(constants.dp_exposed, overlapped=overlap_dp)
         self._ends_meet = replicas.pp == 1 or SCHEDULES[schedule].folded  # one rank has the embedding and the head
 
         self.straggling = passes.straggling  # what waiting for other ranks does to a pass
-        has_ring = grid.dense.cp > 1 and grid.dense.cp_mode == "ring"
-        sends_block = replicas.pp > 1 and SCHEDULES[schedule].chunks == 1
-        if has_ring and sends_block:
-            self.straggling *= 1 + constants.ring_stall_share
 
         self._costs: dict[tuple[LayerKind, tuple[str, ...] | None], Pass] = {}
-        self.body = [self._with_tp_stall(self._layer(kind)) for kind in passes.stack.kinds]
+        self.body = [self._with_uneven_documents(self._layer(kind)) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
 
@@ -105,17 +102,32 @@ class Costing:
     def _crosses_fabrics(self) -> bool:
         return self._scenario.cluster.gpus > self._scenario.cluster.nvlink_domain
 
-    def _with_tp_stall(self, layer: Layer) -> Layer:
-        """The floor under a layer's time in a framework with `pipeline_stalls_tp`. It counts as the host's."""
-        tp = self.grid.dense.tp
-        remote_pipeline = self.replicas.pp > 1 and self._crosses_fabrics()
-        if not (self._scenario.framework.pipeline_stalls_tp and remote_pipeline and tp > 1):
+    def _with_uneven_documents(self, layer: Layer) -> Layer:
+        """Adds the wait for whichever micro-batch has the longest documents."""
+        job = self._scenario.job
+        if job.document_tokens is None:
             return layer
-        floor_s = self._scenario.constants.tp_stall_s * (tp + 1)
-        totals = layer.totals._replace(forward=_at_least(layer.totals.forward, FORWARD_SHARE * floor_s))
-        if any(totals.backward):
-            totals = totals._replace(backward=_at_least(totals.backward, BACKWARD_SHARE * floor_s))
-        return layer._replace(totals=totals)
+        dense = self.grid.dense
+        dp = self._scenario.cluster.gpus // (dense.tp * dense.cp * self.replicas.pp)
+        # Replicas meet in every layer if they share its weights' shards, or its experts.
+        meeting = dp if layer.state.gather_s else max(1, self.grid.experts.ranks // (dense.tp * dense.cp))
+        share = documents.attention_wait_share(
+            job,
+            dense.micro_batch,
+            in_step=self.replicas.pp * meeting,
+            apart=dp // meeting,
+            micro_batches=max(1, job.global_batch // (dp * dense.micro_batch)),
+        )
+        forward = _with_wait(layer.totals.forward, share * layer.totals.forward.attention)
+        backward = _with_wait(layer.totals.backward, share * layer.totals.backward.attention)
+        return layer._replace(totals=layer.totals._replace(forward=forward, backward=backward))
+
+    def reference_s(self, layer: Layer) -> float:
+        """DPO runs one more forward, of its frozen reference model. It counts with the recompute."""
+        if self._scenario.job.objective != "dpo":
+            return 0.0
+        forward_s = layer.totals.forward.total_s
+        return forward_s + fsdp_forward_wait_s(layer.state.gather_s, forward_s, self._fsdp_share)
 
     def cost(self, layer: Layer, modules: tuple[str, ...] | None) -> Pass:
         """Under selective recompute of `modules`, or under full recompute if that is None."""
@@ -150,7 +162,7 @@ class Costing:
         memory_scale = self._scenario.constants.memory_scale
         return Pass(
             forward_s=slowdown * forward_s,
-            backward_s=slowdown * (backward_s + rerun_s),
+            backward_s=slowdown * (backward_s + rerun_s + self.reference_s(layer)),
             saved_bytes=memory_scale * saved_bytes,
             workspace_bytes=memory_scale * workspace_bytes,
             weight_s=slowdown * totals.weight_s,
@@ -245,5 +257,5 @@ class Costing:
         return self.passes.network.send_s(size_bytes, remote=self._crosses_fabrics())
 
 
-def _at_least(times: Times, floor_s: float) -> Times:
-    return times._replace(host=times.host + max(0, floor_s - times.total_s))
+def _with_wait(times: Times, wait_s: float) -> Times:
+    return times._replace(imbalance=times.imbalance + wait_s)

@@ -1,6 +1,6 @@
 """The transfers between one pipeline stage and the next."""
 
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
 
@@ -10,10 +10,11 @@ from simulator.schedules import Shape, stages_by_rank
 from simulator.spec import Cluster
 
 
-class Reach(Enum):
+class Reach(StrEnum):
     SAME_RANK = "same rank"  # as at the turn of a V-shaped schedule
     SAME_FABRIC = "same fabric"
     NETWORK = "network"
+    OTHER_POD = "other pod"
 
 
 def hop_bytes(shard: Shard) -> float:
@@ -28,21 +29,19 @@ def hop_bytes(shard: Shard) -> float:
 
 def hops_s(network: Network, cluster: Cluster, shape: Shape, size_bytes: float) -> list[float]:
     """The time of the transfer after each stage but the last."""
-    near_s = network.send_s(size_bytes, remote=False)
-    far_s = network.send_s(size_bytes, remote=True)
-    times_s = []
-    for reach in _reaches(shape.schedule, shape.pp, shape.vpp, cluster.gpus, cluster.nvlink_domain):
-        if reach is Reach.NETWORK:
-            times_s.append(far_s)
-        elif reach is Reach.SAME_FABRIC:
-            times_s.append(near_s)
-        else:
-            times_s.append(0.0)
-    return times_s
+    time_by_reach_s = {
+        Reach.SAME_RANK: 0.0,
+        Reach.SAME_FABRIC: network.send_s(size_bytes, remote=False),
+        Reach.NETWORK: network.send_s(size_bytes, remote=True),
+        Reach.OTHER_POD: network.send_s(size_bytes, remote=True, between_pods=True),
+    }
+    pod_gpus = cluster.pod_gpus or cluster.gpus
+    reaches = _reaches(shape.schedule, shape.pp, shape.vpp, cluster.gpus, cluster.nvlink_domain, pod_gpus)
+    return [time_by_reach_s[reach] for reach in reaches]
 
 
 @lru_cache(maxsize=1024)
-def _reaches(schedule: str, pp: int, vpp: int, gpus: int, nvlink_domain: int) -> tuple[Reach, ...]:
+def _reaches(schedule: str, pp: int, vpp: int, gpus: int, nvlink_domain: int, pod_gpus: int) -> tuple[Reach, ...]:
     """Each pipeline rank is a block of consecutive devices. A hop is as slow as its slowest pair of them."""
     rank_of = {stage: rank for rank, stages in enumerate(stages_by_rank(schedule, pp, vpp)) for stage in stages}
     gpus_per_rank = gpus // pp
@@ -54,6 +53,8 @@ def _reaches(schedule: str, pp: int, vpp: int, gpus: int, nvlink_domain: int) ->
             reaches.append(Reach.SAME_RANK)
         elif first_gpu // nvlink_domain == last_gpu // nvlink_domain:
             reaches.append(Reach.SAME_FABRIC)
-        else:
+        elif first_gpu // pod_gpus == last_gpu // pod_gpus:
             reaches.append(Reach.NETWORK)
+        else:
+            reaches.append(Reach.OTHER_POD)
     return tuple(reaches)

@@ -1,5 +1,6 @@
 """Prices one operator: its kernel, its collectives, and the host's time to launch them."""
 
+import math
 from typing import NamedTuple
 
 from simulator.cost.grid import Grid
@@ -8,6 +9,12 @@ from simulator.hardware.kernels import Kernels, KernelTimes
 from simulator.hardware.network import Network, Placement
 from simulator.layers.op import Collective, Group, Op
 from simulator.scenario import Scenario
+
+UNSTRAGGLING_GPUS = 8  # kernels' rates are those of one node, so waiting for stragglers starts beyond it
+STEP_GRAPH_SHARE = 0.02  # of the launches; one graph of the whole step leaves only the device's own gaps
+# Without multicast, Transformer Engine's overlap falls back to copies between pairs of devices. Its maintainers say
+# that this may be slower (its issue 966), and no timing is published. Assumed: it keeps this much of the gain.
+UNICAST_OVERLAP_SHARE = 0.5
 
 
 class Transfer(NamedTuple):
@@ -21,17 +28,22 @@ class PricedOp(NamedTuple):
     kernel: KernelTimes
     forward_comm: list[Transfer]
     backward_comm: list[Transfer]
-    launch_s: float  # the host's time in each direction
+    launch_s: float  # the host's time in the forward
 
 
 class OperatorPricer:
     def __init__(self, scenario: Scenario, network: Network) -> None:
         self._constants = scenario.constants
         self._network = network
-        self._kernels = Kernels(scenario.device, scenario.constants, scenario.framework, scenario.job)
-        self._launch_share = _launch_share(scenario)
+        self._kernels = Kernels(
+            scenario.device, scenario.constants, scenario.framework, scenario.job, dropout=scenario.model.dropout
+        )
+        slowest_host = 1 + scenario.constants.host_straggler_share * cluster_doublings(scenario)
+        self._dense_launches = slowest_host * _launch_share(scenario, routed=False)
+        self._routed_launches = slowest_host * _launch_share(scenario, routed=True)
+        self._lacks_multicast = scenario.framework.userbuffers and not scenario.device.has_multicast
 
-    def price(self, op: Op, grid: Grid, *, has_backward: bool) -> PricedOp:
+    def price(self, op: Op, grid: Grid, *, has_backward: bool, routed: bool = False) -> PricedOp:
         kernel = self._kernels.times(op)
         if not has_backward:
             kernel = KernelTimes(kernel.forward_s, backward_s=0)
@@ -43,17 +55,17 @@ class OperatorPricer:
         if op.kernel == "matmul":  # a grouped matmul is launched expert by expert
             *_, groups = op.shape
             launch_s += self._constants.expert_launch_s * (groups - 1)
-        return PricedOp(op, kernel, forward, backward, launch_s * self._launch_share)
+        launch_s *= self._routed_launches if routed else self._dense_launches
+        return PricedOp(op, kernel, forward, backward, launch_s)
 
     def _transfers(self, collectives: tuple[Collective, ...], grid: Grid, kernel_s: float) -> list[Transfer]:
         transfers = []
         for collective in collectives:
             placement = self._place(collective.group, grid)
-            once_s = self._network.collective_s(collective.kind, placement, collective.size_bytes, collective.copies)
-            time_s = collective.calls * once_s
+            time_s = collective.calls * self._network.transfer_s(collective, placement)
             waited_s = time_s
             if collective.overlapped:
-                waited_s = exposed_s(time_s, kernel_s, self._exposed_share(collective.group))
+                waited_s = exposed_s(time_s, kernel_s, self._exposed_share(collective.group, grid))
                 kernel_s -= time_s - waited_s  # that much of the kernel cannot hide the next collective too
             transfers.append(Transfer(collective, time_s, waited_s))
         return transfers
@@ -68,14 +80,32 @@ class OperatorPricer:
             return self._network.place(grid.experts.etp, stride=1)
         return self._network.place(grid.experts.ep, stride=grid.experts.etp)
 
-    def _exposed_share(self, group: Group) -> float:
-        fitted_share = self._constants.cp_exposed if group == "cp" else self._constants.tp_exposed
-        return exposed_share(fitted_share, overlapped=True)
+    def _exposed_share(self, group: Group, grid: Grid) -> float:
+        if group == "cp":
+            return exposed_share(self._constants.cp_exposed, overlapped=True)
+        share = exposed_share(self._constants.tp_exposed, overlapped=True)
+        if grid.dense.overlap_tp and self._lacks_multicast:
+            return 1 - UNICAST_OVERLAP_SHARE * (1 - share)
+        return share
 
 
-def _launch_share(scenario: Scenario) -> float:
+def cluster_doublings(scenario: Scenario) -> float:
+    """Every synchronous step waits for its slowest member, and each doubling of the cluster brings a slower one."""
+    return math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
+
+
+def graphs_whole_step(scenario: Scenario) -> bool:
+    """One graph needs shapes that never change. Of the dispatchers, only HybridEP can do without the token counts."""
+    job = scenario.job
+    static_shapes = scenario.model.moe is None or job.moe_dispatcher == "hybridep"
+    return job.cuda_graphs and job.cuda_graph_scope == "step" and static_shapes
+
+
+def _launch_share(scenario: Scenario, *, routed: bool) -> float:
     """The share of eager code's launches that the host still makes."""
-    if scenario.job.cuda_graphs:
+    if graphs_whole_step(scenario):
+        return STEP_GRAPH_SHARE
+    if scenario.job.cuda_graphs and not routed:  # a layer's graph ends where the shapes start to follow the router
         return scenario.constants.graph_share
     if scenario.job.compile:
         return scenario.constants.compile_share

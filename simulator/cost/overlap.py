@@ -7,9 +7,7 @@ more work, of any kind, never makes a pass or a step shorter.
 
 from simulator.arithmetic import Amount, larger
 
-# The sharpness of the soft maximum in `with_launches_s`. Where host and device take equal times, the pass takes
-# 2 ** (1 / 4) = 1.19 times that; where one takes twice the other, 1.5% more than the longer.
-HOST_SOFTNESS_POWER = 4
+TINY_S = 1e-30  # stands in for no time at all, below a fraction bar
 
 
 def exposed_share(fitted_share: float, *, overlapped: bool) -> float:
@@ -28,14 +26,23 @@ def exposed_s(traffic_s: Amount, compute_s: Amount, share: Amount) -> Amount:
     return larger(share * traffic_s, traffic_s - compute_s)
 
 
-def with_launches_s(device_s: Amount, launches_s: Amount) -> Amount:
+def ep_hidden_share(traffic_s: Amount, kernels_s: Amount, share: Amount, paired_share: Amount) -> Amount:
+    """The share of a layer's expert traffic that EP overlap hides.
+
+    One micro-batch's forward runs beside another's backward, so the times are of both directions together. Only
+    `paired_share` of the passes have such a partner.
+    """
+    hidden_s = traffic_s - exposed_s(traffic_s, kernels_s, share)
+    return paired_share * hidden_s / (traffic_s + TINY_S)
+
+
+def with_launches_s(device_s: Amount, launches_s: Amount, sharpness: Amount) -> Amount:
     """The time of a pass whose kernels take `device_s` to run, and take the host `launches_s` to launch.
 
     The host runs ahead through long kernels and falls behind through short ones. So the pass takes somewhat more than
-    the longer of the two, which is a soft maximum.
+    the longer of the two, which is a soft maximum. A `sharpness` of 1 gives their sum, and a large one their maximum.
     """
-    power = HOST_SOFTNESS_POWER
-    pass_s: Amount = (device_s**power + launches_s**power) ** (1 / power)
+    pass_s: Amount = (device_s**sharpness + launches_s**sharpness) ** (1 / sharpness)
     return pass_s
 
 

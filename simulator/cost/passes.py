@@ -4,19 +4,21 @@ A part's times are plain sums. What is not a sum, such as EP overlap and waiting
 the whole layer. Nothing of that kind crosses a layer's edge, so a stage's time is again the sum of its layers'.
 """
 
-import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
-from simulator.cost.operators import OperatorPricer, PricedOp
-from simulator.cost.overlap import exposed_s, exposed_share, with_launches_s
+from simulator.cost.operators import OperatorPricer, PricedOp, cluster_doublings
+from simulator.cost.overlap import ep_hidden_share, exposed_share, with_launches_s
 from simulator.cost.recompute import merged, reruns_of
 from simulator.cost.totals import CAUSES, MatrixShape, Parameters, Times, Totals, workspace_after
 from simulator.hardware.network import Network
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind, Part, Stack
+from simulator.routing import busiest_rank_load, load_spread
+from simulator.samples import timed_tokens
 from simulator.scenario import Scenario
 
 CAUSE_OF_KERNEL = {
@@ -29,27 +31,37 @@ CAUSE_OF_KERNEL = {
     "loss": "elementwise",
 }
 CAUSE_OF_GROUP = {"tp": "tp", "etp": "tp", "cp": "cp", "ep": "ep"}
-UNSTRAGGLING_GPUS = 8  # kernels' rates are those of one node, so waiting for stragglers starts beyond it
-REFERENCE_EXPERTS = 128  # the count at which `routing_imbalance` is stated
+# EP overlap cuts a layer into pieces that the host schedules one by one. On runs that the host bounds it is a loss
+# (NVIDIA's notes on DeepSeek-V3 on GB200).
+EP_OVERLAP_LAUNCH_FACTOR = 1.15
+
+
+class EpOverlap(NamedTuple):
+    """What overlapping expert traffic does to a layout's layers. The defaults are those of none."""
+
+    paired_share: float = 0.0  # of the passes, which run beside another micro-batch's
+    launch_factor: float = 1.0
 
 
 class Passes:
     """One scenario's pricing. It remembers parts and layers, since a search meets each in many layouts."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, like: "Passes | None" = None) -> None:
+        """`like` is of a scenario that differs only in its constants, and lends its operators."""
         self.scenario = scenario
-        self.stack = Stack(scenario.model, scenario.job, scenario.hook)
+        self.stack: Stack = like.stack if like else Stack(scenario.model, scenario.job, scenario.hook)
+        self._ops: dict[Hashable, list[Op]] = like._ops if like else {}
         self.network = Network(scenario.cluster, scenario.device, scenario.constants)
         self._pricer = OperatorPricer(scenario, self.network)
-        # Every synchronous step waits for its slowest device, and a larger cluster has a slower one.
-        doublings = math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
-        self.straggling = 1 + scenario.constants.straggler_share * doublings
+        self.straggling = 1 + scenario.constants.straggler_share * cluster_doublings(scenario)
+        self.ep_exposed_share = exposed_share(scenario.constants.ep_exposed, overlapped=True)
         self.slowdown = self.straggling * scenario.constants.time_scale
         self._parts: dict[Hashable, Totals] = {}
         self._layers: dict[tuple[LayerKind, Grid], Totals] = {}
 
     def shard(self, grid: Grid) -> Shard:
         scenario = self.scenario
+        turns_overlap_off = scenario.framework.userbuffers and scenario.model.mla is not None
         return Shard(
             model=scenario.model,
             job=scenario.job,
@@ -62,14 +74,31 @@ class Passes:
             etp=grid.experts.etp,
             sequence_parallel=grid.dense.sequence_parallel,
             cp_mode=grid.dense.cp_mode,
-            overlap_tp=grid.dense.overlap_tp,
+            overlap_tp=grid.dense.overlap_tp and not turns_overlap_off,
             frozen=scenario.model.frozen,
             lora_rank=scenario.job.lora_rank,
         )
 
     def priced_ops(self, part: Part, grid: Grid) -> list[PricedOp]:
-        ops = self.stack.ops(part, self.shard(grid))
-        return [self._pricer.price(op, grid, has_backward=part.has_backward) for op in ops]
+        key = self._part_key(part, grid)
+        if key not in self._ops:
+            self._ops[key] = self._timed_ops(part, grid)
+        has_backward = part.has_backward
+        return [self._pricer.price(op, grid, has_backward=has_backward, routed=part.routed) for op in self._ops[key]]
+
+    def _timed_ops(self, part: Part, grid: Grid) -> list[Op]:
+        """Where samples vary in length, the work is the mean micro-batch's and the bytes are the longest one's."""
+        shard = self.shard(grid)
+        longest = self.stack.ops(part, shard)
+        mean_tokens = timed_tokens(self.scenario.job, shard.micro_batch)
+        if mean_tokens == shard.seq_len:
+            return longest
+        means = self.stack.ops(part, shard._replace(seq_len=mean_tokens))
+        mean_by_name = {op.name: op for op in means}
+        return [
+            mean_by_name.get(op.name, op)._replace(saved_bytes=op.saved_bytes, temp_bytes=op.temp_bytes)
+            for op in longest
+        ]
 
     def part(self, part: Part, grid: Grid) -> Totals:
         key = self._part_key(part, grid)
@@ -83,6 +112,8 @@ class Passes:
             return part, grid
         if not part.routed:
             return part, grid.dense
+        if self.scenario.job.sample_tokens:  # the padding depends on the micro-batch
+            return part, grid
         own_tokens = grid.dense.micro_batch * ceil_div(self.scenario.job.seq_len, grid.dense.cp)
         if grid.dense.sequence_parallel:
             own_tokens = ceil_div(own_tokens, grid.dense.tp)
@@ -91,7 +122,9 @@ class Passes:
     def _add_up_part(self, part: Part, grid: Grid) -> Totals:
         priced_ops = self.priced_ops(part, grid)
         skew = self.skew(part, grid)
-        forward, backward = _times_by_cause(priced_ops, has_backward=part.has_backward)
+        forward, backward = _times_by_cause(priced_ops)
+        if part.has_backward:
+            backward = backward._replace(host=self.scenario.constants.backward_launch_factor * forward.host)
 
         weight_s = saved_bytes = workspace_bytes = stored = trained = 0.0
         reruns = []
@@ -126,20 +159,20 @@ class Passes:
     def skew(self, part: Part, grid: Grid) -> float:
         """The share by which the rank with the most tokens, for which all wait, is slower than the mean rank."""
         moe = self.scenario.model.moe
-        if not (part.routed and moe and self.scenario.job.moe_routing == "dropless"):
+        if not (part.routed and moe):
             return 0
-        many_experts = 2 * moe.experts / (moe.experts + REFERENCE_EXPERTS)  # many small ones are the least even
-        many_ranks = 1 - 1 / grid.experts.ep
-        return self.scenario.constants.routing_imbalance * many_experts * many_ranks
+        spread = load_spread(moe, self.scenario.job, self.scenario.constants)
+        return busiest_rank_load(moe, grid.experts.ep, spread) - 1
 
     def layer(self, kind: LayerKind, grid: Grid) -> Totals:
         totals = self._layers.get((kind, grid))
         if totals is None:
-            totals = self._add_up_layer([self.part(part, grid) for part in kind.parts], grid)
+            totals = self._add_up_layer(kind, grid)
             self._layers[kind, grid] = totals
         return totals
 
-    def _add_up_layer(self, parts: list[Totals], grid: Grid) -> Totals:
+    def _add_up_layer(self, kind: LayerKind, grid: Grid) -> Totals:
+        parts = [self.part(part, grid) for part in kind.parts]
         weight_s = saved_bytes = workspace_bytes = 0.0
         reruns = []
         for part in parts:
@@ -147,9 +180,12 @@ class Passes:
             saved_bytes += part.saved_bytes
             workspace_bytes = workspace_after(workspace_bytes, part.saved_bytes, part.workspace_bytes)
             reruns += part.reruns
+        forward = Times.added([part.forward for part in parts])
+        backward = Times.added([part.backward for part in parts])
+        forward, backward = self._overlapped(forward, backward, self.ep_overlap(grid), self.host_sharpness(kind))
         return Totals(
-            forward=self._overlapped(Times.added([part.forward for part in parts]), grid),
-            backward=self._overlapped(Times.added([part.backward for part in parts]), grid),
+            forward=forward,
+            backward=backward,
             weight_s=weight_s,
             saved_bytes=saved_bytes,
             workspace_bytes=workspace_bytes,
@@ -159,18 +195,39 @@ class Passes:
             matrices=frozenset().union(*(part.matrices for part in parts)),
         )
 
-    def ep_exposed_share(self, *, overlap_ep: bool) -> float:
-        return exposed_share(self.scenario.constants.ep_exposed, overlapped=overlap_ep)
+    def ep_overlap(self, grid: Grid) -> EpOverlap:
+        """The forwards that fill a pipeline and the backwards that drain it have no partner.
 
-    def _overlapped(self, times: Times, grid: Grid) -> Times:
+        On the mean rank those are pp of the M micro-batches, whatever the number of chunks. And M / pp is the same
+        for every pp, as a deeper pipeline leaves fewer replicas to share the batch.
+        """
+        if not grid.experts.overlap_ep:
+            return EpOverlap()
+        at_once = grid.dense.micro_batch * self.scenario.cluster.gpus / (grid.dense.tp * grid.dense.cp)
+        unpaired_share = min(1, at_once / self.scenario.job.global_batch)
+        return EpOverlap(1 - unpaired_share, EP_OVERLAP_LAUNCH_FACTOR)
+
+    def host_sharpness(self, kind: LayerKind) -> float:
+        """A host that must read the router's token counts cannot run far ahead of its device."""
+        constants = self.scenario.constants
+        routes = any(part.routed for part in kind.parts)
+        return max(1, constants.synced_host_sharpness if routes else constants.host_sharpness)
+
+    def _overlapped(self, forward: Times, backward: Times, overlap: EpOverlap, sharpness: float) -> list[Times]:
         """Hides expert traffic behind the layer's kernels, and the host's launches behind the device."""
-        if grid.experts.overlap_ep:
-            times = times._replace(ep=exposed_s(times.ep, times.kernels_s, self.ep_exposed_share(overlap_ep=True)))
-        device_s = times.device_s
-        return times._replace(host=with_launches_s(device_s, times.host) - device_s)
+        traffic_s = forward.ep + backward.ep
+        kernels_s = forward.kernels_s + backward.kernels_s
+        hidden_share = ep_hidden_share(traffic_s, kernels_s, self.ep_exposed_share, overlap.paired_share)
+        passes = []
+        for times in (forward, backward):
+            hidden_s = hidden_share * times.ep
+            device_s = times.device_s - hidden_s
+            pass_s = with_launches_s(device_s, overlap.launch_factor * times.host, sharpness)
+            passes.append(times._replace(ep=times.ep - hidden_s, host=max(0, pass_s - device_s)))
+        return passes
 
 
-def _times_by_cause(priced_ops: list[PricedOp], *, has_backward: bool) -> tuple[Times, Times]:
+def _times_by_cause(priced_ops: list[PricedOp]) -> tuple[Times, Times]:
     forward = dict.fromkeys(CAUSES, 0.0)
     backward = dict.fromkeys(CAUSES, 0.0)
     for priced in priced_ops:
@@ -182,16 +239,17 @@ def _times_by_cause(priced_ops: list[PricedOp], *, has_backward: bool) -> tuple[
         for transfer in priced.backward_comm:
             backward[CAUSE_OF_GROUP[transfer.collective.group]] += transfer.exposed_s
         forward["host"] += priced.launch_s
-    if has_backward:
-        backward["host"] = forward["host"]
     return Times(**forward), Times(**backward)
 
 
 def _with_imbalance(times: Times, skew: float) -> Times:
-    """The busiest rank's kernels and traffic all grow with its tokens. Its launches do not."""
+    """The busiest rank's kernels and traffic all grow with its tokens. Its launches do not.
+
+    The exchange's growth stays with the exchange, which EP overlap can hide.
+    """
     if not skew:
         return times
-    return times._replace(imbalance=skew * (times.kernels_s + times.tp + times.cp + times.ep))
+    return times._replace(ep=(1 + skew) * times.ep, imbalance=skew * (times.kernels_s + times.tp))
 
 
 def _rerun_s(priced: PricedOp, skew: float) -> float:

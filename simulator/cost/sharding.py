@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 from simulator.cost.state import ParameterGroup, accumulated_gradient_bytes, gradient_width, held_bytes, optimizer_width
 from simulator.cost.totals import Parameters
-from simulator.hardware.kernels import memory_rate
-from simulator.hardware.network import Network
+from simulator.hardware.kernels import matmul_rate, memory_rate
+from simulator.hardware.network import Network, Placement
 from simulator.layers.shard import WORD
 from simulator.scenario import Scenario
 
 # Adam on a host is bound by its memory: a two-socket node streams about this much, shared by its devices.
 HOST_MEMORY_BYTES_PER_S = 150e9
+# Muon orthogonalises each matrix in five Newton-Schulz steps. For sides m <= n, one takes 4 m m n + 2 m m m FLOPs,
+# which is 4 to 6 times m for each parameter.
+MUON_FLOPS_PER_PARAMETER_AND_ROW = 5 * 5
 
 
 class Replicas(NamedTuple):
@@ -53,20 +56,27 @@ class _Traffic(NamedTuple):
     broadcast_s: float
 
 
+def can_overlap_dp(scenario: Scenario, zero: int) -> bool:
+    """With fp32 gradients, DeepSpeed's ZeRO-1 is another optimizer, which reduces them after the last backward."""
+    job = scenario.job
+    return not (
+        scenario.framework.deepspeed_zero and zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32"
+    )
+
+
 def layer_state(scenario: Scenario, network: Network, replicas: Replicas, parameters: Parameters) -> State:
     """The sum of the dense parameters' state and the experts', which have fewer replicas, farther apart."""
-    dense = _group_state(scenario, network, replicas, replicas.tp, parameters.dense, parameters.dense_trained)
+    dense = _group_state(scenario, network, replicas, parameters.dense, parameters.dense_trained, routed=False)
     if not parameters.routed:
         return dense
-    stride = replicas.expert_ranks
-    routed = _group_state(scenario, network, replicas, stride, parameters.routed, parameters.routed_trained)
+    routed = _group_state(scenario, network, replicas, parameters.routed, parameters.routed_trained, routed=True)
     return State._make(map(add, dense, routed))
 
 
 def _group_state(
-    scenario: Scenario, network: Network, replicas: Replicas, stride: int, stored: float, trained: float
+    scenario: Scenario, network: Network, replicas: Replicas, stored: float, trained: float, *, routed: bool
 ) -> State:
-    """For parameters of which `stride` consecutive ranks hold one copy."""
+    stride = replicas.expert_ranks if routed else replicas.tp  # so many consecutive ranks hold one copy
     stage_ranks = scenario.cluster.gpus // replicas.pp
     copies = max(1, stage_ranks // stride)
     if replicas.zero == 0:
@@ -80,7 +90,7 @@ def _group_state(
     return State(
         **held_bytes(scenario, group)._asdict(),
         **_traffic(scenario, network, group, stride, copies)._asdict(),
-        optimizer_s=_optimizer_s(scenario, group),
+        optimizer_s=_optimizer_s(scenario, group) + _muon_s(scenario, group, routed=routed),
         copy_s=_copy_s(scenario, group),
     )
 
@@ -89,25 +99,50 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     """Shards are exchanged within their group. Under HSDP, equal shards of different groups are then all-reduced."""
     within = network.place(group.shards, stride)
     across = network.place(max(1, copies // group.shards), stride * group.shards)
-    width = gradient_width(scenario.job)
 
     gathered = group.stored if group.zero == 3 else group.trained  # below stage 3, frozen weights are never sharded
     weights_s = network.collective_s("all_gather", within, WORD * gathered)
-    all_reduces = group.zero == 1 and scenario.framework.all_reduces_gradients
-    reduction = "all_reduce" if all_reduces else "reduce_scatter"
-    gradients_s = network.collective_s(reduction, within, width * group.trained)
+    gradients_s = _reduction_s(scenario, network, group, within)
+    hooks_s = 0.0
+    if group.zero == 3 and scenario.framework.deepspeed_zero:
+        hooks_s = scenario.constants.module_hooks_s
 
     gather_s = scatter_s = broadcast_s = 0.0
-    reduce_s = network.collective_s("all_reduce", across, width * group.owned)
-    if group.gathers_each_pass:
-        gather_s = weights_s + network.ring_s(within)
-    else:
+    reduce_s = network.collective_s("all_reduce", across, gradient_width(scenario.job) * group.owned)
+    if not group.gathers_each_pass:
         broadcast_s = weights_s
+    elif group.stored:
+        gather_s = weights_s + network.ring_s(within) + hooks_s
+    if scenario.job.weight_offload:  # each pass first fetches this rank's shard
+        gather_s += WORD * group.stored / group.shards / (1e9 * scenario.device.host_gb_per_s)
     if not group.scatters_each_pass:
         reduce_s += gradients_s
     elif group.trained:
-        scatter_s = gradients_s + network.ring_s(within)
+        scatter_s = gradients_s + network.ring_s(within) + hooks_s
+        reduce_s += 2 * network.ring_s(across)  # layer by layer too, and twice round
     return _Traffic(gather_s, scatter_s, reduce_s, broadcast_s)
+
+
+def _reduction_s(scenario: Scenario, network: Network, group: ParameterGroup, within: Placement) -> float:
+    """A reduce-scatter is all that it takes, but some frameworks all-reduce, and then drop the others' shares."""
+    framework = scenario.framework
+    size_bytes = gradient_width(scenario.job) * group.trained
+    if group.zero == 2 and framework.deepspeed_zero:  # in 16 bits, before they are accumulated
+        return network.collective_s("all_reduce", within, WORD * group.trained)
+    if group.zero == 1 and (framework.deepspeed_zero or framework.all_reduces_gradients):
+        return network.collective_s("all_reduce", within, size_bytes)
+    return network.collective_s("reduce_scatter", within, size_bytes)
+
+
+def _muon_s(scenario: Scenario, group: ParameterGroup, *, routed: bool) -> float:
+    if scenario.job.optimizer != "muon":
+        return 0.0
+    model = scenario.model
+    shorter_side = model.hidden
+    if routed and model.moe:
+        shorter_side = min(model.hidden, model.moe.expert_ffn_hidden)
+    flops = MUON_FLOPS_PER_PARAMETER_AND_ROW * shorter_side * group.owned
+    return flops / matmul_rate(scenario.device, scenario.constants)
 
 
 def _optimizer_s(scenario: Scenario, group: ParameterGroup) -> float:

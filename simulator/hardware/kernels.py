@@ -14,6 +14,10 @@ FP8_CAST_BYTES = WORD + 2 * FP8  # a cast reads a value, and writes it in both l
 HEAD_WIDTH_MULTIPLE = 32  # attention kernels pad a head to this
 FULL_RATE_HEAD_WIDTH = 128
 TENSOR_CORE_ALIGNMENT = 8  # values; unaligned rows fall back to slower kernels
+TF32_SHARE = 0.5  # of the 16-bit rate, for fp32 on devices that have bf16, and with it TensorFloat-32
+PLAIN_FP32_SHARE = 0.125  # on older devices, which run it without tensor cores
+# FlashAttention-2 runs at a third of the rate of newer kernels here, so no framework's default is built on it.
+PAST_FLASH2_GENERATIONS = ("blackwell",)
 
 
 def matmul_s(device: Device, constants: Constants, shape: tuple[int, ...], rate: float, moved_bytes: float) -> float:
@@ -31,14 +35,35 @@ def matmul_s(device: Device, constants: Constants, shape: tuple[int, ...], rate:
     return constants.kernel_floor_s + max(flops / rate, moved_bytes / memory_rate(device, constants))
 
 
-def matmul_rate(device: Device, constants: Constants, fp8_recipe: str | None = None) -> float:
-    """FLOP/s of a large matmul in a short benchmark: in 16 bits, or under an fp8 recipe."""
-    if fp8_recipe is None:
+def matmul_rate(device: Device, constants: Constants, recipe: str | None = None) -> float:
+    """FLOP/s of a large matmul in a short benchmark: in 16 bits, under an fp8 recipe, or under "nvfp4"."""
+    if recipe is None:
         return 1e12 * device.bf16_tflops * constants.matmul_efficiency
+    if recipe == "nvfp4" and device.fp4_tflops:
+        return 1e12 * device.fp4_tflops * constants.matmul_efficiency * constants.fp4_share
     share = constants.fp8_share
-    if fp8_recipe in ("blockwise", "mxfp8"):
+    if recipe in ("blockwise", "mxfp8"):
         share *= constants.block_fp8_share
     return 1e12 * device.fp8_tflops * constants.matmul_efficiency * share
+
+
+def grouped_share(constants: Constants, rows: int) -> float:
+    """Of a plain matmul's rate, for a grouped one with so many rows an expert.
+
+    Each expert ends in a ragged tile and starts on weights that no cache holds, which few rows cannot make up for.
+    """
+    return constants.grouped_share * rows / (rows + constants.expert_ramp_rows)
+
+
+def attention_kernel(device: Device, framework: Framework, job: Job) -> str:
+    """Unfused, flash1, flash2, or vendor: cuDNN and FlashAttention-3 and 4, which are about as fast as each other."""
+    if job.attention != "flash":
+        return job.attention
+    if job.attention_kernel:
+        return "flash2" if job.attention_kernel == "flash2" else "vendor"
+    if device.generation in PAST_FLASH2_GENERATIONS:
+        return "vendor"
+    return framework.attention_kernel
 
 
 def attention_rate(device: Device, constants: Constants, kernel: str, span: int, width: int) -> float:
@@ -74,13 +99,25 @@ class KernelTimes(NamedTuple):
 class Kernels:
     """Prices operators for one job on one device."""
 
-    def __init__(self, device: Device, constants: Constants, framework: Framework, job: Job) -> None:
+    def __init__(
+        self, device: Device, constants: Constants, framework: Framework, job: Job, *, dropout: bool = False
+    ) -> None:
         self._device = device
         self._constants = constants
         self._sustained = sustained_share(device, constants)
-        self._rate = self._sustained * matmul_rate(device, constants)
-        self._fp8_rate = sustained_share(device, constants, fp8=True) * matmul_rate(device, constants, job.fp8_recipe)
-        self._attention = framework.attention_kernel if job.attention == "flash" else job.attention
+        wide_share = 1.0
+        if job.precision == "fp32":
+            wide_share = TF32_SHARE if device.has_bf16 else PLAIN_FP32_SHARE
+        self._rate = self._sustained * wide_share * matmul_rate(device, constants)
+        recipe = "nvfp4" if job.precision == "nvfp4" else job.fp8_recipe
+        self._fp8_rate = sustained_share(device, constants, fp8=True) * matmul_rate(device, constants, recipe)
+
+        self._attention = attention_kernel(device, framework, job)
+        self._attention_share = self._sustained * wide_share  # of a benchmark's rate
+        if job.fp8_attention and device.fp8_tflops:
+            self._attention_share *= constants.fp8_attention_speedup
+        if dropout:
+            self._attention_share /= constants.attention_dropout_factor
         self._gradient_bytes = WEIGHT_GRADIENT_BYTES[job.grad_dtype]
         self._byte_s = 1 / memory_rate(device, constants)
         # Real traffic for each of an operator's `moved_bytes`, by its kernel.
@@ -118,7 +155,7 @@ class Kernels:
         rows, outputs, inputs, groups = op.shape
         rate = self._fp8_rate if op.fp8 else self._rate
         if groups > 1:
-            rate *= constants.grouped_share
+            rate *= grouped_share(constants, rows)
         rate *= 2 * rows * outputs * inputs * groups / op.flops  # adapters, or a hook, add work to the shape's
         forward_s = matmul_s(device, constants, op.shape, rate, op.moved_bytes)
         backward_s = matmul_s(device, constants, (rows, inputs, outputs, groups), rate, op.moved_bytes)
@@ -143,6 +180,6 @@ class Kernels:
         if self._attention == "unfused":  # two batched matmuls, one of which is only as deep as a head is wide
             forward_s = op.flops / self._rate * (1 + constants.matmul_ramp_depth / (2 * width))
             return KernelTimes(forward_s, 2 * forward_s)
-        rate = self._sustained * attention_rate(self._device, constants, self._attention, span, width)
+        rate = self._attention_share * attention_rate(self._device, constants, self._attention, span, width)
         forward_s = constants.kernel_floor_s + max(op.flops / rate, op.moved_bytes * self._byte_s)
         return KernelTimes(forward_s, constants.attention_backward_factor * forward_s)

@@ -27,10 +27,14 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     out_bytes = WORD * tokens * heads * v_dim
     log_sum_exp_bytes = FP32 * tokens * heads
 
-    span = min(window or keys, keys)
+    document = keys  # the keys that a query could see, were it not for the window and causality
+    if shard.causal and shard.job.document_tokens and shard.job.attention != "unfused":
+        document = min(keys, shard.job.document_tokens)
+    span = min(window or document, document)
     kernel_span = span  # the keys of one call of the kernel
     launches = KERNEL_LAUNCHES
-    is_ring = shard.cp > 1 and shard.cp_mode == "ring"
+    # PyTorch's all-gather only replaces the ring's sends. The kernel still runs once for each rank's keys.
+    is_ring = shard.cp > 1 and shard.cp_mode != "a2a"
     if is_ring:
         kernel_span = min(span, own_keys)
         launches += RING_STEP_LAUNCHES * (shard.cp - 1)
@@ -42,7 +46,7 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
         Op(
             "attention",
             "attention",
-            flops=2 * tokens * _keys_seen(shard, keys, span) * heads * (qk_dim + v_dim),
+            flops=2 * tokens * _keys_seen(shard, document, span) * heads * (qk_dim + v_dim),
             moved_bytes=q_bytes + kv_bytes + out_bytes,
             shape=(tokens, kernel_span, heads, qk_dim),
             parameters=sinks,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.layers.op import Op
 from simulator.layers.stack import PARTS, Part, Stack
+from simulator.samples import real_tokens
 from simulator.spec import Job, Model
 
 
@@ -54,7 +55,8 @@ def stored_parameters(model: Model) -> int:
 
 def sequence_flops(model: Model, job: Job, hook: Hook) -> float:
     """Forward and backward FLOPs for one sequence: no recompute, and half of causal attention."""
-    return _sequence_flops(model, Job(seq_len=job.seq_len, global_batch=1, lora_rank=job.lora_rank), hook)
+    plain = Job(seq_len=real_tokens(job), global_batch=1, lora_rank=job.lora_rank, document_tokens=job.document_tokens)
+    return _sequence_flops(model, plain, hook)
 
 
 @lru_cache(maxsize=256)

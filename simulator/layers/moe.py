@@ -1,5 +1,7 @@
 """A mixture of experts: the router and shared experts, then the routed experts on their own grid."""
 
+from typing import NamedTuple
+
 from simulator.arithmetic import ceil_div
 from simulator.layers.mlp import feed_forward, up_width
 from simulator.layers.op import Collective, Op
@@ -8,8 +10,23 @@ from simulator.spec.model import Moe
 
 WHOLE = ("moe",)  # the recompute module that reruns all of this
 ROUTING_KERNELS = 8  # softmax, top-k, the balancing loss and the routing map; each passes over the scores
-FUSED_EXCHANGE_LAUNCHES = 3
-PLAIN_EXCHANGE_LAUNCHES = 6  # it also exchanges token counts, and sorts twice
+FP8_ROW_SHARE = (FP8 + FP32 / 128) / WORD  # of a 16-bit row's bytes; 128 values share a scale
+# No grouped matmul adds a bias that the router's weight scales. It takes a product, a sum and a cast in fp32.
+EXPERT_BIAS_TRAFFIC_BYTES = 24  # for each value
+EXPERT_BIAS_LAUNCHES = 1  # for each expert
+LOOP_LAUNCHES = 12  # for each expert in a Python loop: find its tokens, gather, three matmuls, scale and scatter
+
+
+class Dispatcher(NamedTuple):
+    sorting_passes: float  # over the routed rows, beside one over the tokens
+    launches: int
+
+
+DISPATCHERS = {
+    "alltoall": Dispatcher(sorting_passes=3, launches=6),  # sorts by rank, exchanges counts and rows, sorts by expert
+    "deepep": Dispatcher(sorting_passes=1.5, launches=6),  # copies tokens to their experts once they have arrived
+    "hybridep": Dispatcher(sorting_passes=1, launches=3),  # writes them straight to their places
+}
 
 
 def router(shard: Shard) -> list[Op]:
@@ -57,9 +74,25 @@ def experts(shard: Shard) -> list[Op]:
         _grouped_matmul(shard, moe, "experts_up", model.hidden, up_width(model, width), dropped_by=WHOLE),
         shard.activation("experts_act", _routed_rows(shard, moe), width, rerun_by=with_activation, dropped_by=WHOLE),
         _grouped_matmul(shard, moe, "experts_down", width, model.hidden, dropped_by=with_activation),
+        *_loose_work(shard, moe),
         # Combining is the dispatch's backward.
         _exchange(shard, moe, "combine", Traffic(forward=traffic.backward, backward=traffic.forward)),
     ]
+
+
+def _loose_work(shard: Shard, moe: Moe) -> list[Op]:
+    """What runs expert by expert, outside the grouped matmuls."""
+    values = _routed_rows(shard, moe) * shard.model.hidden
+    local_experts = _local_experts(shard, moe)
+    if shard.job.expert_kernel == "loop":
+        # The backward of each expert's gather fills a tensor of all the tokens.
+        moved_bytes = WORD * values + local_experts * shard.hidden_bytes
+        return [Op("experts_loop", moved_bytes=moved_bytes, rerun_by=WHOLE, launches=LOOP_LAUNCHES * local_experts)]
+    if moe.bias:
+        moved_bytes = EXPERT_BIAS_TRAFFIC_BYTES * values
+        launches = EXPERT_BIAS_LAUNCHES * local_experts
+        return [Op("experts_bias", moved_bytes=moved_bytes, rerun_by=WHOLE, launches=launches)]
+    return []
 
 
 def _routed_rows(shard: Shard, moe: Moe) -> int:
@@ -71,8 +104,19 @@ def _local_experts(shard: Shard, moe: Moe) -> int:
     return ceil_div(moe.experts, shard.ep)
 
 
-def _has_fused_dispatcher(shard: Shard) -> bool:
-    return shard.job.moe_dispatcher != "alltoall"
+def _all_to_all(shard: Shard, moe: Moe, size_bytes: float) -> Collective:
+    if shard.job.moe_dispatcher == "alltoall":
+        return Collective("all_to_all", "ep", size_bytes)
+    # A fused dispatcher knows that a token's rows are copies, and sends only one to each destination.
+    return Collective(
+        "all_to_all",
+        "ep",
+        size_bytes,
+        copies=moe.top_k,
+        groups=moe.groups or 1,
+        top_groups=moe.top_groups or 1,
+        tokens=shard.own_tokens,
+    )
 
 
 def _dispatch_traffic(shard: Shard, moe: Moe) -> Traffic:
@@ -80,10 +124,10 @@ def _dispatch_traffic(shard: Shard, moe: Moe) -> Traffic:
     forward = []
     backward = []
     if shard.ep > 1:
-        # A fused dispatcher knows that a token's rows are copies, and sends only one to each destination.
-        copies = moe.top_k if _has_fused_dispatcher(shard) else 1
-        forward.append(Collective("all_to_all", "ep", sent_bytes, copies=copies))
-        backward.append(Collective("all_to_all", "ep", sent_bytes, copies=copies))
+        # Only what goes out to the experts may be in fp8. What comes back is added up, in 16 bits.
+        in_fp8 = shard.job.fp8_dispatch and shard.job.moe_dispatcher != "alltoall"
+        forward.append(_all_to_all(shard, moe, FP8_ROW_SHARE * sent_bytes if in_fp8 else sent_bytes))
+        backward.append(_all_to_all(shard, moe, sent_bytes))
     if shard.etp > 1:
         forward.append(Collective("all_gather", "etp", sent_bytes * shard.etp))
         backward.insert(0, Collective("reduce_scatter", "etp", sent_bytes * shard.etp))
@@ -93,10 +137,11 @@ def _dispatch_traffic(shard: Shard, moe: Moe) -> Traffic:
 def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
     """Sorts tokens to their experts and sends them there, or the reverse."""
     routed_bytes = WORD * _routed_rows(shard, moe) * shard.model.hidden
-    moved_bytes = shard.hidden_bytes + routed_bytes
-    fused = _has_fused_dispatcher(shard)
-    if not fused and _local_experts(shard, moe) > 1:
-        moved_bytes += 2 * routed_bytes  # it sorts by rank before the exchange, and again by expert after it
+    dispatcher = DISPATCHERS[shard.job.moe_dispatcher]
+    sorting_passes = dispatcher.sorting_passes
+    if _local_experts(shard, moe) == 1 or shard.ep * shard.etp == 1:  # the order by rank is the order by expert
+        sorting_passes = 1
+    moved_bytes = shard.hidden_bytes + sorting_passes * routed_bytes
     return Op(
         name,
         "permute",
@@ -105,7 +150,7 @@ def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
         forward_comm=traffic.forward,
         backward_comm=traffic.backward,
         rerun_by=WHOLE,
-        launches=FUSED_EXCHANGE_LAUNCHES if fused else PLAIN_EXCHANGE_LAUNCHES,
+        launches=dispatcher.launches,
     )
 
 
@@ -116,7 +161,7 @@ def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int
     if moe.bias:
         weights += local_experts * outputs
     trainable = shard.trained(weights)
-    fp8 = shard.job.precision == "fp8"
+    fp8 = shard.job.precision in ("fp8", "nvfp4")
     saved_bytes = 0
     if trainable:
         saved_bytes = (FP8 if fp8 else WORD) * rows * inputs

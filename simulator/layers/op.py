@@ -13,6 +13,9 @@ class Collective(NamedTuple):
     overlapped: bool = False  # runs beside its operator's kernel
     calls: int = 1
     copies: int = 1  # of each row in the tensor; a dispatcher that knows this sends one to each destination
+    groups: int = 1  # a row's copies go to `top_groups` of this many groups of consecutive ranks
+    top_groups: int = 1
+    tokens: int = 0  # the rows without their copies, for a dispatcher that sends each as a message
 
 
 class Op(NamedTuple):

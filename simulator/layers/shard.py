@@ -96,7 +96,7 @@ class Shard(NamedTuple):
             weights += outputs
         adapter_weights = self.lora_rank * (inputs + outputs) if low_precision else 0
         trainable = self.trained(weights) + adapter_weights
-        fp8 = low_precision and self.job.precision == "fp8"
+        fp8 = low_precision and self.job.precision in ("fp8", "nvfp4")
 
         saved_bytes = 0
         if saves_input and trainable:  # only the weight gradient needs the input

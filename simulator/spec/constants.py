@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# Terms that the simulator no longer has. A stored calibration may name them, and they then change nothing.
+RETIRED_CONSTANTS = frozenset({"ring_stall_share", "tp_stall_s"})
+
 
 class Constants(NamedTuple):
     # Kernels. An efficiency is a share of the datasheet's rate.
@@ -12,7 +15,9 @@ class Constants(NamedTuple):
     power_exponent: float = 0.45  # the clock follows a power cap to this power, as voltage falls with it
     fp8_share: float = 0.9  # of the 16-bit efficiency
     block_fp8_share: float = 0.92  # of the per-tensor efficiency
+    fp4_share: float = 0.65  # of the 16-bit efficiency, with NVFP4's Hadamard transforms and stochastic rounding
     grouped_share: float = 0.9
+    expert_ramp_rows: float = 150  # the rows an expert at which a grouped matmul reaches half its rate
     matmul_ramp_depth: float = 100  # the prologue and epilogue of a tile, as extra inner dimension
     idle_tile_weight: float = 0.25  # how much of a part-filled wave is lost
     kernel_floor_s: float = 4e-6
@@ -22,6 +27,8 @@ class Constants(NamedTuple):
     attention_ramp_tokens: float = 800  # the span at which attention reaches half its rate
     attention_backward_factor: float = 2.9
     narrow_head_power: float = 0.5  # the rate falls as (width / 128) to this power
+    fp8_attention_speedup: float = 1.3
+    attention_dropout_factor: float = 1.15  # on a fused kernel's time, for drawing the mask
     memory_efficiency: float = 0.8
     elementwise_factor: float = 1.5  # traffic against perfectly fused kernels
     compile_share: float = 0.6  # of that traffic, left after compiling
@@ -34,29 +41,38 @@ class Constants(NamedTuple):
     # Links
     link_efficiency: float = 0.7
     link_latency_s: float = 16e-6
+    pcie_share: float = 0.7  # of that efficiency, where devices share bridges and copy through the host
     network_efficiency: float = 0.8
     network_latency_s: float = 20e-6  # grows with the root of the nodes, between a tree and a ring
     peer_latency_s: float = 3e-6  # for each remote node that a small message must visit in turn
+    ring_step_s: float = 10e-6  # for each rank of a ring that leaves the fabric
     p2p_efficiency: float = 0.6
-    all_to_all_share: float = 0.8  # of a ring's efficiency between nodes
-    dispatcher_share: float = 0.8  # of the link's rate, for a fused dispatcher on its few compute units
+    all_to_all_share: float = 0.95  # of a ring's efficiency between nodes
+    ethernet_all_to_all_share: float = 0.75  # of that, where many senders congest one receiver
+    dispatcher_share: float = 0.9  # of the link's rate, for a fused dispatcher on its few compute units
+    proxy_latency_s: float = 5e-4  # for each exchange of a fused dispatcher whose messages the host posts
+    proxy_message_s: float = 3e-7  # and for each of those messages
     # The share of overlapped traffic that still costs time, mostly by taking compute units
     tp_exposed: float = 0.55
     cp_exposed: float = 0.4
-    ep_exposed: float = 0.55
+    ep_exposed: float = 0.25  # DeepSeek gives the exchange 20 of 132 units, and it runs for 60% of the time
     dp_exposed: float = 0.2
-    fsdp_exposed: float = 0.15
+    fsdp_exposed: float = 0.1
     # The host
-    launch_s: float = 70e-6  # for each operator and collective
-    graph_share: float = 0.25  # of that, left with CUDA graphs
+    launch_s: float = 90e-6  # for each operator and collective of a forward
+    backward_launch_factor: float = 1.3
+    graph_share: float = 0.2  # of the launches that a layer's CUDA graph holds, left over
     expert_launch_s: float = 30e-6  # for each local expert's matmul
+    module_hooks_s: float = 8e-3  # DeepSpeed's ZeRO-3, to fetch or release a layer's weights module by module
+    host_sharpness: float = 6  # see `overlap.with_launches_s`
+    synced_host_sharpness: float = 3  # the same, where the host waits for the router's token counts in each layer
     pass_s: float = 5e-4  # for each stage's forward or backward
     step_s: float = 0.01
     # Waiting for the slowest rank
-    routing_imbalance: float = 0.4  # on the routed experts' time, with 128 experts on many ranks
+    routing_imbalance: float = 0.8  # standard deviation over mean of many experts' loads, under an auxiliary loss
+    bias_imbalance_share: float = 0.35  # of that, under a router bias
     straggler_share: float = 0.004  # for each doubling of the nodes
-    ring_stall_share: float = 0.05  # ring CP in a pipeline whose sends block; measured, and its cause is not known
-    tp_stall_s: float = 2e-3  # a layer and TP rank, under `pipeline_stalls_tp`; its cause is not known either
+    host_straggler_share: float = 0.02  # the same on the launches, as hosts vary more than devices do
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory
     cache_slack: float = 0.05  # reserved above allocated, when there is room
@@ -65,8 +81,10 @@ class Constants(NamedTuple):
     communicator_gib: float = 1.4  # for each group of ranks that exchange data
     margin_share: float = 0.01  # of allocated memory, in the margin of `safe`
     memory_scale: float = 1  # as time_scale, for allocated memory
-    # The 80% interval of the step time, as a log ratio, for a cluster that the fit has not seen
-    time_spread: float = 0.11
+    # The 80% interval of the step time, for a cluster that the fit has not seen
+    time_spread: float = 0.11  # half its width, as a log ratio
+    time_lopsidedness: float = 1  # how many times farther it reaches to the slow side than to the fast one
 
     def scaled(self, factors: Mapping[str, float]) -> "Constants":
-        return self._replace(**{name: getattr(self, name) * factor for name, factor in factors.items()})
+        names = factors.keys() - RETIRED_CONSTANTS
+        return self._replace(**{name: getattr(self, name) * factors[name] for name in names})

@@ -47,8 +47,11 @@ class Framework(Record):
     splits_pipeline_traffic: bool = Field(
         default=False, description="Without SP, TP ranks each send a slice of a tensor"
     )
-    pipeline_stalls_tp: bool = Field(
-        default=False, description="While a pipeline crosses nodes, a layer takes a least time that grows with TP"
+    userbuffers: bool = Field(
+        default=False, description="TP overlap is Transformer Engine's, which wants multicast and is off under MLA"
+    )
+    deepspeed_zero: bool = Field(
+        default=False, description="ZeRO is DeepSpeed's, which all-reduces below stage 3 and hooks every module at it"
     )
 
     def is_before(self, version: str) -> bool:

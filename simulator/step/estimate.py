@@ -9,6 +9,7 @@ from simulator.cost.passes import Passes
 from simulator.cost.table import LayerRun, Row, shape_of, split_of, stage_runs
 from simulator.cost.totals import CAUSES
 from simulator.layers.counts import sequence_flops
+from simulator.samples import real_tokens
 from simulator.scenario import Scenario
 from simulator.spec import GIB, Strategy
 from simulator.step.headroom import Headroom, headroom, reserved_gib
@@ -62,7 +63,7 @@ class Step:
         }
         modules = self.modules(run)
         recomputed = recompute.full(totals) if modules is None else recompute.selective(totals, modules)
-        causes["recompute"] = time_scale * recomputed.rerun_s
+        causes["recompute"] = time_scale * (recomputed.rerun_s + self.costing.reference_s(self.layer(run)))
 
         # What the pass takes beyond that is waiting: for sharded weights or for the host's memory, and for stragglers.
         whole_s = run.cost.forward_s + run.cost.backward_s
@@ -120,7 +121,7 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     return Prediction(
         step_time_s=step_s,
         step_time_range_s=step_time_range_s(scenario, step_s, unvalidated),
-        tokens_per_s=job.global_batch * job.seq_len / step_s,
+        tokens_per_s=job.global_batch * real_tokens(job) / step_s,
         mfu=model_flops / (step_s * peak_flops_per_s),
         peak_allocated_gib=fullest.allocated_gib,
         peak_reserved_gib=reserved_gib(scenario, fullest.allocated_gib, fullest.needed_gib),

@@ -13,9 +13,10 @@ class Timing(NamedTuple):
     path: Path
 
 
-def time_step(table: Table, stages: list[list[LayerRun]]) -> Timing:
+def time_step(table: Table, stages: list[list[LayerRun]], path: Path | None = None) -> Timing:
+    """`path` is the critical path, where the caller knows it."""
     durations_s = durations(table, stages)
-    path = critical_path(table.shape, durations_s, table.hops_s)
+    path = path or critical_path(table.shape, durations_s, table.hops_s)
     pipeline_s = path.length_s(durations_s, table.hops_s)
     tails_s = []
     for own_stages in table.stages_by_rank:

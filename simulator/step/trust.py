@@ -37,7 +37,11 @@ def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
 
 
 def step_time_range_s(scenario: Scenario, step_s: float, untested: tuple[str, ...]) -> tuple[float, float]:
-    """An 80% interval. Errors are taken to be independent, and normal in the logarithm of the time."""
-    log_spread = math.hypot(scenario.constants.time_spread, UNVALIDATED_SPREAD * math.sqrt(len(untested)))
-    factor = math.exp(log_spread)
-    return step_s / factor, step_s * factor
+    """An 80% interval. It is lopsided, as a stranger's cluster is more often slower than faster."""
+    constants = scenario.constants
+    fast_spread = 2 * constants.time_spread / (1 + constants.time_lopsidedness)
+    slow_spread = constants.time_lopsidedness * fast_spread
+    untested_spread = UNVALIDATED_SPREAD * math.sqrt(len(untested))
+    fastest_s = step_s / math.exp(math.hypot(fast_spread, untested_spread))
+    slowest_s = step_s * math.exp(math.hypot(slow_spread, untested_spread))
+    return fastest_s, slowest_s

@@ -14,7 +14,7 @@ from planner.optimize.tables import Tables
 from searchspaces.knobs import Choices
 from searchspaces.layout import Sharding
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
-from simulator.cost.overlap import exposed_s, with_launches_s
+from simulator.cost.overlap import ep_hidden_share, with_launches_s
 from simulator.cost.passes import Passes
 from simulator.cost.recompute import selective
 from simulator.cost.sharding import Replicas, State, layer_state
@@ -68,8 +68,8 @@ class WorkArrays:
         self.kinds = [*passes.stack.kinds, passes.stack.first, passes.stack.last]
         self.experts = [ExpertOption(grid, own) for own in variants for grid in layouts.expert_grids_of(own)]
         self._modules = sorted({name for modules in layouts.module_sets for name in modules})
-        shares = [passes.ep_exposed_share(overlap_ep=option.grid.overlap_ep) for option in self.experts]
-        self._ep_exposed_share = np.array(shares)[:, None]
+        self._sharpness = np.array([passes.host_sharpness(kind) for kind in self.kinds])
+        self._overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.experts])
         self._routed_rows: dict[DenseGrid | int, Array] = {}
         self._expert_grids = layouts.expert_grids
         self._grid_of_option = [self._expert_grids.index(option.grid) for option in self.experts]
@@ -82,18 +82,25 @@ class WorkArrays:
         sums = dict(zip(_Sums._fields, np.moveaxis(rows, -1, 0), strict=False))
         by_module = rows[..., len(_Sums._fields) :]
         return Work(
-            forward_s=self._pass_s(sums, "forward"),
-            backward_s=self._pass_s(sums, "backward"),
+            forward_s=self._pass_s(dense, sums, "forward"),
+            backward_s=self._pass_s(dense, sums, "backward"),
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
             module_rerun_s=by_module[..., : len(self._modules)],
             module_spared_bytes=by_module[..., len(self._modules) :],
         )
 
-    def _pass_s(self, sums: dict[str, Array], direction: str) -> Array:
-        ep_s = sums[f"{direction}_ep_s"]
-        hidden_s = ep_s - exposed_s(ep_s, sums[f"{direction}_kernels_s"], self._ep_exposed_share)
-        return with_launches_s(sums[f"{direction}_device_s"] - hidden_s, sums[f"{direction}_launches_s"])
+    def _pass_s(self, dense: DenseGrid, sums: dict[str, Array], direction: str) -> Array:
+        overlap = self._passes.ep_overlap(Grid(dense, ExpertGrid(overlap_ep=True)))
+        hidden_share = ep_hidden_share(
+            traffic_s=sums["forward_ep_s"] + sums["backward_ep_s"],
+            kernels_s=sums["forward_kernels_s"] + sums["backward_kernels_s"],
+            share=np.array(self._passes.ep_exposed_share),
+            paired_share=np.where(self._overlaps_ep, overlap.paired_share, 0),
+        )
+        device_s = sums[f"{direction}_device_s"] - hidden_share * sums[f"{direction}_ep_s"]
+        launches_s = np.where(self._overlaps_ep, overlap.launch_factor, 1) * sums[f"{direction}_launches_s"]
+        return with_launches_s(device_s, launches_s, self._sharpness)
 
     def _row(self, totals: Totals) -> Array:
         sums = _Sums(
