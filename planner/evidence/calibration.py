@@ -37,6 +37,7 @@ TIME_SPREADS = {
     "routing_imbalance": 0.5,
     "straggler_share": 0.6,
     "ring_step_s": 0.9,
+    "tp_stall_s": 0.7,
 }
 MEMORY_SPREADS = {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4}
 FAMILIAR_SPREAD = 0.01  # of the scale, the constant that multiplies the whole prediction

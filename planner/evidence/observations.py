@@ -20,7 +20,7 @@ from simulator.step.pipeline import Path
 from simulator.step.timing import Timing, time_step
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
-NOT_TIME = (*MEMORY, "margin_share", "time_spread", "time_lopsidedness")
+NOT_TIME = (*MEMORY, "margin_share", "time_spread", "time_lopsidedness", "ring_stall_share")
 TIME = tuple(name for name in Constants._fields if name not in NOT_TIME)
 LINKS = ("link_efficiency", "link_latency_s", "network_efficiency", "network_latency_s")
 STEP_NOISE = 0.035

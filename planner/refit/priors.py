@@ -48,7 +48,10 @@ SHARED = {
     "fsdp_exposed": 0.4,
     "launch_s": 0.4,
     "backward_launch_factor": 0.15,
-    "module_hooks_s": 0.7,
+    "light_launch_share": 0.4,
+    "collective_launch_share": 0.4,
+    "tp_stall_s": 0.5,
+    "module_hooks_s": 0.3,
     "host_sharpness": 0.3,
     "synced_host_sharpness": 0.3,
     "graph_share": 0.4,
@@ -84,7 +87,6 @@ DEVICE = {
     "permute_factor": 0.3,
     "link_efficiency": 0.1,
     "launch_s": 0.2,  # a device comes with its host
-    "expert_launch_s": 0.7,
 }
 KERNELS = {"elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
 FRAMEWORK = {
@@ -97,7 +99,7 @@ FRAMEWORK = {
     "p2p_efficiency": 0.4,
     "launch_s": 0.4,
     "pass_s": 0.7,
-    "step_s": 0.7,
+    "step_s": 1.5,
     "cache_slack": 0.4,
     "fragmentation": 0.7,
     "margin_share": 0.55,

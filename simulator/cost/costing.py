@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from simulator.cost import documents, hops, recompute
+from simulator.cost import hops, recompute, waits
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
     exposed_share,
@@ -15,7 +15,8 @@ from simulator.cost.passes import Passes
 from simulator.cost.sharding import Replicas, State, can_overlap_dp, layer_state
 from simulator.cost.state import gradient_width, sharding_buffer_bytes
 from simulator.cost.table import Pass, Row, Table
-from simulator.cost.totals import MatrixShape, Parameters, Times, Totals
+from simulator.cost.totals import MatrixShape, Parameters, Totals
+from simulator.hardware.network import Placement
 from simulator.layers import ends
 from simulator.layers.shard import WORD
 from simulator.layers.stack import LayerKind
@@ -63,7 +64,7 @@ class Costing:
         self.straggling = passes.straggling  # what waiting for other ranks does to a pass
 
         self._costs: dict[tuple[LayerKind, tuple[str, ...] | None], Pass] = {}
-        self.body = [self._with_uneven_documents(self._layer(kind)) for kind in passes.stack.kinds]
+        self.body = [self._with_waits(self._layer(kind)) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
 
@@ -99,28 +100,10 @@ class Costing:
     def _trains_embedding(self) -> bool:
         return not (self._scenario.model.frozen or self._scenario.job.lora_rank)
 
-    def _crosses_fabrics(self) -> bool:
-        return self._scenario.cluster.gpus > self._scenario.cluster.nvlink_domain
-
-    def _with_uneven_documents(self, layer: Layer) -> Layer:
-        """Adds the wait for whichever micro-batch has the longest documents."""
-        job = self._scenario.job
-        if job.document_tokens is None:
-            return layer
-        dense = self.grid.dense
-        dp = self._scenario.cluster.gpus // (dense.tp * dense.cp * self.replicas.pp)
-        # Replicas meet in every layer if they share its weights' shards, or its experts.
-        meeting = dp if layer.state.gather_s else max(1, self.grid.experts.ranks // (dense.tp * dense.cp))
-        share = documents.attention_wait_share(
-            job,
-            dense.micro_batch,
-            in_step=self.replicas.pp * meeting,
-            apart=dp // meeting,
-            micro_batches=max(1, job.global_batch // (dp * dense.micro_batch)),
-        )
-        forward = _with_wait(layer.totals.forward, share * layer.totals.forward.attention)
-        backward = _with_wait(layer.totals.backward, share * layer.totals.backward.attention)
-        return layer._replace(totals=layer.totals._replace(forward=forward, backward=backward))
+    def _with_waits(self, layer: Layer) -> Layer:
+        totals = waits.with_uneven_documents(self._scenario, self.grid, self.replicas, layer.totals)
+        totals = waits.with_tp_stall(self._scenario, self.replicas, totals)
+        return layer if totals is layer.totals else layer._replace(totals=totals)
 
     def reference_s(self, layer: Layer) -> float:
         """DPO runs one more forward, of its frozen reference model. It counts with the recompute."""
@@ -254,8 +237,7 @@ class Costing:
         if not (both_hold_it and self._trains_embedding()):
             return 0
         size_bytes = self._vocab_weights() * gradient_width(self._scenario.job)
-        return self.passes.network.send_s(size_bytes, remote=self._crosses_fabrics())
-
-
-def _with_wait(times: Times, wait_s: float) -> Times:
-    return times._replace(imbalance=times.imbalance + wait_s)
+        network = self.passes.network
+        pipeline = network.place(self.replicas.pp, stride=self._scenario.cluster.gpus // self.replicas.pp)
+        pair = Placement(ranks=2, local=2 if pipeline.nodes == 1 else 1, pods=min(2, pipeline.pods))
+        return network.collective_s("all_reduce", pair, size_bytes)

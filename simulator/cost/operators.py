@@ -51,7 +51,11 @@ class OperatorPricer:
         backward = self._transfers(op.backward_comm, grid, kernel.backward_s + kernel.weight_s)
 
         collectives_each_way = (len(forward) + len(backward)) / 2
-        launch_s = self._constants.launch_s * (op.launches + collectives_each_way)
+        launches = op.launches
+        if op.kernel not in ("matmul", "attention"):
+            launches *= self._constants.light_launch_share
+        launches += self._constants.collective_launch_share * collectives_each_way
+        launch_s = self._constants.launch_s * launches
         if op.kernel == "matmul":  # a grouped matmul is launched expert by expert
             *_, groups = op.shape
             launch_s += self._constants.expert_launch_s * (groups - 1)

@@ -30,7 +30,7 @@ NETWORK_KINDS = {
     # EFA's rings reach 91% of the NICs (stas00/ml-engineering). Its latency and the rows below are assumed.
     "efa": NetworkKind(latency_factor=2, gpu_initiated=False),
     "slingshot": NetworkKind(rate_share=0.85, latency_factor=1.5, gpu_initiated=False),
-    "tcp": NetworkKind(rate_share=0.7, latency_factor=8, gpu_initiated=False),
+    "tcp": NetworkKind(rate_share=0.85, latency_factor=8, gpu_initiated=False),
 }
 
 

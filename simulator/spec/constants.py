@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# Terms that the simulator no longer has. A stored calibration may name them, and they then change nothing.
-RETIRED_CONSTANTS = frozenset({"ring_stall_share", "tp_stall_s"})
-
 
 class Constants(NamedTuple):
     # Kernels. An efficiency is a share of the datasheet's rate.
@@ -59,11 +56,13 @@ class Constants(NamedTuple):
     dp_exposed: float = 0.2
     fsdp_exposed: float = 0.1
     # The host
-    launch_s: float = 90e-6  # for each operator and collective of a forward
+    launch_s: float = 130e-6  # for each matmul or attention module of a forward
+    light_launch_share: float = 0.5  # of that, for a plain tensor operation
+    collective_launch_share: float = 0.7  # and for a collective
     backward_launch_factor: float = 1.3
     graph_share: float = 0.2  # of the launches that a layer's CUDA graph holds, left over
     expert_launch_s: float = 30e-6  # for each local expert's matmul
-    module_hooks_s: float = 8e-3  # DeepSpeed's ZeRO-3, to fetch or release a layer's weights module by module
+    module_hooks_s: float = 5e-3  # DeepSpeed's ZeRO-3, to fetch or release a layer's weights module by module
     host_sharpness: float = 6  # see `overlap.with_launches_s`
     synced_host_sharpness: float = 3  # the same, where the host waits for the router's token counts in each layer
     pass_s: float = 5e-4  # for each stage's forward or backward
@@ -73,6 +72,7 @@ class Constants(NamedTuple):
     bias_imbalance_share: float = 0.35  # of that, under a router bias
     straggler_share: float = 0.004  # for each doubling of the nodes
     host_straggler_share: float = 0.02  # the same on the launches, as hosts vary more than devices do
+    tp_stall_s: float = 2.5e-3  # a layer and TP rank, under `pipeline_stalls_tp`; its cause is not known
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory
     cache_slack: float = 0.05  # reserved above allocated, when there is room
@@ -84,7 +84,8 @@ class Constants(NamedTuple):
     # The 80% interval of the step time, for a cluster that the fit has not seen
     time_spread: float = 0.11  # half its width, as a log ratio
     time_lopsidedness: float = 1  # how many times farther it reaches to the slow side than to the fast one
+    # Retired: a stored calibration may name it, and it changes nothing
+    ring_stall_share: float = 1
 
     def scaled(self, factors: Mapping[str, float]) -> "Constants":
-        names = factors.keys() - RETIRED_CONSTANTS
-        return self._replace(**{name: getattr(self, name) * factors[name] for name in names})
+        return self._replace(**{name: getattr(self, name) * factor for name, factor in factors.items()})

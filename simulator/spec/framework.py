@@ -47,6 +47,9 @@ class Framework(Record):
     splits_pipeline_traffic: bool = Field(
         default=False, description="Without SP, TP ranks each send a slice of a tensor"
     )
+    pipeline_stalls_tp: bool = Field(
+        default=False, description="While a pipeline crosses nodes, a layer takes a least time that grows with TP"
+    )
     userbuffers: bool = Field(
         default=False, description="TP overlap is Transformer Engine's, which wants multicast and is off under MLA"
     )

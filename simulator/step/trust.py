@@ -2,6 +2,7 @@
 
 import math
 
+from simulator.cost.waits import stalls_tp
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
 
@@ -33,6 +34,13 @@ def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
     shards_gradients = strategy.zero >= 2 and strategy.dp * strategy.cp > 1
     if scenario.model.moe and strategy.ep == 1 and shards_gradients:
         parts += ("experts under ZeRO-2 or 3 without EP",)
+    if stalls_tp(scenario, strategy.tp, strategy.pp):
+        parts += ("TP in a pipeline between nodes, which stalls in this framework for no known reason",)
+    # Before Blackwell, TP overlap wants one hardware queue to the device, and these two want many.
+    wants_many_queues = strategy.overlap_ep or shards_gradients
+    has_one_queue = scenario.framework.userbuffers and scenario.device.generation != "blackwell"
+    if strategy.overlap_tp and strategy.tp > 1 and wants_many_queues and has_one_queue:
+        parts += ("TP overlap beside FSDP or EP overlap",)
     return parts
 
 

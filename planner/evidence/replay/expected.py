@@ -44,7 +44,7 @@ class _Meter(Network):
         self.wanted: Key | None = None
         self.seen: dict[Key, None] = {}
 
-    def collective_s(self, kind: str, group: Placement, size_bytes: float, copies: int = 1) -> float:
+    def collective_s(self, kind: str, group: Placement, size_bytes: float) -> float:
         if group.ranks > 1:
             self.seen[kind, group.ranks] = None
         return size_bytes if (kind, group.ranks) == self.wanted else 0
