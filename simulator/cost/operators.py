@@ -98,19 +98,18 @@ def cluster_doublings(scenario: Scenario) -> float:
     return math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
 
 
-def graphs_whole_step(scenario: Scenario) -> bool:
-    """One graph needs shapes that never change. Of the dispatchers, only HybridEP can do without the token counts."""
-    job = scenario.job
-    static_shapes = scenario.model.moe is None or job.moe_dispatcher == "hybridep"
-    return job.cuda_graphs and job.cuda_graph_scope == "step" and static_shapes
-
-
 def _launch_share(scenario: Scenario, *, routed: bool) -> float:
-    """The share of eager code's launches that the host still makes."""
-    if graphs_whole_step(scenario):
+    """The share of eager code's launches that the host still makes.
+
+    A graph needs shapes that never change, and those of the routed experts follow the router. Only HybridEP, in one
+    graph of the whole step, does without reading their token counts.
+    """
+    job = scenario.job
+    holds_step = job.cuda_graphs and job.cuda_graph_scope == "step"
+    if holds_step and (not routed or job.moe_dispatcher == "hybridep"):
         return STEP_GRAPH_SHARE
-    if scenario.job.cuda_graphs and not routed:  # a layer's graph ends where the shapes start to follow the router
+    if job.cuda_graphs and not routed:
         return scenario.constants.graph_share
-    if scenario.job.compile:
+    if job.compile:
         return scenario.constants.compile_share
     return 1
