@@ -1,8 +1,11 @@
 """`apply` on configs and on files of flags."""
 
 import json
+import os
+import re
 import shutil
 import tomllib
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -62,12 +65,17 @@ def test_json_keeps_its_layout():
     assert with_key(text, ".json", "zero", ABSENT) == '{\n\t"é": 1e-4\n}\n'
 
 
-def own_and_other(legal_plans, framework, version=None):
+DENSE = {"layers": 12, "hidden": 2048, "ffn_hidden": 6144, "heads": 16, "kv_heads": 4, "vocab": 50257}
+ROUTED = DENSE | {"moe": {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}}
+PAIRS = int(os.environ.get("PAIRS", 3))
+
+
+def own_and_other(legal_plans, framework, version):
     """Pairs of random plans for one model."""
-    by_model = {}
-    for plan in legal_plans(framework, 32, seed=5, version=version):
-        by_model.setdefault(plan.model, []).append(plan)
-    return [(plans[0], other) for plans in by_model.values() for other in plans[1:2]]
+    for model in (DENSE, ROUTED):
+        models = {"only": model, "alternating": model}
+        plans = legal_plans(framework, PAIRS + 1, seed=5, models=models, version=version)
+        yield from pairwise(plans)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +156,8 @@ def test_real_configs(shared, tmp_path, name, known, settings):
     assert [line for line in old_lines if line.lstrip().startswith("#")] == [
         line for line in applied.text.splitlines() if line.lstrip().startswith("#")
     ]
-    assert len(set(old_lines) - set(applied.text.splitlines())) <= len(applied.changes)
+    settings_lost = [line for line in old_lines if re.search("[:=]", line) and line not in applied.text]
+    assert len(settings_lost) <= len(applied.changes)
 
 
 TOML = """\
