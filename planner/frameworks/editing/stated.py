@@ -9,6 +9,7 @@ from planner.frameworks.writing.target import Run, effective_job
 from planner.inputs.loading import complete, gather
 from planner.plan import SECTIONS, Plan
 from planner.scenarios import scenario_of
+from searchspaces.rules.rules import parts_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.soundness import default_split
@@ -76,6 +77,13 @@ def run_of(plan: Plan, hook: Hook | None) -> Run:
     return Run(replace(scenario, job=effective_job(scenario)), strategy)
 
 
+def _has_module(model: Model, name: str) -> bool:
+    if name == "mla_up_proj":
+        return model.mla is not None
+    part = {"mlp": "mlp", "moe": "moe", "moe_act": "moe", "shared_experts": "moe"}.get(name)
+    return part is None or part in parts_of(model)
+
+
 def choices(run: Run) -> dict[str, Any]:
     """A run's job and strategy by dotted keys, in a form that is equal for runs that do the same."""
     strategy = run.strategy
@@ -83,6 +91,7 @@ def choices(run: Run) -> dict[str, Any]:
         "schedule": run.schedule,
         "sequence_parallel": run.sequence_parallel,
         "recompute_layers": run.recomputed,
+        "recompute_modules": tuple(name for name in strategy.recompute_modules if _has_module(run.model, name)),
     }
     data_ranks = strategy.dp * strategy.cp
     idle = {
