@@ -22,6 +22,7 @@ QUICK_GAP = 0.005
 QUICK_BUDGET = Budget(rounds=6, solver_s=0.3, replays=4, solves_after_listing=False)
 SLOWER = 2  # a network or a host that is this many times slower than assumed is not rare
 HOST_CONSTANTS = ("launch_s", "expert_launch_s")
+LATENCY_CONSTANTS = ("ring_step_s",)
 CLEAR_LOSS = 1.02  # times a runner-up's step
 FP8 = Choice("fp8", "fp8", (("precision", "fp8"),))
 
@@ -110,7 +111,8 @@ def reversals(objective: Objective, winner: Plan, runners_up: Sequence[Plan]) ->
 
 def _slower_network(scenario: Scenario) -> Scenario:
     cluster = scenario.cluster
-    return replace(scenario, cluster=cluster.replace(inter_node_gbit_per_gpu=cluster.inter_node_gbit_per_gpu / SLOWER))
+    cluster = cluster.replace(inter_node_gbit_per_gpu=cluster.inter_node_gbit_per_gpu / SLOWER)
+    return replace(scenario, cluster=cluster).calibrated(dict.fromkeys(LATENCY_CONSTANTS, SLOWER))
 
 
 def _slower_host(scenario: Scenario) -> Scenario:

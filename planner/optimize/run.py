@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from planner.optimize import outlook
-from planner.optimize.bounds.families import Restriction
+from planner.optimize.bounds.ranked import Restriction
 from planner.optimize.fewer_gpus import on_fewer_gpus
 from planner.optimize.nearest import nearest_miss
 from planner.optimize.objective import Objective, Solved

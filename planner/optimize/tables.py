@@ -1,5 +1,6 @@
 """From a layout to what the balancer and the bounds work on: its table of costs, its limits and its rules on splits."""
 
+from copy import copy
 from functools import cache, lru_cache
 
 import numpy as np
@@ -34,7 +35,13 @@ class Tables:
         self.kind_counts = [stack.layers.count(kind) for kind in range(len(stack.kinds))]
 
     def _new_passes(self, choices: Choices) -> Passes:
-        return Passes(self.layouts.variants.scenario_of(choices))
+        variants = self.layouts.variants
+        without_offload = variants.without(choices, "activations") if variants.options else choices
+        if without_offload == choices:
+            return Passes(variants.scenario_of(choices))
+        passes = copy(self.passes(without_offload))  # it shares what has been priced, which offloading leaves as it is
+        passes.scenario = variants.scenario_of(choices)
+        return passes
 
     def _new_costing(self, layout: Layout) -> Costing:
         return Costing.of(self.passes(layout.choices), layout.strategy(self.layouts.gpus))

@@ -1,151 +1,52 @@
-"""Rough lower bounds on step time, for all the expert grids, shardings and schedules of one dense grid at once.
+"""Bounds the families of a dense grid, in up to three steps that each cost more and say more.
 
-A family is the layouts that share a grid, a sharding and a schedule. They differ only in their chunks a rank and in
-their recompute. A large search has millions of layouts, so this first sieve works on arrays, and counts three things:
-
-1. The work. Each layer's time comes from the simulator's own formulas in `simulator.cost.overlap`. Some small costs
-   are left out, and by the rule stated there, that can only lower the result.
-2. The busiest rank, with the recompute that memory forces on it (`busiest.py`).
-3. The part of the pipeline's bubble that no split of the layers avoids.
-
-An option is a sharding with a schedule. Arrays are by option, expert grid and layer kind, as far as they have those.
+1. `dense_bound_s` counts only the work.
+2. `batches` is for models with experts, whose many expert grids and dispatchers are too dear to price for each dense
+   grid. It prices each once, at a huge micro-batch, and scales that down. No kernel and no collective is more efficient
+   on less data, so that is a lower bound. Expert grids of one size are bounded as one, by the best of each.
+3. `of` has the simulator's exact costs, for one batch of expert grids.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.optimize.bounds.busiest import MainLayer, busiest_rank_s
-from planner.optimize.bounds.geometry import Array, Indices
+from planner.optimize.bounds.family_times import BODY, ENDS, OptionArrays, Stacking, StateArrays, family_times
+from planner.optimize.bounds.geometry import Array
+from planner.optimize.bounds.ranked import PipelineOption, RankedFamilies
 from planner.optimize.bounds.work import ExpertOption, Work, WorkArrays
 from planner.optimize.tables import Tables
 from searchspaces.knobs import Choices
-from searchspaces.layout import Layout, Sharding
-from simulator.cost.grid import DenseGrid, Grid
-from simulator.cost.overlap import (
-    exposed_share,
-    fsdp_backward_wait_s,
-    fsdp_forward_wait_s,
-    interleaved_wait_s,
-    sync_wait_s,
-)
+from searchspaces.layout import Sharding
+from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
+from simulator.cost.overlap import exposed_share
 from simulator.cost.sharding import State
-from simulator.cost.state import sharding_buffer_bytes
 from simulator.schedules import SCHEDULES, Shape
 from simulator.spec import GIB
 from simulator.step.headroom import headroom
 from simulator.step.in_flight import first_backward
 
-# On the axis of kinds, the embedding and the head follow the kinds of the model's layers.
-BODY = slice(0, -2)
-ENDS = slice(-2, None)
 HARDLY_ANY = 1e-9  # passes in flight, where activations may wait on the host
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
+BATCH_SPREAD = 1.02  # groups of expert grids whose bounds are this close are priced together
+Mask = NDArray[np.bool_]
 
 
-class Family(NamedTuple):
-    layout: Layout  # with one chunk a rank, and no modules
-    bound_s: float
-    pipeline_s: float  # a bound without the tail, which is the gradient sync and the optimizer step
-    work_s: float  # the same without any bubble
-    layer_s: float  # the least by which a layer on an earlier rank delays a later one
-    tail_s: float  # with one micro-batch to hide traffic behind
-    deep_tail_s: float  # with pp of them, as all chunks but one have
+class Group(NamedTuple):
+    """Expert grids that shard the experts alike. Those with expert TP are seldom good, so they stand apart."""
 
-    def bound_at_s(self, vpp: int, least_chunk: int) -> float:
-        """A tighter bound for the members with `vpp` chunks a rank, each of at least `least_chunk` layers."""
-        pp = self.layout.sharding.pp
-        # Rank r starts after r chunks, of which the first may be empty. This is the mean of r - 1 over the ranks.
-        chunks_ahead = (pp - 1) * (pp - 2) / (2 * pp)
-        lead_s = chunks_ahead * least_chunk * self.layer_s
-        return max(self.pipeline_s, self.work_s + lead_s) + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
+    ranks: int
+    has_etp: bool
+
+    @classmethod
+    def of(cls, grid: ExpertGrid) -> "Group":
+        return cls(grid.ranks, grid.etp > 1)
 
 
-class _Option(NamedTuple):
-    sharding: Sharding
-    schedule: str
-    fewest_chunks: int
-
-
-class _Options(NamedTuple):
-    """What the bounds need of each option. Each array has one row for each, and one column."""
-
-    pp: Array
-    micro_batches: Array
-    in_flight: Array  # passes of each layer that every early rank holds, at least
-    limit_bytes: Array  # of allocated memory
-    fsdp_share: Array  # of that traffic, which is exposed however much compute there is
-    sync_share: Array
-    has_chunks: Array  # these three are 1 or 0
-    splits_backward: Array
-    is_plain_1f1b: Array
-
-
-class _States(NamedTuple):
-    """`State`, with an array for each field that the bounds read."""
-
-    static_bytes: Array
-    gathered_bytes: Array
-    scattered_bytes: Array
-    gather_s: Array
-    scatter_s: Array
-    reduce_s: Array
-    broadcast_s: Array
-    optimizer_s: Array
-
-
-class Restriction(NamedTuple):
-    """A part of the space."""
-
-    pins: Mapping[str, int] = {}  # keys of the dense grid or the sharding
-    libraries: bool = True  # variants that need a further library are in it
-
-    def allows_values(self, record: DenseGrid | Sharding) -> bool:
-        return all(getattr(record, name, value) == value for name, value in self.pins.items())
-
-    def allows_choices(self, choices: Choices) -> bool:
-        return self.libraries or not any(choice.library for choice in choices)
-
-    def allows(self, layout: Layout) -> bool:
-        has_pins = self.allows_values(layout.grid.dense) and self.allows_values(layout.sharding)
-        return has_pins and self.allows_choices(layout.choices)
-
-
-@dataclass(frozen=True)
-class RankedFamilies:
-    """Those of one dense grid, best bound first. Few of them are ever looked at, so they stay in arrays until then."""
-
-    dense: DenseGrid
-    options: list[_Option]
-    experts: list[ExpertOption]
-    positions: Indices  # of each family, among all pairs of an option and an expert grid
-    figures: Array  # by family: the fields of `Family` after its layout
-
-    def __iter__(self) -> Iterator[Family]:
-        return map(self._family, range(len(self.positions)))
-
-    def within(self, restriction: Restriction) -> "RankedFamilies":
-        options = np.array([restriction.allows_values(option.sharding) for option in self.options], dtype=bool)
-        experts = np.array([restriction.allows_choices(option.choices) for option in self.experts], dtype=bool)
-        allowed = np.outer(options, experts).take(self.positions)
-        return replace(self, positions=self.positions[allowed], figures=self.figures[allowed])
-
-    def first_without_pipeline(self) -> Family | None:
-        has_pipeline = np.array([option.sharding.pp > 1 for option in self.options], dtype=bool)
-        ranks = np.flatnonzero(~has_pipeline[self.positions // len(self.experts)])
-        return self._family(int(ranks[0])) if len(ranks) else None
-
-    def _family(self, rank: int) -> Family:
-        option_index, experts_index = divmod(int(self.positions[rank]), len(self.experts))
-        option = self.options[option_index]
-        experts = self.experts[experts_index]
-        layout = Layout(Grid(self.dense, experts.grid), option.sharding, option.schedule, choices=experts.choices)
-        return Family(layout, *self.figures[rank].tolist())
+Batch = frozenset[Group] | None  # None: all
 
 
 class Families:
@@ -159,103 +60,129 @@ class Families:
     ) -> None:
         """For variants of the job that differ only in their routed experts.
 
-        A `twin` has the same but for choices that only save the host's time. Where those gain a negligible share, its
-        families stand for these.
+        A `twin` has the same but for choices that only save the host's time. The first two steps leave out the host, so
+        the twin takes them for both. And where the choices gain a negligible share, its families stand for these.
         """
         self._layouts = tables.layouts
         self._passes = tables.passes(common)
         self._scenario = self._passes.scenario
         self._arrays = WorkArrays(tables, common, variants)
-        self._twin = twin
+        self._experts = self._arrays.experts
+        self._may_offload = any(len(self._layouts.ladders[choices]) > 1 for choices in variants)
+        self._stacking = self._new_stacking(tables.kind_counts)
+
+        self._group_of = [Group.of(option.grid) for option in self._experts]
+        self._groups = sorted(set(self._group_of))
+        by_group = sorted(range(len(self._experts)), key=self._group_of.__getitem__)
+        self._by_group = np.array(by_group, dtype=np.intp)
+        self._group_starts = [[self._group_of[index] for index in by_group].index(group) for group in self._groups]
+        self._uses_ideal_work = len(self._groups) > 1 and self._arrays.has_ideal_work
+
+        self._twin_places = twin._places_of(self._experts) if twin else None
+        self._twin = twin if self._twin_places else None
         self._negligible_gain = negligible_gain
         self.largest_gain_left_out = 0.0
-        self._may_offload = any(len(self._layouts.ladders[choices]) > 1 for choices in variants)
-        self._counts = np.array([*tables.kind_counts, 1, 1], dtype=float)  # the layers of each kind
-        self._expert_ranks = np.array([option.grid.ranks for option in self._arrays.experts])
-        self._overlaps_ep = np.array([option.grid.overlap_ep for option in self._arrays.experts])
-        self.of = cache(self._of)
-        self.dense_bound_s = cache(self._dense_bound_s)
-        self._twins_experts: list[int] | None = None  # the twin's own place for each expert grid
-        if twin:
-            without = self._layouts.variants.without
-            places = {option: index for index, option in enumerate(twin._arrays.experts)}
-            simpler = [ExpertOption(grid, without(own, "launches")) for grid, own in self._arrays.experts]
-            if all(option in places for option in simpler):
-                self._twins_experts = [places[option] for option in simpler]
 
+        self.dense_bound_s = cache(self._dense_bound_s)
+        self.batches = cache(self._batches)
+        self.of = cache(self._of)
+        self._options = cache(self._list_options)
+        self._group_states = cache(self._new_group_states)
+        self._limit_bytes = cache(self._new_limit_bytes)
+
+    def _new_stacking(self, kind_counts: list[int]) -> Stacking:
         sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
-        usual_size = sizes[np.argmax(sizes * self._counts[BODY])]
-        self._main_kinds = np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE))
+        usual_size = sizes[np.argmax(sizes * kind_counts)]
+        return Stacking(
+            counts=np.array([*kind_counts, 1, 1], dtype=float),
+            main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
+            slowdown=self._passes.slowdown,
+            offloads_activations=self._scenario.job.activation_offload,
+        )
+
+    def _places_of(self, options: list[ExpertOption]) -> list[int] | None:
+        """Where these are among its own, but for their choices that save the host's time. None if some are not."""
+        places = {option: index for index, option in enumerate(self._experts)}
+        simpler = [ExpertOption(grid, self._layouts.variants.without(own, "launches")) for grid, own in options]
+        return [places[option] for option in simpler] if places.keys() >= set(simpler) else None
 
     def _dense_bound_s(self, dense: DenseGrid) -> float:
-        """The roughest bound, for all families of a dense grid: its work outside the experts, spread over all GPUs.
-
-        It is infinite if some part's activations alone fill a device.
-        """
-        if self._twin:  # the device's work is the same
+        """The least work, spread over all GPUs. It is infinite if one layer's activations alone fill a device."""
+        if self._twin:
             return self._twin.dense_bound_s(dense)
         if self._layouts.is_stand_in(dense):  # overlap never costs anything
             return self.dense_bound_s(dense._replace(overlap_tp=True))
-        grid = Grid(dense)
-        capacity_bytes = GIB * self._scenario.device.memory_gib / self._scenario.constants.memory_scale
-        micro_batch_s = 0.0
-        for kind, count in zip(self._arrays.kinds, self._counts.tolist(), strict=True):
-            for part in kind.parts:
-                if not part.routed:
-                    totals = self._passes.part(part, grid)
-                    if totals.saved_bytes > capacity_bytes:
-                        return math.inf
-                    micro_batch_s += count * (totals.forward.device_s + totals.backward.device_s)
+        layer_s, saved_bytes = self._arrays.least_device_work(dense, ideal=self._uses_ideal_work)
+        if saved_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
+            return math.inf
         micro_batches = self._scenario.job.global_batch / dense.micro_batch
         at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
-        return self._passes.slowdown * micro_batch_s * micro_batches / at_once
+        return self._passes.slowdown * float(layer_s @ self._stacking.counts) * micro_batches / at_once
 
-    def _of(self, dense: DenseGrid) -> RankedFamilies:
+    def _batches(self, dense: DenseGrid) -> list[tuple[float, Batch]]:
+        """The groups of expert grids that may fit, in batches, each under a bound."""
+        if self._twin:
+            return self._twin.batches(dense)
+        if not self._uses_ideal_work:
+            return [(0, None)]
+        listed, options = self._options(dense)
+        if not listed:
+            return []
+        work = self._arrays.ideal_work(dense)
+        # Less time and memory lower the bound, and so does more that recompute spares or that is put off.
+        best = Work._make(self._by_groups(each, np.minimum) for each in work)._replace(
+            weight_s=self._by_groups(work.weight_s, np.maximum),
+            module_spared_bytes=self._by_groups(work.module_spared_bytes, np.maximum),
+        )
+        states = _state_arrays(np.array([self._group_states(dense.tp, option.sharding) for option in listed]))
+        times = family_times(self._stacking, options, best, states, self._arrays.logit_bytes(dense, ideal=True))
+        divides = self._layouts.gpus // options.pp % np.array([group.ranks for group in self._groups]) == 0
+        bounds_s = np.where(divides, times.bound_s, np.inf).min(axis=0).tolist()
+
+        batches: list[tuple[float, set[Group]]] = []
+        for bound_s, group in sorted(zip(bounds_s, self._groups, strict=True)):
+            if batches and bound_s <= BATCH_SPREAD * batches[-1][0]:
+                batches[-1][1].add(group)
+            elif bound_s < math.inf:
+                batches.append((bound_s, {group}))
+        return [(bound_s, frozenset(groups)) for bound_s, groups in batches]
+
+    def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:
+        by_group: Array = best.reduceat(by_expert_grid[self._by_group], self._group_starts)
+        return by_group
+
+    def _new_group_states(self, tp: int, sharding: Sharding) -> Array:
+        return self._by_groups(self._arrays.state_rows(tp, sharding), np.minimum)
+
+    def _of(self, dense: DenseGrid, batch: Batch) -> RankedFamilies | None:
         """The families that may fit in memory."""
-        listed = self._list_options(dense)
-        experts = self._arrays.experts
-        none = RankedFamilies(dense, listed, experts, np.zeros(0, dtype=np.intp), np.zeros(0))
-        if not listed or not experts:
-            return none
-        work = self._arrays.work(dense)
-        is_worthwhile = self._is_worthwhile(dense, work)
+        listed, options = self._options(dense)
+        places = [index for index, group in enumerate(self._group_of) if batch is None or group in batch]
+        if not listed or not places:
+            return None
+        work = self._arrays.work(dense, places)
+        is_worthwhile = self._is_worthwhile(dense, places, work)
         if not is_worthwhile.any():
-            return none
-        options = self._describe(dense, listed)
-        states = self._states(dense, listed)
-        slowdown = self._passes.slowdown
+            return None
+        experts = [self._experts[index] for index in places]
+        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[places] for option in listed])
+        times = family_times(self._stacking, options, work, _state_arrays(rows), self._arrays.logit_bytes(dense))
 
-        layer_s, idle_s = _sharded_layer_s(options, work, states)
-        whole_s = layer_s @ self._counts  # one micro-batch through the whole model
-        main_layer = self._main_layer(work, states, layer_s, idle_s)
-        room_bytes = self._room_bytes(dense, options, states)
-        busiest_s = busiest_rank_s(main_layer, options.pp, room_bytes, options.in_flight)
-        put_off_s = options.splits_backward * (work.weight_s @ self._counts)
-        pipeline_s = slowdown * _pipeline_s(options, whole_s, put_off_s, np.maximum(busiest_s, whole_s / options.pp))
-
-        tail_s = self._mean_tail_s(options, work, states, micro_batches=np.ones_like(options.pp))
-        deep_tail_s = self._mean_tail_s(options, work, states, micro_batches=options.pp)
-        bound_s = pipeline_s + np.where(options.has_chunks, deep_tail_s, tail_s)
-        work_s = slowdown * options.micro_batches * whole_s / options.pp
-        delay_s = np.where(options.splits_backward, 0, slowdown * layer_s[..., BODY].min(axis=-1))
-
-        state_fits = states.static_bytes @ self._counts <= options.pp * options.limit_bytes
-        experts_divide = self._layouts.gpus // options.pp % self._expert_ranks == 0
-        possible = state_fits & experts_divide & np.isfinite(bound_s) & is_worthwhile & self._suits(dense, listed)
+        divides = self._layouts.gpus // options.pp % np.array([option.grid.ranks for option in experts]) == 0
+        possible = np.isfinite(times.bound_s) & divides & is_worthwhile & self._suits(dense, listed, experts)
         positions = np.flatnonzero(possible)
-        positions = positions[np.argsort(bound_s.take(positions), kind="stable")]
-        figures = (bound_s, pipeline_s, work_s, delay_s, tail_s, deep_tail_s)
-        return replace(none, positions=positions, figures=np.column_stack([each.take(positions) for each in figures]))
+        positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
+        return RankedFamilies(dense, listed, experts, positions, np.array(times).reshape(len(times), -1).T[positions])
 
-    def _is_worthwhile(self, dense: DenseGrid, work: Work) -> NDArray[np.bool_]:
+    def _is_worthwhile(self, dense: DenseGrid, places: list[int], work: Work) -> Mask:
         """By expert grid: whether these variants may gain more than a negligible share over the twin's.
 
         A step is a sum of passes, so it cannot shrink by a larger share than the pass that shrinks most. The embedding
         and the head are set against the lightest layer: a stage that holds only them never sets the pace alone.
         """
-        if self._twin is None or self._twins_experts is None or not self._negligible_gain:
-            return np.ones(len(self._arrays.experts), dtype=bool)
-        slower = Work._make(each[self._twins_experts] for each in self._twin._arrays.work(dense))
+        if self._twin is None or self._twin_places is None or not self._negligible_gain:
+            return np.ones(len(places), dtype=bool)
+        slower = self._twin._arrays.work(dense, [self._twin_places[index] for index in places])
         forward_gain_s = slower.forward_s - work.forward_s
         backward_gain_s = slower.backward_s - work.backward_s + (slower.module_rerun_s - work.module_rerun_s).sum(-1)
         gains = []
@@ -263,31 +190,29 @@ class Families:
             layers_s = np.where(time_s[:, BODY] > 0, time_s[:, BODY], np.inf)  # a frozen layer has no backward
             gains.append((gain_s[:, BODY] / layers_s).max(1) + gain_s[:, ENDS].sum(1) / layers_s.min(1))
         gain = np.maximum(*gains)
-        is_worthwhile: NDArray[np.bool_] = gain > self._negligible_gain
+        is_worthwhile: Mask = gain > self._negligible_gain
         self.largest_gain_left_out = float(gain.max(where=~is_worthwhile, initial=self.largest_gain_left_out))
         return is_worthwhile
 
-    def _suits(self, dense: DenseGrid, listed: list[_Option]) -> NDArray[np.bool_]:
-        """`Layouts.overlap_suits`."""
+    def _suits(self, dense: DenseGrid, listed: list[PipelineOption], experts: list[ExpertOption]) -> Mask:
+        """`Layouts.overlap_suits`, by option and expert grid."""
         suits = self._layouts.overlap_suits
         by_overlap = [[suits(dense, option.sharding.zero, overlap_ep=on) for on in (False, True)] for option in listed]
-        return np.array(by_overlap)[:, self._overlaps_ep.astype(int)]
+        return np.array(by_overlap)[:, [int(option.grid.overlap_ep) for option in experts]]
 
-    def _list_options(self, dense: DenseGrid) -> list[_Option]:
-        overlaps = set(self._overlaps_ep.tolist())
-        options = []
+    def _list_options(self, dense: DenseGrid) -> tuple[list[PipelineOption], OptionArrays]:
+        overlaps = {grid.overlap_ep for grid in self._layouts.expert_grids}
+        listed = []
         for sharding in self._layouts.shardings(Grid(dense)):
             if any(self._layouts.overlap_suits(dense, sharding.zero, overlap_ep=on) for on in overlaps):
                 # The pairs rise in vpp, so in reverse each schedule is left with its smallest.
                 fewest_chunks = dict(reversed(self._layouts.schedules(dense, sharding.pp)))
-                options += [_Option(sharding, schedule, chunks) for schedule, chunks in fewest_chunks.items()]
-        return options
-
-    def _describe(self, dense: DenseGrid, listed: list[_Option]) -> _Options:
+                listed += [PipelineOption(sharding, schedule, chunks) for schedule, chunks in fewest_chunks.items()]
         rows = [self._option_row(dense, option) for option in listed]
-        return _Options(**{name: np.array([[row[name]] for row in rows], dtype=float) for name in _Options._fields})
+        columns = np.array([[row[name] for row in rows] for name in OptionArrays._fields], dtype=float)
+        return listed, OptionArrays._make(columns[..., None])
 
-    def _option_row(self, dense: DenseGrid, option: _Option) -> dict[str, float]:
+    def _option_row(self, dense: DenseGrid, option: PipelineOption) -> dict[str, float]:
         constants = self._scenario.constants
         pp = option.sharding.pp
         schedule = SCHEDULES[option.schedule]
@@ -296,12 +221,11 @@ class Families:
         shape = Shape(option.schedule, pp, option.fewest_chunks, min(micro_batches, 2 * pp + 2))
         last_early_rank = (pp - 1) // 2
         in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
-        room = headroom(self._scenario, Grid(dense), pp)  # EP only adds to the overhead
         return {
             "pp": pp,
             "micro_batches": micro_batches,
             "in_flight": HARDLY_ANY if self._may_offload and pp == 1 else max(1, in_flight),
-            "limit_bytes": room.safe_limit_bytes(has_head=pp == 1) / constants.memory_scale,
+            "limit_bytes": self._limit_bytes(dense, pp),
             "fsdp_share": exposed_share(constants.fsdp_exposed, overlapped=option.sharding.overlap_dp),
             "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),
             "has_chunks": schedule.chunks != 1,
@@ -309,71 +233,12 @@ class Families:
             "is_plain_1f1b": option.schedule == "1f1b" and pp > 1,
         }
 
-    def _states(self, dense: DenseGrid, listed: list[_Option]) -> _States:
-        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding) for option in listed])
-        state = State._make(np.moveaxis(rows, -1, 0))
-        return _States._make(getattr(state, name) for name in _States._fields)
-
-    def _mean_tail_s(self, options: _Options, work: Work, states: _States, micro_batches: Array) -> Array:
-        """The mean rank's gradient sync, behind so many micro-batches, and its optimizer step."""
-        cover = micro_batches[..., None]
-        share = options.sync_share[..., None]
-        sync_s = sync_wait_s(
-            states.reduce_s, states.broadcast_s, cover * work.forward_s, cover * work.backward_s, share
-        )
-        tail_s: Array = self._passes.slowdown * (sync_s + states.optimizer_s) @ self._counts / options.pp
-        return tail_s
-
-    def _main_layer(self, work: Work, states: _States, layer_s: Array, idle_s: Array) -> MainLayer:
-        main = self._main_kinds
-        saved_bytes = work.saved_bytes[:, main]
-        least_saved_bytes = saved_bytes.min(axis=1)
-        if self._scenario.job.activation_offload:
-            least_saved_bytes = np.zeros_like(least_saved_bytes)
-        # Full recompute is one more way to spare bytes: all of them, for the time of a forward.
-        reruns_s = [work.module_rerun_s[:, main].min(axis=1), work.forward_s[:, main].min(axis=1)]
-        spared_bytes = [work.module_spared_bytes[:, main].max(axis=1), saved_bytes.max(axis=1)]
-        return MainLayer(
-            layers=self._counts[main].sum(),
-            time_s=layer_s[..., main].min(axis=-1),
-            idle_s=idle_s[..., main].max(axis=-1),
-            static_bytes=states.static_bytes[..., main].min(axis=-1),
-            saved_bytes=least_saved_bytes,
-            rerun_s=np.column_stack(reruns_s),
-            spared_bytes=np.column_stack(spared_bytes),
-        )
-
-    def _room_bytes(self, dense: DenseGrid, options: _Options, states: _States) -> Array:
-        """What an early rank has left for its layers. It is negative if the last rank cannot even hold the logits."""
-        buffer_bytes = sharding_buffer_bytes(states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1))
-        head = self._passes.part(self._passes.stack.last.parts[-1], Grid(dense))
-        logit_bytes = head.saved_bytes + head.workspace_bytes
-        # Without a pipeline, the one rank also holds both ends of the model.
-        end_bytes = np.where(options.pp == 1, states.static_bytes[..., ENDS].sum(axis=-1) + logit_bytes, 0)
-        return np.where(logit_bytes > options.limit_bytes, -1, options.limit_bytes - buffer_bytes - end_bytes)
+    def _new_limit_bytes(self, dense: DenseGrid, pp: int) -> float:
+        room = headroom(self._scenario, Grid(dense), pp)  # EP only adds to the overhead
+        return room.safe_limit_bytes(has_head=pp == 1) / self._scenario.constants.memory_scale
 
 
-def _sharded_layer_s(options: _Options, work: Work, states: _States) -> tuple[Array, Array]:
-    """A layer's forward and backward with its waits for sharded weights, and how much of that recompute could fill."""
-    share = options.fsdp_share[..., None]
-    forward_wait_s = fsdp_forward_wait_s(states.gather_s, work.forward_s, share)
-    backward_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, work.backward_s, share)
-    least_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, np.array(np.inf), share)
-    has_backward = work.backward_s > 0
-    layer_s = work.forward_s + forward_wait_s + np.where(has_backward, work.backward_s + backward_wait_s, 0)
-    return layer_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
-
-
-def _pipeline_s(options: _Options, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:
-    """The longest of three paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
-    micro_batches = options.micro_batches
-    pp = options.pp
-    along_busiest_s = micro_batches * busiest_s
-    one_round_trip_s = whole_s - put_off_s  # weight gradients that are put off are not on the way back
-    # 1F1B makes a round trip at each end of the step; whole.py derives these two forms.
-    with np.errstate(invalid="ignore"):  # 0 x infinity where nothing fits, which `fmax` then passes over
-        long_step_s = 2 * whole_s + (micro_batches - pp - 1) * busiest_s
-    short_step_s = 2 * whole_s * micro_batches / (pp + 1)
-    two_round_trips_s = np.where(options.is_plain_1f1b, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
-    longest_s: Array = np.fmax(np.maximum(along_busiest_s, one_round_trip_s), two_round_trips_s)
-    return longest_s
+def _state_arrays(rows: Array) -> StateArrays:
+    """`rows` has the fields of `State` on its last axis."""
+    state = State._make(rows.transpose(-1, 0, 1, 2))
+    return StateArrays._make(getattr(state, name) for name in StateArrays._fields)

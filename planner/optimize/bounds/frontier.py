@@ -1,8 +1,8 @@
 """Hands out a space's layouts best bound first, without listing them all.
 
-The space is a tree: dense grids, families, layouts, and layouts with their recompute modules, which are the *leaves*.
-A heap holds nodes of every level, each under a lower bound for all that lies below it. Only the first node is ever
-expanded into its children, so a node whose bound is above the best plan's time stays closed for good.
+The space is a tree: dense grids, batches of expert grids, families, layouts, and layouts with their recompute modules,
+which are the *leaves*. A heap holds nodes of every level, each under a lower bound for all that lies below it. Only the
+first node is ever expanded into its children, so a node whose bound is above the best plan's time stays closed.
 """
 
 import heapq
@@ -13,7 +13,8 @@ from functools import partial
 from itertools import count, groupby
 from typing import NamedTuple
 
-from planner.optimize.bounds.families import Families, Family, Restriction
+from planner.optimize.bounds.families import Batch, Families
+from planner.optimize.bounds.ranked import Family, Restriction
 from planner.optimize.objective import Objective
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
@@ -131,10 +132,16 @@ class Frontier:
                     bound_s = families.dense_bound_s(dense)
                     if bound_s == math.inf:
                         break  # a larger micro-batch does not fit either
-                    self._push(self._time_factor * bound_s, expand=partial(self._push_families, families, dense))
+                    self._push(self._time_factor * bound_s, expand=partial(self._push_batches, families, dense))
 
-    def _push_families(self, families: Families, dense: DenseGrid) -> None:
-        ranked = families.of(dense)
+    def _push_batches(self, families: Families, dense: DenseGrid) -> None:
+        for bound_s, batch in families.batches(dense):
+            self._push(self._time_factor * bound_s, expand=partial(self._push_families, families, dense, batch))
+
+    def _push_families(self, families: Families, dense: DenseGrid, batch: Batch) -> None:
+        ranked = families.of(dense, batch)
+        if ranked is None:
+            return
         if self._restriction:
             ranked = ranked.within(self._restriction)
         if simple := ranked.first_without_pipeline():

@@ -4,10 +4,12 @@ Nothing is priced here. The figures come from `Passes.part` and `layer_state`, a
 quick because a dense part does not depend on the expert grid, and the routed experts depend on little of the dense one.
 """
 
-from functools import cache
+from collections.abc import Hashable
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.optimize.bounds.geometry import Array
 from planner.optimize.tables import Tables
@@ -20,6 +22,10 @@ from simulator.cost.recompute import selective
 from simulator.cost.sharding import Replicas, State, layer_state
 from simulator.cost.totals import Parameters, Totals
 from simulator.layers.stack import LayerKind, Part
+
+HUGE_MICRO_BATCH = 2**16
+HUGE_GRID = DenseGrid(micro_batch=HUGE_MICRO_BATCH)
+IDEAL_SAFETY = 0.999  # even a huge kernel wastes a part of its last wave
 
 
 class Work(NamedTuple):
@@ -70,36 +76,81 @@ class WorkArrays:
         self._modules = sorted({name for modules in layouts.module_sets for name in modules})
         self._sharpness = np.array([passes.host_sharpness(kind) for kind in self.kinds])
         self._overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.experts])
-        self._routed_rows: dict[DenseGrid | int, Array] = {}
+        self._routed_rows: dict[Hashable, Array] = {}
+        self._dense_rows = cache(lambda dense: self._rows_by_kind(passes, Grid(dense), routed=False))
+        self._own_tokens = cache(lambda dense: passes.shard(Grid(dense)).own_tokens)
         self._expert_grids = layouts.expert_grids
         self._grid_of_option = [self._expert_grids.index(option.grid) for option in self.experts]
         self.parameters = cache(self._parameters)
         self._state_row = cache(self._new_state_row)
         self.state_rows = cache(self._state_rows)
 
-    def work(self, dense: DenseGrid) -> Work:
-        rows = self._rows_by_kind(self._passes, Grid(dense), routed=False) + self._routed_rows_of(dense)
+    def work(self, dense: DenseGrid, places: list[int]) -> Work:
+        """For the expert grids at these places of `experts`."""
+        routed = np.array([self._routed_row(dense, self.experts[index]) for index in places])
+        return self._work_of(dense, self._dense_rows(dense) + routed, self._overlaps_ep[places])
+
+    @property
+    def has_ideal_work(self) -> bool:
+        """A user's own costs may follow any law, and the padding of samples grows with the micro-batch."""
+        job = self._scenario.job
+        has_own_costs = self._scenario.hook.name or self._scenario.model.measured_layers
+        return not (has_own_costs or job.sample_tokens or job.document_tokens)
+
+    def ideal_work(self, dense: DenseGrid) -> Work:
+        """For all expert grids: as if each token cost as little as it does in a huge micro-batch."""
+        return self._work_of(dense, self._ideal_rows(dense), self._overlaps_ep)
+
+    def _ideal_rows(self, dense: DenseGrid) -> Array:
+        dense_share = IDEAL_SAFETY * dense.micro_batch / HUGE_MICRO_BATCH
+        routed_share = IDEAL_SAFETY * self._own_tokens(dense) / self._own_tokens(HUGE_GRID)
+        return dense_share * self._dense_rows(_huge(dense)) + routed_share * self._huge_routed_rows
+
+    @cached_property
+    def _huge_routed_rows(self) -> Array:
+        return np.array([self._routed_row(HUGE_GRID, option) for option in self.experts])
+
+    def least_device_work(self, dense: DenseGrid, *, ideal: bool) -> tuple[Array, float]:
+        """A layer's time on the device, by kind, and the most bytes that any layer must save.
+
+        Ideal figures have the routed experts at their best, without their traffic. Exact ones leave them out.
+        """
+        rows = self._ideal_rows(dense) if ideal else self._dense_rows(dense)[None]
+        sums = _Sums._make(np.moveaxis(rows[..., : len(_Sums._fields)], -1, 0))
+        layer_s = np.asarray(sums.forward_device_s + sums.backward_device_s - sums.forward_ep_s - sums.backward_ep_s)
+        return layer_s.min(axis=0), float(np.min(sums.saved_bytes, axis=0).max())
+
+    def logit_bytes(self, dense: DenseGrid, *, ideal: bool = False) -> float:
+        """What the head holds during its backward."""
+        if ideal:
+            return IDEAL_SAFETY * dense.micro_batch / HUGE_MICRO_BATCH * self.logit_bytes(_huge(dense))
+        head = self._passes.part(self._passes.stack.last.parts[-1], Grid(dense))
+        return head.saved_bytes + head.workspace_bytes
+
+    def _work_of(self, dense: DenseGrid, rows: Array, overlaps_ep: NDArray[np.bool_]) -> Work:
         sums = dict(zip(_Sums._fields, np.moveaxis(rows, -1, 0), strict=False))
         by_module = rows[..., len(_Sums._fields) :]
         return Work(
-            forward_s=self._pass_s(dense, sums, "forward"),
-            backward_s=self._pass_s(dense, sums, "backward"),
+            forward_s=self._pass_s(dense, sums, overlaps_ep, "forward"),
+            backward_s=self._pass_s(dense, sums, overlaps_ep, "backward"),
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
             module_rerun_s=by_module[..., : len(self._modules)],
             module_spared_bytes=by_module[..., len(self._modules) :],
         )
 
-    def _pass_s(self, dense: DenseGrid, sums: dict[str, Array], direction: str) -> Array:
+    def _pass_s(
+        self, dense: DenseGrid, sums: dict[str, Array], overlaps_ep: NDArray[np.bool_], direction: str
+    ) -> Array:
         overlap = self._passes.ep_overlap(Grid(dense, ExpertGrid(overlap_ep=True)))
         hidden_share = ep_hidden_share(
             traffic_s=sums["forward_ep_s"] + sums["backward_ep_s"],
             kernels_s=sums["forward_kernels_s"] + sums["backward_kernels_s"],
             share=np.array(self._passes.ep_exposed_share),
-            paired_share=np.where(self._overlaps_ep, overlap.paired_share, 0),
+            paired_share=np.where(overlaps_ep, overlap.paired_share, 0),
         )
         device_s = sums[f"{direction}_device_s"] - hidden_share * sums[f"{direction}_ep_s"]
-        launches_s = np.where(self._overlaps_ep, overlap.launch_factor, 1) * sums[f"{direction}_launches_s"]
+        launches_s = np.where(overlaps_ep, overlap.launch_factor, 1) * sums[f"{direction}_launches_s"]
         return with_launches_s(device_s, launches_s, self._sharpness)
 
     def _row(self, totals: Totals) -> Array:
@@ -135,14 +186,14 @@ class WorkArrays:
                 rows[index] += row_of[part]
         return rows
 
-    def _routed_rows_of(self, dense: DenseGrid) -> Array:
-        """By expert grid and kind. Routed experts see only a rank's own tokens, unless a hook says otherwise."""
-        key = dense if self._scenario.hook.name else self._passes.shard(Grid(dense)).own_tokens
+    def _routed_row(self, dense: DenseGrid, option: ExpertOption) -> Array:
+        """By kind. Routed experts see only a rank's own tokens, unless a hook or padding says otherwise."""
+        tokens = dense if self._scenario.hook.name or self._scenario.job.sample_tokens else self._own_tokens(dense)
+        # Overlap is a matter for the whole layer, so a part is the same with it and without.
+        key = (tokens, option.grid.ep, option.grid.etp, option.choices)
         if key not in self._routed_rows:
-            rows_of = cache(lambda own, grid: self._rows_by_kind(self._tables.passes(own), grid, routed=True))
-            # Overlap is a matter for the whole layer, so a part is the same with it and without.
-            rows = [rows_of(own, Grid(dense, grid._replace(overlap_ep=False))) for grid, own in self.experts]
-            self._routed_rows[key] = np.array(rows)
+            grid = Grid(dense, option.grid._replace(overlap_ep=False))
+            self._routed_rows[key] = self._rows_by_kind(self._tables.passes(option.choices), grid, routed=True)
         return self._routed_rows[key]
 
     def _parameters(self, kind: LayerKind, tp: int = 1, ep: int = 1, etp: int = 1) -> Parameters:
@@ -169,3 +220,7 @@ class WorkArrays:
         tp = replicas.tp if replicas.zero_group else 1
         routed = self.parameters(kind, 1, experts.ep, experts.etp)._replace(dense=0, dense_trained=0)
         return self._state_row(replicas._replace(tp=tp, expert_ranks=experts.ranks), routed)
+
+
+def _huge(dense: DenseGrid) -> DenseGrid:
+    return dense._replace(micro_batch=HUGE_MICRO_BATCH)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from planner.optimize.balance.balancer import Budget
-from planner.optimize.bounds.families import Restriction
+from planner.optimize.bounds.ranked import Restriction
 from planner.optimize.objective import Solved
 from planner.optimize.study.search import LayoutSearch
 from searchspaces.layout import Layout

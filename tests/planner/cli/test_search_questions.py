@@ -198,7 +198,7 @@ def test_a_deadline_alone_finds_the_count(search):
 
 def test_when_nothing_fits_the_savers_that_do_are_named(cli):
     flags = "llama3-8b", "--device", "a100", "--gpus", 1, "--global-batch", 8
-    done = cli("search", *flags)
+    done = cli("search", *flags, "--no-optimizer-offload")
     assert done.status == 1 and "--optimizer-offload" in done.err and "--lora-rank 16" in done.err
     assert cli("search", *flags, "--optimizer-offload").status == cli("search", *flags, "--lora-rank", 16).status == 0
     assert "--lora-rank 16" in cli("estimate", *flags, "--tp", 1).out

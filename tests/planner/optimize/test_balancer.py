@@ -1,4 +1,4 @@
-"""CP-SAT against brute force, on tables of made-up costs."""
+"""CP-SAT and the listing against brute force, on tables of made-up costs."""
 
 import math
 import random
@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement, product
 
 import pytest
 
+from planner.optimize.balance import candidates, listing
 from planner.optimize.balance.balancer import Balancer, Budget
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import Pass, Row, Table, stage_runs
@@ -89,3 +90,36 @@ def test_the_balancer_equals_brute_force(seed):
         assert rough.bound_s <= best_s * (1 + 2e-5) and rough.step_s <= 1.10002 * rough.bound_s
         beaten = Balancer().balance(table, limits, rules, gap=0, cutoff_s=0.99 * best_s, budget=THOROUGH)
         assert 0.9899 * best_s <= beaten.bound_s <= best_s * (1 + 2e-5)
+
+
+@pytest.mark.parametrize("seed", range(4 * len(SCHEDULES)))
+def test_listing_alone_equals_brute_force(seed):
+    draw = random.Random(1000 + seed)
+    table = random_table(draw, list(SCHEDULES)[seed % len(SCHEDULES)])
+    rules = SplitRules("shared", (draw.choice([0, 1, 99]),), empty_ends=draw.random() < 0.7)
+    costs = []
+    for split in every_split(table, rules):
+        runs = stage_runs(table, split)
+        costs.append((time_step(table, runs).step_s, max(peak.allocated_bytes for peak in peaks(table, runs))))
+    for memory in sorted({need for _, need in costs})[:6]:
+        for limit in (0.9999 * memory, 1.0001 * memory):
+            best_s = min((step_s for step_s, need in costs if need <= limit), default=math.inf)
+            found = Balancer().balance(table, [limit] * table.shape.pp, rules, gap=0, budget=Budget(solver_s=0))
+            assert (found.step_s, found.bound_s) == pytest.approx((best_s, best_s), rel=2e-5)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1", "interleaved"])
+def test_a_list_without_room_for_all_splits_still_gives_a_true_bound(schedule, monkeypatch):
+    for module in (candidates, listing):
+        monkeypatch.setattr(module, "MOST_CELLS", 8)
+    monkeypatch.setattr(candidates, "SAMPLE", 2)
+    for seed in range(10):
+        table = random_table(random.Random(seed), schedule)
+        rules = SplitRules("shared", (0,))
+        best_s = min(time_step(table, stage_runs(table, split)).step_s for split in every_split(table, rules))
+        limits = [1e9] * table.shape.pp
+        alone = Balancer().balance(table, limits, rules, gap=0, budget=Budget(solver_s=0))
+        assert 0 < alone.bound_s <= best_s * (1 + 2e-5) and best_s <= alone.step_s < math.inf
+        assert Balancer().balance(table, limits, rules, gap=0, budget=THOROUGH).step_s == pytest.approx(
+            best_s, rel=2e-5
+        )

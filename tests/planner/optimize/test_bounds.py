@@ -1,6 +1,7 @@
 """The search skips whatever its bounds rule out, so a bound that is too high loses the best plan without a sign."""
 
 import math
+import random
 import runpy
 from dataclasses import replace
 from itertools import combinations_with_replacement, product
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import planner
 from planner.optimize.balance.balancer import Budget
 from planner.optimize.bounds.frontier import Frontier
+from planner.optimize.bounds.work import WorkArrays
 from planner.optimize.problem import objective_of
+from planner.optimize.result import Options
 from planner.optimize.run import search
 from planner.scenarios import priced
 from simulator.errors import NothingFitsError
@@ -128,3 +132,21 @@ def test_the_search_is_within_its_gap_of_an_exhaustive_one(seed):
         step_s, gap = found_by(plan, replace(options, gap=asked))
         assert gap <= asked + 2e-5
         assert best_s / ROUNDING <= step_s <= best_s * (1 + gap) * ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [("deepseek-v3", "a100"), ("qwen3-30b-a3b", "gb200"), ("mixtral-8x7b", "h100"), ("gpt-oss-20b", "mi355x")],
+)
+def test_a_huge_micro_batch_scaled_down_is_never_dearer_than_a_real_one(model, device):
+    """The bounds lean on this to skip pricing most expert grids."""
+    objective = objective_of(planner.load(model, device=device, gpus=256, global_batch=3072), Options(), None)
+    layouts = objective.layouts
+    groups = layouts.variants.grouped(list(layouts.ladders), "experts")
+    plain = WorkArrays(objective.tables, (), groups[()])
+    for dense in random.Random(0).sample(layouts.dense_grids, 8):
+        ideal = plain.ideal_work(dense)
+        for common, variants in groups.items():  # with CUDA graphs too
+            real = WorkArrays(objective.tables, common, variants).work(dense, list(range(len(plain.experts))))
+            for name in ("forward_s", "backward_s", "saved_bytes", "module_rerun_s"):
+                assert (getattr(ideal, name) <= getattr(real, name) * ROUNDING).all(), (name, dense)

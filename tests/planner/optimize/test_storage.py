@@ -1,14 +1,22 @@
 """A study that outlives its process, and that processes share."""
 
+import errno
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
+
+import planner
+from planner.optimize.result import Options
+from planner.optimize.run import search
 
 JOB = ["search", "llama3.2-1b", "--device", "a100-40gb", "--gpus", "8", "--seq-len", "4096", "--global-batch", "8"]
 JOB += ["--cp", "1", "--pp", "4", "--vpp", "1,2", "--gap", "0", "--alternatives", "0", "--json"]
@@ -36,9 +44,12 @@ def storage(request, tmp_path):
     return str(tmp_path / "study.log") if request.param == "journal" else f"sqlite:///{tmp_path / 'study.db'}"
 
 
+def opened(storage):
+    return storage if "://" in storage else optuna.storages.JournalStorage(JournalFileBackend(storage))
+
+
 def study_in(storage):
-    opened = storage if "://" in storage else optuna.storages.JournalStorage(JournalFileBackend(storage))
-    return optuna.load_study(study_name="planner", storage=opened)
+    return optuna.load_study(study_name="planner", storage=opened(storage))
 
 
 def step_s(answer):
@@ -146,3 +157,58 @@ def test_a_journal_that_was_cut_inside_a_line_resumes(cli, tmp_path):
     resumed = cli(*JOB, "--storage", path)
     assert resumed.status == 0, resumed.err
     assert step_s(resumed.json()) == pytest.approx(step_s(cli(*JOB).json()), rel=2e-5)
+
+
+def test_a_study_that_knows_other_values_of_a_dimension_keeps_its_trials(cli, storage):
+    """As one from an earlier release does, whose micro-batches had a cap."""
+    fresh = cli(*JOB, "--storage", storage, "--study", "fresh").json()
+    marks = optuna.load_study(study_name="fresh", storage=opened(storage)).user_attrs
+    earlier = optuna.create_study(study_name="planner", storage=opened(storage))
+    for name, value in marks.items():
+        earlier.set_user_attr(name, value)
+    earlier.tell(earlier.ask({"micro_batch": optuna.distributions.CategoricalDistribution([1])}), 1e-3)
+    assert cli(*JOB, "--storage", storage).json()["plan"] == fresh["plan"]
+    kept, *new = study_in(storage).trials
+    assert (kept.params, kept.value) == ({"micro_batch": 1}, 1e-3)
+    assert new and all("micro_batch.2" in trial.params for trial in new)
+
+
+def test_several_can_create_one_database_at_once(tmp_path):
+    storage = f"sqlite:///{tmp_path / 'new.db'}"
+    plan = planner.load("llama3.2-1b", device="h100", gpus=1, global_batch=1)
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: search(plan, Options(storage=storage)), range(3)))
+    assert len({result.plan.strategy for result in results}) == 1
+
+
+def test_searches_in_threads_agree_and_leave_optunas_verbosity_as_it_was():
+    optuna.logging.set_verbosity(optuna.logging.INFO)
+    job = {"device": "a100", "gpus": 4, "global_batch": 8}
+    with ThreadPoolExecutor(4) as pool:
+        plans = list(pool.map(lambda _: planner.search("llama3.2-1b", **job).plan, range(4)))
+    assert optuna.logging.get_verbosity() == optuna.logging.INFO
+    assert all(plan == planner.search("llama3.2-1b", **job).plan for plan in plans[:2])
+
+
+def test_workers_end_when_their_search_is_killed(tmp_path):
+    path = tmp_path / "study.log"
+    job = ["search", "llama3-70b", "--device", "a100", "--gpus", "64", "--exhaustive", "--jobs", "2", "--storage", path]
+    with subprocess.Popen([sys.executable, "-m", "planner", *job], stdout=subprocess.PIPE) as process:
+        while not (path.exists() and b'"result"' in path.read_bytes()):
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.kill()
+        process.communicate(timeout=60)  # the pipe closes only when the worker, which shares it, has ended too
+
+
+def test_a_journal_that_cannot_grow_is_named(cli, tmp_path, monkeypatch):
+    append = JournalFileBackend.append_logs
+
+    def until_full(backend, logs):
+        if "param_name" in logs[0]:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        append(backend, logs)
+
+    monkeypatch.setattr(JournalFileBackend, "append_logs", until_full)
+    failed = cli(*JOB, "--storage", tmp_path / "study.log")
+    assert failed.status == 2 and "study.log: No space left" in failed.err

@@ -1,0 +1,67 @@
+"""Within the gap, the plan that is surest; and what is said beside it."""
+
+import pytest
+
+import planner
+from planner.optimize.fewer_gpus import rounder_counts
+from planner.report.search import search_text
+
+MODEL = {"layers": 47, "hidden": 4096, "ffn_hidden": 14336, "heads": 32, "kv_heads": 8, "vocab": 32000}
+
+
+def step_s(plan):
+    return plan.predicted.step_time_s
+
+
+def test_a_split_is_near_even_if_that_is_as_fast():
+    job = {"device": "a100", "gpus": 16, "tp": 1, "cp": 1, "pp": 4, "vpp": 1, "alternatives": 0}
+    found = planner.search({"model": MODEL}, **job)
+    assert sorted(found.plan.strategy.layers_per_stage) == [11, 12, 12, 12]
+    assert step_s(found.plan) <= (1 + found.gap + 1e-5) * step_s(planner.search({"model": MODEL}, **job, gap=0).plan)
+    assert found.gap <= 0.01
+
+
+def test_a_tie_keeps_the_checkpoint_format():
+    """With one large micro-batch a step, all ways of sharding hide their traffic about as well."""
+    job = {"device": "a100", "gpus": 8, "seq_len": 16384, "global_batch": 8, "tp": 1, "cp": 1, "pp": 1}
+    times_s = {zero: step_s(planner.search("llama3.2-1b", **job, zero=zero, gap=0).plan) for zero in (1, 2)}
+    assert times_s[1] == pytest.approx(times_s[2], rel=0.005)
+    assert planner.search("llama3.2-1b", **job).plan.strategy.zero == 1
+    with_fsdp = planner.estimate("llama3.2-1b", **job, zero=2)
+    assert planner.search(with_fsdp, tp=1, cp=1, pp=1).plan.strategy.zero == 2
+
+
+def test_a_new_checkpoint_format_is_announced():
+    found = planner.search("llama3.2-1b", device="a100", gpus=2, global_batch=2, zero=3, alternatives=0)
+    assert found.changes_checkpoints and "fsdp_dtensor" in search_text(found)
+
+
+def test_a_winner_that_leans_on_the_network_is_named_with_the_plan_that_would_beat_it():
+    job = {"device": "h100", "gpus": 64, "global_batch": 128, "inter_node_gbit_per_gpu": 100, "cp": 1}
+    found = planner.search("llama3-70b", **job, alternatives=5)
+    slow = {"inter_node_gbit_per_gpu": 50}
+    winner_s = step_s(planner.estimate(found.plan, **slow))
+    others_s = [step_s(planner.estimate(other, **slow)) for other in found.alternatives]
+    assert winner_s > 1.02 * min(others_s)
+    (reversal,) = (some for some in found.reversals if some.cause == "network")
+    assert others_s[reversal.alternative] == min(others_s)
+    assert reversal.gain == pytest.approx(winner_s / min(others_s) - 1, abs=1e-3)
+    assert "On a network half as fast" in search_text(found)
+
+
+def test_a_limit_that_the_winner_touches_is_named():
+    model = MODEL | {"layers": 2, "heads": 64, "kv_heads": 64}
+    found = planner.search({"model": model}, device="h100", gpus=32, global_batch=1, cp=1, pp="1,2", alternatives=0)
+    assert (found.plan.strategy.tp, found.limits_touched) == (16, {})  # tp 32 would leave no room for its pp 2
+    hybrid = planner.search("nemotron-h-8b", device="h100", gpus=4, global_batch=4, tp=1, cp=1, pp=4, alternatives=0)
+    assert (hybrid.plan.strategy.vpp, hybrid.limits_touched) == (2, {"vpp": 3})
+    assert "--vpp 3 goes further" in search_text(hybrid)
+
+
+def test_an_awkward_count_is_told_to_leave_a_node_idle():
+    job = {"device": "h100", "global_batch": 96, "alternatives": 0}
+    found = planner.search("llama3-8b", gpus=104, **job)
+    assert found.fewer_gpus.cluster.gpus == 96 and found.fewer_gpus.job.global_batch == 96
+    assert step_s(planner.estimate(found.fewer_gpus)) <= step_s(found.plan)
+    assert "leave 8 idle with --gpus 96" in search_text(found)
+    assert rounder_counts(planner.load("llama3-8b", device="h100", gpus=96, global_batch=96)) == []
