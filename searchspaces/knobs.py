@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from searchspaces.rules.trainer import loss_needs_logits
 from simulator.scenario import Scenario
-from simulator.spec import Job
+from simulator.spec import GIB, Job
 
 # What a knob can change. The narrower it is, the more work its choices share in a search.
 Reach = Literal[
@@ -19,7 +19,8 @@ Reach = Literal[
     "activations",  # each choice saves more activation memory than the one before, and is no faster
     "last resort",  # tried, in order, only if nothing else fits
 ]
-OFFLOAD_SHARES = (1.0,)
+OFFLOAD_SHARES = (0.25, 0.5, 0.75, 1.0)
+USABLE_HOST_SHARE = 0.8  # of a node's memory; the rest is for the system and the data loaders
 DISPATCHER_LIBRARIES = {"deepep": "DeepEP", "hybridep": "HybridEP"}
 DEEPEP_NETWORKS = ("infiniband", "roce")  # both libraries reach other nodes by NVSHMEM or verbs, over RDMA
 
@@ -85,6 +86,17 @@ def _activation_offloads(scenario: Scenario) -> list[Choice]:
     layers = scenario.model.layers
     whole_layers = sorted({max(1, round(share * layers)) for share in OFFLOAD_SHARES})
     return [offloaded(count / layers) for count in whole_layers]
+
+
+def host_room_bytes(scenario: Scenario) -> float:
+    """The most that a search offloads from one GPU of its own accord.
+
+    If the input does not give a node's memory, it is the GPU's own size, which every usual server has for each GPU.
+    """
+    cluster = scenario.cluster
+    if cluster.host_memory_gib is None:
+        return GIB * scenario.device.memory_gib
+    return GIB * USABLE_HOST_SHARE * cluster.host_memory_gib / min(cluster.gpus, cluster.gpus_per_node)
 
 
 def _state_offloads(scenario: Scenario) -> list[Choice]:

@@ -11,10 +11,10 @@ from planner.optimize.balance.balancer import Balanced, Balancer, Budget
 from planner.optimize.balance.splits import Range, SplitRules
 from planner.optimize.balance.tidy import with_split, without_idle_recompute
 from planner.optimize.bounds.layouts import layout_bounds
-from planner.optimize.tables import Tables, split_rules_of
+from planner.optimize.tables import Modules, Tables, split_rules_of
 from planner.plan import Plan
 from planner.scenarios import priced
-from searchspaces.knobs import Choices, job_settings
+from searchspaces.knobs import Choices, host_room_bytes, job_settings
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
 from searchspaces.rules.rules import Granularity
@@ -30,8 +30,6 @@ WORK_S_PER_BOUND = 6e-4
 BOUNDLESS_BYTES = 1e6 * GIB
 ROOMY_GAP = 0.002
 ROOMY_BUDGET = Budget(solver_s=0, replays=4)
-
-Modules = tuple[str, ...]
 
 
 class Solved(NamedTuple):
@@ -100,29 +98,45 @@ class Objective:
         rules = self._rules
         counts = rules.recompute_counts
         would_mix = layout.recompute_modules and not self.layouts.rules.mixes_recompute
+        if layout.recompute_modules and self._has_own_offload(layout):
+            return None
         may_recompute = counts != (0,) and not would_mix and self.layouts.legal(layout, recompute_layers="all")
         may_keep_all = (counts is None or 0 in counts) and self.layouts.legal(layout)
-        if may_recompute and may_keep_all:
+        has_own_offload = self._has_own_offload(layout)
+        if may_recompute and may_keep_all and not has_own_offload:
             return rules
+        allowed = [0] if may_keep_all else []
         if may_recompute:
-            return rules._replace(recompute_counts=tuple(filter(None, counts or range(self.layouts.layers + 1))))
-        return rules._replace(recompute_counts=(0,)) if may_keep_all else None
+            allowed += filter(None, counts or range(self.layouts.layers + 1))
+        if has_own_offload:
+            room_bytes = host_room_bytes(self.layouts.scenario)
+            allowed = [count for count in allowed if self.tables.host_bytes(layout, count) <= room_bytes]
+        return rules._replace(recompute_counts=tuple(allowed)) if allowed else None
+
+    def _has_own_offload(self, layout: Layout) -> bool:
+        """Whether the search, and not the input, has turned on the offloading of activations."""
+        offloads = self.layouts.variants.scenario_of(layout.choices).job.activation_offload
+        return offloads and not self.plan.job.activation_offload
 
     def _bounds(self, layout: Layout) -> dict[Modules, dict[int, float]]:
         """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""
         rules = self.split_rules(layout)
-        if rules is None:
+        if rules is None or (self._has_own_offload(layout) and () not in self.layouts.module_sets):
             return {}
         table = self.tables.table(layout)
         largest = max(size.most for size in rules.size_ranges(table.shape, len(table.layers)))
         if rules.recomputes_freely:  # then a count is a rank's total
             largest = min(len(table.layers), largest * layout.vpp)
         all_counts: Sequence[int] = rules.recompute_counts or range(largest + 1)
-        module_sets = self.layouts.module_sets
+        module_sets = tuple(self.layouts.module_sets)
+        if self._has_own_offload(layout):  # it takes the place of recomputing modules
+            module_sets = ((),)
         counts = [all_counts if self.layouts.rules.mixes_recompute or not modules else [0] for modules in module_sets]
         limits_bytes = np.array(self.tables.limits_bytes(layout))
         factor = self._time_factor(layout)
-        bounds_s = layout_bounds(table, self.tables.module_costs(layout), counts, limits_bytes, rules, factor)
+        bounds_s = layout_bounds(
+            table, self.tables.module_costs(layout, module_sets), counts, limits_bytes, rules, factor
+        )
         return {
             modules: dict(zip(own_counts, own_bounds_s, strict=True))
             for modules, own_counts, own_bounds_s in zip(module_sets, counts, bounds_s, strict=True)

@@ -23,6 +23,7 @@ from simulator.step.headroom import Headroom, headroom
 from simulator.step.memory import peaks
 
 KEPT_COSTINGS = 1024
+Modules = tuple[str, ...]
 
 
 class Tables:
@@ -56,14 +57,24 @@ class Tables:
     def table(self, layout: Layout) -> Table:
         return self.costing(layout).table(self.shape(layout), layout.recompute_modules)
 
-    def module_costs(self, layout: Layout) -> Array:
+    def module_costs(self, layout: Layout, module_sets: tuple[Modules, ...]) -> Array:
         """`pass_columns` by set of modules and by kind, with the head last."""
-        return self._module_costs(self.costing(layout))
+        return self._module_costs(self.costing(layout), module_sets)
 
-    def _new_module_costs(self, costing: Costing) -> Array:
+    def _new_module_costs(self, costing: Costing, module_sets: tuple[Modules, ...]) -> Array:
         layers = (*costing.body, costing.last)
-        module_sets = self.layouts.module_sets
         return np.array([[pass_columns(costing.cost(layer, modules)) for layer in layers] for modules in module_sets])
+
+    def host_bytes(self, layout: Layout, full_layers: int) -> float:
+        """Without a pipeline: what one GPU keeps on the host, if it recomputes so many layers whole."""
+        costing = self.costing(layout)
+        kinds = costing.passes.stack.layers
+        total = costing.first.state.host_bytes + costing.last.state.host_bytes
+        for kind, (layer, count) in enumerate(zip(costing.body, self.kind_counts, strict=True)):
+            full = kinds[:full_layers].count(kind)
+            total += count * layer.state.host_bytes + full * costing.cost(layer, None).host_bytes
+            total += (count - full) * costing.cost(layer, layout.recompute_modules).host_bytes
+        return total
 
     def headroom(self, layout: Layout) -> Headroom:
         return headroom(self.layouts.variants.scenario_of(layout.choices), layout.grid, layout.sharding.pp)

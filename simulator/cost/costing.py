@@ -5,6 +5,7 @@ from typing import NamedTuple
 from simulator.cost import hops, recompute, waits
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
+    exposed_s,
     exposed_share,
     fsdp_backward_wait_s,
     fsdp_forward_wait_s,
@@ -50,7 +51,16 @@ class Costing:
     `body` has one `Layer` for each kind of the model's layers. `first` is the embedding, and `last` the head.
     """
 
-    def __init__(self, passes: Passes, grid: Grid, replicas: Replicas, *, overlap_dp: bool, schedule: str) -> None:
+    def __init__(
+        self,
+        passes: Passes,
+        grid: Grid,
+        replicas: Replicas,
+        *,
+        overlap_dp: bool,
+        schedule: str,
+        offload_share: float = 1,
+    ) -> None:
         self.passes = passes
         self.grid = grid
         self.replicas = replicas
@@ -59,6 +69,8 @@ class Costing:
         overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
         self._fsdp_share = exposed_share(constants.fsdp_exposed, overlapped=overlap_dp)
         self._sync_share = exposed_share(constants.dp_exposed, overlapped=overlap_dp)
+        self._offload_share = offload_share
+        self._copy_share = exposed_share(constants.fsdp_exposed, overlapped=True)  # unmeasured; like FSDP's transfers
         self._ends_meet = replicas.pp == 1 or SCHEDULES[schedule].folded  # one rank has the embedding and the head
 
         self.straggling = passes.straggling  # what waiting for other ranks does to a pass
@@ -72,7 +84,14 @@ class Costing:
     def of(cls, passes: Passes, strategy: Strategy) -> "Costing":
         grid = Grid.of(strategy)
         replicas = Replicas(strategy.tp, grid.experts.ranks, strategy.pp, strategy.zero, strategy.zero_group)
-        return cls(passes, grid, replicas, overlap_dp=strategy.overlap_dp, schedule=strategy.schedule)
+        return cls(
+            passes,
+            grid,
+            replicas,
+            overlap_dp=strategy.overlap_dp,
+            schedule=strategy.schedule,
+            offload_share=strategy.activation_offload_share,
+        )
 
     def _layer(self, kind: LayerKind, extra: Parameters | None = None) -> Layer:
         totals = self.passes.layer(kind, self.grid)
@@ -134,12 +153,12 @@ class Costing:
 
         host_bytes = 0.0
         if self._scenario.job.activation_offload and layer is not self.first and layer is not self.last:
-            host_bytes = saved_bytes
-            saved_bytes = 0.0
+            host_bytes = self._offload_share * saved_bytes
+            saved_bytes -= host_bytes
             workspace_bytes += 2 * host_bytes  # they come back for the backward, and the next layer's meanwhile
             copy_s = host_bytes / (1e9 * self._scenario.device.host_gb_per_s)
-            forward_s = max(forward_s, copy_s)
-            backward_s = max(backward_s, copy_s - rerun_s)
+            forward_s += exposed_s(copy_s, forward_s, self._copy_share)
+            backward_s += exposed_s(copy_s, backward_s + rerun_s, self._copy_share)
 
         slowdown = self.straggling * self._scenario.constants.time_scale
         memory_scale = self._scenario.constants.memory_scale

@@ -19,7 +19,7 @@ from planner.optimize.bounds.geometry import Array
 from planner.optimize.bounds.ranked import PipelineOption, RankedFamilies
 from planner.optimize.bounds.work import ExpertOption, Work, WorkArrays
 from planner.optimize.tables import Tables
-from searchspaces.knobs import Choices
+from searchspaces.knobs import Choices, host_room_bytes
 from searchspaces.layout import Sharding
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import exposed_share
@@ -29,7 +29,6 @@ from simulator.spec import GIB
 from simulator.step.headroom import headroom
 from simulator.step.in_flight import first_backward
 
-HARDLY_ANY = 1e-9  # passes in flight, where activations may wait on the host
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
 BATCH_SPREAD = 1.02  # groups of expert grids whose bounds are this close are priced together
 Mask = NDArray[np.bool_]
@@ -224,7 +223,8 @@ class Families:
         return {
             "pp": pp,
             "micro_batches": micro_batches,
-            "in_flight": HARDLY_ANY if self._may_offload and pp == 1 else max(1, in_flight),
+            "in_flight": max(1, in_flight),
+            "spill_bytes": host_room_bytes(self._scenario) if self._may_offload and pp == 1 else 0,
             "limit_bytes": self._limit_bytes(dense, pp),
             "fsdp_share": exposed_share(constants.fsdp_exposed, overlapped=option.sharding.overlap_dp),
             "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),

@@ -32,6 +32,7 @@ class OptionArrays(NamedTuple):
     micro_batches: Array
     in_flight: Array  # passes of each layer that every early rank holds, at least
     limit_bytes: Array  # of allocated memory
+    spill_bytes: Array  # of activations that may wait on the host
     fsdp_share: Array  # of that traffic, which is exposed however much compute there is
     sync_share: Array
     has_chunks: Array  # these three are 1 or 0
@@ -134,7 +135,8 @@ def _room_bytes(options: OptionArrays, states: StateArrays, logit_bytes: float) 
     buffer_bytes = sharding_buffer_bytes(states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1))
     # Without a pipeline, the one rank also holds both ends of the model.
     end_bytes = np.where(options.pp == 1, states.static_bytes[..., ENDS].sum(axis=-1) + logit_bytes, 0)
-    return np.where(logit_bytes > options.limit_bytes, -1, options.limit_bytes - buffer_bytes - end_bytes)
+    room_bytes = options.limit_bytes + options.spill_bytes - buffer_bytes - end_bytes
+    return np.where(logit_bytes > options.limit_bytes, -1, room_bytes)
 
 
 def _sharded_layer_s(options: OptionArrays, work: Work, states: StateArrays) -> tuple[Array, Array]:

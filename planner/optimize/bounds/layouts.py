@@ -5,6 +5,8 @@ them. It is the largest of several bounds, each true by itself:
 
 - `ranks.py`: a rank must do its own work, layers are whole, and a rank holds only as many as fit;
 - `whole.py`: all ranks together must hold and work through the whole model, and the pipeline has a bubble.
+
+Without a pipeline, `single.py` takes their place.
 """
 
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from planner.optimize.balance.splits import SplitRules
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
 from planner.optimize.bounds.geometry import Array, Geometry, geometry
 from planner.optimize.bounds.ranks import RankTimes, least_maximum, rank_times
+from planner.optimize.bounds.single import single_stage_bounds_s
 from planner.optimize.bounds.whole import largest_stage_bound_s, mean_rank_bound_s, one_f_one_b_bound_s
 from simulator.cost.table import Table
 
@@ -61,10 +64,20 @@ def layout_bounds(
     `module_costs` has `pass_columns` by set of modules and by kind, with the head last. `table` gives all the rest.
     """
     problem = _Problem(table, module_costs, counts, limits_bytes, rules)
-    shape = table.shape
-    if not rules.allows_a_split(shape, len(table.layers)):
+    if not rules.allows_a_split(table.shape, len(table.layers)):
         return [[np.inf] * len(own) for own in counts]
+    if table.shape.stages == 1:
+        bounds_s = single_stage_bounds_s(table, module_costs, counts, limits_bytes[0])
+    else:
+        bounds_s = _pipeline_bounds_s(problem)
+    flat = (time_factor * bounds_s).tolist()
+    return [flat[start : start + len(own)] for start, own in zip(problem.set_starts, counts, strict=True)]
 
+
+def _pipeline_bounds_s(problem: _Problem) -> Array:
+    table = problem.table
+    shape = table.shape
+    limits_bytes = problem.limits_bytes
     # Each of several ranks might count on holding the few light layers that open a model, so also try without them.
     opening = _opening_layers(table.layers) if shape.pp > 1 else 0
     by_rank = _rank_bound(problem, skipped=opening)
@@ -77,7 +90,7 @@ def layout_bounds(
     bounds_s = by_rank.step_s
     if shape.pp > 1 and bounds_s.min() < np.inf:
         choices = by_rank.choices
-        alike = rules.ranks_recompute_alike
+        alike = problem.rules.ranks_recompute_alike
         if not alike:  # some rank may recompute nothing
             choices = choices._replace(rerun_s=np.zeros_like(choices.rerun_s))
         if len(table.rows) > 1:
@@ -87,9 +100,7 @@ def layout_bounds(
         bounds_s = np.maximum(bounds_s, largest_stage_bound_s(table, by_rank.counts))
         if shape.schedule == "1f1b":
             bounds_s = np.maximum(bounds_s, one_f_one_b_bound_s(table, choices, by_rank.counts, by_rank.busiest_s))
-
-    flat = (time_factor * bounds_s).tolist()
-    return [flat[start : start + len(own)] for start, own in zip(problem.set_starts, counts, strict=True)]
+    return bounds_s
 
 
 def _rank_bound(problem: _Problem, skipped: int) -> _RankBound:
