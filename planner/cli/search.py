@@ -131,7 +131,7 @@ def command(
     if answer.failure:
         raise NothingFitsError(answer.failure)
     if not as_json:
-        print(f"\n{_next_step(answer.plan, output, hook_file, hook)}")
+        print(f"\n{_next_step(answer.plan, output, hook_file, hook, inputs, settings)}")
 
 
 def _check_outputs(output: Path | None, report: Path | None, storage: str | None, read: list[str]) -> None:
@@ -153,9 +153,15 @@ def _choices(asked: list[str]) -> list[dict[str, str]]:
     return list(map(parse_choice, asked))
 
 
-def _next_step(plan: Plan, output: Path | None, hook_file: Path | None, hook: Hook | None) -> str:
+def _next_step(
+    plan: Plan, output: Path | None, hook_file: Path | None, hook: Hook | None, inputs: list[str], settings: Settings
+) -> str:
+    from planner.frameworks.editing.hint import apply_arguments
+
     saved = str(output or "plan.yaml")
-    if target := first_format(plan, hook):
+    if own_file := apply_arguments(plan, inputs, settings):
+        words = ["planner", "apply", saved, *own_file]
+    elif target := first_format(plan, hook):
         words = ["planner", "export", saved, *(["--to", target] if target != plan.framework else [])]
     else:
         words = ["planner", "report", saved, "-o", "report.html"]

@@ -1,12 +1,17 @@
 """One training process's command and environment, from its rank. This is how each stage gets its own recompute."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from planner.frameworks.editing.dialect import RECOMPUTE, SHARDING, STAGES
 from planner.frameworks.export import FORMATS, checked
 from planner.frameworks.megatron import write_flags as megatron
+from planner.frameworks.megatron import write_numerics as numerics
+from planner.frameworks.megatron.edit_flags import TOPICS
+from planner.frameworks.megatron.write_model import shape_flags
 from planner.frameworks.mindspeed import write_flags as mindspeed
+from planner.frameworks.writing.environment import KEPT_IF_SET
 from planner.frameworks.writing.text import groups
 from planner.frameworks.writing.unplanned import missing_flags
 from planner.plan import Plan
@@ -14,38 +19,14 @@ from simulator.errors import InputError
 from simulator.layers.hook import Hook
 
 FLAG_LISTS = {"megatron": megatron.flag_list, "mindspeed": mindspeed.flag_list}
-# A plan does not fix these. Its values are only defaults, and the user's own win.
-OPEN_FLAGS = {
-    "--position-embedding-type",
-    "--max-position-embeddings",
-    "--cross-entropy-fusion-impl",
-    "--fp8-format",
-    "--moe-router-dtype",
-    "--ckpt-format",
-    "--spec",
-}
+# A plan does not fix these. Where it has a use for one, its value is only a default, and the user's own wins.
+OPEN_FLAGS = {"--position-embedding-type", "--max-position-embeddings", "--fp8-format", "--moe-router-dtype", "--spec"}
 # Where a plan leaves these off, it is because they do not change its cost.
-FREE_FLAGS = {"--attention-dropout", "--hidden-dropout", "--moe-router-pre-softmax"}
+FREE_FLAGS = {"--attention-dropout", "--hidden-dropout", "--moe-router-pre-softmax", "--moe-router-dtype", "--spec"}
 # Other ways to choose what a plan chooses, besides the flags that it has a use for.
-RIVAL_FLAGS = {
-    "--fp16",
-    "--bf16",
-    "--recompute-activations",
-    "--num-layers-per-virtual-pipeline-stage",
-    "--num-virtual-stages-per-pipeline-rank",
-    "--pipeline-model-parallel-layout",
-    "--decoder-first-pipeline-num-layers",
-    "--decoder-last-pipeline-num-layers",
-    "--account-for-embedding-in-pipeline-split",
-    "--account-for-loss-in-pipeline-split",
-    "--microbatch-group-size-per-virtual-pipeline-stage",
-    "--num-layer-list",
-    "--noop-layers",
-    "--num-experts",
-    "--use-torch-fsdp2",
-    "--use-megatron-fsdp",
-    *(f"--recompute-{name}" for name in ("granularity", "method", "num-layers", "modules")),
-}
+RIVAL_FLAGS = {flag for keys in (STAGES, RECOMPUTE, SHARDING, "job.precision") for flag in TOPICS[keys].split()}
+CHECKPOINT_FLAG = "--ckpt-format"
+FSDP_CHECKPOINTS = "fsdp_dtensor"
 REORDERING_FLAG = "--use-tp-pp-dp-mapping"
 # Rank, world size and local rank. torchrun's come first: under srun, Slurm's then count nodes.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"))
@@ -64,7 +45,8 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
         raise InputError(f"{plan.framework} takes a config and no flags; use `planner export --to {plan.framework}`")
     name = plan.framework if plan.framework in FLAG_LISTS else "megatron"
     run, warnings = checked(plan, name, hook)
-    listed, s = FLAG_LISTS[name](run), run.strategy
+    listed = FLAG_LISTS[name](run)
+    s = run.strategy
     rank, ranks = _place(environ, s.gpus)
     pipeline_rank = rank // (s.gpus // s.pp)  # Megatron's pipeline axis varies slowest
     given = _flags_in(command)
@@ -72,21 +54,42 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
         raise InputError(f"{REORDERING_FLAG} reorders the ranks, so they would get another stage's recompute")
     flags = listed.flags | (listed.by_pipeline_rank[pipeline_rank] if listed.by_pipeline_rank else {})
     planned = {flag: values for flag, *values in groups(flags)}
-    unwanted = (flags.keys() | RIVAL_FLAGS | {REORDERING_FLAG}) - planned.keys() - OPEN_FLAGS - FREE_FLAGS
-    warnings += [*listed.notes, *_clashes(given, planned, unwanted)]
+    _refuse_other_checkpoints(given, planned)
+    planned |= {flag: given[flag] for flag in planned.keys() & OPEN_FLAGS & given.keys()}
+    left_off = (flags.keys() | RIVAL_FLAGS) - planned.keys() - FREE_FLAGS
+    of_model = (shape_flags(run) | numerics.flags(run.model)).keys() - planned.keys() - FREE_FLAGS
+    kept = {*of_model, "--num-experts", REORDERING_FLAG} - planned.keys()  # removing one would change the model
+    removed = left_off - kept
+    warnings += [*listed.notes, *_clashes(given, planned, removed, kept)]
     if missing := missing_flags(run.model, given):
         warnings.append(f"neither the plan nor the command sets these, so check that the defaults are yours: {missing}")
     if rank == 0:  # the only one that is sure to be on a full node
         warnings += _other_nodes(environ, min(s.gpus, plan.cluster.gpus_per_node))
-    warnings += [
-        f"{key} was {environ[key]!r}, and the plan sets it to {value}"
-        for key, value in listed.env.items()
-        if environ.get(key, value) != value
-    ]
-    added = [[flag, *values] for flag, values in planned.items() if not (flag in OPEN_FLAGS and flag in given)]
-    return Process(
-        rank, pipeline_rank, [*command, *(w for group in added for w in group)], ranks | listed.env, warnings
-    )
+    env = {name: value for name, value in listed.env.items() if not (name in KEPT_IF_SET and name in environ)}
+    for name, value in env.items():
+        if environ.get(name, value) != value:
+            warnings.append(f"{name} was {environ[name]!r}, and the plan sets it to {value}")
+    words = _without(command, removed | planned.keys())
+    for flag, values in planned.items():
+        words += [flag, *values]
+    return Process(rank, pipeline_rank, words, ranks | env, warnings)
+
+
+def _refuse_other_checkpoints(given: Mapping[str, list[str]], planned: Mapping[str, list[str]]) -> None:
+    """Changing the format unasked could leave a run unable to resume."""
+    own = " ".join(given.get(CHECKPOINT_FLAG, []))
+    uses_fsdp = planned.get(CHECKPOINT_FLAG) == [FSDP_CHECKPOINTS]
+    if own and uses_fsdp and own != FSDP_CHECKPOINTS:
+        raise InputError(
+            f"the plan shards with Megatron FSDP, which writes only {FSDP_CHECKPOINTS} checkpoints, and the command "
+            f"has {CHECKPOINT_FLAG} {own}. Remove that flag and convert any checkpoint to resume from, "
+            "or search with --zero 0,1"
+        )
+    if own == FSDP_CHECKPOINTS and not uses_fsdp:
+        raise InputError(
+            f"only Megatron FSDP writes the command's {CHECKPOINT_FLAG} {own}, and the plan does not use it. "
+            "Remove that flag and convert any checkpoint to resume from, or search with --zero 2,3"
+        )
 
 
 def _place(environ: Mapping[str, str], gpus: int) -> tuple[int, dict[str, str]]:
@@ -135,13 +138,26 @@ def _flags_in(command: Sequence[str]) -> dict[str, list[str]]:
     return flags
 
 
-def _clashes(given: Mapping[str, list[str]], planned: Mapping[str, list[str]], unwanted: set[str]) -> Iterator[str]:
-    if repeated := [flag for flag, values in given.items() if planned.get(flag) == values]:
-        yield f"the command already sets {', '.join(repeated)}, as the plan does"
+def _without(command: Sequence[str], flags: Container[str]) -> list[str]:
+    """The command less these flags and their values."""
+    words = []
+    is_dropped = False
+    for word in command:
+        if word.startswith("--"):
+            is_dropped = word.partition("=")[0] in flags
+        if not is_dropped:
+            words.append(word)
+    return words
+
+
+def _clashes(
+    given: Mapping[str, list[str]], planned: Mapping[str, list[str]], removed: Container[str], kept: Container[str]
+) -> Iterator[str]:
     for flag, values in given.items():
         theirs = " ".join([flag, *values])
-        if flag in unwanted:
+        if flag in removed:
+            yield f"the command's {theirs} is removed, as it conflicts with the plan"
+        elif flag in kept:
             yield f"the command sets {theirs}, which the plan leaves off; it stays, so the run is not the planned one"
-        elif flag in planned and planned[flag] != values:
-            outcome = "kept in place of" if flag in OPEN_FLAGS else "overridden by"
-            yield f"the command already sets {theirs}, which is {outcome} the plan's {' '.join(planned[flag]) or flag}"
+        elif planned.get(flag, values) != values:
+            yield f"the command's {theirs} is replaced by the plan's {' '.join(planned[flag]) or flag}"

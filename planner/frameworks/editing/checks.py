@@ -69,7 +69,7 @@ def remaining_notes(stated: Stated, own: Run, wanted: Run) -> list[str]:
             raise Uneditable(f"{key} stays unknown ({why}); --arg and --env choose the branch to edit")
     planned = choices(wanted)
     elsewhere = [f"{key} {_shown(planned[key])}" for key in dict.fromkeys([*stated.unknown, *unsaid]) if key in planned]
-    return [f"the file does not set these, so see that the run has them: {', '.join(elsewhere)}"] if elsewhere else []
+    return [f"the plan assumes what the file does not say: {', '.join(elsewhere)}"] if elsewhere else []
 
 
 def _shown(value: Any) -> str:

@@ -106,6 +106,8 @@ def choices(run: Run) -> dict[str, Any]:
         values[key] = Strategy.model_fields[key].default
     keyed = {f"strategy.{key}": value for key, value in values.items()}
     keyed |= {f"job.{key}": value for key, value in run.job.model_dump().items()}
+    if strategy.zero < 2:
+        keyed |= {"job.fsdp_double_buffer": False, "job.meta_device_init": True}
     return keyed | {"cluster.gpus": run.scenario.cluster.gpus}
 
 

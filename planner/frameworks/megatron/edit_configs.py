@@ -3,6 +3,7 @@
 from planner.frameworks.editing.dialect import ABSENT, ALWAYS, RECOMPUTE, Dialect, Values, Written, flattened
 from planner.frameworks.megatron.write_bridge import TARGET
 from planner.frameworks.writing.target import Run
+from simulator.errors import InputError
 
 _DEGREES = (
     "tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size expert_model_parallel_size "
@@ -35,8 +36,7 @@ def _bridge(prefix: str) -> Dialect:
         return {prefix + name: value for name, value in values.items()}
 
     def recognises(written: Written) -> bool:
-        is_bridge = written.has(f"{prefix}model", f"{prefix}train") and not written.has("perf_matrix")
-        return written.framework == "megatron" and is_bridge
+        return written.framework == "megatron" and written.has(f"{prefix}model", f"{prefix}train")
 
     # A key that the file lacks has the recipe's value, which is not known. So the layout is always written out.
     layout = _under(f"{prefix}model.", f"{_DEGREES} {_STAGES} {_RECOMPUTE}")
@@ -124,6 +124,38 @@ def _arguments(run: Run, written: Written) -> Values:
     return values
 
 
+_MATRIX_NAMES = {
+    "mbs": "train.micro_batch_size",
+    "gbs": "train.global_batch_size",
+    "seq_length": "model.seq_length",
+    "tp": "model.tensor_model_parallel_size",
+    "pp": "model.pipeline_model_parallel_size",
+    "cp": "model.context_parallel_size",
+    "vp": "model.virtual_pipeline_model_parallel_size",
+    "ep": "model.expert_model_parallel_size",
+    "etp": "model.expert_tensor_parallel_size",
+}
+_MATRIX_VARIANTS = {"tensorwise": "fp8_cs", "delayed": "fp8_ds", "blockwise": "fp8_ss", "mxfp8": "fp8_mx"}
+
+
+def _matrix(run: Run, written: Written) -> Values:
+    """The entry for the plan's device and GPU count. A key stays with the precision if it is there."""
+    device = run.scenario.device
+    entry = f"perf_matrix.{(device.like or device.name).partition('-')[0]}.num_gpus_{run.strategy.gpus}"
+    if not written.has(entry):
+        raise InputError(f"it has no {entry} to change")
+    variant = _MATRIX_VARIANTS[run.job.fp8_recipe] if run.job.precision == "fp8" else "bf16"
+    fields = _fields(run)
+    named = {name: fields[field] for name, field in _MATRIX_NAMES.items()}
+    named |= {"recompute_num_layers": max(run.recomputed), "cuda_graphs": run.job.cuda_graphs}
+    values = {}
+    for name, value in named.items():
+        section = variant if written.get(f"{entry}.{variant}.{name}") is not ABSENT else "common"
+        values[f"{entry}.{section}.{name}"] = value
+    return values
+
+
+BRIDGE_MATRIX = Dialect(lambda written: written.has("perf_matrix"), _matrix)
 BRIDGE = _bridge("")
 BRIDGE_RUN = _bridge("ConfigContainer.")
 NEMO = _nemo("")

@@ -62,7 +62,9 @@ def _pynative(run: Run, written: Written) -> Values:
 
 
 GRAPH = Dialect(
-    lambda written: written.framework == "mindformers" and not written.has("parallelism"),
+    lambda written: (
+        written.framework == "mindformers" and written.has("model.model_config", "parallel_config", "runner_config")
+    ),
     _graph,
     "mindformers",
     {
@@ -71,4 +73,4 @@ GRAPH = Dialect(
         "strategy.micro_batch job.global_batch": "runner_config.batch_size micro_batch_interleave_num",
     },
 )
-PYNATIVE = Dialect(lambda written: written.framework == "mindformers", _pynative)
+PYNATIVE = Dialect(lambda written: written.framework == "mindformers" and written.has("parallelism"), _pynative)

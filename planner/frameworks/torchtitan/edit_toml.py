@@ -36,7 +36,7 @@ def _where_written(name: str, written: Written) -> str:
 
 
 DIALECT = Dialect(
-    lambda written: written.framework == "torchtitan",
+    lambda written: written.framework == "torchtitan" and written.has("training", "parallelism", "model.flavor"),
     _settings,
     "torchtitan-toml",
     {

@@ -52,12 +52,33 @@ def test_flags_that_the_command_already_sets_are_reported(make_plan):
         make_plan(tp=2), [*COMMAND, *own, "--lr", "1"], torchrun(0) | {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     )
     said = "\n".join(process.warnings)
-    assert "--tensor-model-parallel-size 4, which is overridden by the plan's 2" in said
-    assert "--bf16, as the plan does" in said
-    assert "--recompute-activations, which the plan leaves off" in said
+    assert "--tensor-model-parallel-size 4 is replaced by the plan's 2" in said
+    assert "--recompute-activations is removed" in said
+    assert process.command.count("--bf16") == 1
+    assert not {"--tensor-model-parallel-size=4", "--recompute-activations"} & set(process.command)
     assert "CUDA_DEVICE_MAX_CONNECTIONS was '8'" in said
     assert "--lr" not in said
     assert "rope" not in process.command
+
+
+def test_another_spelling_of_the_split_is_removed(make_plan):
+    own = ["--num-layers-per-virtual-pipeline-stage", "4", "--fp8-format", "hybrid", "--lr", "1", "--add-qkv-bias"]
+    process = prepare(make_plan(pp=2, layers_per_stage=[17, 15]), [*COMMAND, *own], torchrun(0))
+    assert process.command[:5] == [*COMMAND, "--lr", "1", "--add-qkv-bias"]
+    assert "--pipeline-model-parallel-layout" in process.command
+    assert any("--add-qkv-bias, which the plan leaves off; it stays" in line for line in process.warnings)
+
+
+@pytest.mark.parametrize(("zero", "own", "fitting"), [(2, "torch_dist", "fsdp_dtensor"), (1, "fsdp_dtensor", "torch")])
+def test_a_checkpoint_format_that_the_sharding_cannot_write_is_refused(make_plan, zero, own, fitting):
+    with pytest.raises(InputError, match=f"--ckpt-format {own}.*convert any checkpoint"):
+        prepare(make_plan(zero=zero), [*COMMAND, "--ckpt-format", own], torchrun(0))
+    assert fitting in prepare(make_plan(zero=zero), [*COMMAND, "--ckpt-format", fitting], torchrun(0)).command
+
+
+def test_the_users_own_allocator_options_stay(make_plan):
+    environ = torchrun(0) | {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in prepare(make_plan(), COMMAND, environ).env
 
 
 def test_settings_that_the_plan_lacks_are_asked_for_until_they_are_given(make_plan):

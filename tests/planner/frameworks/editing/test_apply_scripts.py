@@ -270,3 +270,11 @@ def test_further_flags_for_a_trial(script):
     seen = by_bash(script(applied.text))
     assert not seen.keys() & {"--save", "--load"}
     assert (seen["--train-iters"], seen["--exit-interval"], seen[PP]) == (["12"], ["12"], ["2"])
+
+
+def test_a_search_on_a_script_ends_with_a_hint_that_works(script, cli, tmp_path):
+    path = script(f"{RUN} {TP} $1")
+    narrow = ["--device", "h100", "--tp", "1", "--pp", "2", "--cp", "1", "--alternatives", "0"]
+    hint = cli("search", path, "--arg", "2", *narrow, "-o", tmp_path / "plan.yaml").out.splitlines()[-1]
+    assert hint == f"Next: planner apply {tmp_path / 'plan.yaml'} {path} --arg 2"
+    assert f"{PP} 2" in cli(*hint.split()[2:]).out
