@@ -22,6 +22,7 @@ _LINK_DATA = re.compile(r'(?m)^replay_timings:|"replay_timings"\s*:')
 _RUN_LINE = re.compile(
     r"- arguments -{5}|elapsed time per iteration \(m?s\):\s*\d|device mesh with [\[(p]|step:\s*[\d,]+\s+loss:"
     r'|(?:CUDA|HIP|NPU|XPU) out of memory|OutOfMemoryError:|^\{.*"(?:measured|traced)"\s*:|^measured:'
+    r"|\{'(?:loss|train_runtime)': "
 )
 _LINK_LINE = re.compile(r"#\s*(?:nThread \d|Rank\s+\d+\s.{0,40}Pid|size\s+count\s+type)")
 # All inputs are first read alone, and then again with the values of all. Under keys that begin with this, the first

@@ -72,7 +72,7 @@ def _read_log(path: Path, context: Reading, progress: streams.Progress | None, c
         evidence.runs.append(measured_plan(Reading({}), context, {"oom": True}))
     if not evidence.runs and not evidence.collectives and (errors or not any(log.found for log in logs)):
         unknown = (
-            "holds nothing to learn from; expected, as UTF-8, plans with `measured`, a Megatron or torchtitan log, "
+            "holds nothing to learn from; expected, as UTF-8, plans with `measured`, a training log, "
             "nccl-tests output with its header, a merged trace or replay timings"
         )
         raise InputError("; ".join([*(errors[:MOST_ERRORS_SHOWN] or [unknown]), *evidence.notes[:1]]))

@@ -23,6 +23,7 @@ class Support:
     flag_dialects: tuple[str, ...] = ()  # each a `Dialect`, by which `apply` edits a command
     config_dialects: tuple[str, ...] = ()  # the same for a YAML, JSON or TOML file
     logs: tuple[str, ...] = ()  # classes that are fed a log line by line
+    short_runs: tuple[str, ...] = ()  # functions that give the edits for a trial of `tune`, or None for another format
 
     def load(self, name: str) -> Any:
         return resolve_name(f"{__package__}.{self.folder}.{name}")
@@ -39,6 +40,8 @@ FRAMEWORKS = (
             "transformers": "write_accelerate:TARGET",
             "transformers-deepspeed": "write_accelerate:DEEPSPEED_TARGET",
         },
+        logs=("read_log:TrainerLog",),
+        short_runs=("short_run:settings",),
     ),
     Support(
         "torchtitan",
@@ -46,6 +49,7 @@ FRAMEWORKS = (
         formats={"torchtitan": "write_recipe:TARGET", "torchtitan-toml": "write_toml:TARGET"},
         config_dialects=("edit_toml:DIALECT",),
         logs=("read_log:TorchtitanLog",),
+        short_runs=("short_run:settings",),
     ),
     Support(
         "deepspeed",
@@ -84,6 +88,7 @@ FRAMEWORKS = (
             "edit_configs:BRIDGE",
         ),
         logs=("read_log:MegatronLog",),
+        short_runs=("short_run:settings",),
     ),
     Support("simumax", data_readers=("read_config:read",), config_dialects=("edit_config:STRATEGY",)),
     Support(

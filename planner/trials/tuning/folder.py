@@ -4,9 +4,9 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from planner.files import make_folder, write_json, write_text
@@ -29,6 +29,7 @@ class TrialCommand:
     words: Sequence[str]
     script: str | None = None  # a text that the words find at $PLANNER_SCRIPT
     directives: Sequence[str] = ()  # #SBATCH lines
+    files: Mapping[Path, str] = field(default_factory=dict)  # edited copies of the configs that the script names
 
 
 class TrialFolder:
@@ -59,6 +60,7 @@ class TrialFolder:
             "# One trial of `planner tune`.",
             *(f"export {name}={_quoted(value)}" for name, value in variables.items()),
             "export PYTHONUNBUFFERED=1",
+            f"export SLURM_SUBMIT_DIR={_quoted(self.work)}",  # which job scripts change to
             f"cd {_quoted(self.work)} || exit",
             f"touch {_quoted(self._started)}",
             f"{shlex.join(command.words)} > {_quoted(self.log)} 2>&1",
@@ -75,6 +77,8 @@ class TrialFolder:
         write_json(self.plan, plan.to_dict())
         if command.script is not None:
             write_text(self._inner_script, command.script)
+        for path, text in command.files.items():
+            write_text(path, text)
         write_text(self.script, self.script_text(command, steps))
         self._mirror(Path.cwd())
 

@@ -273,3 +273,14 @@ def test_torchtitans_recompute_policy_is_read(synthetic, policy, saved, recomput
     assert line in text
     strategy = read(synthetic.write("out", text)).runs[0].strategy
     assert (strategy.recompute_layers, strategy.recompute_modules) == recompute
+
+
+def test_a_trainers_progress_bar_gives_the_steady_step(synthetic):
+    """The bar's figures are tqdm's own average of a first step of a minute, and then steps of 2 s."""
+    average, lines = 0, ["Map: 100%|##| 9/9 [00:01<00:00,  9.00it/s]"]
+    for step, time_s in enumerate([60, 3, 2, 2, 2, 2, 2, 2], 1):
+        average = 0.3 * time_s + 0.7 * average
+        lines += [f" 10%|#   | {step}/80 [01:00<09:00, {average / (1 - 0.7**step):5.2f}s/it]", "{'loss': '5.5'}"]
+    lines += [f" 50%|## | {step}/20 [00:01<00:01,  9.00it/s]" for step in range(1, 9)]  # an evaluation
+    (run,) = read(synthetic.write("out", "\r".join(lines)), str(synthetic.plan())).runs
+    assert run.measured["step_time_s"] == pytest.approx(2, rel=0.01)

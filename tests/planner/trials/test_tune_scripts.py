@@ -1,0 +1,95 @@
+"""Trials of the user's own script. Real bash runs it, with a torchrun that only prints a log."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+
+import pytest
+
+TORCHRUN = """#!/bin/bash
+printf '%s\\n' "$@" > "$(dirname "$PLANNER_PLAN")/words"
+for word in "$@"; do case "$word" in *.toml) cp "$word" "$(dirname "$PLANNER_PLAN")/config.toml" ;; esac; done
+for i in 1 2 3 4; do echo " iteration $i/ 99 | elapsed time per iteration (ms): 500.0 |"; done
+"""
+MEGATRON = """#!/bin/bash
+#SBATCH --partition=big
+#SBATCH --array=1-10%1
+source "$(dirname "${BASH_SOURCE[0]}")/paths.sh"
+TP=2
+torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 8 --hidden-size 1024 --num-attention-heads 8 \\
+  --seq-length 1024 --max-position-embeddings 1024 --vocab-size 32768 --bf16 --use-distributed-optimizer \\
+  --tensor-model-parallel-size $TP --micro-batch-size 1 --global-batch-size 64 --train-iters 5000 \\
+  --data-path "$DATA" --save $CHECKPOINTS --load $CHECKPOINTS --log-interval 100 --wandb-project real "$@"
+"""
+TOML = """[job]
+dump_folder = "/runs/real"
+[model]
+name = "llama3"
+flavor = "8B"
+[training]
+local_batch_size = 1
+seq_len = 2048
+steps = 5000
+[checkpoint]
+enable = true
+"""
+NARROW = ("--device", "h100", "--tp", 1, "--pp", 1, "--cp", 1, "--dir", "trials", "--trials", 1, "--trial-steps", 4)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name, text in {"bin/torchrun": TORCHRUN, "jobs/paths.sh": "DATA=/data/text\nCHECKPOINTS=/runs/real\n"}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin/torchrun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_script_runs_with_the_plan_and_without_its_checkpoints(cli, project):
+    script = project / "jobs/train.sh"
+    script.write_text(MEGATRON)
+    done = cli("tune", "jobs/train.sh", *NARROW, "--launcher", "local", "--arg=--seed=7")
+    assert done.status == 0, done.err
+    words = " ".join(Path("trials/trial-1/words").read_text().split())
+    micro_batch = json.loads(Path("trials/trial-1/plan.json").read_text())["strategy"]["micro_batch"]
+    for wanted in ("--tensor-model-parallel-size 1", f"--micro-batch-size {micro_batch} ", "--data-path /data/text"):
+        assert wanted in words
+    assert "--exit-interval 4" in words and "--log-interval 1 " in words and "--seed=7" in words
+    assert "real" not in words and script.read_text() == MEGATRON
+    run = Path("trials/trial-1/run.sh").read_text()
+    assert "#SBATCH --partition=big" in run and "--array" not in run
+    assert "Next: planner apply trials/plan.yaml jobs/train.sh --arg=--seed=7" in done.out
+    assert cli("apply", "trials/plan.yaml", "jobs/train.sh", "--arg=--seed=7").status == 0
+
+
+def test_a_config_that_the_script_names_is_copied(cli, project):
+    (project / "job.toml").write_text(TOML)
+    (project / "run.sh").write_text("torchrun --nproc_per_node 8 -m torchtitan.train --job.config_file job.toml\n")
+    done = cli("tune", "run.sh", *NARROW, "--launcher", "local")
+    assert done.status == 0, done.err
+    config = tomllib.loads(Path("trials/trial-1/config.toml").read_text())
+    assert (config["checkpoint"]["enable"], config["training"]["steps"]) == (False, 4)
+    assert config["job"]["dump_folder"] == "./trial-output" and (project / "job.toml").read_text() == TOML
+
+
+@pytest.mark.parametrize("line", ['rm -rf "$CHECKPOINTS"/iter_*', "[ -e done ] || sbatch $0", 'srun bash "$0" worker'])
+def test_a_script_that_would_do_harm_is_refused(cli, project, line):
+    (project / "jobs/train.sh").write_text(f"{MEGATRON}{line}\n")
+    done = cli("tune", "jobs/train.sh", *NARROW)
+    assert done.status == 2 and line in done.err
+
+
+def test_without_a_script_the_exported_one_trains_on_mock_data(cli, project):
+    (project / "pretrain_gpt.py").touch()
+    assert cli("tune", "gpt2", "--gpus", 2, *NARROW, "--launcher", "local").status == 0
+    assert "--mock-data" in Path("trials/trial-1/words").read_text().split()
+
+
+def test_a_fresh_router_is_warned_of(cli, project):
+    model = {"layers": 2, "hidden": 256, "ffn_hidden": 512, "heads": 4, "vocab": 1024}
+    moe = {"experts": 4, "top_k": 2, "expert_ffn_hidden": 256}
+    (project / "moe.json").write_text(json.dumps({"model": model | {"moe": moe}}))
+    assert "router is fresh" in cli("tune", "moe.json", "--gpus", 1, *NARROW, "--dry-run", "--", "true").err
