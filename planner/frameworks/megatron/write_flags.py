@@ -16,6 +16,10 @@ FP8_ATTENTION_NOTE = (
     "Megatron has no flag for fp8 attention. Set fp8_dot_product_attention in your training script's config, or "
     "export --to megatron-bridge; otherwise attention runs in 16 bits, and slower than the figures say"
 )
+DIRECT_QUERY_NOTE = (
+    "under latent attention without a q_lora_rank, Megatron's flags add a norm before the query projection, which "
+    "the model lacks. To load its published weights, export --to megatron-bridge"
+)
 
 
 def flag_list(run: Run) -> FlagList:
@@ -27,6 +31,8 @@ def flag_list(run: Run) -> FlagList:
     flags |= _optimizer_flags(run)
     script = "pretrain_hybrid.py" if is_hybrid(run.model) else "pretrain_gpt.py"
     notes = [*megatron_model.notes(run.model), *choices.notes(run)]
+    if run.model.mla and not run.model.mla.q_lora_rank:
+        notes.append(DIRECT_QUERY_NOTE)
     if run.job.fp8_attention:
         notes.append(FP8_ATTENTION_NOTE)
     if run.job.dataloader_mask:

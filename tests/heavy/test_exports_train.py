@@ -1,0 +1,95 @@
+"""Each framework really trains from our exports, on CPU ranks, and must compute what the unsplit model does."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import planner
+
+pytestmark = pytest.mark.heavy
+tiny = runpy.run_path(str(Path(__file__).with_name("tiny_models.py")))
+ask = tiny["ask"]
+
+JOB = {"device": "h100", "seq_len": tiny["SEQ_LEN"], "global_batch": tiny["GLOBAL_BATCH"], "gpus": 1, "tp": 1}
+# In fp32, results differ only by the order of their sums.
+EXACT = JOB | {"precision": "fp32", "fused_cross_entropy": False}
+TOLERANCE = 1e-4
+# Flags that the first release left out. Each is taken out again, to show that the test would notice.
+NEEDED = {
+    "llama": "--use-rope-scaling",
+    "qwen3_moe": "--norm-epsilon 0.001",
+    "qwen2_moe": "--moe-router-pre-softmax",
+    "deepseek_v3": "--moe-router-topk-scaling-factor 2.5",
+    "glm4_moe": "--rotary-percent 0.5",
+    "mixtral": "--rotary-base 50",
+}
+MEGATRON_SPLITS = [
+    ("llama", {"gpus": 4, "tp": 2, "pp": 2, "layers_per_stage": [1, 3]}),
+    ("llama", {"gpus": 4, "pp": 2, "vpp": 2, "layers_per_stage": [0, 2, 1, 1], "recompute_layers": [1, 0, 1, 0]}),
+    ("llama", {"gpus": 2, "zero": 3}),
+    ("qwen2", {"gpus": 4, "tp": 2, "pp": 2, "zero": 0, "sequence_parallel": False}),
+    ("qwen3_moe", {"gpus": 4, "tp": 2, "pp": 2, "ep": 2, "layers_per_stage": [3, 1]}),
+    ("glm4_moe", {"gpus": 4, "tp": 2, "ep": 4, "recompute_modules": "moe"}),
+    ("deepseek_v3", {"gpus": 8, "tp": 2, "pp": 2, "ep": 4, "layers_per_stage": [1, 3]}),
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """For each model type its folder, and transformers' logits and loss."""
+    root = tmp_path_factory.mktemp("models")
+    return {name: (root / name, *tiny["save"](name, root / name)) for name in tiny["CONFIGS"]}
+
+
+def megatron_request(folder, without=None, **settings):
+    if folder.name == "gpt_oss":  # only the local experts clamp before they add the bias, and only when fused
+        settings["fused_activation"] = False
+    data = planner.export(folder, **EXACT | {"attention": "unfused"} | settings).data
+    line = " ".join(data["args"])
+    assert without is None or without in line
+    args = [*line.replace(without or "", "").split(), "--train-iters", str(tiny["STEPS"]), "--lr", "3e-3"]
+    return data | {"args": args, "weights": str(folder / "weights.pt")}
+
+
+def ranks_of(answer):
+    assert "error" not in answer, answer["error"]
+    return answer["ranks"]
+
+
+@pytest.fixture(scope="module")
+def unsplit(models):
+    answers = ask("train_megatron", [megatron_request(folder) for folder, *_ in models.values()])
+    return dict(zip(models, answers, strict=True))
+
+
+def largest_error(answer, logits):
+    return float((logits.new_tensor(ranks_of(answer)[0]["logits"]) - logits).abs().max())
+
+
+@pytest.mark.parametrize("name", tiny["CONFIGS"])
+def test_megatron_has_the_logits_of_transformers(models, unsplit, name):
+    _, logits, loss = models[name]
+    assert largest_error(unsplit[name], logits) < TOLERANCE
+    assert ranks_of(unsplit[name])[0]["losses"][0] == pytest.approx(loss, abs=TOLERANCE)
+
+
+def test_the_logits_differ_without_a_flag(models):
+    answers = ask("train_megatron", [megatron_request(models[name][0], flag) for name, flag in NEEDED.items()])
+    for name, answer in zip(NEEDED, answers, strict=True):
+        assert largest_error(answer, models[name][1]) > 10 * TOLERANCE, name
+
+
+def test_megatron_trains_a_split_model_as_the_unsplit_one(models, unsplit):
+    answers = ask("train_megatron", [megatron_request(models[name][0], **split) for name, split in MEGATRON_SPLITS])
+    for (name, split), answer in zip(MEGATRON_SPLITS, answers, strict=True):
+        ranks = ranks_of(answer)
+        [whole] = ranks_of(unsplit[name])
+        assert whole["losses"][-1] < whole["losses"][0] - 1
+        assert ranks[-1]["losses"] == pytest.approx(whole["losses"], abs=TOLERANCE), (name, split)
+        assert ranks[-1]["gradient_norms"] == pytest.approx(whole["gradient_norms"], abs=TOLERANCE), (name, split)
+        if "layers_per_stage" in split:
+            by_stage = [
+                len(chunk) for chunks in zip(ranks[0]["layers"], ranks[-1]["layers"], strict=True) for chunk in chunks
+            ]
+            assert by_stage == split["layers_per_stage"]
