@@ -31,7 +31,7 @@ MEGATRON_SPLITS = [
     ("qwen2", {"gpus": 4, "tp": 2, "pp": 2, "zero": 0, "sequence_parallel": False}),
     ("qwen3_moe", {"gpus": 4, "tp": 2, "pp": 2, "ep": 2, "layers_per_stage": [3, 1]}),
     ("glm4_moe", {"gpus": 4, "tp": 2, "ep": 4, "recompute_modules": "moe"}),
-    ("deepseek_v3", {"gpus": 8, "tp": 2, "pp": 2, "ep": 4, "layers_per_stage": [1, 3]}),
+    ("deepseek_v3", {"gpus": 4, "tp": 2, "pp": 2, "ep": 2, "layers_per_stage": [1, 3]}),
 ]
 
 
@@ -93,3 +93,53 @@ def test_megatron_trains_a_split_model_as_the_unsplit_one(models, unsplit):
                 len(chunk) for chunks in zip(ranks[0]["layers"], ranks[-1]["layers"], strict=True) for chunk in chunks
             ]
             assert by_stage == split["layers_per_stage"]
+
+
+TORCHTITAN_SPLITS = [
+    ("llama", {"gpus": 4, "tp": 2, "pp": 2, "layers_per_stage": [1, 3]}),
+    ("llama", {"gpus": 4, "pp": 2, "vpp": 2, "recompute_layers": "all"}),
+    ("qwen3_moe", {"gpus": 4, "tp": 2, "ep": 4}),
+]
+
+
+def test_torchtitan_trains_a_split_model_as_the_unsplit_one(models):
+    cases = [(name, {}) for name in dict(TORCHTITAN_SPLITS)] + TORCHTITAN_SPLITS
+    requests = []
+    for name, split in cases:
+        folder = models[name][0]
+        plan = planner.load(folder, **EXACT | split, framework="torchtitan", framework_version="0.2.2")
+        request = {"toml": planner.export(plan).text, "model": plan.model.to_dict(), "steps": tiny["STEPS"]}
+        requests.append(request | {"world_size": plan.cluster.gpus, "weights": str(folder / "weights.pt")})
+    unsplit = {}
+    for (name, split), answer in zip(cases, ask("train_torchtitan", requests, "torchtitan-0.2.2"), strict=True):
+        last = ranks_of(answer)[-1]
+        whole = unsplit.setdefault(name, last)
+        assert whole["losses"][-1] < whole["losses"][0] - 0.1
+        assert last["losses"] == pytest.approx(whole["losses"], abs=TOLERANCE), (name, split)
+        assert last["gradient_norms"] == pytest.approx(whole["gradient_norms"], rel=10 * TOLERANCE), (name, split)
+        if "layers_per_stage" in split:
+            assert [ranks_of(answer)[0]["layers"], last["layers"]] == split["layers_per_stage"]
+
+
+DEEPSPEED_SPLITS = [
+    ("llama", {"gpus": 2, "zero": 1}),
+    ("llama", {"gpus": 2, "zero": 2, "micro_batch": 2}),
+    ("llama", {"gpus": 2, "zero": 3}),
+    ("llama", {"gpus": 4, "zero": 1, "tp": 2, "sequence_parallel": False}),
+    ("qwen3_moe", {"gpus": 2, "zero": 1, "ep": 2}),
+    ("llama", {"gpus": 2, "zero": 1, "precision": "bf16"}),
+]
+
+
+def test_deepspeed_trains_as_plain_pytorch_does(models):
+    requests = []
+    for name, split in DEEPSPEED_SPLITS:
+        folder = models[name][0]
+        config = planner.export(folder, **EXACT | split, framework="deepspeed").data
+        requests.append({"config": config, "world_size": split["gpus"], "folder": str(folder), "steps": tiny["STEPS"]})
+    for (name, split), answer in zip(DEEPSPEED_SPLITS, ask("train_deepspeed", requests), strict=True):
+        first = ranks_of(answer)[0]
+        tolerance = 0.05 if split.get("precision") == "bf16" else TOLERANCE
+        assert first["unsplit"][0] == pytest.approx(models[name][2], abs=TOLERANCE)
+        assert first["unsplit"][-1] < first["unsplit"][0] - 0.2
+        assert first["losses"] == pytest.approx(first["unsplit"], abs=tolerance), (name, split)

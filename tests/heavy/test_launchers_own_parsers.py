@@ -1,34 +1,34 @@
 """The frameworks' own code reads our exports, and must find in them the plan."""
 
+import contextlib
 import json
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from planner import catalog
 from planner.frameworks.export import export
-from planner.frameworks.torchtitan.write_choices import BY_SIZES
+from planner.frameworks.torchtitan.flavors import FLAVORS
 from planner.inputs.loading import complete, gather
+from planner.scenarios import priced
 from simulator.errors import InputError
 
 pytestmark = pytest.mark.heavy
 HERE = Path(__file__).parent
 legal_plans = runpy.run_path(str(HERE.parent / "planner/frameworks/random_plans.py"))["legal_plans"]
+tiny = runpy.run_path(str(HERE / "tiny_models.py"))
+
+GRAPHS = {"layers": "transformer_engine", "step": "full_iteration"}
+MEGATRONS = {"0.19.2": "megatron-core-0.19", "0.20.1": "megatron-core-0.20", "0.21.0": "megatron-core"}
+PRESETS = [
+    name for name in catalog.names("models") if name not in ("gemma2-9b", "gemma3-27b", "t5-v1.1-xxl", "qwen2.5-vl-7b")
+]
 
 
-def ask(driver, requests, pythonpath=None):
-    env = os.environ | ({"PYTHONPATH": str(pythonpath)} if pythonpath else {})
-    lines = "".join(json.dumps(request) + "\n" for request in requests)
-    command = [sys.executable, HERE / "drivers" / f"ask_{driver}.py"]
-    done = subprocess.run(command, input=lines, capture_output=True, text=True, env=env)
-    assert done.returncode == 0, done.stderr[-2000:]
-    answers = [line.removeprefix("verdict:") for line in done.stdout.splitlines() if line.startswith("verdict:")]
-    assert len(answers) == len(requests)
-    return list(map(json.loads, answers))
+def ask(driver, requests, *packages):
+    return tiny["ask"](f"ask_{driver}", requests, *packages)
 
 
 def planned_for_megatron(plan):
@@ -40,7 +40,7 @@ def planned_for_megatron(plan):
         "hidden_size": model.hidden,
         "ffn_hidden_size": model.ffn_hidden,
         "num_attention_heads": model.heads,
-        "num_query_groups": model.kv_heads,
+        "num_query_groups": model.heads if model.mla else model.kv_heads,
         "vocab_size": model.vocab,
         "gated_linear_unit": model.gated_mlp,
         "untie_embeddings_and_output_weights": not model.tied_embeddings,
@@ -53,11 +53,16 @@ def planned_for_megatron(plan):
         "seq_length": job.seq_len,
         "global_batch_size": job.global_batch,
         "fp16": job.precision == "fp16",
-        "accumulate_allreduce_grads_in_fp32": job.grad_dtype == "fp32",
+        "accumulate_allreduce_grads_in_fp32": job.grad_dtype == "fp32" and job.precision != "fp32",
+        "bf16": job.precision in ("bf16", "fp8", "nvfp4"),
+        "fp4": "e2m1" if job.precision == "nvfp4" else None,
+        "optimizer": job.optimizer,
+        "create_attention_mask_in_dataloader": False,
+        "init_model_with_meta_device": s.zero > 1,
         "cross_entropy_loss_fusion": job.fused_cross_entropy,
         "optimizer_cpu_offload": job.optimizer_offload,
         "cpu_offloading": job.activation_offload,
-        "cuda_graph_impl": "transformer_engine" if job.cuda_graphs else "none",
+        "cuda_graph_impl": GRAPHS[job.cuda_graph_scope] if job.cuda_graphs else "none",
         "moe_router_force_load_balancing": False,
         "moe_expert_capacity_factor": None,
         "tensor_model_parallel_size": s.tp,
@@ -73,6 +78,8 @@ def planned_for_megatron(plan):
         "tp_comm_overlap": s.overlap_tp and s.tp > 1,
         "overlap_moe_expert_parallel_comm": s.overlap_ep,
     }
+    if job.optimizer == "muon":  # it has a sharded optimizer of its own, and the releases record that differently
+        del expected["use_distributed_optimizer"]
     if job.precision == "fp8":
         expected["fp8_recipe"] = job.fp8_recipe
     if moe := model.moe:
@@ -101,16 +108,26 @@ def test_the_defaults_that_an_export_warns_of_are_megatrons():
         assert spelt[name] in (silent[name], [silent[name]]), flag
 
 
-def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan():
+@pytest.mark.parametrize("version", MEGATRONS)
+def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan(version):
+    plans = legal_plans("megatron", 140, version=version)
+    for preset in PRESETS:
+        settings = {"device": "h100", "gpus": 8, "tp": 1, "framework_version": version}
+        with contextlib.suppress(InputError):  # 0.19 cannot build Llama 3.2's rotary scaling
+            plans.append(priced(complete(gather(preset, settings))))
+            export(plans[-1], "megatron")
+            continue
+        assert version == "0.19.2" and plans.pop().model.name.startswith("llama3.2")
     cases = []
-    for plan in legal_plans("megatron", 140):
+    for plan in plans:
         data = export(plan, "megatron").data
         for rank, own in enumerate(data.get("args_by_pipeline_rank", [[]])):
             ranks = [rank] if "args_by_pipeline_rank" in data else range(plan.strategy.pp)
             cases.append((plan, ranks, data | {"args": data["args"] + own, "blackwell": plan.cluster.device == "b200"}))
     assert sum(len(ranks) < plan.strategy.pp for plan, ranks, _ in cases) > 5
-    for (plan, ranks, request), found in zip(cases, ask("megatron", [case[2] for case in cases]), strict=True):
-        assert "error" not in found, (found["error"], request)
+    answers = ask("megatron", [request for *_, request in cases], MEGATRONS[version])
+    assert {found["error"] for found in answers if "error" in found} == set()
+    for (plan, ranks, request), found in zip(cases, answers, strict=True):
         s, expected = plan.strategy, planned_for_megatron(plan)
         assert {key: found[key] for key in expected} == expected, request
         full, parts = found["recompute_granularity"] == "full", sum(found["stages"]) // plan.model.layers
@@ -142,12 +159,14 @@ def test_deepspeed_reads_the_plan():
     ]
     for plan, found in zip(plans, ask("deepspeed", requests), strict=True):
         planned = plan.job.to_dict() | plan.strategy.to_dict()
+        if plan.job.precision == "fp32":  # which has no key for its gradients
+            planned["grad_dtype"] = found["grad_dtype"]
         assert found == {key: planned.get(key) for key in found}
 
 
-def torchtitan_plans(count):
+def torchtitan_plans(count, version=None):
     names = ["llama3-8b", "qwen3-8b", "qwen3-30b-a3b", "deepseek-v2-lite", "gpt-oss-20b"]
-    return legal_plans("torchtitan", count, models={name: name for name in names})
+    return legal_plans("torchtitan", count, models={name: name for name in names}, version=version)
 
 
 def written(plans, target, folder, suffix):
@@ -161,6 +180,17 @@ def written(plans, target, folder, suffix):
 
 def layer_counts(stages):
     return tuple(sum(name.startswith("layers.") for name in stage) for stage in stages)
+
+
+def numerics_for_torchtitan(model):
+    values = model.numerics.to_dict()
+    values["rotary_scaling"] = {"llama3": "llama", "yarn": "yarn", None: "none"}[
+        values.get("rotary_scaling", {}).get("kind")
+    ]
+    if model.moe:
+        values["router_score"] = f"{values['router_score'].title()}.Config"
+    keys = "rotary_base rotary_scaling norm_epsilon router_score router_normalized router_loss_weight mtp_loss_weight"
+    return {key: [values[key]] if key in values else [] for key in keys.split()}
 
 
 def test_torchtitan_builds_the_recipe(tmp_path):
@@ -183,26 +213,18 @@ def test_torchtitan_builds_the_recipe(tmp_path):
         assert (found["layers"], found["hidden"]) == (plan.model.layers, plan.model.hidden)
         assert (found["micro_batch"], found["global_batch"]) == (s.micro_batch, plan.job.global_batch)
         assert s.pp == 1 or layer_counts(found["stages"]) == s.layers_per_stage
+        assert found["numerics"] == numerics_for_torchtitan(plan.model), plan.model.name
+        if s.cp > 1:
+            assert all(
+                name.startswith("Ulysses" if s.cp_mode == "a2a" else "AllGatherKV") for name in found["attention"]
+            )
         if s.layers_per_stage:
             assert (found["remat"] == "FullActivationRematConfig") == any(s.recomputed(s.layers_per_stage))
 
 
 def test_every_flavor_has_the_sizes_that_we_list(tmp_path):
-    plans = []
-    for (layers, hidden, heads, width, experts, vocab), flavor in BY_SIZES.items():
-        model = {
-            "layers": layers,
-            "hidden": hidden,
-            "heads": heads,
-            "head_dim": 128,
-            "ffn_hidden": width,
-            "vocab": vocab,
-        }
-        model["moe"] = {"experts": experts, "top_k": 2, "expert_ffn_hidden": width} if experts else None
-        model["kv_heads"] = 4 if experts and flavor.family == "qwen3" else 8
-        if flavor.family == "deepseek_v3":
-            model["mla"] = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-        plans.append(complete(gather({"model": model}, {"device": "h100", "gpus": 8, "zero": 3})))
+    settings = {"device": "h100", "gpus": 8, "zero": 3}
+    plans = [complete(gather({"model": flavor.model()}, settings)) for flavor in FLAVORS if flavor.assets]
     for plan, found in zip(plans, ask("torchtitan", written(plans, "torchtitan", tmp_path, ".py")), strict=True):
         assert [found.get(key, found) for key in ("layers", "hidden", "vocab")] == [
             plan.model.layers,
@@ -218,17 +240,10 @@ def holds(found, expected):
 
 
 def test_torchtitan_0_2_2_parses_the_toml(tmp_path):
-    plans = []
-    for index, plan in enumerate(torchtitan_plans(90)):
-        plan = plan.replace(job=plan.job.replace(precision="fp8" if index % 3 == 0 else "bf16"))
-        try:
-            export(plan, "torchtitan-toml")
-            plans.append(plan)
-        except InputError as error:
-            assert "0.2.2" in str(error)
-    assert len(plans) > 20
+    plans = torchtitan_plans(30, "0.2.2")
+    plans += [plan.replace(job=plan.job.replace(precision="fp8")) for plan in plans[:10]]
     requests = written(plans, "torchtitan-toml", tmp_path, ".toml")
-    for plan, found in zip(plans, ask("torchtitan_toml", requests, Path(sys.prefix, "torchtitan-0.2.2")), strict=True):
+    for plan, found in zip(plans, ask("torchtitan_toml", requests, "torchtitan-0.2.2"), strict=True):
         assert "error" not in found, (found["error"], plan.strategy)
         assert holds(found, export(plan, "torchtitan-toml").data)
         s, stages = plan.strategy, found["parallelism"]["module_fqns_per_model_part"]

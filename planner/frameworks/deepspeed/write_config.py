@@ -129,14 +129,8 @@ TARGET = Target(
     job_keys=frozenset(
         {
             *("seq_len", "global_batch", "document_tokens", "precision", "grad_dtype", "immediate_grad_update"),
-            *(
-                "attention",
-                "attention_kernel",
-                "expert_kernel",
-                "fused_cross_entropy",
-                "loss_kernel",
-                "cross_entropy_chunks",
-            ),
+            *("attention", "attention_kernel", "expert_kernel"),
+            *("fused_cross_entropy", "loss_kernel", "cross_entropy_chunks"),
             *("fused_kernels", "fused_activation", "compile", "moe_routing", "moe_dispatcher"),
             *("lora_rank", "lora_targets", "lora_dropout", "base_weights"),
             *("optimizer", "fused_optimizer", "optimizer_offload", "weight_offload"),

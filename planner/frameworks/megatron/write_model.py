@@ -58,6 +58,8 @@ def limits(model: Model) -> Iterator[str]:
             yield f"one switch sets {', '.join(f'model.{key}' for key in biases)}, so they must agree"
         if model.moe and model.moe.shared_ffn_hidden:
             yield "model.moe.shared_ffn_hidden: shared experts exclude biases"
+    if model.moe and model.moe.branch_norms:
+        yield "model.moe.branch_norms: no flag gives the router and the experts norms of their own"
     if model.qk_norm == "full":
         yield "model.qk_norm: its flag norms each head, not the full width"
     if model.mla:
@@ -133,6 +135,7 @@ def _expert_flags(model: Model) -> Flags:
         "--moe-router-topk": moe.top_k,
         "--moe-ffn-hidden-size": moe.expert_ffn_hidden,
         "--moe-shared-expert-intermediate-size": moe.shared_ffn_hidden or None,
+        "--moe-latent-size": moe.latent_hidden,
         "--moe-shared-expert-gate": moe.shared_gate,
         "--moe-layer-freq": has_dense_layers and _mask(model, "moe"),
     }

@@ -121,8 +121,9 @@ def _limits(scenario: Scenario) -> Iterator[str]:
     yield from megatron_model.limits(model)
     if is_hybrid(model) or parts_of(model) - {"attention", "window", "mlp", "moe"}:
         yield "model.layer_pattern: it is exported only with attention and an MLP or experts in each layer"
-    if model.moe and model.moe.shared_gate:
-        yield "model.moe.shared_gate: this export has no flag for it"
+    for key in ("shared_gate", "latent_hidden"):
+        if model.moe and getattr(model.moe, key):
+            yield f"model.moe.{key}: this export has no flag for it"
     kinds = model.layer_kinds()
     if model.moe and any(kind.endswith("mlp") for kind in kinds[leading_dense_layers(model) :]):
         yield "model.layer_pattern: dense layers can only come before those with experts"

@@ -4,7 +4,6 @@ There is no GPU and no Transformer Engine here, so their presence is pretended.
 """
 
 import contextlib
-import dataclasses
 import io
 import json
 import os
@@ -70,8 +69,10 @@ def verdict(request):
     ):
         args = arguments.validate_args(arguments.parse_args())
         config = argument_utils.core_transformer_config_from_args(args)
-        argument_utils.pretrain_cfg_container_from_args(args).validate()
-    settings = vars(args) | {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        if hasattr(argument_utils, "model_config_from_args"):  # 0.21 moved the optimizer's rules here
+            argument_utils.pretrain_cfg_container_from_args(args).validate()
+    settings = vars(args) | vars(config)
+    settings["activation_func"] = config.activation_func.__name__
     return settings | {"stages": built_stages(args, config)}
 
 

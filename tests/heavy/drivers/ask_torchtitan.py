@@ -4,49 +4,37 @@
 a config uses none of them, so whatever is absent is replaced by a stand-in.
 """
 
-import importlib.abc
-import importlib.machinery
 import json
 import sys
-import types
 from pathlib import Path
 from unittest import mock
 
+import stand_ins
 import torch.distributed.pipelining
 
-ABSENT = {"grain", "datasets", "renderers", "wandb", "attn_gym", "PIL", "pyarrow"}
+ABSENT = ("grain", "datasets", "renderers", "wandb", "attn_gym", "PIL", "pyarrow", "torch.utils.tensorboard")
 
 
-class Anything(type):
-    def __getattr__(cls, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return stand_in(name)
+def numerics(config):
+    """Under the plan's names. Each has the values found anywhere in the model."""
+    from torchtitan.models.common.aux_loss import AuxLoss
+    from torchtitan.models.common.moe import TokenChoiceTopKRouter
+    from torchtitan.models.common.nn_modules import RMSNorm
+    from torchtitan.models.common.rope import RoPE
 
-    def __getitem__(cls, _):
-        return cls
+    def found(kind, read):
+        return list({read(own) for _, own, _, _ in config.model.traverse(kind.Config, recurse=True)})
 
-
-def stand_in(name):
-    return Anything(name, (), {"__init__": lambda *_, **__: None})
-
-
-class AbsentModule(types.ModuleType):
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return stand_in(name)
-
-
-class AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in ABSENT else None
-
-    def create_module(self, spec):
-        return AbsentModule(spec.name)
-
-    def exec_module(self, module):
-        pass
+    loss = getattr(config.loss, "loss_fn", config.loss)
+    return {
+        "rotary_base": found(RoPE, lambda rope: rope.theta),
+        "rotary_scaling": found(RoPE, lambda rope: rope.scaling),
+        "norm_epsilon": found(RMSNorm, lambda norm: norm.eps),
+        "router_score": found(TokenChoiceTopKRouter, lambda router: type(router.score_func).__qualname__),
+        "router_normalized": found(TokenChoiceTopKRouter, lambda router: router.route_norm),
+        "router_loss_weight": found(AuxLoss, lambda balancing: balancing.coeff),
+        "mtp_loss_weight": [loss.mtp_scale] if hasattr(loss, "mtp_scale") else [],
+    }
 
 
 def verdict(request):
@@ -74,14 +62,15 @@ def verdict(request):
         "stages": config.parallelism.pipeline_parallel_module_fqns_per_model_part,
         "micro_batch": training.num_tokens_per_microbatch_per_dp_rank / training.max_context_length,
         "global_batch": training.num_tokens_per_train_step / training.max_context_length,
+        "numerics": numerics(config),
+        "attention": sorted({type(layer.attention.inner_attention).__qualname__ for layer in config.model.layers}),
         "remat": type(config.activation_remat).__name__,
     }
 
 
-sys.meta_path.append(AbsentPackages())
-sys.modules["torch.utils.tensorboard"] = AbsentModule("torch.utils.tensorboard")
+stand_ins.replace(*ABSENT)
 for newer in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-    setattr(torch.distributed.pipelining, newer, stand_in(newer))
+    setattr(torch.distributed.pipelining, newer, stand_ins.stand_in(newer))
 for line in sys.stdin:
     try:
         answer = verdict(json.loads(line))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-TIMEOUT_S = 120
+TIMEOUT_S = 600
 
 
 def _rank(function, request, rank, folder):

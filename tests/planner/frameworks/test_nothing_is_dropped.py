@@ -16,7 +16,7 @@ MOE = {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}
 MLA = {"q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MAMBA = {"heads": 32, "head_dim": 64, "state_dim": 128, "groups": 8, "conv_kernel": 4, "chunk": 128}
 LINEAR = {"key_heads": 8, "value_heads": 16, "key_head_dim": 128, "value_head_dim": 128, "conv_kernel": 4}
-ROUTING = {"balancing": "aux_loss", "groups": 2, "top_groups": 1}
+ROUTING = {"balancing": "aux_loss", "groups": 2, "top_groups": 1, "latent_hidden": 256, "branch_norms": False}
 TOWER = {"layers": 2, "hidden": 1024, "ffn_hidden": 4096, "heads": 16}
 ROUTED = {"shape": {"moe": MOE}, "ep": 2}
 
