@@ -248,3 +248,43 @@ def test_torchtitan_0_2_2_parses_the_toml(tmp_path):
         assert holds(found, export(plan, "torchtitan-toml").data)
         s, stages = plan.strategy, found["parallelism"]["module_fqns_per_model_part"]
         assert s.pp == 1 or layer_counts(stages) == s.layers_per_stage
+
+
+MINDFORMERS = [
+    ("qwen3-32b", "qwen3/pretrain_qwen3_32b_4k.yaml", {"tp": 4, "pp": 4, "layers_per_stage": [15, 17, 17, 15]}),
+    ("qwen3-32b", "qwen3/pretrain_qwen3_32b_4k.yaml", {"tp": 8, "seq_len": 1024}),
+    ("qwen3-30b-a3b", "qwen3_moe/pretrain_qwen3_30b_a3b_4k.yaml", {"tp": 2, "ep": 4, "pp": 2, "vpp": 2}),
+    ("deepseek-v3", "deepseek3/pretrain_deepseek3_671b.yaml", {"tp": 2, "ep": 8, "pp": 4, "vpp": 2}),
+]
+
+
+def test_mindformers_derives_the_plan_from_the_overlay(tmp_path):
+    settings = {"framework": "mindformers", "device": "910b", "gpus": 64}
+    plans = [priced(complete(gather(preset, settings | own))) for preset, _, own in MINDFORMERS]
+    requests = written(plans, "mindformers", tmp_path, ".yaml")
+    requests = [request | {"base": base} for request, (_, base, _) in zip(requests, MINDFORMERS, strict=True)]
+    for plan, found in zip(plans, ask("mindformers", requests, "mindformers", "mindspore"), strict=True):
+        assert "error" not in found, found["error"]
+        s, numerics = plan.strategy, plan.model.numerics
+        expected = {
+            "stages": list(s.layers_per_stage),
+            "data_parallel_size": s.dp,
+            "tensor_model_parallel_size": s.tp,
+            "dataset_strategy": [[s.dp, 1]] * 4,
+            "hidden_act": "fusedswiglu",
+            "use_attn_mask_compression": plan.job.seq_len >= 2048,
+            "fp32_residual_connection": False,
+            "rotary_base": numerics.rotary_base,
+            "layernorm_epsilon": numerics.norm_epsilon,
+        }
+        if plan.model.moe:
+            expected |= {
+                "moe_router_score_function": numerics.router_score,
+                "norm_topk_prob": numerics.router_normalized,
+                "moe_router_topk_scaling_factor": numerics.router_scale or 1,
+                "moe_aux_loss_coeff": numerics.router_loss_weight,
+                "moe_router_num_groups": plan.model.moe.groups,
+            }
+        if plan.model.mla:
+            expected |= {"position_embedding_type": "yarn", "rotary_scaling_factor": 40, "mscale_all_dim": 1}
+        assert {key: found[key] for key in expected} == expected

@@ -121,6 +121,7 @@ def _experts(run: Run) -> dict[str, Any]:
         experts["moe_router_dtype"] = "fp32"
     if choices.graph_impl(run) == "full_iteration":
         experts |= choices.GRAPHED_EXPERT_FIELDS
+        experts["offload_modules"] = []  # the recipes' null makes the check of the paged stash raise
     return experts
 
 

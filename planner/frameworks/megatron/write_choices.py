@@ -95,9 +95,7 @@ def notes(run: Run) -> list[str]:
             "allow up to 2 more bytes a parameter than the figures say"
         )
     if job.master_weights == "remainders" and (job.optimizer_offload or fp8_recipe(job) not in (None, "delayed")):
-        lines.append(
-            "with an offloaded optimizer, or fp8 that is not delayed, Megatron keeps whole fp32 master weights"
-        )
+        lines.append("under optimizer offload, or fp8 that is not delayed, Megatron keeps whole fp32 master weights")
     if fp8_recipe(job) == "delayed":
         lines.append(
             "the plan does not hold delayed scaling's history, which is 1 step unless you set it; "

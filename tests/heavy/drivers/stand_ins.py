@@ -1,12 +1,13 @@
 """Stand-ins for packages that a framework imports, but that its config code does not use."""
 
+import abc
 import importlib.abc
 import importlib.machinery
 import sys
 import types
 
 
-class Anything(type):
+class Anything(abc.ABCMeta):
     def __getattr__(cls, name):
         if name.startswith("__"):
             raise AttributeError(name)
@@ -32,7 +33,7 @@ class AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.names = set(names)
 
     def find_spec(self, name, path, target=None):
-        if name in self.names or name.split(".")[0] in self.names:
+        if any(f"{name}.".startswith(f"{own}.") for own in self.names):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
