@@ -13,7 +13,7 @@ faster:
 differs:
   ".": >
     communication_data_type compression_training.* curriculum_learning.* data_efficiency.* elasticity.* hybrid_engine.*
-    progressive_layer_drop.* sparse_attention.* weight_quantization.*
+    progressive_layer_drop.* quantization.* sparse_attention.* weight_quantization.*
   amp: enabled
   compile: deepcompile
   zero_optimization: reflow.* zenflow.* zero_hpz_partition_size=1
@@ -32,11 +32,11 @@ read:
   zero_optimization.offload_param: device
 harmless:
   ".": >
-    aio.* autotuning.* checkpoint.* comms_logger.* dataloader_drop_last datastates.* disable_allgather disable_python_gc
-    dump_state gradient_allreduce_op gradient_clipping gradient_predivide_factor log_level managed_gradient_accumulation
-    memory_breakdown nebula.* prescale_gradients seq_parallel_communication_data_type sparse_gradients steps_per_print
-    timers.* use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown zero_allow_untested_optimizer
-    zero_force_ds_cpu_optimizer
+    aio.* autotuning.* checkpoint.* comms_logger.* dataloader_drop_last datastates_ckpt.* disable_allgather
+    disable_python_gc dump_state gradient_allreduce_op gradient_clipping gradient_predivide_factor log_level
+    managed_gradient_accumulation memory_breakdown nebula.* prescale_gradients seq_parallel_communication_data_type
+    sparse_gradients steps_per_print timers.* use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown
+    zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
   activation_checkpointing: contiguous_memory_optimization number_checkpoints profile synchronize_checkpoint_boundary
   amp: opt_level
   bf16: >
@@ -65,7 +65,7 @@ harmless:
   optimizer: legacy_fusion params.*
   scheduler: params.* type
   tensor_parallel: >
-    dtype injection_policy_tuple keep_module_on_host partition_config partition_config.* preset_model
+    dtype injection_policy_tuple keep_module_on_host kernel_inject partition_config partition_config.* preset_model
     replace_with_kernel_inject tensor_parallel tp.* tp_overlap_comm vocab_parallel_ce_backend vocab_parallel_embedding
     vocab_parallel_lm_head
   tensorboard: enabled job_name output_path

@@ -8,6 +8,7 @@ less_memory:
 faster:
   moe_config: comp_comm_parallel moe_shared_expert_overlap
 differs:
+  ".": recompute select_recompute
   moe_config: enable_cold_hot_expert
   recompute_config: select_recompute_exclude
 read:

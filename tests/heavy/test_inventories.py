@@ -29,10 +29,13 @@ DRIVER = Path(__file__).parent / "drivers/list_settings.py"
     ],
 )
 def test_each_setting_is_classified(framework, release, inventory_name, fewest):
-    command = [sys.executable, DRIVER, framework, Path(sys.prefix) / release]
+    folder = Path(sys.prefix) / release
+    assert folder.is_dir(), "tests/heavy/setup installs it"
+    command = [sys.executable, DRIVER, framework, folder]
     listed = subprocess.run(command, capture_output=True, text=True)
     assert listed.returncode == 0, listed.stderr
     names = json.loads(listed.stdout.splitlines()[-1])
     assert len(names) >= fewest
     known = inventory(inventory_name)
-    assert [name for name in names if known.entry(name) is None] == []
+    unclassified = [name for name in names if known.entry(name) is None]
+    assert not unclassified, f"give these a class in configs/settings/{inventory_name}.yaml: {' '.join(unclassified)}"
