@@ -25,4 +25,5 @@ harmless: >
   sync_tp_duplicated_parameters test_weighted_split_paths test_weighted_split_paths_path tokenizer_file
   tokenizer_name_or_path train_mode train_weighted_split_paths train_weighted_split_paths_path
   use_checkpoint_lr_scheduler use_contiguous_buffers_in_ddp use_contiguous_buffers_in_local_ddp use_legacy_models
-  use_one_logger valid_weighted_split_paths valid_weighted_split_paths_path wandb_group wandb_id wandb_name
+  use_one_logger valid_num_workers valid_weighted_split_paths valid_weighted_split_paths_path wandb_group wandb_id
+  wandb_name

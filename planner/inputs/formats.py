@@ -10,7 +10,7 @@ from planner.frameworks.registry import FRAMEWORKS
 from planner.inputs import native
 from planner.inputs.caller import Caller
 from planner.inputs.named_models import preset_called
-from planner.inputs.reading import DATA_SUFFIXES, Reading, Source
+from planner.inputs.reading import DATA_SUFFIXES, Reading, Source, Unknown
 from planner.inputs.refusals import refuse_known_file
 from simulator.errors import InputError
 from simulator.spec.record import suggest
@@ -62,6 +62,8 @@ def read(name: str | Path, caller: Caller | None = None) -> Reading:
             if native.is_own(source):
                 return native.read(source)
             return first_reading(source, _all_readers()) or native.read(source)
+        except Unknown as why:  # a value that the reader cannot go on without
+            raise InputError(str(why)) from None
         except RecursionError:
             raise InputError("nested too deeply") from None
 

@@ -33,7 +33,11 @@ def _refuse_if_mostly_unknown(source: Source) -> None:
     keys = [*source.keys_at(), *source.keys_at("model")]
     ours = {*Plan.model_fields, *Model.model_fields, *SECTION_OF, *IGNORED}
     unknown = sorted(str(key)[:60] for key in keys if key not in ours)
-    if len(unknown) >= FEWEST_TO_REFUSE and 2 * len(unknown) >= len(keys):
+    if len(unknown) < FEWEST_TO_REFUSE or 2 * len(unknown) < len(keys):
+        return
+    # A model that is written with names such as num_layers is better told ours.
+    sizes = [key for key in unknown if set(key.split("_")) & {"layers", "hidden", "heads", "vocab"}]
+    if 2 * len(sizes) <= len(unknown):
         raise InputError(
             f"not in a format that the planner reads: it has {', '.join(unknown[:3])}\n{STATE_IT_WITH_FLAGS}"
         )

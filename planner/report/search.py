@@ -143,9 +143,10 @@ def _against(baseline: Plan, plan: Plan) -> str:
     if abs(gain) < TIE:
         outcome = "a tie"
     verdict = terminal.verdict(baseline)
+    doubt = words.printable(baseline.doubt())
     lines = [f"Against the input's strategy ({words.seconds(step_s(baseline))}, {verdict}): {outcome}"]
     lines += [f"  {label:9} {text}" for label, text in measured_rows(baseline)]
-    lines += [f"  {baseline.framework} would refuse it: {objection}" for objection in baseline.objections]
+    lines += [f"  {baseline.framework} would refuse it: {why}{doubt}" for why in baseline.objections]
     changed = changes(baseline.chosen, plan.chosen)
     for key, before in baseline.job:
         if before != (after := getattr(plan.job, key)):

@@ -125,7 +125,7 @@ def _with_supplied(args: Settings, given: Settings) -> Settings:
 def _with_defaults(args: Settings, fork: str, version: str) -> Settings:
     if fork == "mindspeed":
         args = args.with_defaults(_MINDSPEED_DEFAULTS)
-    elif args.on("deepspeed"):
+    elif args.uses("deepspeed"):
         args = args.with_defaults(_MEGATRON_DEEPSPEED_DEFAULTS)
     elif () < release_of(version) < (0, 21):
         args = args.with_defaults(_EXPERT_DEFAULTS_BEFORE_0_21)

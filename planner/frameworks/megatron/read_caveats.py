@@ -209,5 +209,5 @@ def add_mistakes(reading: Reading, args: Settings, *, is_mindspeed: bool) -> Non
     with suppress(Unknown):
         fusions = ["moe_grouped_gemm"] if is_mindspeed else ["moe_grouped_gemm", "moe_permute_fusion"]
         absent = [args.spell(name) for name in fusions if not args.on(name)]
-        if absent and has_experts(args):
+        if absent and has_experts(args) and not args.on("deepspeed"):
             reading.notes.append(f"the experts are priced as if {' and '.join(absent)} were given ({SLOWER})")

@@ -26,6 +26,8 @@ TELLING = {
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
 }
+_TELLING_IN_A_DUMP = {"num_layers", "hidden_size", "micro_batch_size", "tensor_model_parallel_size"}
+_TELLING_IN_SWIFTS_YAML = {"tuner_type", "train_type", "split_dataset_ratio", "dataset_num_proc", "mcore_model"}
 _KEYS_BESIDE_A_LIST = {"args", "args_by_pipeline_rank", "world_size", "env", "warnings"}
 _KEYS_BESIDE_A_MAP = {"MODEL_ARGS", "ENV_VARS", "TEST_TYPE", "METRICS", "MODE", "BEFORE_SCRIPT", "AFTER_SCRIPT"}
 
@@ -47,10 +49,14 @@ def read_text(source: Source) -> Reading | None:
 
 
 def read_data(source: Source) -> Reading | None:
-    """`{"args": [...]}`, or the `MODEL_ARGS` map from flags to values of Megatron's own test configs."""
+    """`{"args": [...]}`, the `MODEL_ARGS` map of Megatron's own test configs, or arguments by name at top level."""
     if any(str(key).startswith("--") for key in source.keys_at("MODEL_ARGS")):
         arguments = _arguments_of_map(source.data["MODEL_ARGS"]) | _from_environment(source, "ENV_VARS")
         return _with_other_keys(from_arguments(arguments), source, _KEYS_BESIDE_A_MAP)
+    if source.keys_at() >= _TELLING_IN_A_DUMP:
+        return from_arguments(source.data, str)
+    if source.keys_at() >= {"model", "micro_batch_size"} and source.keys_at() & _TELLING_IN_SWIFTS_YAML:
+        return from_arguments({**source.data, "program": "megatron sft"})
     if not _holds_a_list_of_flags(source):
         return None
     shared = source.data["args"]

@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from planner.frameworks.megatron.read_model import has_experts
 from planner.frameworks.megatron.read_strategy import offloaded_layers, uses_megatron_fsdp, zero
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import Settings, whole
@@ -177,6 +178,8 @@ def _fused_activation(args: Settings, is_mindspeed: bool) -> bool | None:
 def _routing(args: Settings) -> str:
     if args.on("moe_router_force_load_balancing", "fix_router") or args.number("moe_expert_capacity_factor") > 0:
         return "balanced"
+    if args.on("deepspeed") and has_experts(args) and not args.on("disable_moe_token_dropping"):
+        return "balanced"  # DeepSpeed's experts have a capacity
     return "dropless"
 
 

@@ -89,13 +89,19 @@ def uses_megatron_fsdp(args: Settings) -> bool:
     return args.on("use_megatron_fsdp", "use_custom_fsdp")
 
 
+def has_deepspeeds_bf16_pipeline(args: Settings) -> bool:
+    """Its optimizer shards its state over the replicas even at stage 0. BLOOM was trained so."""
+    return args.uses("bf16") and not args.uses("no_pipeline_parallel")
+
+
 def zero(args: Settings) -> int:
     if args.on("use_torch_fsdp2", "enable_zero3"):
         return 3
     if uses_megatron_fsdp(args):
         return args.choice("data_parallel_sharding_strategy", ZERO_OF_STRATEGY, "optim_grads_params")
     if args.on("deepspeed"):
-        return args.count("zero_stage", default=1, least=0, most=3)
+        stage = args.count("zero_stage", default=1, least=0, most=3)
+        return max(stage, 1) if has_deepspeeds_bf16_pipeline(args) else stage
     if args.on("use_distributed_optimizer", "use_layer_wise_distributed_optimizer"):
         return 1
     return 1 if args.word("optimizer") == "dist_muon" else 0

@@ -8,10 +8,12 @@ from typing import Any
 from planner.frameworks.deepspeed import read_config as deepspeed
 from planner.frameworks.megatron.read_arguments import from_arguments
 from planner.frameworks.megatron.read_flags import MAX_RANKS, TELLING, arguments_of, from_ranks
+from planner.frameworks.megatron.read_strategy import has_deepspeeds_bf16_pipeline
 from planner.frameworks.scripts.command import Command, CommandReader
 from planner.frameworks.scripts.program import program_index, program_name
 from planner.inputs.merging import amended
 from planner.inputs.reading import Reading, Unknown
+from planner.inputs.settings import Settings
 from simulator.errors import InputError
 
 _ASCEND = re.compile(r"(?m)^(export )?(NPUS_PER_NODE|HCCL_\w+|PYTORCH_NPU_\w+)=")
@@ -37,7 +39,11 @@ def read(command: Command) -> Reading:
     else:
         reading = _with_each_ranks_recompute(from_arguments(arguments), command)
     if "deepspeed_config" in arguments:
-        return amended(reading, _deepspeed_sharding(command))
+        sharding = _deepspeed_sharding(command)
+        strategy = sharding.values.get("strategy", {})
+        if strategy.get("zero") == 0 and has_deepspeeds_bf16_pipeline(Settings(arguments)):
+            strategy["zero"] = 1
+        return amended(reading, sharding)
     return reading
 
 

@@ -29,7 +29,7 @@ _LOADED_ADAPTERS = ("adapters", "mcore_adapter", "adapter_load")
 
 
 def read(arguments: Mapping[str, Any]) -> Reading:
-    if str(arguments.get("program")).removesuffix(".py").endswith("rlhf"):
+    if str(arguments.get("program")).removesuffix(".py").endswith("rlhf") or arguments.get("rlhf_type"):
         refuse("ms-swift", arguments)
     args = Settings(arguments, "--{}".format).renamed(_NAMES).with_defaults(_DEFAULTS)
 

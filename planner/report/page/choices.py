@@ -83,7 +83,7 @@ def search_section(result: SearchResult, hook: Hook | None) -> tuple[Html, Figur
     if (baseline := result.baseline) and baseline.predicted:
         reasons = [f"Your input, {_why_slower(baseline, result.plan)}"]
         reasons += [] if baseline.predicted.safe else [terminal.verdict(baseline)]
-        reasons += [f"{baseline.framework} would refuse it: {objection}" for objection in baseline.objections]
+        reasons += [f"{baseline.framework} would refuse it: {why}{baseline.doubt()}" for why in baseline.objections]
         given.append(_priced_row(baseline, "; ".join(reasons)))
 
     def dots(some: list[_Row]) -> list[Dot]:

@@ -214,6 +214,17 @@ def test_a_doubt_stands_beside_each_verdict_and_is_saved(cli, tmp_path):
     assert all("in doubt" in " ".join(line.split()) for line in refusals)
 
 
+def test_flags_beside_a_config_are_named(tmp_path):
+    (tmp_path / "job.toml").write_text((CONFIGS / "titan.toml").read_text())
+    command = "torchrun --nproc_per_node 8 -m torchtitan.train --job.config_file job.toml --training.steps 5"
+    (tmp_path / "run.sh").write_text(command + " --layer-split 3,5")
+    reading = gather(tmp_path / "run.sh", GIVEN)
+    assert (reading.doubts, reading.notes) == (
+        ["--layer-split"],
+        ["flags that are not the config's, and left out: --layer-split"],
+    )
+
+
 def test_many_unknown_settings_make_one_short_warning(tmp_path):
     path = tmp_path / "flags.txt"
     path.write_text(MEGATRON + "".join(f" --house-option-{index} 1" for index in range(12)))

@@ -92,6 +92,11 @@ def test_a_few_familiar_keys_are_no_proof(tmp_path, content):
     assert "--seq-len" in instead
 
 
+def test_a_model_under_other_tools_names_is_told_ours(tmp_path):
+    (line,) = refusal(tmp_path, "model.yaml", {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4})
+    assert "did you mean 'layers'" in line
+
+
 def test_a_plan_with_a_typo_is_still_told_its_key(tmp_path):
     (line,) = refusal(tmp_path, "plan.yaml", {"model": "llama3-8b", "stratgy": {"tp": 2}})
     assert "did you mean 'strategy'" in line

@@ -46,6 +46,12 @@ def test_swifts_adapters(script, flags, rank, targets):
     assert (job.lora_rank, job.lora_targets) == (rank, tuple(targets.split()))
 
 
+def test_swifts_yaml_has_its_defaults_too(tmp_path):
+    (tmp_path / "sft.yaml").write_text("{model: qwen3-8b, tuner_type: lora, micro_batch_size: 2, max_length: 512}")
+    plan = planner.load(tmp_path / "sft.yaml", device="h100", gpus=8)
+    assert (plan.framework, plan.strategy.zero, plan.job.lora_rank) == ("megatron", 1, 8)
+
+
 def test_a_model_that_is_only_named_must_be_given(script):
     with pytest.raises(InputError, match=r"only names /models/house-7b.*give --model"):
         script(SWIFT + "--model /models/house-7b")

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from planner.frameworks.megatron.read_arguments import from_arguments
+from planner.frameworks.megatron.read_flags import arguments_of
 from planner.inputs.loading import complete, gather, read_model
 from simulator.errors import InputError
 from simulator.layers.counts import stored_parameters
@@ -89,6 +90,9 @@ PP4 = "--pipeline-model-parallel-size 4 "
         ("--transformer-impl local", "job.attention", "unfused"),
         ("--attention-backend fused", "job.attention_kernel", "cudnn"),
         ("--attention-head-type multiquery", "model.kv_heads", 1),
+        ("--deepspeed --zero-stage 0", "strategy.zero", 1),
+        ("--deepspeed --zero-stage 0 --no-pipeline-parallel", "strategy.zero", 0),
+        ("--deepspeed --num-experts 8", "job.moe_routing", "balanced"),
         ("", "job.dataloader_mask", True),
         ("--no-create-attention-mask-in-dataloader", "job.dataloader_mask", False),
         ("--use-fused-rmsnorm", "job.dataloader_mask", False),
@@ -221,6 +225,11 @@ def test_a_namespace_as_a_log_prints_it():
     values = from_arguments(printed | {"exp_avg_dtype": "torch.bfloat16"}).values
     assert (values["model"]["mlp_bias"], values["strategy"]["recompute_modules"]) == (False, ["mlp", "moe_act"])
     assert [values["job"][key] for key in ("precision", "attention", "optimizer_dtype")] == ["bf16", "unfused", "bf16"]
+
+
+def test_arguments_by_name_at_top_level(tmp_path, flags):
+    (tmp_path / "dump.json").write_text(json.dumps(arguments_of(BASE.split()) | {"tensor_model_parallel_size": 1}))
+    assert plan(tmp_path / "dump.json") == plan(flags(""))
 
 
 def test_a_map_of_flags(tmp_path, flags):
