@@ -1,6 +1,5 @@
 """The frameworks' own code reads our exports, and must find in them the plan."""
 
-import contextlib
 import json
 import re
 import runpy
@@ -9,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from planner import catalog
-from planner.frameworks.export import export
+from planner.frameworks.export import export, job_refusals
 from planner.frameworks.torchtitan.flavors import FLAVORS
 from planner.inputs.loading import complete, gather
-from planner.scenarios import priced
-from simulator.errors import InputError
+from planner.scenarios import priced, scenario_of
 
 pytestmark = pytest.mark.heavy
 HERE = Path(__file__).parent
@@ -22,9 +20,6 @@ tiny = runpy.run_path(str(HERE / "tiny_models.py"))
 
 GRAPHS = {"layers": "transformer_engine", "step": "full_iteration"}
 MEGATRONS = {"0.19.2": "megatron-core-0.19", "0.20.1": "megatron-core-0.20", "0.21.0": "megatron-core"}
-PRESETS = [
-    name for name in catalog.names("models") if name not in ("gemma2-9b", "gemma3-27b", "t5-v1.1-xxl", "qwen2.5-vl-7b")
-]
 
 
 def ask(driver, requests, *packages):
@@ -111,13 +106,10 @@ def test_the_defaults_that_an_export_warns_of_are_megatrons():
 @pytest.mark.parametrize("version", MEGATRONS)
 def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan(version):
     plans = legal_plans("megatron", 140, version=version)
-    for preset in PRESETS:
-        settings = {"device": "h100", "gpus": 8, "tp": 1, "framework_version": version}
-        with contextlib.suppress(InputError):  # 0.19 cannot build Llama 3.2's rotary scaling
-            plans.append(priced(complete(gather(preset, settings))))
-            export(plans[-1], "megatron")
-            continue
-        assert version == "0.19.2" and plans.pop().model.name.startswith("llama3.2")
+    settings = {"device": "h100", "gpus": 8, "tp": 1, "framework_version": version}
+    presets = [complete(gather(preset, settings)) for preset in catalog.names("models")]
+    plans += [priced(plan) for plan in presets if not job_refusals(scenario_of(plan))]
+    assert len(plans) >= 140 + 30
     cases = []
     for plan in plans:
         data = export(plan, "megatron").data

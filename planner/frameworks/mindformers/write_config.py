@@ -57,7 +57,7 @@ def _shape(model: Model) -> dict[str, Any]:
         shape |= mla.model_dump(include={"kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"})
     else:
         shape["head_dim"] = model.head_dim
-    if model.mtp_layers:
+    if model.mtp_layers or model.mla:  # its DeepSeek has one MTP layer unless told otherwise
         shape["num_nextn_predict_layers"] = model.mtp_layers
     if moe := model.moe:
         # Each family's config class has Hugging Face's names for it.

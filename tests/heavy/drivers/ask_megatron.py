@@ -3,6 +3,7 @@
 There is no GPU and no Transformer Engine here, so their presence is pretended.
 """
 
+import argparse
 import contextlib
 import io
 import json
@@ -53,7 +54,16 @@ def verdict(request):
     return settings | {"stages": built_stages(args, config)}
 
 
+def build_the_parser_once():
+    """Building it reads Megatron's source, which takes longer than all the checks."""
+    from megatron.training import arguments
+
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    arguments.add_megatron_arguments = lambda _: parser
+
+
 pretend_transformer_engine()
+build_the_parser_once()
 for line in sys.stdin:
     try:
         answer = verdict(json.loads(line))
