@@ -31,14 +31,18 @@ def entry(kind: str, name: str) -> dict[str, Any]:
 
 
 @cache
-def framework(name: str, version: str | None = None) -> Framework:
+def framework(name: str, version: str | None = None, *, stated: bool = True) -> Framework:
     """The habits of the known release that is nearest to `version`, or by default of the newest.
 
     In a framework's file, each entry of `versions` names another release and holds the habits in which it differs.
+    `if_unstated` holds those to assume when the user named no release.
     """
     name = name.strip().lower()
     habits = entry("frameworks", name)
     others = habits.pop("versions", {})
+    cautious = habits.pop("if_unstated", {})
+    if not stated:
+        habits |= cautious
     chosen = nearest_version(version, framework_versions(name)) if version else habits["version"]
     return Framework.parse({"name": name, **habits, **others.get(chosen, {}), "version": chosen})
 

@@ -33,7 +33,7 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
         plan.job,
         plan.cluster,
         device,
-        catalog.framework(plan.framework, plan.framework_version),
+        catalog.framework(plan.framework, plan.framework_version, stated="framework_version" not in plan.assumed),
         constants,
         hook or NO_HOOK,
         device_validated=tried or given in fitted.measured_devices,

@@ -1,4 +1,4 @@
 version: deepspeed 0.20.3
 plain_loss_bytes: 8
 splits_pipeline_traffic: true
-deepspeed_zero: true
+data_parallel: deepspeed

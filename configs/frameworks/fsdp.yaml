@@ -2,3 +2,6 @@
 version: torch 2.13
 master_is_weight: true
 unsharded_in_pipeline: true
+data_parallel: pytorch
+separate_projections: true
+best_loss: compiled

@@ -1,8 +1,17 @@
 version: torchtitan 0.4.0
 versions:
-  torchtitan 0.2.2: {}
-plain_loss_bytes: 13
-fp32_norm_input: true
+  torchtitan 0.2.2:
+    fused_activation: false
+    separate_projections: true
+    combine_saved_bytes: 4  # as fp32
+    per_op_policy: alternate
+# The releases' policies differ by much, so a plan that names no release is priced with the one that keeps more.
+if_unstated: {per_op_policy: alternate}
 saves_gathered_input: true
 master_is_weight: true
 unsharded_in_pipeline: true
+data_parallel: pytorch
+best_loss: compiled
+fused_activation: true
+combine_saved_bytes: 2
+per_op_policy: regions

@@ -3,6 +3,9 @@ version: transformers 5.27.1 with deepspeed 0.20.3
 versions:
   transformers 4.57.6 with deepspeed 0.20.3: {}
 sharded_logits: false
-plain_loss_bytes: 14
 fp32_norm_input: true
-deepspeed_zero: true
+data_parallel: deepspeed
+hugging_face: true
+separate_projections: true
+best_loss: linear
+combine_saved_bytes: 4  # the outputs, before and after they are sorted back

@@ -3,6 +3,10 @@ version: transformers 5.27.1
 versions:
   transformers 4.57.6: {}
 sharded_logits: false
-plain_loss_bytes: 14
 fp32_norm_input: true
 master_is_weight: true
+data_parallel: pytorch
+hugging_face: true
+separate_projections: true
+best_loss: linear
+combine_saved_bytes: 4  # the outputs, before and after they are sorted back

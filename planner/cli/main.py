@@ -14,6 +14,7 @@ COMMANDS = (
     "describe",
     "export",
     "apply",
+    "verify",
     "launch",
     "balance",
     "simulate",

@@ -17,6 +17,7 @@ from simulator.cost.sharding import Replicas, State, can_overlap_dp, layer_state
 from simulator.cost.state import gradient_width, sharding_buffer_bytes
 from simulator.cost.table import Pass, Row, Table
 from simulator.cost.totals import MatrixShape, Parameters, Totals
+from simulator.cost.transients import Rank, transients
 from simulator.hardware.network import Placement
 from simulator.layers import ends
 from simulator.layers.shard import WORD
@@ -26,6 +27,9 @@ from simulator.spec import GIB, Strategy
 
 FULL, PLAIN = range(2)  # the options of a row: the whole layer recomputed, or only the strategy's modules
 LIBRARY_WORKSPACE_BYTES = 0.06 * GIB  # cuBLAS and cuDNN; inferred from Megatron's allocated memory on B200
+# A graph of each layer and micro-batch in flight has fixed tensors for its input and for its output's gradient.
+# For DeepSeek-V3 on GB200 that makes the 7 GB that NVIDIA reports.
+GRAPH_BUFFERS = 2
 FORWARD_SHARE = 1 / 3  # of a cost that is known only for a whole pass: a backward is twice a forward's work
 BACKWARD_SHARE = 2 / 3
 
@@ -63,8 +67,11 @@ class Costing:
     ) -> None:
         self.passes = passes
         self.grid = grid
-        self.replicas = replicas
         self._scenario = passes.scenario
+        self._shard = passes.shard(grid)
+        copies = passes.scenario.cluster.gpus // (grid.dense.tp * replicas.pp)
+        sequences_at_once = grid.dense.micro_batch * copies // grid.dense.cp
+        self.replicas = replicas._replace(accumulates=passes.scenario.job.global_batch > sequences_at_once)
         constants = passes.scenario.constants
         overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
         self._fsdp_share = exposed_share(constants.fsdp_exposed, overlapped=overlap_dp)
@@ -79,6 +86,9 @@ class Costing:
         self.body = [self._with_waits(self._layer(kind)) for kind in passes.stack.kinds]
         self.first = self._layer(passes.stack.first)
         self.last = self._last_layer()
+        counted = list(zip(passes.stack.counts, self.body, strict=True))
+        self.transients = transients(Rank(self._shard, self.replicas, copies, self.first, counted, self.last))
+        self._ends = self.transients.ends()
 
     @classmethod
     def of(cls, passes: Passes, strategy: Strategy) -> "Costing":
@@ -110,10 +120,10 @@ class Costing:
         else:
             return self._layer(self.passes.stack.last)
         trained = weights if self._trains_embedding() else 0
-        return self._layer(self.passes.stack.last, Parameters(dense=weights, dense_trained=trained))
+        return self._layer(self.passes.stack.last, Parameters(dense=weights, dense_trained=trained, vocabulary=weights))
 
     def _vocab_weights(self) -> int:
-        rows = ends.padded_vocab(self.passes.shard(self.grid)) // self.grid.dense.tp
+        rows = ends.padded_vocab(self._shard) // self.grid.dense.tp
         return rows * self._scenario.model.hidden
 
     def _trains_embedding(self) -> bool:
@@ -148,8 +158,7 @@ class Costing:
         else:
             rerun_s, saved_bytes = recompute.selective(totals, modules)
         forward_s, backward_s = self._sharded_times_s(layer, rerun_s)
-        rebuilt_bytes = totals.saved_bytes - saved_bytes
-        workspace_bytes = rebuilt_bytes + totals.workspace_bytes
+        saved_bytes, workspace_bytes = self._held_bytes(layer, saved_bytes, recomputed=modules is None)
 
         host_bytes = 0.0
         if self._scenario.job.activation_offload and layer is not self.first and layer is not self.last:
@@ -170,6 +179,26 @@ class Costing:
             weight_s=slowdown * totals.weight_s,
             host_bytes=host_bytes,
         )
+
+    def _held_bytes(self, layer: Layer, kept_bytes: float, *, recomputed: bool) -> tuple[float, float]:
+        """What a pass saves, and its workspace, given what recompute leaves of its operators' tensors."""
+        totals = layer.totals
+        rebuilt_bytes = totals.saved_bytes - kept_bytes
+        if layer is self.first:
+            return kept_bytes, rebuilt_bytes + self._ends.embedding_bytes
+        if layer is self.last:
+            return kept_bytes, rebuilt_bytes + self._ends.head_bytes
+
+        added_bytes = self.transients.saved_bytes(layer, recomputed=recomputed)
+        if recomputed:
+            rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
+            if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
+                rebuilt_bytes += totals.input_bytes
+        job = self._scenario.job
+        if job.cuda_graphs and job.cuda_graph_scope == "layers":
+            added_bytes += GRAPH_BUFFERS * totals.input_bytes
+        saved_bytes = kept_bytes + added_bytes
+        return saved_bytes, rebuilt_bytes + self.transients.layer_workspace_bytes(layer, saved_bytes)
 
     def _sharded_times_s(self, layer: Layer, rerun_s: float) -> tuple[float, float]:
         """The forward and the backward with what ZeRO-2 and 3 add to each. Recompute hides traffic, but is left out."""
@@ -201,13 +230,32 @@ class Costing:
         static_bytes = layer.state.static_bytes
         if layer is self.last:
             static_bytes += self._placeholder_bytes(layer.totals.matrices - self._body_matrices())
+        if layer is self.first or (layer is self.last and not self._ends_meet):
+            static_bytes += self._mask_bytes()
         return Row(
             name=layer.kind.name,
             options=options,
             static_bytes=memory_scale * static_bytes,
-            update_bytes=memory_scale * layer.state.update_bytes,
+            update_bytes=memory_scale * self._update_bytes(layer),
             tail_s=sum(self.tail(layer, vpp)),
         )
+
+    def _update_bytes(self, layer: Layer) -> float:
+        """Without a pipeline one rank has all layers, so the embedding's row can carry what is no sum over them."""
+        if self.replicas.pp > 1:
+            return self.transients.update_bytes(layer)
+        return self.transients.closing_bytes() if layer is self.first else 0.0
+
+    def _mask_bytes(self) -> float:
+        """The loader's mask takes a byte for each pair of tokens, and is cut for CP only once it is on the device."""
+        job = self._scenario.job
+        return self.grid.dense.micro_batch * job.seq_len**2 if job.dataloader_mask else 0
+
+    def _receive_bytes(self, shape: Shape) -> float:
+        """PyTorch's pipeline keeps a buffer for each micro-batch's tensor from one neighbour of a stage."""
+        if shape.pp == 1 or self._scenario.framework.data_parallel != "pytorch":
+            return 0.0
+        return self._scenario.constants.memory_scale * shape.micro_batches * self._shard.carried_bytes
 
     def _body_matrices(self) -> frozenset[MatrixShape]:
         return frozenset().union(*(layer.totals.matrices for layer in self.body))
@@ -224,29 +272,32 @@ class Costing:
         gathered_bytes = max(state.gathered_bytes for state in states)
         scattered_bytes = max(state.scattered_bytes for state in states)
         placeholder_bytes = self._placeholder_bytes(self._body_matrices())
-        total_bytes = (
-            LIBRARY_WORKSPACE_BYTES + sharding_buffer_bytes(gathered_bytes, scattered_bytes) + placeholder_bytes
-        )
+        sharding_bytes = sharding_buffer_bytes(self._scenario.framework, gathered_bytes, scattered_bytes)
+        total_bytes = LIBRARY_WORKSPACE_BYTES + sharding_bytes + placeholder_bytes + self.transients.lasting_bytes()
         return self._scenario.constants.memory_scale * total_bytes
 
     def hop_bytes(self) -> float:
-        return hops.hop_bytes(self.passes.shard(self.grid))
+        return hops.hop_bytes(self._shard)
 
     def table(self, shape: Shape, modules: tuple[str, ...]) -> Table:
         constants = self._scenario.constants
         slowdown = self.passes.slowdown
         rows = [self.row(layer, shape.vpp, (self.cost(layer, None), self.cost(layer, modules))) for layer in self.body]
         hops_s = hops.hops_s(self.passes.network, self._scenario.cluster, shape, self.hop_bytes())
+        # Every stage receives from two neighbours, but for the two ends.
+        receive_bytes = self._receive_bytes(shape)
+        first = self.row(self.first, shape.vpp, (self.cost(self.first, ()),))
+        last = self.row(self.last, shape.vpp, (self.cost(self.last, modules),))
         return Table(
             shape=shape,
             rows=tuple(rows),
             layers=self.passes.stack.layers,
-            first=self.row(self.first, shape.vpp, (self.cost(self.first, ()),)),
-            last=self.row(self.last, shape.vpp, (self.cost(self.last, modules),)),
+            first=first._replace(static_bytes=first.static_bytes - receive_bytes),
+            last=last._replace(static_bytes=last.static_bytes - receive_bytes),
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
             pass_s=slowdown * constants.pass_s,
             step_s=slowdown * (constants.step_s + self._shared_embedding_sync_s()),
-            buffer_bytes=self.buffer_bytes(),
+            buffer_bytes=self.buffer_bytes() + 2 * shape.vpp * receive_bytes,
         )
 
     def _shared_embedding_sync_s(self) -> float:

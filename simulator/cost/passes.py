@@ -126,7 +126,7 @@ class Passes:
         if part.has_backward:
             backward = backward._replace(host=self.scenario.constants.backward_launch_factor * forward.host)
 
-        weight_s = saved_bytes = workspace_bytes = stored = trained = 0.0
+        weight_s = saved_bytes = workspace_bytes = stored = trained = vocabulary = 0.0
         reruns = []
         matrices = set()
         for priced in priced_ops:
@@ -135,6 +135,7 @@ class Passes:
             saved_bytes += op.saved_bytes
             workspace_bytes = workspace_after(workspace_bytes, op.saved_bytes, op.temp_bytes)
             stored += op.parameters
+            vocabulary += op.vocabulary_parameters
             trained += min(op.trainable, op.parameters)  # an operator may train weights that it shares
             if matrix := _trained_matrix(op):
                 matrices.add(matrix)
@@ -151,7 +152,7 @@ class Passes:
             saved_bytes=saved_bytes,
             workspace_bytes=workspace_bytes,
             input_bytes=input_bytes,
-            parameters=Parameters.of(stored, trained, routed=part.routed),
+            parameters=Parameters.of(stored, trained, routed=part.routed, vocabulary=vocabulary),
             reruns=merged(reruns),
             matrices=frozenset(matrices),
         )

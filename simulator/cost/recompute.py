@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from simulator.cost.totals import Rerun, Totals
 from simulator.layers.op import Op
-from simulator.layers.shard import WORD
 
 PER_OP = "per_op"  # torchtitan's policy, which takes the place of any other module
-PER_OP_KEPT_MATMULS = 0.5  # it keeps the output of every other matmul
 
 
 class Recomputed(NamedTuple):
@@ -18,20 +16,10 @@ class Recomputed(NamedTuple):
 def reruns_of(op: Op, rerun_s: float, kernel_s: float) -> list[Rerun]:
     """What each recompute module does to an operator. `rerun_s` is its kernel with its exposed traffic."""
     reruns = [Rerun(op.rerun_by, rerun_s, 0), Rerun(op.dropped_by, 0, op.saved_bytes)]
-    if op.kernel == "matmul":
-        reruns.append(_per_op_matmul(op, rerun_s, kernel_s))
-    elif op.kernel != "attention":  # the policy keeps attention's output, and reruns all the rest
-        reruns.append(Rerun((PER_OP,), rerun_s, op.saved_bytes))
+    if op.kernel != "attention":  # the policy keeps attention's output
+        time_s = rerun_s - op.per_op_kept_share * kernel_s
+        reruns.append(Rerun((PER_OP,), time_s, op.saved_bytes - op.per_op_kept_bytes))
     return reruns
-
-
-def _per_op_matmul(op: Op, rerun_s: float, kernel_s: float) -> Rerun:
-    """The mean of a matmul whose output is kept and one that runs again."""
-    rows, outputs, _, groups = op.shape
-    kept_bytes = PER_OP_KEPT_MATMULS * WORD * rows * outputs * groups
-    if any(collective.kind == "reduce_scatter" for collective in op.forward_comm):
-        kept_bytes = 0  # only this rank's slice of the output survives
-    return Rerun((PER_OP,), rerun_s - PER_OP_KEPT_MATMULS * kernel_s, op.saved_bytes - kept_bytes)
 
 
 def merged(reruns: list[Rerun]) -> list[Rerun]:

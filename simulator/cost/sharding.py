@@ -25,6 +25,7 @@ class Replicas(NamedTuple):
     pp: int
     zero: int
     zero_group: int | None = None
+    accumulates: bool = False  # a step has several micro-batches; without, a rank holds the least
 
 
 class State(NamedTuple):
@@ -34,6 +35,7 @@ class State(NamedTuple):
     gradient_bytes: float
     optimizer_bytes: float
     update_bytes: float  # alive only during the optimizer step
+    late_gradient_bytes: float  # not among `gradient_bytes`: made by the step's only backward, and freed after it
     host_bytes: float
     gathered_bytes: float  # whole weights that ZeRO-3 holds while the layer runs
     scattered_bytes: float  # whole gradients that ZeRO-2 and 3 hold until they are reduced
@@ -66,15 +68,15 @@ def can_overlap_dp(scenario: Scenario, zero: int) -> bool:
 
 def layer_state(scenario: Scenario, network: Network, replicas: Replicas, parameters: Parameters) -> State:
     """The sum of the dense parameters' state and the experts', which have fewer replicas, farther apart."""
-    dense = _group_state(scenario, network, replicas, parameters.dense, parameters.dense_trained, routed=False)
+    dense = _group_state(scenario, network, replicas, parameters, routed=False)
     if not parameters.routed:
         return dense
-    routed = _group_state(scenario, network, replicas, parameters.routed, parameters.routed_trained, routed=True)
+    routed = _group_state(scenario, network, replicas, parameters, routed=True)
     return State._make(map(add, dense, routed))
 
 
 def _group_state(
-    scenario: Scenario, network: Network, replicas: Replicas, stored: float, trained: float, *, routed: bool
+    scenario: Scenario, network: Network, replicas: Replicas, parameters: Parameters, *, routed: bool
 ) -> State:
     stride = replicas.expert_ranks if routed else replicas.tp  # so many consecutive ranks hold one copy
     stage_ranks = scenario.cluster.gpus // replicas.pp
@@ -86,7 +88,16 @@ def _group_state(
     else:
         shards = copies
     stays_whole = replicas.zero >= 2 and replicas.pp > 1 and scenario.framework.unsharded_in_pipeline
-    group = ParameterGroup(stored, trained, replicas.zero, shards, stays_whole)
+    group = ParameterGroup(
+        stored=parameters.routed if routed else parameters.dense,
+        trained=parameters.routed_trained if routed else parameters.dense_trained,
+        zero=replicas.zero,
+        shards=shards,
+        stays_whole=stays_whole,
+        copies=copies,
+        vocabulary=0 if routed else parameters.vocabulary,
+        accumulates=replicas.accumulates,
+    )
     return State(
         **held_bytes(scenario, group)._asdict(),
         **_traffic(scenario, network, group, stride, copies)._asdict(),

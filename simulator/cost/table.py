@@ -75,9 +75,9 @@ class LayerRun(NamedTuple):
 
 def shape_of(strategy: Strategy, global_batch: int) -> Shape:
     micro_batches = global_batch // (strategy.dp * strategy.micro_batch)
-    # To overlap one micro-batch's expert traffic with another's compute, Megatron starts one more before the backward.
-    extra_warm_up = 1 if strategy.overlap_ep and strategy.schedule == "interleaved" else 0
-    return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches, extra_warm_up)
+    # With `overlap_ep` Megatron starts one more forward, but then runs each forward beside a backward, layer by layer.
+    # So no more micro-batches are in flight than when the two take turns, which is how they are laid out here.
+    return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches)
 
 
 def split_of(strategy: Strategy) -> Split:

@@ -46,12 +46,13 @@ class Parameters(NamedTuple):
     dense_trained: float = 0.0
     routed: float = 0.0
     routed_trained: float = 0.0
+    vocabulary: float = 0.0  # of the dense ones: the embedding's and the head's
 
     @classmethod
-    def of(cls, stored: float, trained: float, *, routed: bool) -> "Parameters":
+    def of(cls, stored: float, trained: float, *, routed: bool, vocabulary: float = 0.0) -> "Parameters":
         if routed:
             return cls(routed=stored, routed_trained=trained)
-        return cls(dense=stored, dense_trained=trained)
+        return cls(dense=stored, dense_trained=trained, vocabulary=vocabulary)
 
     @classmethod
     def added(cls, counts: Iterable["Parameters"]) -> "Parameters":
@@ -60,6 +61,10 @@ class Parameters(NamedTuple):
     @property
     def stored(self) -> float:
         return self.dense + self.routed
+
+    @property
+    def trained(self) -> float:
+        return self.dense_trained + self.routed_trained
 
 
 class Rerun(NamedTuple):

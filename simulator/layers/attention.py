@@ -3,10 +3,11 @@
 from simulator.arithmetic import ceil_div
 from simulator.layers.attention_core import attention_core
 from simulator.layers.op import Collective, Op
-from simulator.layers.shard import WORD, Shard
+from simulator.layers.shard import Shard
 from simulator.spec import Model
 
 GATE_BACKWARD_FACTOR = 1.7  # a product's backward moves five tensors where its forward moves three
+EAGER_ROTARY_LAUNCHES = 5  # ten small kernels: for queries and for keys, a negation, a join, two products and a sum
 
 
 def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> list[Op]:
@@ -16,7 +17,7 @@ def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> lis
     ops += _latent_attention(shard, window) if model.mla else _grouped_attention(shard, window, borrows_kv)
     gated = model.attention_gate or model.head_gate
     if gated:
-        tensor_bytes = WORD * shard.tokens * model.heads * model.head_dim / shard.tp
+        tensor_bytes = shard.value_bytes * shard.tokens * model.heads * model.head_dim / shard.tp
         ops.append(
             Op(
                 "attention_gate",
@@ -27,10 +28,11 @@ def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> lis
         )
     # The attention kernel's saved output is this matmul's input, unless something rewrites it in between.
     swaps_heads = shard.cp > 1 and shard.cp_mode == "a2a"
-    rewritten = shard.job.precision == "fp8" or gated or swaps_heads
+    rewritten = shard.matmul_input_bytes < shard.value_bytes or gated or swaps_heads
     width = model.heads * (model.mla.v_head_dim if model.mla else model.value_head_dim or model.head_dim)
+    bias = model.attention_out_bias
     ops.append(
-        shard.linear("attention_out", width, model.hidden, "row", bias=model.attention_out_bias, saves_input=rewritten)
+        shard.linear("attention_out", width, model.hidden, "row", bias=bias, saves_input=rewritten, matrices={"o": 1})
     )
     if model.post_norms:
         ops.append(shard.norm("attention_post_norm", model.hidden))
@@ -80,8 +82,9 @@ def _grouped_attention(shard: Shard, window: int, borrows_kv: bool) -> list[Op]:
         elif model.qk_norm == "full":
             ops.append(shard.norm(name, model.head_dim * count, rows=shard.tokens))
     if not model.learned_positions:
-        rotated_bytes = WORD * shard.tokens * (heads + kv_heads) * model.head_dim
-        ops.append(Op("rotary", moved_bytes=2 * rotated_bytes * shard.eager_traffic))
+        rotated_bytes = shard.value_bytes * shard.tokens * (heads + kv_heads) * model.head_dim
+        launches = EAGER_ROTARY_LAUNCHES if shard.is_eager else 1
+        ops.append(Op("rotary", moved_bytes=2 * rotated_bytes * shard.eager_traffic, launches=launches))
     v_dim = model.value_head_dim or model.head_dim
     return ops + attention_core(
         shard, keys=shard.seq_len, window=window, kv_heads=kv_heads, qk_dim=model.head_dim, v_dim=v_dim
@@ -105,11 +108,15 @@ def _qkv_width(model: Model, borrows_kv: bool) -> int:
 def _qkv_projection(shard: Shard, borrows_kv: bool) -> Op:
     model = shard.model
     width = _qkv_width(model, borrows_kv)
-    qkv = shard.linear("qkv", model.hidden, width, "column", bias=model.qkv_bias, dropped_by=("layernorm",))
+    key_share = model.kv_heads * model.head_dim / width
+    matrices = {"q": 1.0} if borrows_kv else {"q": 1 - 2 * key_share, "k": key_share, "v": key_share}
+    qkv = shard.linear(
+        "qkv", model.hidden, width, "column", bias=model.qkv_bias, matrices=matrices, dropped_by=("layernorm",)
+    )
     if shard.tp <= model.kv_heads:
         return qkv
     # Ranks that share a KV head gather the whole projection.
-    size_bytes = WORD * shard.tokens * width
+    size_bytes = shard.value_bytes * shard.tokens * width
     return qkv._replace(
         forward_comm=(*qkv.forward_comm, Collective("all_gather", "tp", size_bytes)),
         backward_comm=(*qkv.backward_comm, Collective("reduce_scatter", "tp", size_bytes)),
@@ -132,7 +139,7 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
     q_inputs = mla.q_lora_rank or model.hidden
     kv_width = model.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
     # Rotating a slice of each head means rebuilding the queries and keys.
-    rebuilt_bytes = WORD * shard.tokens * heads * 2 * qk_dim
+    rebuilt_bytes = shard.value_bytes * shard.tokens * heads * 2 * qk_dim
     return [
         *ops,
         shard.linear("q_up", q_inputs, model.heads * qk_dim, "column", saves_input=mla.q_lora_rank > 0, rerun_by=up),

@@ -2,7 +2,7 @@
 
 from simulator.arithmetic import ceil_div
 from simulator.layers.op import Collective, Op
-from simulator.layers.shard import FP32, WORD, Shard, Traffic
+from simulator.layers.shard import FP32, Shard, Traffic
 
 CORE = ("core_attn",)  # the recompute module
 KERNEL_LAUNCHES = 2
@@ -22,9 +22,9 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     tokens = shard.tokens
     heads = ceil_div(model.heads, shard.tp)
     own_keys = ceil_div(keys, shard.cp)
-    q_bytes = WORD * tokens * heads * qk_dim
-    kv_bytes = WORD * shard.micro_batch * own_keys * kv_heads * (qk_dim + v_dim)
-    out_bytes = WORD * tokens * heads * v_dim
+    q_bytes = shard.value_bytes * tokens * heads * qk_dim
+    kv_bytes = shard.value_bytes * shard.micro_batch * own_keys * kv_heads * (qk_dim + v_dim)
+    out_bytes = shard.value_bytes * tokens * heads * v_dim
     log_sum_exp_bytes = FP32 * tokens * heads
 
     document = keys  # the keys that a query could see, were it not for the window and causality
@@ -95,6 +95,10 @@ def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
     else:
         traffic_share = SCORE_TRAFFIC_WITHOUT_DROPOUT
         saved_bytes = SCORE_BYTES_WITHOUT_DROPOUT * scores
+    temp_bytes = 2 * shard.value_bytes * scores
+    if shard.framework.hugging_face:  # its softmax runs in fp32, and is cast back
+        saved_bytes += FP32 * scores
+        temp_bytes = 2 * FP32 * scores
     return Op(
         "scores",
         "scores",
@@ -102,7 +106,7 @@ def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
         backward_factor=SCORE_BACKWARD_FACTOR,
         shape=(shard.tokens, keys, heads, qk_dim),
         saved_bytes=saved_bytes,
-        temp_bytes=2 * WORD * scores,
+        temp_bytes=temp_bytes,
         rerun_by=CORE,
         dropped_by=CORE,
         launches=3,

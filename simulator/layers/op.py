@@ -38,3 +38,10 @@ class Op(NamedTuple):
     fp8: bool = False
     launches: float = 1  # host work, in units of one plain operator
     measured_s: tuple[float, float] = (0, 0)  # forward and backward time of a `measured` kernel
+    per_op_kept_bytes: float = 0  # what torchtitan's `per_op` recompute keeps in place of `saved_bytes`
+    per_op_kept_share: float = 0  # of its kernel, that `per_op` need not run again
+
+    @property
+    def vocabulary_parameters(self) -> float:
+        """Its parameters, if it has a row for each token of the vocabulary. Those are never quantised."""
+        return self.parameters if self.name in ("embedding", "head") else 0

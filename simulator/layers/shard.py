@@ -1,15 +1,20 @@
 """One rank's share of a micro-batch, and the operators that every layer is built from."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
 from simulator.arithmetic import ceil_div
 from simulator.layers.op import Collective, Op
 from simulator.spec import Framework, Job, Model
+from simulator.spec.job import LoraTarget
 
 WORD = 2  # bytes of a 16-bit value
 FP32 = 4
 FP8 = 1
+NVFP4 = 0.5 + 1 / 16  # four bits, and an fp8 scale for each 16 values
 EAGER_PASSES = 3  # a norm or a rotation in plain fp32 tensor operations moves this many times a fused kernel's bytes
+EAGER_NORM_LAUNCHES = 4  # its eight small kernels, each about half of a plain operator's host work
+EAGER_NORM_TEMPORARIES = 3  # fp32 tensors that its backward holds at once
 
 Split = Literal["column", "row", "none"]
 
@@ -49,9 +54,19 @@ class Shard(NamedTuple):
         return ceil_div(self.tokens, self.tp) if self.sequence_parallel else self.tokens
 
     @property
+    def value_bytes(self) -> int:
+        """Of one activation."""
+        return FP32 if self.job.precision == "fp32" else WORD
+
+    @property
+    def matmul_input_bytes(self) -> float:
+        """Of one value that a layer's matmul saves, in the precision that it runs in."""
+        return {"fp8": FP8, "nvfp4": NVFP4}.get(self.job.precision, self.value_bytes)
+
+    @property
     def hidden_bytes(self) -> int:
         """This rank's part of the residual stream."""
-        return WORD * self.own_tokens * self.model.hidden
+        return self.value_bytes * self.own_tokens * self.model.hidden
 
     @property
     def carried_bytes(self) -> int:
@@ -59,9 +74,21 @@ class Shard(NamedTuple):
         return self.hidden_bytes * self.model.residual_streams
 
     @property
+    def is_eager(self) -> bool:
+        """Norms and rotations are written in plain fp32 tensor operations, and nothing fuses them."""
+        return self.framework.fp32_norm_input and not (self.job.compile or self.job.fused_kernels)
+
+    @property
     def eager_traffic(self) -> int:
         """The traffic of a norm or a rotation, against a fused kernel's."""
-        return EAGER_PASSES if self.framework.fp32_norm_input and not self.job.compile else 1
+        return EAGER_PASSES if self.is_eager else 1
+
+    @property
+    def has_fused_activation(self) -> bool:
+        job = self.job
+        if job.compile or job.fused_kernels:
+            return True
+        return self.framework.fused_activation if job.fused_activation is None else job.fused_activation
 
     def trained(self, parameters: float) -> float:
         """How many of these base parameters get a gradient."""
@@ -77,15 +104,18 @@ class Shard(NamedTuple):
         bias: bool = False,
         saves_input: bool = True,
         low_precision: bool = True,
+        matrices: Mapping[str, float] | None = None,
         **more: Any,
     ) -> Op:
         """A matmul. TP splits a column one's outputs and a row one's inputs; an unsplit one is replicated.
 
         `saves_input` is false where another operator already saves the same tensor. `low_precision` is false for a
-        matrix that neither fp8 nor LoRA touches, such as the router's or the head's.
+        matrix that neither fp8 nor LoRA touches, such as the router's or the head's. `matrices` names those that it
+        stands for, as `lora_targets` does, each with its share of the outputs.
         """
         rows = self.own_tokens if split == "none" else self.tokens
-        exchanged_bytes = WORD * rows * (inputs if split == "column" else outputs)  # the tensor that TP ranks share
+        shared_width = inputs if split == "column" else outputs  # of the tensor that TP ranks share
+        exchanged_bytes = self.value_bytes * rows * shared_width
         if split == "column":
             outputs = ceil_div(outputs, self.tp)
         elif split == "row":
@@ -94,31 +124,35 @@ class Shard(NamedTuple):
         weights = inputs * outputs
         if bias:
             weights += outputs
-        adapter_weights = self.lora_rank * (inputs + outputs) if low_precision else 0
+        adapted = self._adapted(matrices) if low_precision else []
+        adapter_weights = sum(self.lora_rank * (inputs + round(share * outputs)) for share in adapted)
         trainable = self.trained(weights) + adapter_weights
         fp8 = low_precision and self.job.precision in ("fp8", "nvfp4")
 
-        saved_bytes = 0
-        if saves_input and trainable:  # only the weight gradient needs the input
-            saved_rows = rows if split == "row" or self.framework.saves_gathered_input else self.own_tokens
-            saved_bytes += (FP8 if fp8 else WORD) * saved_rows * inputs
-        temp_bytes = WORD * rows * (inputs + outputs)  # the gradients of both
+        saved_rows = rows if split == "row" or self.framework.saves_gathered_input else self.own_tokens
+        saved_bytes = 0.0
+        if adapted and self.job.lora_dropout:  # each adapter saves its own dropped input, and the mask
+            saved_bytes = len(adapted) * (self.value_bytes + 1) * saved_rows * inputs
+        elif saves_input and trainable:  # only the weight gradient needs the input
+            saved_bytes = (self.matmul_input_bytes if low_precision else self.value_bytes) * saved_rows * inputs
+        saved_bytes += len(adapted) * self.value_bytes * rows * self.lora_rank  # between an adapter's two matmuls
+        temp_bytes = self.value_bytes * rows * (inputs + outputs)  # the gradients of both
+        if adapted:  # the input has a second gradient, through the adapters
+            temp_bytes += self.value_bytes * rows * inputs
         if split == "column" and self.sequence_parallel:
             temp_bytes += exchanged_bytes  # the input, gathered again
 
-        launches = 1
+        calls = len(matrices) if matrices and self.framework.separate_projections else 1
+        launches = calls + 2 * len(adapted)  # an adapter is two thin matmuls
         if fp8:
-            launches += 1  # the cast
-        if adapter_weights:
-            launches += 2  # two thin matmuls
-            saved_bytes += WORD * rows * self.lora_rank  # and what passes between them
+            launches += calls  # the cast
 
         traffic = self._tp_traffic(split, exchanged_bytes, trained=trainable > 0)
         return Op(
             name,
             "matmul",
             flops=2 * rows * (inputs * outputs + adapter_weights),
-            moved_bytes=WORD * (rows * (inputs + outputs) + inputs * outputs),
+            moved_bytes=self.value_bytes * (rows * (inputs + outputs) + inputs * outputs),
             shape=(rows, outputs, inputs, 1),
             parameters=weights + adapter_weights,
             trainable=trainable,
@@ -130,6 +164,17 @@ class Shard(NamedTuple):
             launches=launches,
             **more,
         )
+
+    def _adapted(self, matrices: Mapping[str, float] | None) -> list[float]:
+        """The share of a matmul's outputs that each of its LoRA adapters covers."""
+        if not self.lora_rank:
+            return []
+        if matrices is None:  # `lora_targets` has no name for it, so it has an adapter only if all matrices do
+            return [1] if set(self.job.lora_targets) == set(get_args(LoraTarget)) else []
+        shares = [share for target, share in matrices.items() if target in self.job.lora_targets]
+        if shares and not self.framework.separate_projections:
+            return [1]
+        return shares
 
     def _tp_traffic(self, split: Split, size_bytes: int, *, trained: bool) -> Traffic:
         """As in Megatron-LM (Shoeybi et al. 2019) and, with sequence parallelism, Korthikanti et al. 2022."""
@@ -156,38 +201,56 @@ class Shard(NamedTuple):
         """Its weights are replicated over TP."""
         values = (self.own_tokens if rows is None else rows) * width
         weights = 2 * width if self.model.norm == "layernorm" else width  # a scale, and a LayerNorm's bias
-        saved_bytes = WORD * values
-        if self.eager_traffic > 1:  # it also keeps its input as fp32
-            saved_bytes += FP32 * values
+        saved_width = temp_width = self.value_bytes
+        launches = 1
+        if self.is_eager and self.model.norm == "rmsnorm":  # a LayerNorm is one kernel everywhere
+            saved_width = FP32 + self._eager_norm_output_width() if self.trained(weights) else FP32
+            temp_width += EAGER_NORM_TEMPORARIES * FP32
+            launches = EAGER_NORM_LAUNCHES
         return Op(
             name,
-            moved_bytes=2 * WORD * values * self.eager_traffic,
+            moved_bytes=2 * self.value_bytes * values * self.eager_traffic,
             backward_factor=2,
             parameters=weights,
             trainable=self.trained(weights),
-            saved_bytes=saved_bytes,
-            temp_bytes=WORD * values,
+            saved_bytes=saved_width * values,
+            temp_bytes=temp_width * values,
+            launches=launches,
             **more,
         )
 
+    def _eager_norm_output_width(self) -> int:
+        """Beside its input as fp32, it saves the normed values for its weight's gradient.
+
+        A Llama casts them to 16 bits before the weight. The families with a second norm, Gemma and OLMo, do so after.
+        """
+        return FP32 if self.model.post_norms else self.value_bytes
+
     def residual(self, name: str) -> Op:
         """Dropout, whose mask takes a byte a value, and the sum, which reads two tensors and writes one."""
-        mask_bytes = self.hidden_bytes / WORD if self.model.dropout else 0
+        mask_bytes = self.hidden_bytes / self.value_bytes if self.model.dropout else 0
         return Op(name, moved_bytes=3 * self.hidden_bytes + mask_bytes, saved_bytes=mask_bytes)
 
     def activation(self, name: str, rows: float, width: int, **more: Any) -> Op:
-        tensor_bytes = WORD * rows * width
+        tensor_bytes = self.value_bytes * rows * width
         inputs = 2 if self.model.gated_mlp else 1
         saved_tensors = inputs
-        if self.model.gated_mlp and not (self.framework.fused_activation or self.job.compile):
-            saved_tensors += 1  # the activated gate, before it is multiplied
         forward_tensors = inputs + 1
         backward_tensors = 2 * inputs + 1  # the inputs, their gradients, and the output's gradient
+        temp_tensors = 1 if self.job.fused_kernels else inputs + 1  # Liger writes the gradients over the inputs
+        launches = 1
+        if self.model.gated_mlp and not self.has_fused_activation:
+            saved_tensors += 1  # the activated gate, before it is multiplied
+            if self.framework.hugging_face:  # elsewhere the fitted traffic of element-wise kernels covers this
+                forward_tensors += 2  # it is written and read
+                backward_tensors += 4
+                launches += 1
         return Op(
             name,
             moved_bytes=forward_tensors * tensor_bytes,
             backward_factor=backward_tensors / forward_tensors,
             saved_bytes=saved_tensors * tensor_bytes,
-            temp_bytes=forward_tensors * tensor_bytes,
+            temp_bytes=temp_tensors * tensor_bytes,
+            launches=launches,
             **more,
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from simulator.errors import InputError
 from simulator.layers import attention, ends, mlp, moe, recurrent, sparse_attention
+from simulator.layers.habits import with_habits
 from simulator.layers.hook import Hook, hooked_layer, hooked_operator
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
@@ -71,6 +72,7 @@ class Stack:
         ordered += [by_name[name] for name in names]
         self.kinds = list(dict.fromkeys(ordered))
         self.layers = tuple(map(self.kinds.index, ordered))
+        self.counts = [self.layers.count(kind) for kind in range(len(self.kinds))]
         trains_embedding = not (model.frozen or job.lora_rank)
         self.first = LayerKind("embedding", (*entry, Part(ends.embedding, has_backward=trains_embedding)))
         # A multi-token-prediction module is one more layer like the last, with an entry and a head of its own.
@@ -148,7 +150,7 @@ class Stack:
 
     def _built(self, part: Part, shard: Shard) -> list[Op]:
         shard = self.view(part, shard)
-        return vary(part.build(shard), shard)
+        return with_habits(vary(part.build(shard), shard), shard)
 
     def ops(self, part: Part, shard: Shard) -> list[Op]:
         ops = self._built(part, shard)

@@ -27,6 +27,20 @@ class Framework(Record):
         default=1, description="Each TP shard of the vocabulary is padded to a multiple of this"
     )
     sharded_logits: bool = Field(default=True, description="TP splits the logits and the loss")
+    hugging_face: bool = Field(
+        default=False, description="It runs Hugging Face's modules, as their Trainer sets them up"
+    )
+    transformer_engine: bool = Field(
+        default=False, description="Dense layers' norms are part of the next matmul, and quantised weights are cached"
+    )
+    data_parallel: Literal["buffers", "pytorch", "deepspeed"] = Field(
+        default="buffers",
+        description="Whose it is: lasting flat buffers as in Megatron, PyTorch's FSDP or DDP, or ZeRO",
+    )
+    best_loss: Literal["in_place", "compiled", "native", "linear", "plain"] = Field(
+        default="in_place", description="What `loss_kernel: best` runs; plain if it has no fused loss at all"
+    )
+    plain_loss_saved_bytes: float = Field(default=4, description="Of those below, what waits for the backward")
     plain_loss_bytes: float = Field(default=12, description="Peak bytes a logit when the loss is not fused")
     fused_activation: bool = Field(
         default=False, description="A gated activation is one kernel, and saves no middle tensor"
@@ -34,6 +48,15 @@ class Framework(Record):
     fp32_norm_input: bool = Field(default=False, description="An eager norm saves an fp32 copy of its input")
     saves_gathered_input: bool = Field(
         default=False, description="Under SP a matmul saves its input after the all-gather"
+    )
+    separate_projections: bool = Field(
+        default=False, description="Queries, keys, values, the gate and the up-projection each have their own matrix"
+    )
+    combine_saved_bytes: float = Field(
+        default=0, description="Bytes that weighting the experts' outputs saves for each of their values"
+    )
+    per_op_policy: Literal["alternate", "regions"] = Field(
+        default="alternate", description="`per_op` keeps every other matmul's output, or all but the MLP's first"
     )
     async_tp_backward: bool = Field(default=False, description="A matmul's backward hides its own TP traffic")
     placeholder_gradients: bool = Field(default=False, description="One 16-bit buffer is cached for each weight shape")
@@ -53,9 +76,11 @@ class Framework(Record):
     userbuffers: bool = Field(
         default=False, description="TP overlap is Transformer Engine's, which wants multicast and is off under MLA"
     )
-    deepspeed_zero: bool = Field(
-        default=False, description="ZeRO is DeepSpeed's, which all-reduces below stage 3 and hooks every module at it"
-    )
+
+    @property
+    def deepspeed_zero(self) -> bool:
+        """ZeRO is DeepSpeed's, which all-reduces below stage 3 and hooks every module at it."""
+        return self.data_parallel == "deepspeed"
 
     def is_before(self, version: str) -> bool:
         """Whether the assumed release is older than one such as "0.21"."""

@@ -61,8 +61,8 @@ class Job(Record):
     lora_targets: Annotated[tuple[Annotated[LoraTarget, AnyCase], ...], CommaSeparated] = Field(
         default=get_args(LoraTarget), min_length=1, description="The matrices with adapters: q, k, v, o, gate, up, down"
     )
-    base_weights: Annotated[Literal["bf16", "nf4"], AnyCase] = Field(
-        default="bf16", description="The frozen weights under LoRA: bf16, or nf4 for QLoRA"
+    base_weights: Annotated[Literal["bf16", "nf4", "int8", "fp32"], AnyCase] = Field(
+        default="bf16", description="The frozen weights under LoRA: bf16, nf4 (QLoRA), int8 or fp32"
     )
     optimizer: Annotated[Literal["adam", "adam8bit", "muon"], AnyCase] = Field(
         default="adam", description="adam, adam8bit or muon"

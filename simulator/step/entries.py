@@ -30,7 +30,8 @@ def entries(step: Step, run: LayerRun) -> list[Entry]:
         for priced in step.costing.passes.priced_ops(part, step.costing.grid)
     ]
     recomputed = [_alone(priced, layer.totals, modules) for _, priced in operators]
-    kept_by_operator = [0 if run.cost.host_bytes else memory_scale * each.saved_bytes for each in recomputed]
+    on_device = 1 - step.strategy.activation_offload_share if run.cost.host_bytes else 1
+    kept_by_operator = [on_device * memory_scale * each.saved_bytes for each in recomputed]
 
     # Beyond that a layer keeps its input, which is what its first operators would have saved.
     unassigned_bytes = run.cost.saved_bytes - sum(kept_by_operator)
@@ -48,6 +49,8 @@ def entries(step: Step, run: LayerRun) -> list[Entry]:
             rerun_s=alone.rerun_s if part.has_backward else 0,
         )
         result.append(entry)
+    # What is still left belongs to no operator, such as autocast's copies of the weights. It is freed last.
+    result[0] = result[0]._replace(kept_bytes=result[0].kept_bytes + round(unassigned_bytes))
     return result
 
 

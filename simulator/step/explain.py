@@ -121,7 +121,7 @@ class Explanation:
         for entry in rows:
             op = entry.priced.op
             trained = min(op.trainable, op.parameters)  # it may train weights that it shares
-            counts = Parameters.of(op.parameters, trained, routed=entry.routed)
+            counts = Parameters.of(op.parameters, trained, routed=entry.routed, vocabulary=op.vocabulary_parameters)
             listed = Parameters.added([listed, counts])
             if self._wanted(entry):
                 sizes = entry.kept_bytes, entry.rebuilt_bytes, entry.temp_bytes

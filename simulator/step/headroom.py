@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from simulator.cost.grid import Grid
 from simulator.scenario import Scenario
-from simulator.spec import GIB
+from simulator.spec import GIB, Strategy
 from simulator.step.trust import unvalidated
 
 # The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
@@ -65,6 +65,10 @@ def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
     return physical._replace(
         margin_share=margin_share, margin_bytes=GIB * margin_gib, head_margin_bytes=LOGIT_MARGIN_BYTES * logits
     )
+
+
+def outside_allocator_bytes(scenario: Scenario, strategy: Strategy) -> float:
+    return headroom(scenario, Grid.of(strategy), strategy.pp).overhead_bytes
 
 
 def _communicators(scenario: Scenario, grid: Grid, pp: int) -> int:

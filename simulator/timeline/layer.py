@@ -60,8 +60,8 @@ class LayerScripts:
         draft = Draft("backward")
         times = self._totals.backward
         scale = self._step.scenario.constants.memory_scale
-        # What the estimate's workspace holds beyond this layer's own tensors: the next layer's, on their way back.
-        own = scale * (self._totals.saved_bytes + self._totals.workspace_bytes) - self._run.cost.saved_bytes
+        # What the estimate's workspace holds beyond this layer's own tensors: gathered weights, gradients and the like.
+        own = scale * self._totals.workspace_bytes + sum(entry.rebuilt_bytes for entry in self._entries)
         ahead = max(0, round(self._run.cost.workspace_bytes - own))
         draft.change(ahead, "temporary", -1, "prefetch")
         draft.append(self._recompute())

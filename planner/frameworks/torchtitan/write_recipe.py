@@ -64,7 +64,8 @@ _CP_KERNELS = {
 }
 _LORA_MATRICES = {"wqkv": {"q", "k", "v"}, "wo": {"o"}, "w13": {"gate", "up"}, "w2": {"down"}}
 # `per_op` keeps attention and reruns half of the matmul work. The MLP's first matmul is about that half.
-_PER_OP = 'ActivationRematConfig(save_regions=["*"], recompute_regions=["*w13.*"])'
+# Routed experts run again whole, as their inputs and outputs are top_k times the size of a hidden state.
+_PER_OP = 'ActivationRematConfig(save_regions=["*"], recompute_regions=["*w13.*", "*routed_experts.*"])'
 
 _RECIPE = """
 def plan() -> Trainer.Config:

@@ -97,6 +97,7 @@ class Families:
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
             slowdown=self._passes.slowdown,
             offloads_activations=self._scenario.job.activation_offload,
+            framework=self._scenario.framework,
         )
 
     def _places_of(self, options: list[ExpertOption]) -> list[int] | None:

@@ -19,6 +19,7 @@ from planner.optimize.bounds.geometry import Array, Indices
 from planner.optimize.bounds.work import Work
 from simulator.cost.overlap import fsdp_backward_wait_s, fsdp_forward_wait_s, sync_wait_s
 from simulator.cost.state import sharding_buffer_bytes
+from simulator.spec import Framework
 
 # On the axis of kinds, the embedding and the head follow the kinds of the model's layers.
 BODY = slice(0, -2)
@@ -60,6 +61,7 @@ class Stacking(NamedTuple):
     main_kinds: Indices
     slowdown: float
     offloads_activations: bool
+    framework: Framework
 
 
 class FamilyTimes(NamedTuple):
@@ -81,7 +83,9 @@ def family_times(
     layer_s, idle_s = _sharded_layer_s(options, work, states)
     whole_s = layer_s @ counts  # one micro-batch through the whole model
     main_layer = _main_layer(stacking, work, states, layer_s, idle_s)
-    busiest_s = busiest_rank_s(main_layer, options.pp, _room_bytes(options, states, logit_bytes), options.in_flight)
+    busiest_s = busiest_rank_s(
+        main_layer, options.pp, _room_bytes(stacking.framework, options, states, logit_bytes), options.in_flight
+    )
     put_off_s = options.splits_backward * (work.weight_s @ counts)
     pipeline_s = slowdown * _pipeline_s(options, whole_s, put_off_s, np.maximum(busiest_s, whole_s / options.pp))
 
@@ -130,9 +134,11 @@ def _main_layer(stacking: Stacking, work: Work, states: StateArrays, layer_s: Ar
     )
 
 
-def _room_bytes(options: OptionArrays, states: StateArrays, logit_bytes: float) -> Array:
+def _room_bytes(framework: Framework, options: OptionArrays, states: StateArrays, logit_bytes: float) -> Array:
     """What an early rank has left for its layers. It is negative if the last rank cannot even hold the logits."""
-    buffer_bytes = sharding_buffer_bytes(states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1))
+    buffer_bytes = sharding_buffer_bytes(
+        framework, states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1)
+    )
     # Without a pipeline, the one rank also holds both ends of the model.
     end_bytes = np.where(options.pp == 1, states.static_bytes[..., ENDS].sum(axis=-1) + logit_bytes, 0)
     room_bytes = options.limit_bytes + options.spill_bytes - buffer_bytes - end_bytes

@@ -1,0 +1,110 @@
+"""What one framework or kernel library does otherwise than the rest, as edits of a part's operators."""
+
+from simulator.layers.op import Op
+from simulator.layers.shard import WORD, Shard
+
+NF4 = 0.5 + 1 / 64  # four bits, and an 8-bit scale for each 64 weights
+QUANTISED_WIDTHS = {"nf4": NF4, "int8": 1.0}
+DEQUANTISE_LAUNCHES = 2  # the scales, then the weights
+UNQUANTISED_MATMULS = ("head", "router")
+# Transformer Engine builds each of these norms into the matmul beside it. Those before experts and MLA stand alone.
+FUSED_WITH_MATMUL = ("mlp_norm", "mlp_up", "qkv", "mamba_norm", "mamba_in", "linear_norm", "linear_in")
+
+
+def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
+    framework = shard.framework
+    if framework.transformer_engine:
+        ops = [_without_norm_recompute(op) if _is_fused_norm(op, shard) else op for op in ops]
+    if framework.combine_saved_bytes:
+        ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
+    if shard.lora_rank and shard.job.base_weights in QUANTISED_WIDTHS:
+        ops = [each for op in ops for each in (*_dequantising(op, shard), op)]
+    if framework.per_op_policy == "regions":
+        return [_under_region_policy(op, shard) for op in ops]
+    return [_under_alternate_policy(op, shard) for op in ops]
+
+
+def _is_fused_norm(op: Op, shard: Shard) -> bool:
+    return op.name in FUSED_WITH_MATMUL or (op.name == "attention_norm" and not shard.model.mla)
+
+
+def _without_norm_recompute(op: Op) -> Op:
+    """Megatron's `layernorm` recompute applies only to a norm that is a module of its own."""
+    return op._replace(
+        rerun_by=tuple(module for module in op.rerun_by if module != "layernorm"),
+        dropped_by=tuple(module for module in op.dropped_by if module != "layernorm"),
+    )
+
+
+def _routed_values(shard: Shard) -> int:
+    assert shard.model.moe
+    return shard.own_tokens * shard.model.moe.top_k * (shard.model.moe.latent_hidden or shard.model.hidden)
+
+
+def _saving_expert_outputs(combine: Op, shard: Shard) -> Op:
+    """The router's gradient needs them. Megatron instead folds its weights into the activation, and saves nothing."""
+    saved_bytes = combine.saved_bytes + shard.framework.combine_saved_bytes * _routed_values(shard)
+    return combine._replace(saved_bytes=saved_bytes, dropped_by=combine.rerun_by)
+
+
+def _dequantising(op: Op, shard: Shard) -> list[Op]:
+    """bitsandbytes writes a matrix out in 16 bits before each matmul, in the forward and again in the backward."""
+    if op.kernel != "matmul" or op.name in UNQUANTISED_MATMULS or not op.parameters:
+        return []
+    weights = op.parameters - op.trainable
+    moved_bytes = (QUANTISED_WIDTHS[shard.job.base_weights] + WORD) * weights
+    return [Op(f"{op.name}_dequantise", moved_bytes=moved_bytes, launches=DEQUANTISE_LAUNCHES, rerun_by=op.rerun_by)]
+
+
+def _output_bytes(matmul: Op, shard: Shard) -> float:
+    rows, outputs, _, groups = matmul.shape
+    return shard.value_bytes * rows * outputs * groups
+
+
+def _is_scattered(op: Op) -> bool:
+    return any(collective.kind == "reduce_scatter" for collective in op.forward_comm)
+
+
+def _under_alternate_policy(op: Op, shard: Shard) -> Op:
+    """torchtitan 0.2.2 counts a layer's dense matmuls, and keeps the outputs of the odd ones and of collectives.
+
+    Those are the queries, the values, the gate and the MLP's output. Grouped matmuls all run again.
+    """
+    model = shard.model
+    # That release's DeepSeek also keeps what the all-to-all delivers; its Qwen3 does not.
+    if op.name in ("dispatch", "combine") and model.mla and shard.ep > 1 and shard.framework.is_before("0.3"):
+        return op._replace(per_op_kept_bytes=shard.value_bytes * _routed_values(shard))
+    if op.kernel != "matmul" or op.name.startswith("experts_"):
+        return op
+    share = 0.0
+    if op.name == "qkv":
+        share = (model.heads + model.kv_heads) / (model.heads + 2 * model.kv_heads)
+    elif op.name in ("mlp_up", "shared_up"):
+        share = 0.5
+    elif op.name in ("mlp_down", "shared_down"):
+        share = 1.0
+    elif model.mla and model.mla.q_lora_rank:  # one more matmul shifts the count
+        share = 1.0 if op.name in ("latent_down", "attention_out") else 0.0
+    elif op.name in ("q_up", "kv_up"):
+        share = 1.0
+    kept_bytes = share * _output_bytes(op, shard)
+    if _is_scattered(op):
+        kept_bytes += shard.hidden_bytes
+    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=share)
+
+
+def _under_region_policy(op: Op, shard: Shard) -> Op:
+    """In torchtitan 0.4.0 each matmul is a region. The exported policy reruns an MLP's first, and the routed experts.
+
+    Another region's output is kept if the code that runs again reads it.
+    """
+    if op.kernel != "matmul" or op.name in ("mlp_up", "shared_up", "experts_up", "experts_down"):
+        return op
+    kept_bytes = _output_bytes(op, shard)
+    if op.name in ("mlp_down", "shared_down"):
+        kept_bytes = 0
+    elif op.name == "attention_out":
+        kept_bytes = shard.hidden_bytes
+    elif op.name == "qkv" and shard.sequence_parallel:
+        kept_bytes += op.saved_bytes  # its gathered input
+    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=1)
