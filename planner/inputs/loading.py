@@ -11,7 +11,7 @@ from planner import catalog
 from planner.files import naming, read_data
 from planner.inputs import formats, native
 from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
-from planner.inputs.caller import Caller
+from planner.inputs.caller import Caller, LeftToCaller, ask_caller
 from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels
 from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge, with_model_changes
@@ -24,6 +24,7 @@ from simulator.spec import Model, Record, Strategy
 from simulator.spec.record import Ranks, Size, suggest
 
 Input = str | PathLike[str] | Mapping[str, Any] | Plan
+MOST_LISTED_UNKNOWNS = 3  # past this, those that a script's caller would settle share one sentence
 
 
 class _Sizes(Record):
@@ -134,12 +135,18 @@ def read_model(reading: Reading) -> Model:
 
 def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:
     """A sentence for each cause that leaves values unknown, with the way to supply them."""
-    causes: dict[tuple[bool, str], list[str]] = {}
-    for key, why in reading.unknown.items():
-        if (section := key.partition(".")[0]) in sections:
-            causes.setdefault((section == "model", why), []).append(key)
+    unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] in sections}
+    from_caller = {key: why for key, why in unknown.items() if isinstance(why, LeftToCaller)}
     lines = []
-    if "model" not in reading.values and not any(of_model for of_model, _ in causes):
+    listed = unknown
+    if len(from_caller) > MOST_LISTED_UNKNOWNS:
+        sources, flags = ask_caller(from_caller.values())
+        lines.append(f"{len(from_caller)} values are unknown, as they come from {sources}: give {flags}")
+        listed = {key: why for key, why in unknown.items() if key not in from_caller}
+    causes: dict[tuple[bool, str], list[str]] = {}
+    for key, why in listed.items():
+        causes.setdefault((key.partition(".")[0] == "model", why), []).append(key)
+    if "model" not in reading.values and not any(key.partition(".")[0] == "model" for key in unknown):
         lines.append("the input holds no model's shape; give --model with a preset or a config.json")
     for (of_model, why), keys in causes.items():
         names = [key.rpartition(".")[2] for key in keys]
@@ -150,6 +157,8 @@ def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:
             cure = "--model with a preset or a config.json"
             if keys != ["model"]:
                 cure += f", or add a YAML file that sets {', '.join(names)} as a further input"
+        if isinstance(why, LeftToCaller):
+            cure += f", or {ask_caller([why])[1]}"
         lines.append(f"{', '.join(keys)} {'is' if len(keys) == 1 else 'are'} unknown ({why}): give {cure}")
     return lines
 

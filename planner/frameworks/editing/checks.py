@@ -11,10 +11,12 @@ from planner.frameworks.writing.target import Run
 from planner.plan import Plan
 from searchspaces.rules import objections
 from simulator.errors import InputError
+from simulator.soundness import settle
 from simulator.step.estimate import predict
 
 # A file must read back with the plan's strategy and these. Any other key is one that its format may not hold.
 _ESSENTIAL_JOB_KEYS = ("job.seq_len", "job.global_batch", "job.precision", "job.lora_rank", "cluster.gpus")
+_SPLIT_OF_WEIGHTS = [f"strategy.{key}" for key in ("tp", "pp", "vpp", "ep", "etp", "layers_per_stage")]
 _CHANGE_THE_TRAINING = ("job.seq_len", "job.global_batch", "job.precision", "job.fp8_recipe", "job.optimizer")
 
 
@@ -29,7 +31,12 @@ def check_allowed(wanted: Run, own: Run, formats: list[str | None]) -> None:
     """What the file does already is no objection: its own code evidently allows it."""
     framework = wanted.scenario.framework.name
     formats = [name for name in formats if name and FORMATS[name].framework == framework]
-    usual = _objections(own, formats)
+    try:
+        settle(own.scenario, own.strategy)
+    except InputError:  # the rules judge only what adds up
+        usual = [reason for name in formats if name for reason in FORMATS[name].refusals(own.scenario)]
+    else:
+        usual = _objections(own, formats)
     if reasons := [reason for reason in _objections(wanted, formats) if reason not in usual]:
         raise InputError(
             f"it cannot express this plan: {'; '.join(dict.fromkeys(reasons))}. "
@@ -50,7 +57,23 @@ def starting_notes(plan: Plan, wanted: Run, own: Run) -> list[str]:
     trained = [f"{key} from {changed[key][0]} to {changed[key][1]}" for key in _CHANGE_THE_TRAINING if key in changed]
     if trained:
         notes.append(f"the plan also changes what is trained: {', '.join(trained)}")
+    if framework in ("megatron", "mindspeed"):
+        notes += _checkpoint_notes(own, wanted)
     return notes
+
+
+def _checkpoint_notes(own: Run, wanted: Run) -> list[str]:
+    """Megatron's default format can be loaded under any layout, unless FSDP comes or goes. MindSpeed's cannot."""
+    if (own.strategy.zero >= 2) != (wanted.strategy.zero >= 2):
+        levels = "2,3" if own.strategy.zero >= 2 else "0,1"
+        return [
+            "Megatron FSDP has a checkpoint format of its own, so a checkpoint must be converted to resume from it; "
+            f"a search with --zero {levels} keeps the format"
+        ]
+    reshards = not differences(own, wanted).keys().isdisjoint(_SPLIT_OF_WEIGHTS)
+    if reshards and wanted.scenario.framework.name == "mindspeed":
+        return ["the weights are split differently now, so a checkpoint must be converted to resume from it"]
+    return []
 
 
 def _is_essential(key: str) -> bool:
@@ -63,7 +86,7 @@ def remaining_notes(stated: Stated, own: Run, wanted: Run) -> list[str]:
     unsaid = [key for key in left if key in stated.plan.assumed or not _is_essential(key)]
     if wrong := [key for key in left if key not in unsaid]:
         readings = "; ".join(f"{key} {_shown(left[key][0])}, not {_shown(left[key][1])}" for key in wrong)
-        raise Uneditable(f"the result would read back with {readings}")
+        raise Uneditable(f"the result would read back with {readings} (the format may have no way to say that)")
     for key, why in stated.unknown.items():
         if is_from_branches(why) and key != "cluster.gpus":
             raise Uneditable(f"{key} stays unknown ({why}); --arg and --env choose the branch to edit")

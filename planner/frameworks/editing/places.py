@@ -12,6 +12,8 @@ from planner.frameworks.editing.draft import Draft, Edit
 from planner.inputs.shell.text import Piece, Span, Text
 
 _QUOTES = ("'", '"', '\\"')
+_APPENDS_NOTHING = re.compile(r"""\s*(\w+)(\+=(\( *\)|" *"|' *')|="\$(\1|\{\1}) *")\s*""")
+_OPENS_BLOCK = re.compile(r"(\b(then|else|do)|[{(&|\\])[ \t]*(#.*)?\n([ \t]*(#.*)?\n)*\Z")
 _TRAILING_BACKSLASH = re.compile(r"[ \t]*\\\n[ \t]*\Z")
 
 
@@ -68,12 +70,21 @@ def removals(draft: Draft, words: Sequence[Text]) -> Iterator[Edit]:
         forms = _with_quotes(text, span)
         is_whole_value = text.endswith(('="', "='"), 0, span.start)  # X="--flag" keeps its quotes
         for form in forms if is_whole_value else reversed(forms):
+            yield from _erased_statement(text, form)
             yield _erased(text, form)
 
 
 def _line_around(text: str, span: Span) -> tuple[str, str]:
     """What stands ahead of a span on its first line, and after it on its last."""
     return text[: span.start].rpartition("\n")[2], text[span.end :].partition("\n")[0]
+
+
+def _erased_statement(text: str, span: Span) -> Iterator[Edit]:
+    """A line such as `ARGS+=(--flag)` goes whole, unless it may be all that a block holds."""
+    before, after = _line_around(text, span)
+    line_start = span.start - len(before)
+    if _APPENDS_NOTHING.fullmatch(before + after) and not _OPENS_BLOCK.search(text[:line_start]):
+        yield Edit(span.file, line_start, span.end + len(after) + 1, "")
 
 
 def _erased(text: str, span: Span) -> Edit:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from planner.frameworks.scripts.agreement import is_from_branches
 from planner.frameworks.writing.target import Run, effective_job
 from planner.inputs.loading import complete, gather
 from planner.plan import SECTIONS, Plan
@@ -28,6 +29,7 @@ class Stated:
 
 def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> Stated:
     context = {"model": plan.model.to_dict(), "cluster": {"device": plan.cluster.to_dict()["device"]}}
+    _refuse_open_model(gather(path, caller_settings).unknown)
     reading = gather([context, path], caller_settings)
     unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] in SECTIONS}
     planned = plan.to_dict()
@@ -38,7 +40,7 @@ def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> S
     if "gpus" not in reading.values["cluster"] and "dp" not in reading.values.get("strategy", {}):
         lent["gpus"] = plan.cluster.gpus
     if any(name in lent for name in ("gpus", "tp", "pp", "cp", "ep")):  # more may follow once these are known
-        sizes = {name: lent[name] for name in ("gpus", "tp", "pp", "cp", "ep") if name in lent}
+        sizes: dict[str, Any] = {name: lent[name] for name in ("gpus", "tp", "pp", "cp", "ep") if name in lent}
         still_unknown = gather([context, path], {**caller_settings, **sizes}).unknown
         lent = {name: value for name, value in lent.items() if name in sizes or _names_key(still_unknown, name)}
         unknown = {key: why for key, why in unknown.items() if key.partition(".")[2] in lent}
@@ -51,6 +53,13 @@ def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> S
 
 def _names_key(keys: Mapping[str, str], name: str) -> bool:
     return any(key.partition(".")[2] == name for key in keys)
+
+
+def _refuse_open_model(unknown: Mapping[str, str]) -> None:
+    """A script for several models has a branch for each, and only the plan's may be edited."""
+    for key in (f"model.{size}" for size in _SIZES):
+        if is_from_branches(unknown.get(key, "")):
+            raise InputError(f"{key} is unknown ({unknown[key]}); --arg and --env choose the branch to edit")
 
 
 def _refuse_another_model(own: Mapping[str, Any], planned: Model) -> None:
@@ -71,7 +80,9 @@ def run_of(plan: Plan, hook: Hook | None) -> Run:
     """The plan as a writer takes it. Nothing is checked, since a file may hold a strategy that cannot run."""
     scenario = scenario_of(plan, hook)
     strategy = plan.strategy or Strategy(dp=plan.cluster.gpus)
-    if strategy.layers_per_stage is None:
+    if isinstance(strategy.recompute_layers, tuple) and len(strategy.recompute_layers) != strategy.stages:
+        strategy = strategy.replace(recompute_layers=max(strategy.recompute_layers))
+    if len(strategy.layers_per_stage or ()) != strategy.stages:
         layers, encoder_layers = default_split(plan.model, strategy.stages)
         strategy = strategy.replace(layers_per_stage=layers, encoder_layers_per_stage=encoder_layers)
     return Run(replace(scenario, job=effective_job(scenario)), strategy)

@@ -1,15 +1,20 @@
 """A plan in a user's own MindSpeed flags, and in the YAML of MindSpeed-LLM's FSDP2 trainer."""
 
-from planner.frameworks.editing.dialect import Dialect, Values, Written
+from planner.frameworks.editing.dialect import STAGES, Dialect, Values, Written
 from planner.frameworks.megatron.edit_flags import TOPICS, run_flags
 from planner.frameworks.mindspeed.write_flags import flag_list
 from planner.frameworks.writing.target import Run
 
+_DENSE = "--first-k-dense-replace"
 _CONTEXT = "--context-parallel-algo --cp-comm-type --ulysses-degree-in-cp --cp-window-size"
 
 
 def _flags(run: Run, written: Written) -> Values:
-    return run_flags(run, flag_list(run), written)
+    listed = flag_list(run)
+    values = run_flags(run, listed, written)
+    if written.has(_DENSE):  # it counts the empty layers that padded the old split
+        values[_DENSE] = listed.flags.get(_DENSE, 0)
+    return values
 
 
 def _fsdp2(run: Run, written: Written) -> Values:
@@ -31,7 +36,7 @@ FLAGS = Dialect(
     lambda written: written.framework == "mindspeed" and written.has("--micro-batch-size", "--num-layers"),
     _flags,
     "mindspeed",
-    TOPICS | {"strategy.cp strategy.cp_mode": _CONTEXT},
+    TOPICS | {"strategy.cp strategy.cp_mode": _CONTEXT, STAGES: f"{TOPICS[STAGES]} {_DENSE}"},
 )
 FSDP2 = Dialect(
     lambda written: written.framework == "fsdp" and written.has("parallel"),

@@ -23,7 +23,7 @@ def assumptions(way: Way) -> list[str]:
     if taken := _defaults_taken(way.shell):
         notes.append(f"the script's own defaults are taken for what its caller may set: {', '.join(taken)}")
     presumed = [cause for asked in way.shell.asked.values() if asked.presumed for cause in asked.causes]
-    if presumed:
+    if presumed := [cause for cause in presumed if not _NO_BEARING_ON_COST.search(cause)]:
         notes.append(f"taken as unset, since --env does not give them: {', '.join(dict.fromkeys(presumed))}")
     words = way.launches[0].chars
     wholly_unknown = dict.fromkeys(shown(word) for word in words if origin(word) and not known_part(word))

@@ -113,6 +113,8 @@ def test_a_value_is_changed_where_it_is_written(script, before, after):
         ('A=(--a "FLAG")\nRUN ${A[@]}', "A=(--a)\nRUN ${A[@]}"),
         ('A=" \\\n  --a 1 \\\n  FLAG"\nRUN $A', 'A=" \\\n  --a 1"\nRUN $A'),
         ('A="FLAG"\nRUN $A', 'A=""\nRUN $A'),
+        ('A=--a\nA="$A FLAG"\nRUN $A', "A=--a\nRUN $A"),
+        ("A=()\nif true; then\n  A+=(FLAG)\nfi\nRUN ${A[@]}", "A=()\nif true; then\n  A+=()\nfi\nRUN ${A[@]}"),
         ("RUN FLAG --a FLAG $EXTRA_ARGS", "RUN --a $EXTRA_ARGS"),
     ],
 )
@@ -220,6 +222,19 @@ def test_arguments_choose_the_branch(script, cli, tmp_path):
     assert refused.status == 2
     assert "--arg" in refused.err and f"change {TP} to 4" in refused.err
     assert "+case $1 in small) TP=1;; large) TP=4;; esac" in cli("apply", plan, path, "--arg", "large").out
+
+
+def test_a_script_for_several_models_needs_its_arguments(script):
+    path = script(f"if [ $1 = a ]; then L=8; else L=4; R=--recompute-activations; fi\n{RUN} --num-layers $L $R")
+    with pytest.raises(InputError, match=r"model.layers is unknown .* --arg"):
+        apply(planned(path, arg="a", pp=2), path)
+
+
+def test_a_change_of_checkpoint_format_is_announced(script):
+    path = script(f"{RUN} --use-distributed-optimizer --overlap-grad-reduce --ckpt-format torch_dist")
+    applied = apply(planned(path, zero=3), path)
+    assert "--ckpt-format fsdp_dtensor" in applied.text
+    assert any("checkpoint must be converted" in line for line in applied.warnings)
 
 
 def test_a_sourced_file_changes_only_in_place(script, cli, tmp_path):
