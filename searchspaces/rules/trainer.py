@@ -69,8 +69,6 @@ def check_trainer(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
         yield f"{title} has no fused loss for preference pairs"
     if job.base_weights != "bf16" and not job.lora_rank:
         yield f"base_weights {job.base_weights} are frozen, so they need lora_rank"
-    if job.optimizer != "adam" and job.optimizer_offload:
-        yield f"the optimizer {job.optimizer} does not run on the host"
     if job.trainer == "axolotl" and job.packing and strategy.cp > 1 and strategy.micro_batch > 1:
         yield "axolotl's CP over packed sequences needs micro_batch 1"
     if job.activation_offload and job.trainer == "ms-swift":

@@ -25,8 +25,8 @@ def _check_ddp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
         yield "offloading needs FSDP, which is zero 2 or 3"
     if strategy.cp > 1 and job.trainer in ON_ACCELERATE:
         yield "CP needs FSDP, which is zero 2 or 3"
-    trains_all_in_16_bits = not job.lora_rank and job.precision != "fp32"
-    if job.trainer == "axolotl" and trains_all_in_16_bits and job.master_weights == "fp32":
+    trains_all_in_bf16 = not job.lora_rank and job.precision == "bf16"
+    if job.trainer == "axolotl" and trains_all_in_bf16 and job.master_weights == "fp32":
         yield "without FSDP axolotl keeps no fp32 master weights; give --master-weights none"
 
 

@@ -1,5 +1,6 @@
 """axolotl 0.19's YAML."""
 
+import re
 from typing import Any
 
 from planner.frameworks.transformers.place import Place
@@ -21,6 +22,7 @@ _NAMES = {
 }
 _OBJECTIVES = {"": "sft", "dpo": "dpo", "ipo": "dpo", "kto": "dpo", "orpo": "pairs", "simpo": "pairs"}
 _ONLINE = ("grpo", "gdpo", "ebft")
+_KNOWN_PLUGIN = re.compile("liger|cut_cross_entropy|swanlab|lm_eval")
 LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
 LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_glu_activation")
 
@@ -102,7 +104,7 @@ def _read_kernels(settings: Settings, reading: Reading) -> None:
     plugins = settings.items("plugins")
     has_liger = any("liger" in plugin.lower() for plugin in plugins)
     has_cut_loss = any("cut_cross_entropy" in plugin for plugin in plugins)
-    if others := [plugin for plugin in plugins if "liger" not in plugin.lower() and "cut_cross_entropy" not in plugin]:
+    if others := [plugin for plugin in plugins if not _KNOWN_PLUGIN.search(plugin)]:
         reading.notes.append(f"not modelled: the plugins {', '.join(others[:4])} ({DIFFERS})")
 
     def loss() -> str | None:

@@ -60,16 +60,19 @@ def read_adapters(arguments: Settings, reading: Reading) -> None:
 
 
 def _targets(arguments: Settings, reading: Reading) -> list[str]:
+    """The modules are a list of names, or one regular expression, whose words are taken without running it."""
     # peft's own choice for nearly every family is the queries and the values.
     modules = arguments.items("lora_target_modules") or ["q_proj", "v_proj"]
-    names = [module.rpartition(".")[2] for module in modules]
+    if re.search(r"[|*\\^$]", " ".join(modules)):
+        words = re.findall(r"[A-Za-z]\w*", " ".join(modules))
+        names = [name for word in words for name in (word, f"{word}_proj") if name in TARGETS_OF_MODULE]
+    else:
+        names = [module.rpartition(".")[2] for module in modules]
     targets = {target for name in names for target in TARGETS_OF_MODULE.get(name, ())}
-    others = [module for module, name in zip(modules, names, strict=True) if name not in TARGETS_OF_MODULE]
-    is_pattern = any(re.search(r"[|*\\^$]", module) for module in modules)
-    if is_pattern or not targets:
+    if not targets:
         spelt = arguments.spell("lora_target_modules")
-        reading.notes.append(f"{spelt} is read as every linear layer, as it is a pattern or names none that is known")
+        reading.notes.append(f"{spelt} names no module that the planner knows, so it is read as every linear layer")
         return list(LORA_MODULES)
-    if others:
-        reading.notes.append(f"not modelled: adapters on {', '.join(others[:8])} ({DIFFERS})")
+    if others := [name for name in names if name not in TARGETS_OF_MODULE]:
+        reading.notes.append(f"not modelled: adapters on {', '.join(others):.200} ({DIFFERS})")
     return [target for target in LORA_MODULES if target in targets]

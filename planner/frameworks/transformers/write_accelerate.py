@@ -153,6 +153,8 @@ def _limits(scenario: Scenario) -> Iterator[str]:
         yield "job.loss_kernel: native is Megatron's; there are linear and chunked"
     if job.optimizer == "muon":
         yield "job.optimizer: the Trainer has no Muon"
+    if job.optimizer == "adam8bit" and job.optimizer_offload:
+        yield "job.optimizer: 8-bit Adam has no kernel for the host"
     if job.master_weights == "remainders":
         yield "job.master_weights: remainders are Megatron's"
     if job.master_weights == "none" and job.precision == "fp16":

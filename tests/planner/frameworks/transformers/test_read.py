@@ -77,6 +77,7 @@ def test_the_samples_are_read_without_a_warning(load, name, expected):
         (FACTORY | {"max_length": 99}, {"job.seq_len": 2048}),
         (FACTORY | {"disable_gradient_checkpointing": True}, {"strategy.recompute_layers": 0}),
         (FACTORY | {"lora_target": "qkv_proj, down_proj"}, {"job.lora_targets": ("q", "k", "v", "down")}),
+        (FACTORY | {"lora_target": r"layers.\d+.(q|up)_proj"}, {"job.lora_targets": ("q", "up")}),
         (FACTORY | {"quantization_bit": 4}, {"job.base_weights": "nf4"}),
         (FACTORY | {"enable_liger_kernel": True}, {"job.fused_kernels": True, "job.loss_kernel": "linear"}),
         (FACTORY | {"enable_liger_kernel": True, "stage": "dpo"}, {"job.fused_cross_entropy": False}),
