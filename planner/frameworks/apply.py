@@ -67,6 +67,15 @@ def apply(
             raise InputError(f"cannot be edited safely: {why}{advice}") from None
 
 
+def _named_configs(documents: list[Document]) -> list[tuple[Document, str, Path]]:
+    """Each config that names another, with the key that does so and the other's path."""
+    return [
+        (document, *named)
+        for document in documents
+        if (named := document.dialect.named_config(document.written, document.path))
+    ]
+
+
 class _Editing:
     def __init__(self, plan: Plan, path: Path, draft: Draft, settings: Mapping[str, Any], hook: Hook | None) -> None:
         self.plan = plan.replace(strategy=settle(scenario_of(plan, hook), plan.chosen))
@@ -77,6 +86,7 @@ class _Editing:
         self.changes: dict[tuple[Path, str], Change] = {}
         self.notes: list[str] = []
         self.framework = plan.framework
+        self.changes_framework = False
 
     def _stated(self) -> Stated:
         with self.draft.in_force():
@@ -90,6 +100,15 @@ class _Editing:
             return find_training(source)
 
     def _documents(self) -> list[Document]:
+        documents = self._direct_documents()
+        for _, _, path in _named_configs(documents):
+            with self.draft.in_force():
+                written = Written(self.framework, Source(path).data, path.suffix.lower())
+            if (dialect := config_dialect(written)) and all(path != other.path for other in documents):
+                documents.append(ConfigFile(path, dialect, written))
+        return documents
+
+    def _direct_documents(self) -> list[Document]:
         training = self._training()
         with self.draft.in_force():
             source = Source(self.path)
@@ -116,6 +135,8 @@ class _Editing:
         return run_of(self.plan.replace(framework=self.framework, framework_version=version, job=job), self.hook)
 
     def _own(self, stated: Stated, wanted: Run) -> Run:
+        if self.changes_framework:
+            return run_of(stated.plan, self.hook)
         version = wanted.scenario.framework.version
         return run_of(stated.plan.replace(framework=self.framework, framework_version=version), self.hook)
 
@@ -125,6 +146,9 @@ class _Editing:
             self.framework = stated.plan.framework
         if not (documents := self._documents()):
             raise InputError("it holds no strategy that `apply` can edit; `planner export` writes the plan afresh")
+        if self.plan.framework != self.framework and self.plan.framework in documents[0].dialect.frameworks:
+            self.framework = self.plan.framework
+            self.changes_framework = True
         wanted = self._wanted(stated.plan, documents)
         check_allowed(wanted, self._own(stated, wanted), [document.dialect.format for document in documents])
         self.notes += starting_notes(self.plan, wanted, self._own(stated, wanted))
@@ -139,6 +163,8 @@ class _Editing:
                 raise Uneditable(f"the result could not be read back ({error})") from None
         else:
             raise Uneditable("its values keep changing one another")
+        if self.changes_framework and stated.plan.framework != self.framework:
+            raise Uneditable(f"the result would still be for {stated.plan.framework}")
         self.notes += remaining_notes(stated, self._own(stated, wanted), wanted)
 
     def _edit_once(self, stated: Stated, wanted: Run) -> None:
@@ -185,7 +211,9 @@ class _Editing:
     def result(self, output: Path | None) -> Applied:
         destinations = {path: path for path in self.draft.changed()}
         if output:
-            destinations = {path: self._copy_of(path, output) for path in destinations if path != self.path}
+            destinations = self._copies_of_named_configs(output)
+            for path in self.draft.changed().keys() - {self.path, *destinations}:
+                destinations[path] = self._copy_of(path, output)
             destinations[self.path] = output
         texts = {path: as_saved(path, self.draft.text(path)) for path in (self.path, *destinations)}
         return Applied(
@@ -199,9 +227,26 @@ class _Editing:
 
     def _copy_of(self, config: Path, output: Path) -> Path:
         """Where a changed config goes. The new script is made to name it."""
-        name = f"{config.stem}.{output.stem}{config.suffix}"
-        stays_in_folder = output.resolve().parent == self.path.resolve().parent
-        copy = config.with_name(name) if stays_in_folder else output.resolve().with_name(name)
+        copy, name = self._place_of_copy(config, output)
         if training := self._training():
-            scripts.point_to_copy(training, self.draft, config.name, name if stays_in_folder else str(copy))
+            scripts.point_to_copy(training, self.draft, config.name, name)
         return copy
+
+    def _copies_of_named_configs(self, output: Path) -> dict[Path, Path]:
+        """The same for those that a config names."""
+        copies = {}
+        for document, key, path in _named_configs(self._direct_documents()):
+            if path in self.draft.changed():
+                copies[path], name = self._place_of_copy(path, output)
+                old = str(document.written.get(key))
+                new = name if Path(name).is_absolute() else old.removesuffix(path.name) + name
+                document.edit(self.draft, {key: new}, {})
+        return copies
+
+    def _place_of_copy(self, config: Path, output: Path) -> tuple[Path, str]:
+        """Its path, and what replaces the config's own name where that is written."""
+        name = f"{config.stem}.{output.stem}{config.suffix}"
+        if output.resolve().parent == self.path.resolve().parent:
+            return config.with_name(name), name
+        copy = output.resolve().with_name(name)
+        return copy, str(copy)

@@ -35,6 +35,8 @@ FRAMEWORKS = (
         "transformers",
         config_readers=("read_file:read",),
         command_readers=("read_command:READER",),
+        flag_dialects=("edit_tools:DIALECT",),
+        config_dialects=("edit_launch:ACCELERATE", "edit_launch:ZERO", "edit_tools:DIALECT"),
         formats={
             "accelerate": "write_accelerate:ACCELERATE_TARGET",
             "transformers": "write_accelerate:TARGET",

@@ -7,6 +7,7 @@ in which they differ are touched. So a file keeps whatever it says in other word
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from planner.frameworks.writing.target import Run
@@ -36,6 +37,7 @@ class Written:
     framework: str  # as its reader tells
     values: Mapping[str, Any]  # a config's data, or a command's arguments
     suffix: str = ""  # of a config's name
+    launcher: Mapping[str, Any] = field(default_factory=dict)  # in a script, the options ahead of the program
 
     def get(self, name: str) -> Any:
         if name.startswith("--"):
@@ -59,6 +61,9 @@ class Dialect:
     # When one of these keys of the plan changes, all these settings are rewritten: set as the plan has them, or
     # removed. That clears other spellings of the same choice. Both lists have spaces between their names.
     topics: Mapping[str, str] = field(default_factory=dict)
+    frameworks: tuple[str, ...] = ()  # an edit can move a file from any of these to another
+    # Given a config and its path: the key under which it names another config, and that one's path.
+    named_config: Callable[[Written, Path], tuple[str, Path] | None] = lambda written, path: None
 
     def spelt(self, run: Run, written: Written) -> Values:
         """A file may recompute in a way that no export would write. The rest of its run can still be spelt."""

@@ -35,7 +35,7 @@ _VALUE_LETTER = re.compile(r"[\w.]")
 def documents(training: Training, framework: str) -> list[Document]:
     command = training.command()
     found: list[Document] = []
-    written = Written(framework, command.arguments)
+    written = Written(framework, command.arguments, launcher=command.launcher)
     if dialect := flag_dialect(written):
         found.append(ScriptFlags(training, dialect, written))
     names = [] if isinstance(command.config_names, Unknown) else command.config_names
@@ -46,7 +46,7 @@ def documents(training: Training, framework: str) -> list[Document]:
         except InputError:  # such as a tokenizer's or a data set's file
             continue
         if source and isinstance(data, dict) and data:
-            written = Written(framework, data, source.suffix)
+            written = Written(framework, data, source.suffix, command.launcher)
             if dialect := config_dialect(written):
                 found.append(ScriptConfig(training, dialect, written, name))
     return found

@@ -1,10 +1,13 @@
 """A plan in a user's own Accelerate config, and in the DeepSpeed config of a Trainer."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from planner.frameworks.editing.dialect import Dialect, Values, Written
 from planner.frameworks.transformers import write_accelerate
 from planner.frameworks.transformers.edit_arguments import File, fsdp_entries, is_hybrid, zero_entries
+from planner.frameworks.transformers.place import Place
 from planner.frameworks.transformers.write_arguments import mixed_precision, uses_deepspeed, uses_fsdp
 from planner.frameworks.writing.target import Run
 
@@ -59,13 +62,25 @@ def _deepspeed(run: Run, file: File) -> dict[str, Any] | None:
     }
 
 
+def _zero(run: Run, written: Written) -> Values:
+    if written.framework != "transformers-deepspeed":  # the job is leaving DeepSpeed, and its file behind
+        return {}
+    return File(written).spelt(zero_entries(run, written.values))
+
+
+def deepspeed_file(key: str, written: Written, config: Path) -> tuple[str, Path] | None:
+    name = written.get(key)
+    path = Place(config).file_path(name) if written.suffix and isinstance(name, str) else None
+    return (key, path) if path else None
+
+
 ACCELERATE = Dialect(
     lambda written: written.has("distributed_type"),
     _accelerate,
     frameworks=FRAMEWORKS,
-    names_config="deepspeed_config.deepspeed_config_file",
+    named_config=partial(deepspeed_file, "deepspeed_config.deepspeed_config_file"),
 )
 ZERO = Dialect(
     lambda written: written.framework in FRAMEWORKS and written.has("zero_optimization"),
-    lambda run, written: File(written).spelt(zero_entries(run, written.values)) if uses_deepspeed(run) else {},
+    _zero,
 )

@@ -1,13 +1,14 @@
 """A plan in the settings of each fine-tuning tool, as a config's keys or as a command's flags."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from planner.frameworks.editing.dialect import Dialect, Values, Written
 from planner.frameworks.transformers import edit_arguments as shared
 from planner.frameworks.transformers import write_deepspeed
 from planner.frameworks.transformers.edit_arguments import File
-from planner.frameworks.transformers.edit_launch import FRAMEWORKS
+from planner.frameworks.transformers.edit_launch import FRAMEWORKS, deepspeed_file
 from planner.frameworks.transformers.names import LORA_MODULES
 from planner.frameworks.transformers.read_axolotl import LIGER_LAYERS, LIGER_PLUGIN
 from planner.frameworks.transformers.read_file import tool_of
@@ -254,4 +255,9 @@ def _settings(run: Run, written: Written) -> Values:
     return file.spelt(_TOOLS[str(_tool(written))](run, file))
 
 
-DIALECT = Dialect(lambda written: bool(_tool(written)), _settings, frameworks=FRAMEWORKS, names_config="deepspeed")
+DIALECT = Dialect(
+    lambda written: bool(_tool(written)),
+    _settings,
+    frameworks=FRAMEWORKS,
+    named_config=partial(deepspeed_file, "deepspeed"),
+)

@@ -36,8 +36,11 @@ class Place:
     def file(self, name: str) -> Source | None:
         if source := self.written(name):
             return source
-        path = self.find(name) or self.find(Path(name).name)
+        path = self.file_path(name)
         return Source(path) if path else None
+
+    def file_path(self, name: str) -> Path | None:
+        return self.find(name) or self.find(Path(name).name)
 
     def table(self, settings: Settings, name: str) -> Mapping[str, Any] | None:
         """A setting that is a table, a JSON text, or a file's name. None if that file is not at hand."""

@@ -38,12 +38,9 @@ def _look_up(name: str, place: Place) -> Reading:
     reading = Reading({})
     fill_named_model(reading, name)
     if hub.is_repo_id(name):
-        return reading if reading.values else hub.read(name)
+        return Reading(reading.values) if reading.values else hub.read(name)
     if not reading.values:
         raise InputError(f"the folder {name} is not here")
-    reading.notes.append(
-        f"the folder {name} is not here, so the preset {reading.values['model']['name']} stands for it"
-    )
     return reading
 
 

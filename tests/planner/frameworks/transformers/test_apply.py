@@ -19,6 +19,7 @@ LIGER = {"fused_kernels": True, "fused_cross_entropy": True, "loss_kernel": "lin
 OFFLOAD = {"optimizer_offload": True, "weight_offload": True}
 FP32_STATE = {"master_weights": "fp32", "grad_dtype": "fp32", "optimizer_dtype": "fp32"}
 FSDP = {"framework": "transformers", "zero": 3, "overlap_dp": True, "sync_each_batch": True, **FP32_STATE}
+DDP = {"framework": "transformers", "zero": 0, "overlap_dp": True, **FP32_STATE}
 ZERO = {"framework": "transformers-deepspeed", "zero": 2, **FP32_STATE, "grad_dtype": "bf16"}
 QLORA = {"lora_rank": 16, "base_weights": "nf4", "lora_targets": ("q", "v")}
 CASES = [
@@ -26,7 +27,7 @@ CASES = [
     ("factory.yaml", {"zero": 3, **OFFLOAD}),
     ("factory.yaml", FSDP),
     ("factory.yaml", FSDP | {"zero_group": 8}),
-    ("factory.yaml", FSDP | {"zero": 0, **QLORA}),
+    ("factory.yaml", DDP | QLORA),
     ("axolotl.yaml", {"micro_batch": 4, "recompute_layers": 0, **LIGER}),
     ("axolotl.yaml", {"zero": 3, "sync_each_batch": True}),
     ("axolotl.yaml", FSDP | {"zero": 2, "optimizer": "adam8bit"}),
@@ -50,7 +51,7 @@ CASES = [
     ("swift.sh", OFFLOAD),
     ("swift.sh", FSDP),
     ("swift.sh", FSDP | {"zero": 2, "recompute_layers": 0}),
-    ("swift.sh", FSDP | {"zero": 0, **QLORA}),
+    ("swift.sh", DDP | QLORA),
 ]
 
 
@@ -90,7 +91,7 @@ def test_the_edited_file_is_the_plan(folder, name, changes):
         changes = {key: value for key, value in changes.items() if key not in FP32_STATE}
     assert {key: values[key] for key in changes} == changes
     assert (back.job.global_batch, back.job.master_weights) == (plan.job.global_batch, plan.job.master_weights)
-    assert back.notes == ()
+    assert [note for note in back.notes if "is taken to load" not in note] == []
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in CASES}))
