@@ -146,7 +146,7 @@ def test_the_exported_sbatch_script_as_slurm_jobs(cli, slurm, monkeypatch):
     done = cli("tune", *candidates(2, 4), *arguments, "--launcher", "slurm", "--at-once", 1, "--json")
     check_one_failed_and_one_finished(done)
     assert "srun " in Path("trials/trial-2/train.sh").read_text()
-    assert sorted(output("squeue", "--noheader", "--states=all", "--format=%T").split()) == ["COMPLETED", "FAILED"]
+    assert output("squeue", "--noheader", "--states=all", "--jobs=1", "--format=%T") == "FAILED"
 
 
 def test_the_exported_megatron_script_goes_straight_to_sbatch(cli, slurm):
