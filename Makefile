@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example test lint test-heavy benchmark schema reference
+.PHONY: example test lint test-heavy test-gpu benchmark schema reference
 
 example: $(VENV)/.installed
 	$(BIN)/planner search configs/examples/model.yaml --device a100
@@ -20,6 +20,10 @@ lint: $(VENV)/.installed-dev
 # Checks against PyTorch, the launchers' own parsers and a browser. Installs several GB, and needs no GPU.
 test-heavy: .venv-heavy/.installed
 	.venv-heavy/bin/pytest -q -m heavy
+
+# Measures one GPU, trains small models on it, and judges the predictions. It uses the machine's own torch, if any.
+test-gpu: .venv-gpu/.installed
+	.venv-gpu/bin/python tests/gpu/against_real_training.py
 
 benchmark: $(VENV)/.installed .venv-llm-analysis/.installed
 	@$(BIN)/python benchmarks/speed.py --llm-analysis .venv-llm-analysis/bin/python
@@ -43,6 +47,11 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 .venv-heavy/.installed: pyproject.toml tests/heavy/setup $(wildcard tests/heavy/requirements*.txt)
 	PYTHON=$(PYTHON) tests/heavy/setup .venv-heavy
+	touch $@
+
+.venv-gpu/.installed: pyproject.toml
+	$(PYTHON) -m venv --system-site-packages $(@D)
+	$(@D)/bin/python -m pip install --quiet -e ".[torch]" transformers
 	touch $@
 
 # It pins old releases of packages that the planner also uses, so it lives apart.

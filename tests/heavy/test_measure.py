@@ -52,3 +52,10 @@ def test_under_torchrun_it_times_the_collectives(tmp_path):
     kinds = {reading["subject"].split()[0] for reading in readings if reading["key"] == "collectives"}
     assert kinds == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"}
     assert "gpus_per_node: 2" in (tmp_path / "c-device.yaml").read_text()
+
+
+def test_the_gpu_check_runs_on_a_cpu():
+    check = Path(__file__).parents[1] / "gpu/against_real_training.py"
+    done = subprocess.run([sys.executable, check, "--cpu"], capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert done.stdout.count("verify: allocated") == done.stdout.count(" measured ") == 2
