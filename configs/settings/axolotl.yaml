@@ -5,16 +5,16 @@ read: >-
   batch_size bf16 bfloat16 chunked_cross_entropy context_parallel_size cut_cross_entropy deepspeed dp_replicate_size
   dp_shard_size dpo_padding_free dpo_use_liger_kernel eager_attention experts_implementation float16 fp16 fp8 fsdp
   fsdp_config gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs liger_cross_entropy
-  liger_fused_linear_cross_entropy liger_glu_activation liger_rms_norm liger_swiglu load_in_4bit lora_dropout lora_r
-  lora_target_linear lora_target_modules max_steps micro_batch_size num_epochs optimizer pad_to_sequence_len plugins
-  precompute_ref_log_probs reward_model rl sample_packing sequence_len sequence_parallel_degree tensor_parallel_size
-  torch_compile torch_compile_backend
+  liger_fused_linear_cross_entropy liger_glu_activation liger_rms_norm liger_swiglu load_in_4bit load_in_8bit
+  lora_dropout lora_r lora_target_linear lora_target_modules max_steps micro_batch_size num_epochs optimizer
+  pad_to_sequence_len plugins precompute_ref_log_probs reward_model rl sample_packing sequence_len
+  sequence_parallel_degree tensor_parallel_size torch_compile torch_compile_backend
 other_job: >-
   expert_parallel_size peft_layer_replication overrides_of_model_config.* model_config.* use_onebitllms trainer_cls
 less_memory: >-
-  load_in_8bit gptq model_quantization_config quantize_moe_experts unfrozen_parameters freeze_mm_modules
-  layer_offloading ple_cpu_offload tiled_mlp lisa_n_layers peft_layers_to_transform auto_find_batch_size
-  optim_target_modules flash_attn_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel
+  gptq model_quantization_config quantize_moe_experts unfrozen_parameters freeze_mm_modules layer_offloading
+  ple_cpu_offload tiled_mlp lisa_n_layers peft_layers_to_transform auto_find_batch_size optim_target_modules
+  flash_attn_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel
   unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o
 more_memory: >-
   lora_modules_to_save lora_target_parameters peft_use_dora selective_checkpointing selective_checkpointing.* use_eaft

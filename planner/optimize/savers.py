@@ -78,6 +78,10 @@ def _lora(plan: Plan) -> Changes:
     return {"lora_rank": LORA_RANK}
 
 
+def _rounded_base(plan: Plan) -> Changes:
+    return {"base_weights": "bf16"} if plan.job.base_weights == "fp32" else {}
+
+
 def _quantised_base(plan: Plan) -> Changes:
     return {"base_weights": "nf4"} if is_hugging_face(plan.framework) and plan.job.lora_rank else {}
 
@@ -98,6 +102,7 @@ OFFLOADS = (
     Saver("weight_offload", "job", _weight_offload),
 )
 ROUNDINGS = (
+    Saver("base_dtype", "numerics", _rounded_base),
     Saver("grad_dtype", "numerics", _of_full_training(grad_dtype="bf16")),
     Saver("optimizer_dtype", "numerics", _of_full_training(optimizer_dtype="bf16")),
     Saver("optimizer", "numerics", _of_full_training(optimizer="adam8bit")),

@@ -20,6 +20,7 @@ _CHANGES = {
     "cross_entropy_chunks": "chunked loss",
     "grad_dtype": "bf16 gradients",
     "optimizer_dtype": "bf16 optimizer state",
+    "base_dtype": "bf16 base weights",
     "optimizer": "8-bit Adam",
     "master_weights": "pure bf16",
     "base_weights": "4-bit base weights",

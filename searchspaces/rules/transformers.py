@@ -36,7 +36,7 @@ def _check_fsdp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
         yield "PyTorch's CP has only the causal mask, so it cannot keep packed samples apart"
     if strategy.cp > 1 and job.attention_kernel in ("flash3", "flash4") and job.trainer != "ms-swift":
         yield f"this CP does not run on {job.attention_kernel}"
-    if job.trainer == "axolotl" and job.objective != "sft" and job.base_weights != "bf16":
+    if job.trainer == "axolotl" and job.objective != "sft" and job.base_weights in ("nf4", "int8"):
         yield "axolotl's FSDP2 does not train on preference pairs over quantised weights"
     if group is None or group == strategy.dp * strategy.cp:
         return

@@ -13,6 +13,8 @@ def _check_rest(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     yield from check_trainer(scenario, strategy)
     if job.master_weights != "fp32":
         yield "ZeRO keeps fp32 master weights"
+    if job.base_weights == "fp32" and job.precision != "fp32":
+        yield "ZeRO casts frozen weights to 16 bits"
     if strategy.zero == 0 and job.grad_dtype == "fp32" and job.precision != "fp32":
         yield "fp32 gradients need zero 1 or more"
     if strategy.zero == 0 and job.optimizer_offload:

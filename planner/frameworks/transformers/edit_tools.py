@@ -31,6 +31,7 @@ from planner.frameworks.writing.target import Run
 from searchspaces.rules.trainer import loss_needs_logits
 
 Settings = dict[str, Any]
+_BITS = {"nf4": 4, "int8": 8}
 _NO_MESH = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "false",
     **{f"PARALLELISM_CONFIG_{name}_SIZE": "1" for name in ("DP_REPLICATE", "DP_SHARD", "CP", "SP")},
@@ -53,7 +54,7 @@ def _factory(run: Run, file: File) -> Settings:
         "use_unsloth_gc": job.activation_offload,
         "flash_attn": shared.attention(run, file.get("flash_attn"), eager="disabled"),
         "finetuning_type": "lora" if job.lora_rank else "full",
-        "quantization_bit": 4 if job.base_weights == "nf4" else None,
+        "quantization_bit": _BITS.get(job.base_weights),
         "packing": job.packing,
         **shared.trainer_sharding(run, file),
     }
@@ -85,6 +86,7 @@ def _axolotl(run: Run, file: File) -> Settings:
         "sample_packing": job.packing,
         "adapter": None,
         "load_in_4bit": job.base_weights == "nf4",
+        "load_in_8bit": job.base_weights == "int8",
         file.name_among("context_parallel_size sequence_parallel_degree"): strategy.cp if strategy.cp > 1 else None,
         "attn_implementation": shared.attention(run, file.get("attn_implementation")),
         **_axolotl_kernels(run, file),
@@ -153,7 +155,6 @@ def _axolotl_fsdp(run: Run, file: File) -> Settings:
 
 def _swift(run: Run, file: File) -> Settings:
     job = run.job
-    is_quantised = job.base_weights == "nf4"
     settings = {
         file.name_among("max_length packing_length"): job.seq_len,
         **shared.batch_and_optimizer(run, file),
@@ -162,8 +163,8 @@ def _swift(run: Run, file: File) -> Settings:
         "attn_impl": shared.attention(run, file.get("attn_impl")),
         "sequence_parallel_size": run.strategy.cp,
         file.name_among("tuner_type train_type"): "lora" if job.lora_rank else "full",
-        "quant_method": "bnb" if is_quantised else None,
-        "quant_bits": 4 if is_quantised else None,
+        "quant_method": "bnb" if job.base_weights in _BITS else None,
+        "quant_bits": _BITS.get(job.base_weights),
         "bnb_4bit_quant_storage": script_arguments(run).get("bnb_4bit_quant_storage"),
         **liger_arguments(job),
         "fsdp": _swift_fsdp(run, file),

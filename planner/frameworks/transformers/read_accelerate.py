@@ -1,5 +1,6 @@
 """Accelerate's config, and the options of `accelerate launch`. They hold no model, sequence length or batch."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from simulator.errors import InputError
 
 SECTIONS = ("fsdp_config", "deepspeed_config", "parallelism_config", "dynamo_config")
 _PRECISIONS = {"no": None, "false": None, "bf16": "bf16", "fp16": "fp16", "fp8": "fp8"}  # YAML reads `no` as false
+_KINDS = re.compile("no|false|multi_[a-z]+|fsdp|deepspeed")
 _MESH = "parallelism_config_"
 
 
@@ -44,9 +46,9 @@ def read_launcher(place: Place) -> Reading:
     launcher = place.launcher
     if launcher is None:
         return Reading({})
-    kind = launcher.word("distributed_type").rpartition(".")[2]
-    if kind in ("megatron_lm", "xla", "tpu"):
-        raise InputError(f"Accelerate's distributed_type {kind.upper()} is not planned; there are DDP, FSDP and ZeRO")
+    kind = launcher.word("distributed_type")
+    if "distributed_type" in launcher.values and not _KINDS.fullmatch(kind):
+        raise InputError(f"distributed_type: the planner knows NO, MULTI_GPU, FSDP and DEEPSPEED, not {kind[:40]!r}")
 
     reading = Reading({})
     if launcher.on("use_deepspeed") or (kind == "deepspeed" and not launcher.on("use_fsdp")):

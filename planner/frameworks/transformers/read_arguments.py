@@ -15,7 +15,7 @@ from planner.frameworks.transformers.read_model import named_model, read_adapter
 from planner.inputs.accounting import account
 from planner.inputs.merging import merge
 from planner.inputs.reading import Reading, Unknown
-from planner.inputs.settings import DIFFERS, LESS_MEMORY, MORE_MEMORY, Settings, whole
+from planner.inputs.settings import DIFFERS, LESS_MEMORY, Settings, whole
 from simulator.errors import InputError
 from simulator.spec import Device
 
@@ -50,8 +50,8 @@ def read_trainer(arguments: Settings, place: Place, trainer: str, own: Reading |
     _read_kernels(arguments, place, reading)
     _read_optimizer(arguments, reading)
     read_adapters(arguments, reading)
-    if arguments.on("load_in_4bit") and not arguments.on("use_peft"):
-        reading.notes.append(f"not modelled: {arguments.spell('load_in_4bit')} without adapters ({LESS_MEMORY})")
+    if arguments.on("load_in_4bit", "load_in_8bit") and not arguments.on("use_peft"):
+        reading.notes.append(f"not modelled: quantised weights without adapters ({LESS_MEMORY})")
     reading.fill("job", precision=lambda: _mixed_precision(arguments))
 
     parts = [place.cluster, read_launcher(place), _sharding(arguments, place), reading, own or Reading({})]
@@ -227,8 +227,7 @@ def _complete(arguments: Settings, given: Settings, device: Device | None, readi
 
     if job.get("lora_rank"):
         if loaded == "fp32" and "base_weights" not in job:
-            reading.notes.append(f"not modelled: frozen weights in fp32 ({MORE_MEMORY}); load them in bfloat16")
-            reading.doubts.append(arguments.spell("dtype"))
+            job["base_weights"] = "fp32"
         return
     upcasts = bool(zero) and is_mixed  # FSDP's mixed precision makes fp32 master weights
     if loaded == "bf16" and precision != "fp16" and not upcasts:

@@ -27,7 +27,7 @@ def read(settings: Settings, place: Place) -> Reading:
         priced_as, effect = ("LoRA", DIFFERS) if kind == "oft" else ("training every weight", LESS_MEMORY)
         own.notes.append(f"finetuning_type {kind} is priced as {priced_as} ({effect})")
         own.doubts.append("finetuning_type")
-    if (bits := settings.count("quantization_bit", default=4)) != 4:
+    if (bits := settings.count("quantization_bit", default=4)) not in (4, 8):
         own.notes.append(f"not modelled: quantization_bit {bits}, which is read as 16 bits ({LESS_MEMORY})")
     reading = read_trainer(arguments, place, "llama-factory", own)
     account(reading, arguments, "llama-factory")
@@ -64,6 +64,7 @@ def _as_trainer_arguments(settings: Settings) -> Settings:
                 # It loads 16-bit weights, and casts those that it trains to fp32.
                 "dtype": lambda: "bfloat16" if settings.on("pure_bf16") or has_adapters() else "float32",
                 "load_in_4bit": lambda: settings.count("quantization_bit") == 4,
+                "load_in_8bit": lambda: settings.count("quantization_bit") == 8,
                 "attn_implementation": lambda: settings.word("flash_attn").replace("disabled", "eager"),
                 "gradient_checkpointing": checkpointing,
                 "activation_offloading": lambda: settings.on("use_unsloth_gc"),

@@ -52,8 +52,14 @@ def read_adapters(arguments: Settings, reading: Reading) -> None:
         lora_rank=lambda: arguments.need("lora_r"),
         lora_targets=lambda: _targets(arguments, reading),
         lora_dropout=lambda: arguments.number("lora_dropout") or None,
-        base_weights=lambda: "nf4" if arguments.on("load_in_4bit") else None,
+        base_weights=lambda: _quantised_type(arguments),
     )
+
+
+def _quantised_type(arguments: Settings) -> str | None:
+    if arguments.on("load_in_4bit"):
+        return "nf4"
+    return "int8" if arguments.on("load_in_8bit") else None
 
 
 def _targets(arguments: Settings, reading: Reading) -> list[str]:

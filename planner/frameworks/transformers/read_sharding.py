@@ -36,6 +36,8 @@ _STAGE_IN_A_NAME = re.compile(r"(?<![a-z])(?:zero|z|stage)[-_]?([0-3])(?!\d)")
 def fsdp(config: Settings, words: Sequence[str], place: Place) -> Reading:
     """`words` are those of the Trainer's `fsdp`. The config's keys may start with `fsdp_`."""
     config = config.renamed({name: f"fsdp_{name} {name}" for name in _FSDP_NAMES})
+    if others := [word for word in words if word not in (*_STRATEGIES, "offload", "auto_wrap", "true")]:
+        raise InputError(f"fsdp: expected {', '.join(_STRATEGIES)}, offload or auto_wrap, not {others[0][:40]!r}")
     named = next((word for word in words if word in _STRATEGIES), "full_shard")
     reading = Reading({"framework": "transformers"})
 

@@ -47,7 +47,7 @@ def read(settings: Settings, place: Place) -> Reading:
     if (tuner := settings.word("tuner_type", default="lora")) not in ("lora", "full"):
         own.notes.append(f"tuner_type {tuner[:40]} is priced as LoRA ({DIFFERS})")
         own.doubts.append(settings.spell("tuner_type"))
-    if settings.word("quant_bits", default="4") != "4":
+    if settings.word("quant_bits", default="4") not in ("4", "8"):
         own.notes.append(f"not modelled: {settings.spell('quant_bits')}, which is read as 16 bits ({LESS_MEMORY})")
 
     def cp() -> int | None:
@@ -102,6 +102,7 @@ def _as_trainer_arguments(settings: Settings, place: Place) -> Settings:
             "loss_needs_logits": lambda: objective() != "sft",
             "use_peft": lambda: settings.word("tuner_type") != "full",
             "load_in_4bit": lambda: settings.word("quant_bits") == "4",
+            "load_in_8bit": lambda: settings.word("quant_bits") == "8",
             "mixed_if_possible": lambda: is_bf16() and not settings.has("bf16"),
             "fp16": lambda: settings.on("fp16", default=not is_bf16() and not settings.on("bf16")),
             "deepspeed": deepspeed,

@@ -134,7 +134,7 @@ def loaded_dtype(run: Run) -> str:
     """The type in which the script loads the model. FSDP and ZeRO make their own fp32 master weights."""
     job = run.job
     holds_master_weights = not job.lora_rank and job.master_weights == "fp32"
-    if holds_master_weights and not uses_deepspeed(run) and not uses_fsdp(run):
+    if job.base_weights == "fp32" or (holds_master_weights and not uses_deepspeed(run) and not uses_fsdp(run)):
         return "float32"
     return _DTYPES[job.precision]
 
@@ -158,6 +158,8 @@ def script_arguments(run: Run) -> Arguments:
             "lora_target_modules": [LORA_MODULES[target] for target in job.lora_targets],
             "lora_dropout": job.lora_dropout,
         }
+    if job.base_weights == "int8":
+        arguments["load_in_8bit"] = True
     if job.base_weights == "nf4":
         # Only weights that are stored in a floating type can be sharded.
         storage = loaded_dtype(run) if run.strategy.zero else None

@@ -25,6 +25,8 @@ VARIANTS = [
     {"fused_kernels": True, **LINEAR},
     {"fused_cross_entropy": True, "loss_kernel": "chunked"},
     {"lora_rank": 8, "lora_targets": "q,up", "lora_dropout": 0.1, "base_weights": "nf4"},
+    {"lora_rank": 8, "base_weights": "fp32"},
+    {"lora_rank": 8, "base_weights": "int8", "zero": 0},
     LINEAR,
     OFFLOAD,
     PURE,
