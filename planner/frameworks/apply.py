@@ -12,7 +12,7 @@ from typing import Any
 
 from planner.files import naming
 from planner.frameworks.editing import own_plan
-from planner.frameworks.editing.checks import check_allowed, remaining_notes, starting_notes
+from planner.frameworks.editing.checks import check_allowed, check_same_model, remaining_notes, starting_notes
 from planner.frameworks.editing.dialect import ABSENT, Values, Written
 from planner.frameworks.editing.documents import ConfigFile, Document, config_dialect, is_same
 from planner.frameworks.editing.draft import Draft, Uneditable, as_saved, unified_diff
@@ -141,7 +141,7 @@ class _Editing:
         return run_of(stated.plan.replace(framework=self.framework, framework_version=version), self.hook)
 
     def reach_the_plan(self) -> None:
-        stated = self._stated()
+        original = stated = self._stated()
         if not native.is_own(Source(self.path)):
             self.framework = stated.plan.framework
         if not (documents := self._documents()):
@@ -165,7 +165,9 @@ class _Editing:
             raise Uneditable("its values keep changing one another")
         if self.changes_framework and stated.plan.framework != self.framework:
             raise Uneditable(f"the result would still be for {stated.plan.framework}")
-        self.notes += remaining_notes(stated, self._own(stated, wanted), wanted)
+        check_same_model(original, stated)
+        only_held = documents[0].dialect.only_holds.split()
+        self.notes += remaining_notes(stated, self._own(stated, wanted), wanted, only_held)
 
     def _edit_once(self, stated: Stated, wanted: Run) -> None:
         own = self._own(stated, wanted)

@@ -1,6 +1,6 @@
 """What is checked before a file is edited, and what must hold when it is read back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from planner.frameworks.editing.draft import Uneditable
@@ -80,10 +80,17 @@ def _is_essential(key: str) -> bool:
     return key in _ESSENTIAL_JOB_KEYS or (key.startswith("strategy.") and not key.startswith("strategy.overlap_"))
 
 
-def remaining_notes(stated: Stated, own: Run, wanted: Run) -> list[str]:
+def check_same_model(before: Stated, after: Stated) -> None:
+    """Some flags count layers by their place, so a new split could change what is built."""
+    if changed := [key for key in {**before.model, **after.model} if before.model.get(key) != after.model.get(key)]:
+        raise Uneditable(f"the result would build another model, with other {', '.join(changed)}")
+
+
+def remaining_notes(stated: Stated, own: Run, wanted: Run, only_held: Collection[str]) -> list[str]:
     """What the user must still see to. Raises Uneditable if the edited file is not the plan."""
     left = differences(own, wanted)
     unsaid = [key for key in left if key in stated.plan.assumed or not _is_essential(key)]
+    unsaid += [key for key in left if only_held and key not in only_held]
     if wrong := [key for key in left if key not in unsaid]:
         readings = "; ".join(f"{key} {_shown(left[key][0])}, not {_shown(left[key][1])}" for key in wrong)
         raise Uneditable(f"the result would read back with {readings} (the format may have no way to say that)")

@@ -61,6 +61,7 @@ class Dialect:
     # When one of these keys of the plan changes, all these settings are rewritten: set as the plan has them, or
     # removed. That clears other spellings of the same choice. Both lists have spaces between their names.
     topics: Mapping[str, str] = field(default_factory=dict)
+    only_holds: str = ""  # the keys of a plan that the format has, if it leaves others to a launch script
     frameworks: tuple[str, ...] = ()  # an edit can move a file from any of these to another
     # Given a config and its path: the key under which it names another config, and that one's path.
     named_config: Callable[[Written, Path], tuple[str, Path] | None] = lambda written, path: None
@@ -99,7 +100,7 @@ def _is_open(name: str, wanted: Values, written: Written) -> bool:
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Values:
     """A writer's nested config by dotted keys. An object, as Hydra names one with `_call_`, stays whole."""
-    values = {}
+    values: Values = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and "_call_" not in value:
             values |= flattened(value, f"{prefix}{key}.")

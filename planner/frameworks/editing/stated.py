@@ -25,6 +25,7 @@ class Stated:
 
     plan: Plan
     unknown: Mapping[str, str]  # those values, each with the reason
+    model: Mapping[str, Any]  # as the file has it; `plan` has that of the plan that is being applied
 
 
 def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> Stated:
@@ -48,7 +49,7 @@ def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> S
     _refuse_another_model(reading.values["model"], plan.model)
     values = {**reading.values, "model": plan.model.to_dict()}
     own = complete(replace(reading, values=values, unknown={}))
-    return Stated(own.replace(hook=plan.hook), unknown)
+    return Stated(own.replace(hook=plan.hook), unknown, reading.values["model"])
 
 
 def _names_key(keys: Mapping[str, str], name: str) -> bool:

@@ -1,7 +1,6 @@
-"""A plan in the flags of a user's own Megatron command, and of the programs that are built on Megatron."""
+"""A plan in the flags of a user's own Megatron command, or of Megatron-DeepSpeed."""
 
 from planner.frameworks.editing.dialect import RECOMPUTE, SHARDING, STAGES, Dialect, Values, Written
-from planner.frameworks.megatron import write_choices as choices
 from planner.frameworks.megatron import write_numerics as numerics
 from planner.frameworks.megatron.write_flags import flag_list
 from planner.frameworks.megatron.write_model import shape_flags
@@ -69,16 +68,16 @@ def _in_the_users_spelling(run: Run, written: Written, values: Values) -> Values
 
 def _replaced(values: Values, flag: str, others: Values) -> Values:
     """With other flags in this one's place in the order."""
-    replaced = {}
+    replaced: Values = {}
     for name, value in values.items():
         replaced |= others if name == flag else {name: value}
     return replaced
 
 
-def _megatron(run: Run, written: Written) -> Values:
+def megatron_flags(run: Run, written: Written) -> Values:
     values = _in_the_users_spelling(run, written, run_flags(run, flag_list(run), written))
     if "--ckpt-format" not in values and written.get("--ckpt-format") == "fsdp_dtensor":
-        values["--ckpt-format"] = "fsdp_dtensor" if run.strategy.zero >= 2 else False
+        values["--ckpt-format"] = False  # only FSDP can write it
     return values
 
 
@@ -92,7 +91,9 @@ _SHARED_WITH_DEEPSPEED = (
 def _megatron_deepspeed(run: Run, written: Written) -> Values:
     """It forked from Megatron in 2023, and DeepSpeed does its sharding."""
     strategy = run.strategy
-    values = {name: value for name, value in _megatron(run, written).items() if name in _SHARED_WITH_DEEPSPEED.split()}
+    values = {
+        name: value for name, value in megatron_flags(run, written).items() if name in _SHARED_WITH_DEEPSPEED.split()
+    }
     if run.recomputes_all:
         values = {name: value for name, value in values.items() if not name.startswith("--recompute")}
         values["--checkpoint-activations"] = True
@@ -108,47 +109,14 @@ def _megatron_deepspeed(run: Run, written: Written) -> Values:
     }
 
 
-def _swift(run: Run, written: Written) -> Values:
-    """ms-swift spells Megatron's flags with underscores, gives each switch a value, and has other defaults."""
-    (recompute,) = choices.recompute_by_rank(run)[:1]
-    values: Values = {}
-    for flag, value in run_flags(run, flag_list(run), written).items():
-        if flag.startswith("$"):
-            values[flag] = value
-        elif flag in _SWIFT_SWITCHES:
-            values[flag] = "true" if value else "false"
-        elif flag not in _NOT_IN_SWIFT:
-            values[_SWIFT_NAMES.get(flag, flag)] = "true" if value is True else value
-    values["--recompute-granularity"] = recompute.granularity or "none"
-    return {_underscored(flag): value for flag, value in values.items()}
-
-
-def _underscored(name: str) -> str:
-    return "--" + name.removeprefix("--").replace("-", "_") if name.startswith("--") else name
-
-
-_SWIFT_SWITCHES = ("--use-distributed-optimizer", "--sequence-parallel", "--cross-entropy-loss-fusion")
-_SWIFT_NAMES = {"--seq-length": "--max-length", CHUNKS: "--virtual-pipeline-model-parallel-size"}
-_NOT_IN_SWIFT = ("--transformer-impl", "--no-create-attention-mask-in-dataloader", "--ckpt-format")
-_SWIFT_TOPICS = {keys: " ".join(map(_underscored, flags.split())) for keys, flags in TOPICS.items()}
-
-
 def _is_megatron(written: Written) -> bool:
     return written.framework == "megatron" and written.has("--micro-batch-size", "--num-layers", *_DEGREES)
 
 
-def _is_swift(written: Written) -> bool:
-    program = str(written.values.get("program", ""))
-    return written.framework == "megatron" and (
-        "swift" in program or program.rpartition("/")[2].startswith("megatron ")
-    )
-
-
 _DEGREES = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--hidden-size")
-SWIFT = Dialect(_is_swift, _swift, topics=_SWIFT_TOPICS | {"job.seq_len": "--max_length"})
 MEGATRON_DEEPSPEED = Dialect(
     lambda written: _is_megatron(written) and written.has("--deepspeed"),
     _megatron_deepspeed,
     topics=TOPICS | {RECOMPUTE: f"{TOPICS[RECOMPUTE]} --partition-activations --deepspeed-activation-checkpointing"},
 )
-MEGATRON = Dialect(_is_megatron, _megatron, "megatron", TOPICS)
+MEGATRON = Dialect(_is_megatron, megatron_flags, "megatron", TOPICS)

@@ -3,7 +3,7 @@
 import re
 
 from planner.frameworks.editing.dialect import ABSENT, Values, Written
-from planner.frameworks.megatron.edit_flags import SWIFT
+from planner.frameworks.wrappers.edit import SWIFT
 
 # Where a run is read from, written to or reported to, and what would change its first steps.
 _LEFT_OUT = re.compile(

@@ -42,7 +42,7 @@ def documents(training: Training, framework: str) -> list[Document]:
     for name in names or [""]:
         try:
             source = command.config(name) if name else Source.of_text("overrides.yaml", "{}")
-            data = source and overlaid(source, command).data
+            data = source and (source if source.suffix == ".json" else overlaid(source, command)).data
         except InputError:  # such as a tokenizer's or a data set's file
             continue
         if source and isinstance(data, dict) and data:
@@ -170,6 +170,8 @@ class ScriptConfig(Document):
 
     def _override(self, editor: FlagEditor, key: str, value: Any) -> bool:
         """Whether the command line now sets the key. An override that cannot hold the value is taken out."""
+        if self.written.suffix == ".json":  # DeepSpeed takes no overrides: a flag of the same name must agree with it
+            return False
         section, _, leaf = key.rpartition(".")
         editor.remove(f"--{section}.no-{leaf}", is_switch=True)
         word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)

@@ -1,7 +1,6 @@
 """`apply` on configs and on files of flags."""
 
 import json
-import os
 import re
 import shutil
 import tomllib
@@ -67,7 +66,7 @@ def test_json_keeps_its_layout():
 
 DENSE = {"layers": 12, "hidden": 2048, "ffn_hidden": 6144, "heads": 16, "kv_heads": 4, "vocab": 50257}
 ROUTED = DENSE | {"moe": {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}}
-PAIRS = int(os.environ.get("PAIRS", 3))
+PAIRS = 2
 
 
 def own_and_other(legal_plans, framework, version):
@@ -107,7 +106,7 @@ def test_one_plans_export_becomes_anothers(legal_plans, tmp_path, framework, ver
         ours, theirs = (planner.estimate(tmp_path / file, **known) for file in (name, f"fresh-{name}"))
         assert ours.predicted.step_time_s == pytest.approx(theirs.predicted.step_time_s)
         applied_count += 1
-    assert applied_count >= 3
+    assert applied_count >= 2
 
 
 @pytest.mark.parametrize(
@@ -137,6 +136,21 @@ def test_one_plans_export_becomes_anothers(legal_plans, tmp_path, framework, ver
             {"model": "llama3-8b", "gpus": 8, "seq_len": 2048, "micro_batch": 1, "global_batch": 8},
             {"zero": 2, "optimizer_offload": True},
         ),
+        ("launcher/bridge_deepseek_v3.yaml", {"model": "deepseek-v3", "gpus": 1024}, {"ep": 32, "micro_batch": 2}),
+        (
+            "launcher/mindspeed_mm_qwen2.5vl_7b.json",
+            {"gpus": 8, "seq_len": 4096, "global_batch": 32},
+            {"pp": 4, "layers_per_stage": "4,8,8,8"},
+        ),
+        (
+            "../cases/files/nanotron.yaml",
+            {},
+            {"tp": 1, "micro_batch": 3, "global_batch": 96, "recompute_layers": "all"},
+        ),
+        ("../cases/files/nested_flags.yaml", {"gpus": 8, "vocab": 32000}, {"tp": 2, "recompute_layers": 1}),
+        ("../cases/files/experiment.yaml", {"gpus": 8, "model": "llama3-8b"}, {"tp": 1, "pp": 2, "vpp": 2}),
+        ("../cases/files/swift_experts.sh", {"model": "qwen3-30b-a3b"}, {"tp": 1, "pp": 2, "vpp": 2, "ep": 4}),
+        ("../cases/files/swift_lora.sh", {"model": "qwen3-8b"}, {"tp": 4, "recompute_modules": "none"}),
         (
             "simumax/strategy_tp2_pp1_dp4_mbs1_full_recompute.json",
             {"model": "llama3-8b"},

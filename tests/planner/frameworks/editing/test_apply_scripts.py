@@ -1,6 +1,8 @@
 """`apply` on launch scripts. Real bash judges the result, with a stand-in for the launcher."""
 
 import json
+import os
+import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -293,3 +295,46 @@ def test_a_search_on_a_script_ends_with_a_hint_that_works(script, cli, tmp_path)
     hint = cli("search", path, "--arg", "2", *narrow, "-o", tmp_path / "plan.yaml").out.splitlines()[-1]
     assert hint == f"Next: planner apply {tmp_path / 'plan.yaml'} {path} --arg 2"
     assert f"{PP} 2" in cli(*hint.split()[2:]).out
+
+
+def scattered(rng):
+    """A script whose flags are dealt at random to variables, strings, arrays and the command itself."""
+    groups = [f"--{group.strip()}" for group in GPT.split("--")[1:]]
+    groups += [f"{TP} 2", f"{PP} 2", "--micro-batch-size 1", "--global-batch-size 64", "--sequence-parallel"]
+    groups += ["--num-layers-per-virtual-pipeline-stage 2", "--recompute-activations", "--lr 3e-4", "--split 9,1,0"]
+    rng.shuffle(groups)
+    lines = [QUEUES.strip()]
+    for index, group in enumerate(groups):
+        flag, _, value = group.partition(" ")
+        if value and rng.random() < 0.5:
+            lines.append(f"export V{index}=" + rng.choice([value, f'"{value}"', f"${{V{index}:-{value}}}"]))
+            groups[index] = flag + rng.choice(" =") + rng.choice([f"$V{index}", f"${{V{index}}}"])
+
+    def joined(start, *separators):
+        return rng.choice(separators).join(groups[start::4])
+
+    lines.append('A="' + rng.choice(["", " \\\n  "]) + joined(0, " ", " \\\n  ") + rng.choice(["", " \\\n  "]) + '"')
+    lines.append(rng.choice(['A+=" {}"', 'A="$A {}"']).format(joined(1, " ", " \\\n\t")))
+    lines.append("B=(\n  " + joined(2, " ", "\n  ", "  # note\n  ") + "\n)")
+    launch = "torchrun --nproc_per_node 8 pretrain_gpt.py $A ${B[@]} \\\n  " + joined(3, " ", " \\\n  ")
+    wrapping = rng.choice(["{}", "{} 2>&1 | tee log", 'C="{}"\neval $C', "go() {{\n  {}\n}}\ngo", 'bash -c "{}"'])
+    return "\n".join([*lines, wrapping.format(launch.replace("[@]", "[*]") if '"' in wrapping else launch)])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PLANNER_TEST_SEEDS", 6))))
+def test_seeded_scripts(script, seed):
+    path = script(scattered(random.Random(seed)))
+    before = by_bash(path)
+    settings = {"tp": 1, "pp": 4, "vpp": 1, "layers_per_stage": "1,3,2,2", "micro_batch": 2, "zero": 1}
+    after = by_bash(script(edited(path, **settings, recompute_modules="mlp,layernorm")))
+    for flag in ("--sequence-parallel", "--num-layers-per-virtual-pipeline-stage", "--recompute-activations"):
+        del before[flag]
+    assert after == before | {
+        TP: ["1"],
+        PP: ["4"],
+        LAYOUT: ["Et|t*3|t*2|t*2L"],
+        "--micro-batch-size": ["2"],
+        "--use-distributed-optimizer": [],
+        "--recompute-granularity": ["selective"],
+        "--recompute-modules": ["layernorm", "mlp"],
+    }

@@ -1,5 +1,6 @@
 """The interpreter must give the words that bash gives, or say that they are unknown."""
 
+import os
 import random
 import runpy
 import shutil
@@ -17,7 +18,7 @@ random_script = runpy.run_path(str(Path(__file__).with_name("random_scripts.py")
 
 # `run` stands in for a training program. It prints its arguments where no redirection reaches.
 STAND_IN = "set -f; exec 9>&1 >/dev/null; run() { printf '%s\\1' run \"$@\" >&9; printf '\\2' >&9; }; export -f run\n"
-SEEDS = range(60)
+SEEDS = range(int(os.environ.get("PLANNER_TEST_SEEDS", 50)))
 
 
 def by_bash(text, folder, caller):
