@@ -31,7 +31,15 @@ def fastest(plan: Plan, options: Options, hook: Hook | None) -> Answer:
 
         result = search(plan, options, hook, progress)
     warn(result.notes)
-    return Answer(result.plan, result.to_dict(), [search_text(result)], result.stopped == "interrupt", result)
+    answer = Answer(result.plan, result.to_dict(), [search_text(result)], result.stopped == "interrupt", result)
+    if result.plan.job.optimizer_offload and not plan.job.optimizer_offload and not answer.interrupted:
+        from planner.questions.verdict import instead_of_offloading
+        from planner.report.advice import without_offload_text
+
+        if suggestions := instead_of_offloading(result.plan, hook):
+            answer.data["instead_of_offloading"] = [suggestion.to_dict() for suggestion in suggestions]
+            answer.sections.append(without_offload_text(suggestions))
+    return answer
 
 
 def longest(plan: Plan, options: Options, hook: Hook | None) -> Answer:

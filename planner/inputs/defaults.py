@@ -39,6 +39,8 @@ def usual_kernels(job: Mapping[str, Any], device: Device, framework: Framework) 
         return keys
     if not device.has_bf16 or framework.is_before("5.0"):  # the grouped matmul needs Ampere, and transformers 5
         keys["expert_kernel"] = "loop"
+    if framework.is_before("5.0"):  # its Trainer has no such setting
+        keys["sync_each_batch"] = False
     if str(job.get("trainer")).lower() == "trl":  # its trainers never build the logits
         keys["loss_kernel"] = "linear"
     elif "loss_kernel" not in job:
@@ -80,13 +82,18 @@ def ample_gpus(model: Model, job: Mapping[str, Any], device: Device, per_node: i
     return per_node << max(0, math.ceil(math.log2(gpus / per_node)))
 
 
+def usual_micro_batch(job: Mapping[str, Any]) -> int:
+    """One sample, which in preference training is two sequences."""
+    return 1 if str(job.get("objective", "sft")).lower() == "sft" else 2
+
+
 def usual_batch(job: Mapping[str, Any], seq_len: int, gpus: int, strategy: Strategy | None, framework: str) -> int:
     """Without a strategy, a multiple or a divisor of the device count, so that most layouts can split it."""
     tokens = LORA_STEP_TOKENS if job.get("lora_rank") else STEP_TOKENS
     wanted = max(tokens, FEWEST_TOKENS_A_GPU * gpus) // seq_len
     if is_hugging_face(framework):
-        wanted = max(min(wanted, FINE_TUNING_BATCH), gpus)
-    unit = strategy.dp * strategy.micro_batch if strategy else gpus
+        wanted = max(min(wanted, FINE_TUNING_BATCH), gpus * usual_micro_batch(job))
+    unit = strategy.dp * strategy.micro_batch if strategy else gpus * usual_micro_batch(job)
     if strategy or wanted >= gpus or "cp" not in rules_of(framework).degrees:
         return unit * max(1, wanted // unit)
     return next(count for count in divisors(gpus) if count >= wanted)

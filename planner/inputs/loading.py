@@ -12,7 +12,7 @@ from planner.files import naming, read_data
 from planner.inputs import formats, native
 from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller, LeftToCaller, ask_caller
-from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels
+from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels, usual_micro_batch
 from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
@@ -229,6 +229,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     framework, version_notes = chosen_framework(values)
     if strategy:
         strategy = _with_frameworks_defaults(strategy, framework.name)
+    if strategy and "micro_batch" not in strategy.model_fields_set and usual_micro_batch(job) > 1:
+        strategy = strategy.replace(micro_batch=usual_micro_batch(job))
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))

@@ -5,7 +5,6 @@ Each way out is proved by a search of its own, which stops at the first plan tha
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 
 from planner.optimize.savers import (
     ADAPTERS,
@@ -13,6 +12,7 @@ from planner.optimize.savers import (
     KERNELS,
     OFFLOADS,
     ROUNDINGS,
+    STATE_OFFLOADS,
     Saver,
     export_objections,
     flag_words,
@@ -30,7 +30,7 @@ from simulator.spec.record import MAX_GPUS
 AnyPlan = Callable[[Plan], Plan | None]  # a plan of this job that fits, if there is one; it may raise an InputError
 MOST_DOUBLINGS = 10
 MOST_DIVISORS = 4  # of the batch, tried as GPU counts
-MOST_TRADES = 3  # ways to fit that change what is trained
+_LOSSLESS = (*KERNELS, CHUNKED_LOSS, *OFFLOADS)
 
 
 def nothing_fits(
@@ -44,9 +44,11 @@ def nothing_fits(
         f"The nearest plan ({layout}) is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin. "
         f"{finder.more_gpus()}"
     ]
-    if lossless := finder.fewest_savers(()):
+    if lossless := finder.fewest_savers((), _LOSSLESS):
         lines.append(f"On these GPUs it fits with {finder.flags(lossless)}.")
-    if trades := list(islice(finder.trades(alone=bool(lossless)), MOST_TRADES)):
+    # Where lossless savers do, other numerics are worth it only if they spare the slowest of those.
+    pool = [saver for saver in _LOSSLESS if not lossless or saver not in STATE_OFFLOADS]
+    if trades := list(finder.trades(pool)):
         lines.append("These fit on these GPUs, but change what is trained, the first the least:")
         lines += [f"  {finder.flags(savers)}" for savers in trades]
     return NothingFitsError("\n".join(lines))
@@ -125,9 +127,9 @@ class _WayFinder:
                 savers.append(saver)
         return savers
 
-    def fewest_savers(self, trade: Sequence[Saver]) -> list[Saver]:
-        """The trade and the cheapest savers with which the job fits; empty if even all of them do not do."""
-        savers = self._joined(trade, (*KERNELS, CHUNKED_LOSS, *OFFLOADS))
+    def fewest_savers(self, trade: Sequence[Saver], pool: Sequence[Saver]) -> list[Saver]:
+        """The trade and the cheapest of the pool with which the job fits; empty if even all of them do not do."""
+        savers = self._joined(trade, pool)
         if not savers or not self.fits(with_savers(self.plan, savers)):
             return []
         if trade and self.fits(with_savers(self.plan, trade)):
@@ -138,28 +140,20 @@ class _WayFinder:
                 savers = fewer
         return savers
 
-    def trades(self, alone: bool) -> Iterator[list[Saver]]:
-        """Ways to fit that change the numerics. With `alone`, only those that spare the user the offloading."""
+    def trades(self, pool: Sequence[Saver]) -> Iterator[list[Saver]]:
+        """Ways to fit that change the numerics: the mildest rounding that does, or all together; then adapters."""
         singles = [[saver] for saver in (*ROUNDINGS, *ADAPTERS) if self._usable([saver])]
         roundings = [trade for trade in singles if trade[0] in ROUNDINGS]
         adapters = [trade for trade in singles if trade[0] in ADAPTERS]
         for group in (roundings, [self._joined((), ROUNDINGS[::-1])]):
-            if found := next(filter(None, (self._way(trade, alone) for trade in group if trade)), None):
+            if found := next(filter(None, (self.fewest_savers(trade, pool) for trade in group if trade)), None):
                 yield found
                 break
         for trade in adapters:
-            if found := self._way(trade, alone):
+            if found := self.fewest_savers(trade, pool):
                 yield found
                 if not set(found) & set(OFFLOADS):
                     break  # quantising would gain nothing
-
-    def _way(self, trade: list[Saver], alone: bool) -> list[Saver]:
-        if not alone:
-            return self.fewest_savers(trade)
-        with_kernels = self._joined(trade, KERNELS)
-        if not self.fits(with_savers(self.plan, with_kernels)):
-            return []
-        return trade if self.fits(with_savers(self.plan, trade)) else with_kernels
 
 
 def _doublings(gpus: int) -> list[int]:

@@ -82,12 +82,20 @@ def _rounded_base(plan: Plan) -> Changes:
     return {"base_weights": "bf16"} if plan.job.base_weights == "fp32" else {}
 
 
+def _can_quantise(plan: Plan) -> bool:
+    """bitsandbytes replaces linear layers, and the grouped experts of transformers 5 are none."""
+    has_grouped_experts = plan.model.moe and not catalog.framework(plan.framework, plan.framework_version).is_before(
+        "5.0"
+    )
+    return is_hugging_face(plan.framework) and not has_grouped_experts
+
+
 def _quantised_base(plan: Plan) -> Changes:
-    return {"base_weights": "nf4"} if is_hugging_face(plan.framework) and plan.job.lora_rank else {}
+    return {"base_weights": "nf4"} if _can_quantise(plan) and plan.job.lora_rank else {}
 
 
 def _qlora(plan: Plan) -> Changes:
-    return _lora(plan) | {"base_weights": "nf4"} if is_hugging_face(plan.framework) and not plan.job.lora_rank else {}
+    return _lora(plan) | {"base_weights": "nf4"} if _can_quantise(plan) and not plan.job.lora_rank else {}
 
 
 KERNELS = (
@@ -96,11 +104,11 @@ KERNELS = (
     Saver("fused_cross_entropy", "nothing", _fused_loss),
 )
 CHUNKED_LOSS = Saver("cross_entropy_chunks", "nothing", _chunked_loss)
-OFFLOADS = (
-    Saver("activation_offload", "job", lambda plan: {"activation_offload": True}),
+STATE_OFFLOADS = (
     Saver("optimizer_offload", "job", _optimizer_offload),
     Saver("weight_offload", "job", _weight_offload),
 )
+OFFLOADS = (Saver("activation_offload", "job", lambda plan: {"activation_offload": True}), *STATE_OFFLOADS)
 ROUNDINGS = (
     Saver("base_dtype", "numerics", _rounded_base),
     Saver("grad_dtype", "numerics", _of_full_training(grad_dtype="bf16")),

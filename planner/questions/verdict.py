@@ -6,6 +6,8 @@ from typing import Any, Literal
 from planner.optimize.savers import Alters, export_objections, flag_words
 from planner.plan import SECTIONS, Plan
 from planner.questions.advice import Fix, advise
+from planner.questions.remedies import OFFLOADS
+from planner.scenarios import priced
 from simulator.layers.hook import Hook
 from simulator.soundness import default_split
 from simulator.spec import Record
@@ -59,6 +61,33 @@ def judge(
         state_overflows=idle_gib > limit_gib,
         suggestions=tuple(_suggestion(given, plan, fix, derived) for fix in fixes),
     )
+
+
+def instead_of_offloading(plan: Plan, hook: Hook | None) -> tuple[Suggestion, ...]:
+    """For a priced plan that offloads its optimizer: changes of numerics with which a like plan needs no such thing.
+
+    Their flags hold only the job's keys, since they are for another search.
+    """
+    assert plan.predicted
+    on_device = priced(plan.replace(job=plan.job.replace(optimizer_offload=False, weight_offload=False)), hook)
+    if on_device.predicted is None or on_device.predicted.safe:
+        return ()
+    known = export_objections(plan, hook)
+
+    def accepts(other: Plan) -> bool:
+        is_alike = other.cluster == plan.cluster and not other.job.optimizer_offload
+        return is_alike and export_objections(other, hook) <= known
+
+    suggestions = []
+    for fix in advise(on_device, hook, accepts):
+        if fix.dearest and fix.dearest not in OFFLOADS:
+            changed = [(key, value) for key, value in fix.plan.job if value != getattr(on_device.job, key)]
+            suggestion = _suggestion(plan, plan, fix, ()).replace(
+                changes=tuple(remedy.name for remedy in fix.remedies if remedy.alters != "nothing"),
+                flags=tuple(word for key, value in changed for word in flag_words(key, value)),
+            )
+            suggestions.append(suggestion)
+    return tuple(suggestions)
 
 
 def _verdict(over_gib: float, tolerance_gib: float) -> Literal["fits", "close", "over"]:

@@ -1,5 +1,7 @@
 """The verdict on a plan's memory, and the changes that would make it safe."""
 
+from collections.abc import Sequence
+
 from planner.plan import Plan
 from planner.questions.verdict import Advice, Suggestion
 from planner.report import words
@@ -45,14 +47,23 @@ def advice_text(plan: Plan, advice: Advice) -> str:
         return verdict_line(plan, advice)
     blocks = ["\n".join([verdict_line(plan, advice), *cause_lines(plan, advice)])]
     for alters, heading in HEADINGS.items():
-        if rows := [suggestion_cells(suggestion) for suggestion in advice.suggestions if suggestion.alters == alters]:
-            blocks.append(heading + "\n" + table([("step", "", "GiB", "change", "flags"), *rows], left=(3, 4)))
+        if suggestions := [suggestion for suggestion in advice.suggestions if suggestion.alters == alters]:
+            blocks.append(f"{heading}\n{_table(suggestions)}")
     if any(suggestion.alters == "nothing" for suggestion in advice.suggestions):
         blocks.append("`planner search` with the same input finds the fastest plan that fits.")
     else:
         why = f"{plan.framework} refuses this layout, and no" if plan.objections else "No"
         blocks.append(f"{why} small change of strategy was found that fits. `planner search` tries every layout.")
     return "\n\n".join(blocks)
+
+
+def without_offload_text(suggestions: Sequence[Suggestion]) -> str:
+    heading = "These need no offloaded optimizer, but change what is trained. Add the flags and search again:"
+    return f"{heading}\n{_table(suggestions)}"
+
+
+def _table(suggestions: Sequence[Suggestion]) -> str:
+    return table([("step", "", "GiB", "change", "flags"), *map(suggestion_cells, suggestions)], left=(3, 4))
 
 
 def verdict_line(plan: Plan, advice: Advice) -> str:

@@ -73,5 +73,7 @@ def check_trainer(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
         yield "axolotl's CP over packed sequences needs micro_batch 1"
     if job.activation_offload and job.trainer == "ms-swift":
         yield "offloaded activations are not planned for ms-swift"
+    elif job.activation_offload and job.trainer in ON_ACCELERATE and scenario.framework.is_before("5.0"):
+        yield "offloaded activations are not planned for transformers 4"
     elif job.activation_offload and job.trainer not in ("trl", "axolotl") and not recomputes_layers(strategy):
         yield f"{title} offloads only the inputs of recomputed layers; give --recompute-layers all"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.rules import Rules
+from searchspaces.rules.rules import Rules, micro_batches
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES, check_sequence_split, check_trainer
 from simulator.scenario import Scenario
 from simulator.spec import Strategy
@@ -32,6 +32,8 @@ def _check_ddp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
 
 def _check_fsdp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     job, group = scenario.job, strategy.zero_group
+    if job.sync_each_batch and micro_batches(scenario, strategy) > 1 and scenario.framework.is_before("5.0"):
+        yield "before transformers 5 FSDP keeps whole gradients while they accumulate; give --no-sync-each-batch"
     if strategy.cp > 1 and job.packing and job.trainer in ON_ACCELERATE:
         yield "PyTorch's CP has only the causal mask, so it cannot keep packed samples apart"
     if strategy.cp > 1 and job.attention_kernel in ("flash3", "flash4") and job.trainer != "ms-swift":

@@ -8,7 +8,7 @@ TOO_LARGE = [
     DENSE + "--tp 4 --pp 8 --vpp 2 --micro-batch 4",
     DENSE + "--tp 1",
     DENSE + "--tp 2 --pp 4 --dp 8 --layers-per-stage 26,18,18,18 --recompute-layers 2,1,0,0",
-    DENSE + "--tp 2 --framework torchtitan",
+    DENSE + "--tp 2 --micro-batch 2 --framework torchtitan",
     DENSE + "--tp 4 --pp 4 --schedule gpipe --framework generic",
     DENSE + "--tp 2 --zero 3 --zero-group 2",
     SMALL + "--micro-batch 2 --no-fused-cross-entropy",
