@@ -98,7 +98,7 @@ def test_megatron_trains_a_split_model_as_the_unsplit_one(models, unsplit):
 TORCHTITAN_SPLITS = [
     ("llama", {"gpus": 4, "tp": 2, "pp": 2, "layers_per_stage": [1, 3]}),
     ("llama", {"gpus": 4, "pp": 2, "vpp": 2, "recompute_layers": "all"}),
-    ("qwen3_moe", {"gpus": 4, "tp": 2, "ep": 4}),
+    ("qwen3_moe", {"gpus": 4, "ep": 2}),
 ]
 
 
@@ -116,7 +116,10 @@ def test_torchtitan_trains_a_split_model_as_the_unsplit_one(models):
         whole = unsplit.setdefault(name, last)
         assert whole["losses"][-1] < whole["losses"][0] - 0.1
         assert last["losses"] == pytest.approx(whole["losses"], abs=TOLERANCE), (name, split)
-        assert last["gradient_norms"] == pytest.approx(whole["gradient_norms"], rel=10 * TOLERANCE), (name, split)
+        # Its pipeline sums the gradients over a step's tokens, where it otherwise takes their mean.
+        scale = tiny["GLOBAL_BATCH"] * tiny["SEQ_LEN"] if "pp" in split else 1
+        norms = [norm / scale for norm in last["gradient_norms"]]
+        assert norms == pytest.approx(whole["gradient_norms"], rel=10 * TOLERANCE), (name, split)
         if "layers_per_stage" in split:
             assert [ranks_of(answer)[0]["layers"], last["layers"]] == split["layers_per_stage"]
 

@@ -17,6 +17,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "vocab_size": 256,
     "pad_token_id": None,
+    "max_position_embeddings": 512,
     "rope_theta": 50.0,  # small, so that a short sequence shows it
     "rms_norm_eps": 1e-3,
 }

@@ -79,6 +79,7 @@ def _left_to_code(run: Run) -> str:
         "Liger's kernels": job.fused_kernels,
         "a fused gated activation": job.fused_activation,
         _optimizer(job): True,
+        "parameter groups from deepspeed.moe.utils.configure_moe_param_groups": run.strategy.ep > 1,
         "a model built under deepspeed.zero.Init": run.strategy.zero == 3 and job.meta_device_init,
         "recompute of every layer, as by model.gradient_checkpointing_enable()": run.recomputes_all,
         "torch.compile, as by engine.compile()": job.compile,

@@ -11,6 +11,7 @@ import cpu_ranks
 import deepspeed
 import torch
 import transformers
+from deepspeed.moe.utils import configure_moe_param_groups
 from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401  # loaded once, before the ranks fork
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile C++
@@ -26,6 +27,11 @@ def build(folder):
 def adam(parameters):
     """With so large an epsilon the step grows with the gradient, so that a wrong scale would show."""
     return torch.optim.AdamW(parameters, lr=0.3, eps=1.0, weight_decay=0)
+
+
+def adam_for_experts(parameters):
+    """As the export's note asks."""
+    return adam(configure_moe_param_groups(list(parameters)))
 
 
 def loss_of(model, tokens):
@@ -49,7 +55,7 @@ def unsplit_losses(folder, batches, clip):
 def train(request):
     folder, config = Path(request["folder"]), request["config"]
     batches = torch.load(folder / "weights.pt")["tokens"].chunk(request["steps"])
-    engine, *_ = deepspeed.initialize(model=build(folder), optimizer=adam, config=config)
+    engine, *_ = deepspeed.initialize(model=build(folder), optimizer=adam_for_experts, config=config)
     tp = config.get("tensor_parallel", {}).get("autotp_size", 1)
     dp = request["world_size"] // tp
     losses = []

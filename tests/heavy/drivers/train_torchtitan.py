@@ -18,8 +18,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 stand_ins.replace("datasets", "torchdata", "wandb", "torch.utils.tensorboard")
 
+import torchdata.stateful_dataloader  # noqa: E402
 import torchtitan.tools.utils  # noqa: E402
 
+torchdata.stateful_dataloader.StatefulDataLoader = type("StatefulDataLoader", (), {})
 torchtitan.tools.utils.device_type = "cpu"
 torchtitan.tools.utils.device_module = mock.MagicMock()
 
@@ -79,9 +81,10 @@ def train(request):
         build_metrics_processor_fn=lambda *_: mock.MagicMock(log=log, device_memory_monitor=monitor()),
     )
     train_spec.register_train_spec("your_model", own)
-    Path("job.toml").write_text(request["toml"])
+    path = Path(f"job_{torch.distributed.get_rank()}.toml")
+    path.write_text(request["toml"])
     options = f"--training.steps {request['steps']} --optimizer.lr 3e-3 --lr_scheduler.warmup_steps 0"
-    trainer = titan.Trainer(ConfigManager().parse_args(["--job.config_file", "job.toml", *options.split()]))
+    trainer = titan.Trainer(ConfigManager().parse_args(["--job.config_file", str(path), *options.split()]))
     load_the_same_weights(trainer, family)
     trainer.train()
     return answer | {"layers": sum(len(part.layers) for part in trainer.model_parts)}
@@ -96,5 +99,6 @@ parallel_dims.device_type = "cpu"
 titan.dist_utils.init_distributed = lambda *_, **__: torch.distributed.get_world_size()
 titan.dist_utils.set_pg_timeouts = titan.dist_utils.set_determinism = lambda *_, **__: None
 titan.utils.get_peak_flops = lambda _: 1.0
+torch.histc = lambda experts, bins, **_: torch.bincount(experts, minlength=bins)  # a CPU has it only for floats
 moe_utils.generate_permute_indices = partial(moe_utils.generate_permute_indices, use_cpu=True)
 cpu_ranks.serve(train)
