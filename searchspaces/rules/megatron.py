@@ -47,8 +47,8 @@ def _check_graphs(scenario: Scenario) -> Iterator[str]:
     job = scenario.job
     if not job.cuda_graphs:
         return
-    if job.cuda_graph_scope == "layers" and job.activation_offload:
-        yield "CUDA graphs of layers exclude activation offload"
+    if job.activation_offload and (job.cuda_graph_scope == "layers" or scenario.model.moe):
+        yield "activation offload excludes CUDA graphs of layers, and a graph of a step with experts"
     # Only these kernels take the experts' row counts from the device, so that the host never waits for the router.
     has_static_experts = job.moe_dispatcher == "hybridep" and fp8_recipe(job) == "mxfp8" and scenario.model.gated_mlp
     if job.cuda_graph_scope == "step" and scenario.model.moe and not has_static_experts:
@@ -137,7 +137,7 @@ def _check_ep_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "overlap_ep under Megatron FSDP excludes CUDA graphs"
     if not recomputes_layers(s):
         return
-    if scenario.framework.is_before("0.20"):
+    if scenario.framework.is_before("0.21"):
         yield f"in {scenario.framework.version}, overlap_ep excludes recomputing whole layers"
     elif model.dropout or model.mtp_layers > 1 or fp8_recipe(job) == "delayed":
         yield "overlap_ep recomputes whole layers only without dropout or delayed fp8, and with at most one MTP layer"

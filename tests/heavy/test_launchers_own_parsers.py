@@ -139,7 +139,7 @@ def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan(version):
 
 
 def test_megatron_refuses_a_broken_export():
-    data = export(legal_plans("megatron", 1)[0], "megatron").data
+    data = export(complete(gather("llama3-8b", {"device": "h100", "gpus": 8, "tp": 2})), "megatron").data
     (found,) = ask("megatron", [data | {"args": [*data["args"], "--num-query-groups", "5"], "blackwell": False}])
     assert "num_query_groups" in found["error"]
 
@@ -206,10 +206,7 @@ def test_torchtitan_builds_the_recipe(tmp_path):
         assert (found["micro_batch"], found["global_batch"]) == (s.micro_batch, plan.job.global_batch)
         assert s.pp == 1 or layer_counts(found["stages"]) == s.layers_per_stage
         assert found["numerics"] == numerics_for_torchtitan(plan.model), plan.model.name
-        if s.cp > 1:
-            assert all(
-                name.startswith("Ulysses" if s.cp_mode == "a2a" else "AllGatherKV") for name in found["attention"]
-            )
+        assert found["cp_modes"] == ([s.cp_mode] if s.cp > 1 else [])
         if s.layers_per_stage:
             assert (found["remat"] == "FullActivationRematConfig") == any(s.recomputed(s.layers_per_stage))
 

@@ -37,6 +37,14 @@ def numerics(config):
     }
 
 
+def cp_modes(config):
+    from torchtitan.models.common.attention.cp_attention import AllGatherKVFlex, Ulysses
+
+    kernels = [layer.attention.inner_attention for layer in config.model.layers]
+    modes = {"all_gather": AllGatherKVFlex.Config, "a2a": Ulysses.Config}
+    return [mode for mode, kind in modes.items() if all(isinstance(kernel, kind) for kernel in kernels)]
+
+
 def verdict(request):
     from torchtitan.config import ConfigLoader
     from torchtitan.distributed.parallelism_context import DistributedTopology, ParallelismContext
@@ -63,7 +71,7 @@ def verdict(request):
         "micro_batch": training.num_tokens_per_microbatch_per_dp_rank / training.max_context_length,
         "global_batch": training.num_tokens_per_train_step / training.max_context_length,
         "numerics": numerics(config),
-        "attention": sorted({type(layer.attention.inner_attention).__qualname__ for layer in config.model.layers}),
+        "cp_modes": cp_modes(config),
         "remat": type(config.activation_remat).__name__,
     }
 
