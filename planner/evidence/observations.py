@@ -14,13 +14,14 @@ from simulator.scenario import Scenario
 from simulator.soundness import settle
 from simulator.spec import GIB, Cluster, Constants, Device
 from simulator.step.estimate import Step
-from simulator.step.headroom import headroom, reserved_gib
+from simulator.step.headroom import headroom, reserved_bytes
 from simulator.step.memory import peaks
 from simulator.step.pipeline import Path
 from simulator.step.timing import Timing, time_step
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
-NOT_TIME = (*MEMORY, "margin_share", "time_spread", "time_lopsidedness", "ring_stall_share")
+MARGINS = ("margin_share", "communicator_margin_gib")
+NOT_TIME = (*MEMORY, *MARGINS, "time_spread", "time_lopsidedness", "ring_stall_share")
 TIME = tuple(name for name in Constants._fields if name not in NOT_TIME)
 LINKS = ("link_efficiency", "link_latency_s", "network_efficiency", "network_latency_s")
 STEP_NOISE = 0.035
@@ -44,7 +45,9 @@ class _Repricer:
         self._scenario = scenario
         self._strategy = settle(scenario, run.chosen)
         self._step = Step(replace(scenario, constants=scenario.constants._replace(memory_scale=1)), self._strategy)
-        self._unscaled_bytes = max(peak.allocated_bytes for peak in peaks(self._step.table, self._step.stages))
+        by_rank = peaks(self._step.table, self._step.stages)
+        self._unscaled_bytes = max(peak.allocated_bytes for peak in by_rank)
+        self._pools = [(peak.allocated_bytes, self._step.idle_bytes(rank, peak)) for rank, peak in enumerate(by_rank)]
 
     def _timing(self, constants: Constants, path: Path | None = None) -> Timing:
         passes = Passes(replace(self._scenario, constants=constants), like=self._step.costing.passes)
@@ -64,7 +67,9 @@ class _Repricer:
 
     def reserved_gib(self, constants: Constants) -> float:
         scenario = replace(self._scenario, constants=constants)
-        return reserved_gib(scenario, self.allocated_gib(constants), self.needed_gib(constants))
+        room = headroom(scenario, self._step.costing.grid, self._strategy.pp)
+        scale = constants.memory_scale
+        return max(reserved_bytes(scenario, room, scale * used, scale * idle) for used, idle in self._pools) / GIB
 
     def needed_gib(self, constants: Constants, *, with_margin: bool = False) -> float:
         scenario = replace(self._scenario, constants=constants, margin_gib=None)
@@ -88,7 +93,7 @@ def run_observations(run: Plan, scenario: Scenario, scopes: tuple[str, ...]) -> 
         yield "oom", verdict(capacity_gib * VERDICT_CLEARANCE, side="at least")
         # What the physical terms cannot explain must at least fall inside the margin.
         with_margin = partial(priced.needed_gib, with_margin=True)
-        unsafe = observation(with_margin, capacity_gib, informs=("margin_share",), noise=MARGIN_NOISE, side="at least")
+        unsafe = observation(with_margin, capacity_gib, informs=MARGINS, noise=MARGIN_NOISE, side="at least")
         yield "oom", unsafe
         return
     yield "oom", verdict(capacity_gib / VERDICT_CLEARANCE, weight=FINISHED_WEIGHT, side="at most")

@@ -33,12 +33,15 @@ class Priced(Protocol):
     def state(self) -> State: ...
 
 
+Counted = Sequence[tuple[int, Priced]]  # kinds of layers, each with their number
+
+
 class Rank(NamedTuple):
     shard: Shard
     replicas: Replicas
     copies: int  # of the dense weights: dp x cp
     first: Priced
-    layers: Sequence[tuple[int, Priced]]  # each kind of layer, and how many of it the model has
+    layers: Counted
     last: Priced
 
 
@@ -83,8 +86,11 @@ class Transients:
         """Without a pipeline: the most that the rank adds to its static bytes once its activations are gone."""
         return sum(count * layer.state.update_bytes for count, layer in self.everything)
 
-    def idle_bytes(self) -> float:
-        """What other streams' pools have cached while the step is at its peak. It is reserved, but not allocated."""
+    def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
+        """What the allocator has cached but cannot use at the peak of a rank with these layers.
+
+        `spare_bytes` is by how much the fullest backward exceeds the moment after the last one; it may be negative.
+        """
         return 0.0
 
 
@@ -130,9 +136,23 @@ class _Autograd(Transients):
         matmul_bytes = (shard.value_bytes - loss_saved_width) * logits + shard.hidden_bytes + at_matmul_bytes
         return max(totals.workspace_bytes + at_loss_bytes, matmul_bytes)
 
+    def _logit_block_bytes(self) -> float:
+        """The plain loss frees the 16-bit logits, and then asks only for fp32 tensors, which their block cannot hold."""
+        shard = self.shard
+        if loss_kernel(shard.job, shard.framework) != "plain":
+            return 0.0
+        return shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
+
+    def _late_bytes(self) -> float:
+        return sum(count * layer.state.late_gradient_bytes for count, layer in self.everything)
+
+    def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
+        """The logits' block, and the blocks of the last step's gradients and of a layer's workspace."""
+        return self._logit_block_bytes() + self.head_gradient + self.main.totals.workspace_bytes
+
     def _with_late_gradients(self, end_of_backward_bytes: float) -> float:
         """With one micro-batch a step, the gradients all exist only as the backward ends."""
-        late_bytes = sum(count * layer.state.late_gradient_bytes for count, layer in self.everything)
+        late_bytes = self._late_bytes()
         update_bytes = Transients.closing_bytes(self)
         return late_bytes + max(update_bytes, end_of_backward_bytes) if late_bytes else update_bytes
 
@@ -233,6 +253,15 @@ class _Pipelined(_Autograd):
         embedding_bytes = self.first.totals.workspace_bytes + shard.hidden_bytes
         return Ends(embedding_bytes, self._at_head(at_loss_bytes, logit_bytes + self.head_gradient))
 
+    def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
+        """The pools of the streams that gather the weights before the step, and reduce the gradients after it."""
+        gather_bytes = max(self.weights(layer) for _, layer in held)
+        reduce_bytes = max(layer.state.gradient_bytes for _, layer in held)
+        shard_bytes = sum(count * layer.state.gradient_bytes for count, layer in held) / self.copies
+        has_head = any(layer is self.last for _, layer in held)
+        own_bytes = super().idle_bytes(held, spare_bytes) if has_head else self.main.totals.workspace_bytes
+        return own_bytes + gather_bytes + reduce_bytes + shard_bytes
+
 
 class _Fsdp(_Autograd):
     """FSDP2. In a layer's backward it holds that layer's weights, the next one's, and the last one's reduce buffer.
@@ -295,10 +324,25 @@ class _Fsdp(_Autograd):
         summing_bytes = root_bytes + gradient_tensors * self.head_gradient + previous_bytes
         reducing_bytes = self.gradients(first) + self.gradients(last) + self._reduced(first) + self._reduced(last)
         if not self.replicas.accumulates:  # that forward finds no gradients, and the root's shards are not yet made
-            starting_bytes -= sum(count * layer.state.late_gradient_bytes for count, layer in self.everything)
+            starting_bytes -= self._late_bytes()
             summing_bytes -= last.state.late_gradient_bytes
             reducing_bytes -= last.state.late_gradient_bytes
         return Ends(max(starting_bytes, summing_bytes, reducing_bytes), head_bytes)
+
+    def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
+        """All-gathers and reduce-scatters each have a stream, whose pool keeps their largest buffers.
+
+        Sharded gradients are made on the second, so they and the activations never take each other's place.
+        """
+        gather_bytes = self.in_transit(self.main)
+        if self.has_root:
+            gather_bytes += self.weights(self.first) + self.weights(self.last)
+            reduce_bytes = self._reduced(self.first)
+        else:
+            gather_bytes += self.weights(self.last)
+            reduce_bytes = self.last.state.scattered_bytes
+        apart_bytes = max(0, self._late_bytes() + min(0, spare_bytes))
+        return self._logit_block_bytes() + self.main.totals.workspace_bytes + gather_bytes + reduce_bytes + apart_bytes
 
     def _whole_bytes(self) -> float:
         """Under ZeRO-2 the layers' whole weights count as static, though each is freed after its backward."""
@@ -345,6 +389,11 @@ class _DeepSpeed(_Autograd):
         if self.shard.model.tied_embeddings:
             copies = 3
         return Ends(copies * self.head_gradient, self._at_head(live_bytes, live_bytes + self.head_gradient))
+
+    def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
+        """The optimizer's flat tensors are larger than any activation's block, and gathers have their own stream."""
+        apart_bytes = max(0, self.closing_bytes() + min(0, spare_bytes)) / 2 if self.replicas.pp == 1 else 0
+        return super().idle_bytes(held, spare_bytes) + self.weights(self.main) + apart_bytes
 
     def closing_bytes(self) -> float:
         job = self.shard.job

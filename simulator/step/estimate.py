@@ -12,7 +12,7 @@ from simulator.layers.counts import sequence_flops
 from simulator.samples import real_tokens
 from simulator.scenario import Scenario
 from simulator.spec import GIB, Strategy
-from simulator.step.headroom import Headroom, headroom, reserved_gib
+from simulator.step.headroom import Headroom, headroom, reserved_bytes
 from simulator.step.memory import Peak, peaks
 from simulator.step.prediction import Prediction, RankMemory
 from simulator.step.timing import time_step
@@ -52,6 +52,20 @@ class Step:
 
     def rank_runs(self, rank: int) -> list[LayerRun]:
         return [run for stage in self.table.stages_by_rank[rank] for run in self.stages[stage]]
+
+    def idle_bytes(self, rank: int, peak: Peak) -> float:
+        """What the allocator has cached, and cannot use, at a rank's peak."""
+        runs = self.rank_runs(rank)
+        held = [(run.layers, self.layer(run)) for run in runs]
+        memory_scale = self.scenario.constants.memory_scale
+        spare_bytes = peak.in_backward_bytes - sum(run.layers * run.row.update_bytes for run in runs)
+        return memory_scale * self.costing.transients.idle_bytes(held, spare_bytes / memory_scale)
+
+    def reserved_bytes(self, room: Headroom, peak_by_rank: list[Peak]) -> float:
+        return max(
+            reserved_bytes(self.scenario, room, peak.allocated_bytes, self.idle_bytes(rank, peak))
+            for rank, peak in enumerate(peak_by_rank)
+        )
 
     def pass_causes(self, run: LayerRun) -> dict[str, float]:
         """Where the time of one layer's forward and backward goes."""
@@ -124,7 +138,7 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
         tokens_per_s=job.global_batch * real_tokens(job) / step_s,
         mfu=model_flops / (step_s * peak_flops_per_s),
         peak_allocated_gib=fullest.allocated_gib,
-        peak_reserved_gib=reserved_gib(scenario, fullest.allocated_gib, fullest.needed_gib),
+        peak_reserved_gib=step.reserved_bytes(room, peak_by_rank) / GIB,
         capacity_gib=capacity_gib,
         host_memory_gib=_host_memory_gib(step, peak_by_rank),
         fits=fullest.needed_gib <= capacity_gib,

@@ -3,16 +3,24 @@
 from typing import NamedTuple
 
 from simulator.cost.grid import Grid
+from simulator.layers.loss import loss_kernel
 from simulator.scenario import Scenario
 from simulator.spec import GIB, Strategy
+from simulator.step.runtime import communicators, runtime_bytes
 from simulator.step.trust import unvalidated
 
-# The margin of `safe`. docs/accuracy.md shows how it holds on sources left out of the fit.
-COMMUNICATOR_MARGIN_GIB = 0.4  # for each after the first
+# The margin of `safe`; docs/memory.md gives the reasons.
 UNKNOWN_FRAMEWORK_MARGIN_GIB = 0.5
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
 UNVALIDATED_MARGIN = 0.05
+STEP_GRAPH_MARGIN = 0.05  # a whole step's graph has a pool of its own, which nothing else can use
 LOGIT_MARGIN_BYTES = 1  # frameworks differ most in how many copies of the logits they make
+HUGGING_FACE_LOGIT_MARGIN_BYTES = 2  # older releases keep the 16-bit logits beside the fp32 ones
+
+# In dry runs, what fixed segments pin of a full device is up to twice the 16-bit embedding's size, and typically once.
+PINNED_BYTES_PER_VOCABULARY_WEIGHT = 2
+# With expandable segments, dry runs leave this share of the idle memory: each stream still has its own pool.
+EXPANDABLE_IDLE_SHARE = 0.75
 
 
 class Headroom(NamedTuple):
@@ -20,13 +28,14 @@ class Headroom(NamedTuple):
 
     capacity_bytes: float
     fragmentation: float
-    overhead_bytes: float  # the context and communicators
+    overhead_bytes: float  # outside the allocator: the context, communicators and dispatchers' buffers
+    pinned_bytes: float = 0  # idle parts of large segments, which a small tensor keeps from being returned
     margin_share: float = 0
     margin_bytes: float = 0
     head_margin_bytes: float = 0  # more, on the rank that holds the logits
 
     def needed_bytes(self, allocated_bytes: float) -> float:
-        return allocated_bytes * (1 + self.fragmentation) + self.overhead_bytes
+        return allocated_bytes * (1 + self.fragmentation) + self.pinned_bytes + self.overhead_bytes
 
     def margin(self, allocated_bytes: float, *, has_head: bool) -> float:
         margin_bytes = self.margin_share * allocated_bytes + self.margin_bytes
@@ -36,18 +45,18 @@ class Headroom(NamedTuple):
 
     def safe_limit_bytes(self, *, has_head: bool) -> float:
         """The most allocated bytes with which the rank is safe."""
-        room_bytes = self.capacity_bytes - self.overhead_bytes - self.margin(0, has_head=has_head)
+        room_bytes = self.capacity_bytes - self.needed_bytes(0) - self.margin(0, has_head=has_head)
         return room_bytes / (1 + self.fragmentation + self.margin_share)
 
 
 def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
     constants = scenario.constants
     job = scenario.job
-    communicators = _communicators(scenario, grid, pp)
     physical = Headroom(
         capacity_bytes=GIB * scenario.device.memory_gib,
         fragmentation=constants.fragmentation,
-        overhead_bytes=GIB * (constants.context_gib + constants.communicator_gib * communicators),
+        overhead_bytes=runtime_bytes(scenario, grid, pp),
+        pinned_bytes=_pinned_bytes(scenario, grid),
     )
     if scenario.margin_gib is not None:
         return physical._replace(margin_bytes=GIB * scenario.margin_gib)
@@ -57,41 +66,48 @@ def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
         margin_share += UNVALIDATED_MARGIN
     if grid.experts.ep > 1 and job.moe_routing == "dropless":
         margin_share += DROPLESS_MARGIN
-    margin_gib = COMMUNICATOR_MARGIN_GIB * max(0, communicators - 1)
+    if job.cuda_graphs and job.cuda_graph_scope == "step":
+        margin_share += STEP_GRAPH_MARGIN
+    margin_gib = constants.communicator_margin_gib * communicators(scenario, grid, pp)
     if not scenario.framework.known:
         margin_gib += UNKNOWN_FRAMEWORK_MARGIN_GIB
-    tokens = grid.dense.micro_batch * job.seq_len / grid.dense.cp
-    logits = tokens * scenario.model.vocab / grid.dense.tp / job.cross_entropy_chunks
     return physical._replace(
-        margin_share=margin_share, margin_bytes=GIB * margin_gib, head_margin_bytes=LOGIT_MARGIN_BYTES * logits
+        margin_share=margin_share,
+        margin_bytes=GIB * margin_gib + physical.pinned_bytes,
+        head_margin_bytes=_logit_margin_bytes(scenario, grid),
     )
 
 
+def _pinned_bytes(scenario: Scenario, grid: Grid) -> float:
+    """Where large tensors come and go, later small ones settle in their blocks. The largest are the vocabulary's."""
+    if scenario.framework.data_parallel == "buffers" or scenario.job.expandable_segments:
+        return 0.0
+    if scenario.cluster.gpus == 1 and scenario.job.lora_rank:  # nothing of that size is gathered, or has a gradient
+        return 0.0
+    return PINNED_BYTES_PER_VOCABULARY_WEIGHT * scenario.model.vocab * scenario.model.hidden / grid.dense.tp
+
+
+def _logit_margin_bytes(scenario: Scenario, grid: Grid) -> float:
+    job = scenario.job
+    kernel = loss_kernel(job, scenario.framework)
+    if kernel == "linear":
+        return 0.0
+    tokens = grid.dense.micro_batch * job.seq_len / grid.dense.cp
+    logits = tokens * scenario.model.vocab / grid.dense.tp / job.cross_entropy_chunks
+    return logits * (HUGGING_FACE_LOGIT_MARGIN_BYTES if scenario.framework.hugging_face else LOGIT_MARGIN_BYTES)
+
+
 def outside_allocator_bytes(scenario: Scenario, strategy: Strategy) -> float:
-    return headroom(scenario, Grid.of(strategy), strategy.pp).overhead_bytes
+    return runtime_bytes(scenario, Grid.of(strategy), strategy.pp)
 
 
-def _communicators(scenario: Scenario, grid: Grid, pp: int) -> int:
-    """The groups with which one rank exchanges data. NCCL allocates buffers for each."""
-    replicas = scenario.cluster.gpus // (grid.dense.tp * pp)  # gradients are summed over DP and CP together
-    count = 0
-    if grid.dense.tp > 1:
-        count += 1
-    if replicas > 1:
-        count += 1
-    if pp > 1:  # a neighbour on each side
-        count += 2
-    if grid.dense.cp > 1:  # its own group, and the replicas regrouped without it
-        count += 2
-    if grid.experts.ep > 1:  # likewise
-        count += 2
-    return count
+def reserved_bytes(scenario: Scenario, room: Headroom, allocated_bytes: float, idle_bytes: float) -> float:
+    """The allocator caches what it has room for, and gives it back before it fails.
 
-
-def reserved_gib(scenario: Scenario, allocated_gib: float, needed_gib: float) -> float:
-    """The allocator caches what it has room for, and gives it back before it fails."""
-    least_gib = allocated_gib * (1 + scenario.constants.fragmentation)
-    outside_allocator_gib = needed_gib - least_gib
-    room_gib = scenario.device.memory_gib - outside_allocator_gib
-    cached_gib = allocated_gib * (1 + scenario.constants.cache_slack)
-    return max(least_gib, min(room_gib, cached_gib))
+    `idle_bytes` are the cached blocks that can be named. Where there are none, a fitted share stands for the small ones.
+    """
+    if scenario.job.expandable_segments:
+        idle_bytes *= EXPANDABLE_IDLE_SHARE
+    cached_bytes = allocated_bytes + max(idle_bytes, scenario.constants.cache_slack * allocated_bytes)
+    least_bytes = room.needed_bytes(allocated_bytes) - room.overhead_bytes
+    return max(least_bytes, min(room.capacity_bytes - room.overhead_bytes, cached_bytes))

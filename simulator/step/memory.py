@@ -19,6 +19,7 @@ class Peak(NamedTuple):
     temporary_bytes: float  # with the rank's buffers
     host_bytes: float
     held: tuple[int, ...]  # micro-batches in flight for each chunk; all 0 if the optimizer step is the peak
+    in_backward_bytes: float = 0  # the most above the static bytes and buffers in any backward, be it the peak or not
 
     @property
     def allocated_bytes(self) -> float:
@@ -58,9 +59,11 @@ def _rank_peak(table: Table, chunks: list[list[LayerRun]], moments: tuple[Moment
     peak_saved_bytes = 0.0
     peak_temporary_bytes = sum(run.layers * run.row.update_bytes for runs in chunks for run in runs)
     peak_held = (0,) * len(chunks)
+    in_backward_bytes = 0.0
     for held, chunk in moments:
         saved_bytes = sum(map(mul, held, saved_by_chunk))
         temporary_bytes = 0 if chunk is None else workspace_by_chunk[chunk]
+        in_backward_bytes = max(in_backward_bytes, saved_bytes + temporary_bytes)
         if saved_bytes + temporary_bytes > peak_saved_bytes + peak_temporary_bytes:
             peak_saved_bytes = saved_bytes
             peak_temporary_bytes = temporary_bytes
@@ -70,4 +73,5 @@ def _rank_peak(table: Table, chunks: list[list[LayerRun]], moments: tuple[Moment
     offloaded_by_chunk = [sum(run.layers * run.cost.host_bytes for run in runs) for runs in chunks]
     if any(offloaded_by_chunk):
         host_bytes = max(sum(map(mul, moment.held, offloaded_by_chunk)) for moment in moments)
-    return Peak(static_bytes, peak_saved_bytes, peak_temporary_bytes + table.buffer_bytes, host_bytes, peak_held)
+    temporary_bytes = peak_temporary_bytes + table.buffer_bytes
+    return Peak(static_bytes, peak_saved_bytes, temporary_bytes, host_bytes, peak_held, in_backward_bytes)

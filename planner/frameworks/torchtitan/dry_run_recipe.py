@@ -153,18 +153,17 @@ def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
     optimizer = torch.optim.AdamW([{"params": trained}], fused=True)
     tracer.forget_set_up()
     tokens_each = config.training.num_tokens_per_microbatch_per_dp_rank
-    extras = {"aux_loss_denominators": torch.ones(1)}
 
     def run_pipeline() -> None:
         tokens = torch.zeros(run.micro_batches * tokens_each, dtype=torch.long)
         inputs = [tokens] if is_first else []
         ending = {"target": tokens, "losses": []} if is_last else {}
-        schedule.step(*inputs, **ending, return_outputs=False)
+        schedule.step(*inputs, **ending, aux_loss_denominators=torch.ones(run.micro_batches), return_outputs=False)
 
     def accumulate() -> None:
         for _ in range(min(run.micro_batches, TRACED_MICRO_BATCHES)):
             tokens = torch.zeros(tokens_each, dtype=torch.long)
-            loss, _metrics = loss_of(parts[0](tokens, **extras), tokens)
+            loss, _metrics = loss_of(parts[0](tokens, aux_loss_denominators=torch.ones(1)), tokens)
             loss.backward()
 
     def step() -> None:
