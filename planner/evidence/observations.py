@@ -20,7 +20,7 @@ from simulator.step.pipeline import Path
 from simulator.step.timing import Timing, time_step
 
 MEMORY = ("cache_slack", "fragmentation", "context_gib", "communicator_gib", "memory_scale")
-MARGINS = ("margin_share", "communicator_margin_gib")
+MARGINS = ("margin_share", "ring_margin_gib")
 NOT_TIME = (*MEMORY, *MARGINS, "time_spread", "time_lopsidedness", "ring_stall_share")
 TIME = tuple(name for name in Constants._fields if name not in NOT_TIME)
 LINKS = ("link_efficiency", "link_latency_s", "network_efficiency", "network_latency_s")

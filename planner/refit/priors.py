@@ -63,9 +63,8 @@ SHARED = {
     "host_straggler_share": 0.7,
     "straggler_share": 0.7,
     "cache_slack": 0.3,
-    "fragmentation": 0.4,
-    "context_gib": 0.2,
-    "communicator_gib": 0.1,
+    # Fragmentation, the context and communicators are known from dry runs and direct readings, and are not fitted.
+    # A failed run may have had another cause, so what it leaves unexplained should widen only the margin.
 }
 GENERATION = {
     "matmul_efficiency": 0.1,
@@ -87,6 +86,7 @@ DEVICE = {
     "permute_factor": 0.3,
     "link_efficiency": 0.1,
     "launch_s": 0.2,  # a device comes with its host
+    "ring_margin_gib": 1.0,
 }
 KERNELS = {"elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
 FRAMEWORK = {
@@ -101,9 +101,7 @@ FRAMEWORK = {
     "pass_s": 0.7,
     "step_s": 1.5,
     "cache_slack": 0.4,
-    "fragmentation": 0.7,
-    "margin_share": 0.55,
-    "communicator_gib": 0.07,
+    "margin_share": 0.6,
 }
 # Each source's cluster is a little faster or slower for reasons that no field records. The fit allows for that,
 # so that it does not bend the physics to it, and then drops these factors.

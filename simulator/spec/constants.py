@@ -75,12 +75,12 @@ class Constants(NamedTuple):
     tp_stall_s: float = 2.5e-3  # a layer and TP rank, under `pipeline_stalls_tp`; its cause is not known
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory
-    cache_slack: float = 0.04  # the least that is reserved above allocated, when there is room
-    fragmentation: float = 0.02  # what the allocator cannot give back, when there is none
+    cache_slack: float = 0.035  # the least that is reserved above allocated, when there is room
+    fragmentation: float = 0.01  # what the allocator cannot give back, when there is none
     context_gib: float = 0.7
     communicator_gib: float = 0.48  # for each group of ranks that exchange data
-    communicator_margin_gib: float = 0.6  # likewise, in the margin; older releases of NCCL take far more
-    margin_share: float = 0.02  # of allocated memory, in the margin of `safe`
+    ring_margin_gib: float = 1.0  # in the margin of `safe` under ring CP, where runs have failed that should fit
+    margin_share: float = 0.03  # of allocated memory, in the margin of `safe`
     memory_scale: float = 1  # as time_scale, for allocated memory
     # The 80% interval of the step time, for a cluster that the fit has not seen
     time_spread: float = 0.11  # half its width, as a log ratio

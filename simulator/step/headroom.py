@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from simulator.cost.grid import Grid
 from simulator.layers.loss import loss_kernel
+from simulator.layers.shard import WORD
 from simulator.scenario import Scenario
 from simulator.spec import GIB, Strategy
 from simulator.step.runtime import communicators, runtime_bytes
 from simulator.step.trust import unvalidated
 
 # The margin of `safe`; docs/memory.md gives the reasons.
+COMMUNICATOR_MARGIN_GIB = 0.6  # for each; older releases of NCCL connect every algorithm at once
 UNKNOWN_FRAMEWORK_MARGIN_GIB = 0.5
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
 UNVALIDATED_MARGIN = 0.05
@@ -68,12 +70,14 @@ def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
         margin_share += DROPLESS_MARGIN
     if job.cuda_graphs and job.cuda_graph_scope == "step":
         margin_share += STEP_GRAPH_MARGIN
-    margin_gib = constants.communicator_margin_gib * communicators(scenario, grid, pp)
+    margin_gib = COMMUNICATOR_MARGIN_GIB * communicators(scenario, grid, pp)
+    if grid.dense.cp > 1 and grid.dense.cp_mode == "ring":
+        margin_gib += constants.ring_margin_gib
     if not scenario.framework.known:
         margin_gib += UNKNOWN_FRAMEWORK_MARGIN_GIB
     return physical._replace(
         margin_share=margin_share,
-        margin_bytes=GIB * margin_gib + physical.pinned_bytes,
+        margin_bytes=GIB * margin_gib + physical.pinned_bytes + _adapter_margin_bytes(scenario, grid),
         head_margin_bytes=_logit_margin_bytes(scenario, grid),
     )
 
@@ -85,6 +89,16 @@ def _pinned_bytes(scenario: Scenario, grid: Grid) -> float:
     if scenario.cluster.gpus == 1 and scenario.job.lora_rank:  # nothing of that size is gathered, or has a gradient
         return 0.0
     return PINNED_BYTES_PER_VOCABULARY_WEIGHT * scenario.model.vocab * scenario.model.hidden / grid.dense.tp
+
+
+def _adapter_margin_bytes(scenario: Scenario, grid: Grid) -> float:
+    """Published runs of LoRA with Liger under FSDP hold one more hidden state a layer than a dry run. None says why."""
+    job = scenario.job
+    is_sharded = scenario.framework.data_parallel == "pytorch" and scenario.cluster.gpus > 1
+    if not (job.lora_rank and job.fused_kernels and is_sharded):
+        return 0.0
+    tokens = grid.dense.micro_batch * job.seq_len / grid.dense.cp
+    return WORD * tokens * scenario.model.hidden * scenario.model.layers
 
 
 def _logit_margin_bytes(scenario: Scenario, grid: Grid) -> float:
