@@ -1,7 +1,7 @@
 # Hugging Face modules under DeepSpeed's ZeRO.
 version: transformers 5.27.1 with deepspeed 0.20.3
 versions:
-  transformers 4.57.6 with deepspeed 0.20.3: {}
+  transformers 4.57.6 with deepspeed 0.20.3: {quantises_experts: true}
 sharded_logits: false
 fp32_norm_input: true
 data_parallel: deepspeed
@@ -9,3 +9,4 @@ hugging_face: true
 separate_projections: true
 best_loss: linear
 combine_saved_bytes: 4  # the outputs, before and after they are sorted back
+quantises_experts: false  # bitsandbytes replaces only linear modules, which they no longer are

@@ -63,6 +63,15 @@ def verdict(plan: Plan) -> str:
     return f"fits with {spare_gib:.1f} GiB to spare"
 
 
+def _host_memory(plan: Plan, predicted: Prediction) -> str:
+    if not predicted.host_memory_gib:
+        return ""
+    needed = f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"
+    if predicted.host_fits is False:
+        return f"{needed}, which does not fit: a node has {plan.cluster.host_memory_gib:,.0f} GiB"
+    return needed
+
+
 def plan_lines(plan: Plan) -> str:
     """The strategy and its prediction."""
     s = plan.chosen
@@ -88,7 +97,7 @@ def plan_lines(plan: Plan) -> str:
         ("", ", ".join(shares[4:])),
         ("Memory", verdict(plan) + words.printable(plan.doubt())),
         *measured_rows(plan),
-        ("Host", predicted.host_memory_gib and f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"),
+        ("Host", _host_memory(plan, predicted)),
         (
             "Unvalidated",
             ", ".join(predicted.unvalidated) and f"no real run has tested: {', '.join(predicted.unvalidated)}",

@@ -96,6 +96,7 @@ def _group_state(
         stays_whole=stays_whole,
         copies=copies,
         vocabulary=0 if routed else parameters.vocabulary,
+        routed=routed,
         accumulates=replicas.accumulates,
     )
     return State(

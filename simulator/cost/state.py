@@ -29,6 +29,7 @@ class ParameterGroup(NamedTuple):
     stays_whole: bool  # in a pipeline, some frameworks keep the unsharded copy from one micro-batch to the next
     copies: int = 1  # ranks that hold them, or shards of them
     vocabulary: float = 0  # of `stored`: the embedding's and the head's, which are never quantised
+    routed: bool = False
     accumulates: bool = False  # a step has several micro-batches, so the later ones find gradients already there
 
     @property
@@ -116,19 +117,20 @@ def sharding_buffer_bytes(framework: Framework, gathered_bytes: Amount, scattere
     return buffers * (gathered_bytes + scattered_bytes)
 
 
-def unsharded_weight_bytes(job: Job, stored: float, trained: float, vocabulary: float) -> float:
+def unsharded_weight_bytes(job: Job, stored: float, trained: float, unquantised: float) -> float:
     """As the layers read them. Under LoRA the frozen ones have a type of their own."""
     if not job.lora_rank or job.base_weights == "bf16":
         return compute_width(job) * stored
     if job.base_weights == "fp32":
         return FP32 * stored
-    quantised = max(0, stored - trained - vocabulary)
+    quantised = max(0, stored - trained - unquantised)
     return QUANTISED_WIDTHS[job.base_weights] * quantised + WORD * (stored - quantised)
 
 
 def held_bytes(scenario: Scenario, group: ParameterGroup) -> Held:
     job = scenario.job
-    whole_bytes = unsharded_weight_bytes(job, group.stored, group.trained, group.vocabulary)
+    unquantised = group.stored if group.routed and not scenario.framework.quantises_experts else group.vocabulary
+    whole_bytes = unsharded_weight_bytes(job, group.stored, group.trained, unquantised)
     if scenario.framework.data_parallel == "pytorch":
         held = _under_pytorch(scenario, group, whole_bytes)
     else:

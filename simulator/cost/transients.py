@@ -99,7 +99,10 @@ class _Autograd(Transients):
 
     def weights(self, layer: Priced) -> float:
         parameters = layer.totals.parameters
-        return unsharded_weight_bytes(self.shard.job, parameters.stored, parameters.trained, parameters.vocabulary)
+        unquantised = parameters.vocabulary
+        if not self.shard.framework.quantises_experts:
+            unquantised += parameters.routed
+        return unsharded_weight_bytes(self.shard.job, parameters.stored, parameters.trained, unquantised)
 
     def gradients(self, layer: Priced) -> float:
         return compute_width(self.shard.job) * layer.totals.parameters.trained
@@ -143,12 +146,16 @@ class _Autograd(Transients):
             return 0.0
         return shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
 
+    def _workspace_block_bytes(self) -> float:
+        """A layer's temporaries. A compiled layer fuses them away, or reuses its own buffers for them."""
+        return 0.0 if self.shard.job.compile else self.main.totals.workspace_bytes
+
     def _late_bytes(self) -> float:
         return sum(count * layer.state.late_gradient_bytes for count, layer in self.everything)
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
         """The logits' block, and the blocks of the last step's gradients and of a layer's workspace."""
-        return self._logit_block_bytes() + self.head_gradient + self.main.totals.workspace_bytes
+        return self._logit_block_bytes() + self.head_gradient + self._workspace_block_bytes()
 
     def _with_late_gradients(self, end_of_backward_bytes: float) -> float:
         """With one micro-batch a step, the gradients all exist only as the backward ends."""
@@ -259,7 +266,7 @@ class _Pipelined(_Autograd):
         reduce_bytes = max(layer.state.gradient_bytes for _, layer in held)
         shard_bytes = sum(count * layer.state.gradient_bytes for count, layer in held) / self.copies
         has_head = any(layer is self.last for _, layer in held)
-        own_bytes = super().idle_bytes(held, spare_bytes) if has_head else self.main.totals.workspace_bytes
+        own_bytes = super().idle_bytes(held, spare_bytes) if has_head else self._workspace_block_bytes()
         return own_bytes + gather_bytes + reduce_bytes + shard_bytes
 
 
@@ -342,7 +349,7 @@ class _Fsdp(_Autograd):
             gather_bytes += self.weights(self.last)
             reduce_bytes = self.last.state.scattered_bytes
         apart_bytes = max(0, self._late_bytes() + min(0, spare_bytes))
-        return self._logit_block_bytes() + self.main.totals.workspace_bytes + gather_bytes + reduce_bytes + apart_bytes
+        return self._logit_block_bytes() + self._workspace_block_bytes() + gather_bytes + reduce_bytes + apart_bytes
 
     def _whole_bytes(self) -> float:
         """Under ZeRO-2 the layers' whole weights count as static, though each is freed after its backward."""

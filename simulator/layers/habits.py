@@ -51,6 +51,8 @@ def _dequantising(op: Op, shard: Shard) -> list[Op]:
     """bitsandbytes writes a matrix out in 16 bits before each matmul, in the forward and again in the backward."""
     if op.kernel != "matmul" or op.name in UNQUANTISED_MATMULS or not op.parameters:
         return []
+    if op.name.startswith("experts_") and not shard.framework.quantises_experts:
+        return []
     weights = op.parameters - op.trainable
     moved_bytes = (QUANTISED_WIDTHS[shard.job.base_weights] + WORD) * weights
     return [Op(f"{op.name}_dequantise", moved_bytes=moved_bytes, launches=DEQUANTISE_LAUNCHES, rerun_by=op.rerun_by)]

@@ -55,6 +55,7 @@ class Framework(Record):
     combine_saved_bytes: float = Field(
         default=0, description="Bytes that weighting the experts' outputs saves for each of their values"
     )
+    quantises_experts: bool = Field(default=True, description="`base_weights` also applies to the routed experts")
     per_op_policy: Literal["alternate", "regions"] = Field(
         default="alternate", description="`per_op` keeps every other matmul's output, or all but the MLP's first"
     )

@@ -132,6 +132,8 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     unvalidated = unvalidated_plan(scenario, strategy)
     model_flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
     peak_flops_per_s = scenario.cluster.gpus * 1e12 * scenario.device.bf16_tflops
+    host_gib = _host_memory_gib(step, peak_by_rank)
+    node_gib = scenario.cluster.host_memory_gib
     return Prediction(
         step_time_s=step_s,
         step_time_range_s=step_time_range_s(scenario, step_s, unvalidated),
@@ -140,7 +142,8 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
         peak_allocated_gib=fullest.allocated_gib,
         peak_reserved_gib=step.reserved_bytes(room, peak_by_rank) / GIB,
         capacity_gib=capacity_gib,
-        host_memory_gib=_host_memory_gib(step, peak_by_rank),
+        host_memory_gib=host_gib,
+        host_fits=host_gib <= node_gib if host_gib and node_gib else None,
         fits=fullest.needed_gib <= capacity_gib,
         safe=all(rank.needed_gib + rank.margin_gib <= capacity_gib for rank in memory),
         micro_batches=step.table.shape.micro_batches,

@@ -27,6 +27,7 @@ class Prediction(Record):
     peak_reserved_gib: float
     capacity_gib: float
     host_memory_gib: float = Field(description="What offloading takes from one node")
+    host_fits: bool | None = Field(default=None, description="If the cluster gives its host memory, and some is used")
     fits: bool
     safe: bool
     micro_batches: int
