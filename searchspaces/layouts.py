@@ -12,6 +12,7 @@ from typing import Any
 
 from searchspaces.knobs import Choices
 from searchspaces.layout import BLANK, Layout, Sharding
+from searchspaces.recompute import RecomputeWays, module_sets_of, recompute_ways
 from searchspaces.rules import objections, rules_of
 from searchspaces.rules.devices import check_dispatch_group
 from searchspaces.rules.rules import check_interleaving
@@ -58,6 +59,8 @@ class Layouts:
         self._schedules = cache(self._list_schedules)
         self._is_idle = cache(self._overlap_is_idle)
         self.expert_grids_of = cache(self._expert_grids_of)
+        self.module_sets = module_sets_of(scenario, space)
+        self.recompute_ways = cache(self._recompute_ways)
         self._check_splits()
 
     def _check_splits(self) -> None:
@@ -229,26 +232,8 @@ class Layouts:
                 pairs.append((name, vpp))
         return pairs
 
-    @cached_property
-    def module_sets(self) -> Sequence[tuple[str, ...]]:
-        """The sets of modules that spare something in this model."""
-        model = self.scenario.model
-        parts = {part for kind in model.layer_kinds() for part in kind.split("+")}
-        # A set takes at most one of each group: `moe` holds `moe_act`.
-        applies = {
-            ("layernorm",): True,
-            ("core_attn",): self.scenario.job.attention == "unfused",
-            ("mlp",): "mlp" in parts,
-            ("mla_up_proj",): model.mla is not None,
-            ("moe_act", "moe"): "moe" in parts,
-            ("per_op",): True,
-        }
-        groups = [
-            [None, *(name for name in group if name in self.rules.modules)] for group in applies if applies[group]
-        ]
-        auto = [tuple(sorted(filter(None, names))) for names in product(*groups)]
-        may_recompute_no_layer = 0 in self.space.values.get("recompute_layers", (0,))
-        return self._pick("recompute_modules", auto if may_recompute_no_layer or self.rules.mixes_recompute else [()])
+    def _recompute_ways(self, choices: Choices) -> RecomputeWays:
+        return recompute_ways(self.variants.scenario_of(choices), self.module_sets)
 
     def ladder(self, variants: list[Choices], pp: int) -> list[Choices]:
         """Of variants that save ever more activations, those that are tried. Unless asked for, only with pp 1."""

@@ -10,13 +10,16 @@ import numpy as np
 from planner.optimize.balance.balancer import Balanced, Balancer, Budget
 from planner.optimize.balance.splits import Range, SplitRules
 from planner.optimize.balance.tidy import with_split, without_idle_recompute
+from planner.optimize.bounds.depths import depth_bounds_s
 from planner.optimize.bounds.layouts import layout_bounds
-from planner.optimize.tables import Modules, Tables, split_rules_of
+from planner.optimize.caution import Caution
+from planner.optimize.tables import Tables, split_rules_of
 from planner.plan import Plan
 from planner.scenarios import priced
 from searchspaces.knobs import Choices, host_room_bytes, job_settings
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
+from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
 from simulator.layers.hook import Hook
 from simulator.schedules import Shape
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from planner.measurements import Measurements
 
 KEPT_BOUNDS = 4096
-WORK_S_PER_BOUND = 6e-4
+WORK_S_PER_BOUND = 1.2e-3
 BOUNDLESS_BYTES = 1e6 * GIB
 ROOMY_GAP = 0.002
 ROOMY_BUDGET = Budget(solver_s=0, replays=4)
@@ -40,7 +43,7 @@ class Solved(NamedTuple):
 
 
 class Objective:
-    """All its times are the simulator's, corrected by the runs that the plan's calibration keeps, if there are any."""
+    """All its times are the simulator's, corrected by any runs that the plan's calibration keeps and handicapped."""
 
     def __init__(
         self, plan: Plan, hook: Hook | None, layouts: Layouts, granularity: Granularity, tables: Tables | None = None
@@ -54,13 +57,15 @@ class Objective:
         self.least_chunk = cache(self._least_chunk)
         self.measurements = cache(self._measurements)
         self._rules = split_rules_of(layouts, granularity)
+        self.caution = Caution(plan, layouts)
         self._balancer = Balancer()
+        self._depth_bounds_s: dict[Layout, list[float]] = {}
         self._roomy_bounds_s: dict[Layout, float] = {}
 
     @property
     def work_s(self) -> float:
         """Roughly the CPU seconds spent so far, but the same in every run."""
-        return self._balancer.work_s + WORK_S_PER_BOUND * self.bounds.cache_info().misses
+        return self._balancer.work_s + WORK_S_PER_BOUND * (self.bounds.cache_info().misses + len(self._depth_bounds_s))
 
     def job_with(self, choices: Choices) -> Plan:
         """The input, without its strategy and its record of a run, and with a variant's choices."""
@@ -86,7 +91,11 @@ class Objective:
 
     def _time_factor(self, layout: Layout) -> float:
         runs = self.measurements(layout.choices)
-        return runs.time_factor(layout.strategy(self.layouts.gpus)) if runs else 1
+        measured = runs.time_factor(layout.strategy(self.layouts.gpus)) if runs else 1
+        return measured * self.caution.factor(layout)
+
+    def without_handicap_s(self, layout: Layout, time_s: float) -> float:
+        return time_s / self.caution.factor(layout)
 
     def _least_chunk(self, pp: int, vpp: int) -> int:
         """The fewest layers of any inner stage."""
@@ -121,17 +130,11 @@ class Objective:
     def _bounds(self, layout: Layout) -> dict[Modules, dict[int, float]]:
         """For a layout without modules: the bound for each set of modules and each count of recomputed layers."""
         rules = self.split_rules(layout)
-        if rules is None or (self._has_own_offload(layout) and () not in self.layouts.module_sets):
+        module_sets = self.layouts.recompute_ways(layout.choices).module_sets
+        if rules is None or not module_sets or (self._has_own_offload(layout) and () not in module_sets):
             return {}
         table = self.tables.table(layout)
-        largest = max(size.most for size in rules.size_ranges(table.shape, len(table.layers)))
-        if rules.recomputes_freely:  # then a count is a rank's total
-            largest = min(len(table.layers), largest * layout.vpp)
-        all_counts: Sequence[int] = rules.recompute_counts or range(largest + 1)
-        module_sets = tuple(self.layouts.module_sets)
-        if self._has_own_offload(layout):  # it takes the place of recomputing modules
-            module_sets = ((),)
-        counts = [all_counts if self.layouts.rules.mixes_recompute or not modules else [0] for modules in module_sets]
+        module_sets, counts = self._recompute_choices(layout, rules, table.shape)
         limits_bytes = np.array(self.tables.limits_bytes(layout))
         factor = self._time_factor(layout)
         bounds_s = layout_bounds(
@@ -141,6 +144,37 @@ class Objective:
             modules: dict(zip(own_counts, own_bounds_s, strict=True))
             for modules, own_counts, own_bounds_s in zip(module_sets, counts, bounds_s, strict=True)
         }
+
+    def _recompute_choices(
+        self, layout: Layout, rules: SplitRules, shape: Shape
+    ) -> tuple[tuple[Modules, ...], list[Sequence[int]]]:
+        """The sets of modules, and for each the counts of recomputed layers that go with it."""
+        layers = self.layouts.layers
+        largest = max(size.most for size in rules.size_ranges(shape, layers))
+        if rules.recomputes_freely:  # then a count is a rank's total
+            largest = min(layers, largest * layout.vpp)
+        counts: Sequence[int] = rules.recompute_counts or range(largest + 1)
+        module_sets = self.layouts.recompute_ways(layout.choices).module_sets
+        if self._has_own_offload(layout):  # it takes the place of recomputing modules
+            module_sets = ((),)
+        mixes = self.layouts.rules.mixes_recompute
+        return module_sets, [counts if mixes or not modules else [0] for modules in module_sets]
+
+    def depth_bounds_s(self, family: Layout, vpps: list[int]) -> list[float]:
+        """For each vpp, rising: a bound on the pipeline's time, before any correction. It may be 0."""
+        if family not in self._depth_bounds_s:
+            layout = family._replace(vpp=vpps[0])
+            rules = self.split_rules(layout) if len(vpps) > 1 and self._rules.ranks_recompute_alike else None
+            if rules is None or self.plan.job.activation_offload or family.sharding.pp == 1:
+                return [0] * len(vpps)
+            table = self.tables.table(layout)
+            module_sets, counts = self._recompute_choices(layout, rules, table.shape)
+            if not module_sets:
+                return [math.inf] * len(vpps)
+            module_costs = self.tables.module_costs(layout, module_sets)
+            limits_bytes = np.array(self.tables.limits_bytes(layout))
+            self._depth_bounds_s[family] = depth_bounds_s(table, module_costs, counts, limits_bytes, rules, vpps)
+        return self._depth_bounds_s[family]
 
     def leaves(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
         """The layout under each set of modules with which it may fit, and the bound."""

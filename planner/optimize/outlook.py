@@ -23,6 +23,7 @@ QUICK_BUDGET = Budget(rounds=6, solver_s=0.3, replays=4, solves_after_listing=Fa
 SLOWER = 2  # a network or a host that is this many times slower than assumed is not rare
 HOST_CONSTANTS = ("launch_s", "expert_launch_s")
 LATENCY_CONSTANTS = ("ring_step_s",)
+SAVES_ONLY_MEMORY = ("activations", "last resort")
 CLEAR_LOSS = 1.02  # times a runner-up's step
 FP8 = Choice("fp8", "fp8", (("precision", "fp8"),))
 
@@ -60,15 +61,16 @@ def better_batches(gpus: int, batch: int) -> tuple[int, ...]:
 def suggestions(objective: Objective, winner: Solved) -> list[Suggestion]:
     """For each knob that the input fixes, and for fp8: the gain on the winner's layout. A new search may gain more."""
     scenario = objective.layouts.variants.scenario_of(winner.layout.choices)
-    fixed = [knob for knob in KNOBS if knob.reach != "last resort" and not is_open(objective.plan, knob)]
+    fixed = [knob for knob in KNOBS if knob.reach not in SAVES_ONLY_MEMORY and not is_open(objective.plan, knob)]
     groups = [usable_choices(scenario, knob) for knob in fixed]
     has_fp8 = scenario.device.fp8_tflops and scenario.job.precision == "bf16" and not scenario.job.lora_rank
     if has_fp8 and acceptance(scenario)(with_choices(scenario, [FP8])):
         groups.append([FP8])
 
+    winner_s = objective.without_handicap_s(winner.layout, winner.step_s)
     found = []
     for choices in groups:
-        gains = {choice: winner.step_s / _step_with_s(objective, winner, choice) - 1 for choice in choices}
+        gains = {choice: winner_s / _step_with_s(objective, winner, choice) - 1 for choice in choices}
         best = max(gains, key=gains.__getitem__, default=None)
         if best and gains[best] >= WORTH_SAYING:
             changed = {key: value for key, value in job_settings([best]).items() if getattr(scenario.job, key) != value}
@@ -85,7 +87,7 @@ def _step_with_s(objective: Objective, winner: Solved, choice: Choice) -> float:
     )
     kept = tuple(some for some in (*winner.layout.choices, choice) if strategy_settings([some]))
     layout = winner.layout._replace(recompute_modules=(), choices=kept)
-    cutoff_s = winner.step_s / (1 + WORTH_SAYING)
+    cutoff_s = objective.without_handicap_s(winner.layout, winner.step_s) / (1 + WORTH_SAYING)
     for bound_s, leaf in sorted(other.leaves(layout), key=lambda pair: pair[0]):
         if bound_s < cutoff_s and other.split_rules(leaf):
             return other.solve(leaf, QUICK_GAP, cutoff_s, QUICK_BUDGET).step_s

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from planner.plan import Plan
 from searchspaces.space import Space
 from simulator.errors import InputError
 from simulator.spec import Job, Strategy
+
+if TYPE_CHECKING:
+    from planner.optimize.caution import Handicap
 
 MAX_JOBS = 256
 Stop = Literal["time limit", "trial limit", "effort limit", "interrupt"]
@@ -103,6 +106,7 @@ class SearchResult:
     reversals: tuple[Reversal, ...] = ()
     fewer_gpus: Plan | None = None  # on fewer whole nodes, and no slower
     changes_checkpoints: bool = False  # the plan's checkpoint format is not the input's, or not the usual one
+    handicaps: tuple["Handicap", ...] = ()  # plans with these count as that much slower, in the gap too
     limits_touched: dict[str, int] = field(default_factory=dict)  # degrees at the edge of `auto`, and the next value
 
     def to_dict(self) -> dict[str, Any]:
@@ -110,6 +114,7 @@ class SearchResult:
         search = {name: getattr(self, name) for name in (*names, "changes_checkpoints", "limits_touched")}
         search |= {
             "suggestions": [suggestion._asdict() for suggestion in self.suggestions],
+            "handicaps": [handicap._asdict() for handicap in self.handicaps],
             "reversals": [reversal._asdict() for reversal in self.reversals],
             "balanced": len(self.candidates),
             "space": self.space.to_dict(),

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from planner.optimize import outlook
 from planner.optimize.bounds.ranked import Restriction
+from planner.optimize.caution import changes_checkpoints
 from planner.optimize.fewer_gpus import on_fewer_gpus
 from planner.optimize.nearest import nearest_miss
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.problem import last_resorts, objective_of
 from planner.optimize.result import Candidate, OnProgress, Options, SearchResult, Stop
-from planner.optimize.study.preference import changes_checkpoints, prefer_the_sure_plan
-from planner.optimize.study.runners_up import best_within, distinct, find_runners_up, shortlist
+from planner.optimize.study.preference import prefer_the_sure_plan
+from planner.optimize.study.runners_up import best_within, distinct, find_runners_up, shortlist, simplified
 from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
 from planner.optimize.winner import best_plan
@@ -92,8 +93,10 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
         if not interrupted:
             find_runners_up(study, wanted)
             ranked = shortlist(study, wanted)
+            ranked[1:] = [simplified(study, solved) for solved in ranked[1:]]
             if any(choice.library for choice in ranked[0].layout.choices):
                 without_libraries = best_within(study, Restriction(libraries=False), math.inf)
+                without_libraries = without_libraries and simplified(study, without_libraries)
     except KeyboardInterrupt:
         stopped = "interrupt"
         if ranked is None and not study.is_proven:
@@ -104,13 +107,14 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
     winner = ranked[0]
     simulated = [objective.plan_of(solved) for solved in ranked]
     plan, *alternatives = _with_measured_runs(objective, simulated)[: 1 + wanted]
+    alternatives.sort(key=_step_s)
     choices = (*winner.layout.choices, *last_resort) if plan is simulated[0] else last_resort
-    assert plan.predicted
+    winner_s = objective.without_handicap_s(winner.layout, winner.step_s)
     baseline, notes = _baseline(given, objective.hook)
     result = SearchResult(
         plan=plan,
         alternatives=tuple(alternatives),
-        gap=study.gap_of(plan.predicted.step_time_s, bound_s),
+        gap=study.gap_of(winner.step_s * _step_s(plan) / winner_s, bound_s),
         layouts=objective.layouts.size,
         space=study.options.space,
         candidates=_candidates(study, winner),
@@ -122,6 +126,7 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
         libraries=tuple(choice.library for choice in choices if choice.library),
         without_libraries=without_libraries and objective.plan_of(without_libraries),
         changes_checkpoints=changes_checkpoints(given, plan.chosen.zero),
+        handicaps=objective.caution.handicaps,
         limits_touched=outlook.limits_touched(objective, plan),
     )
     if stopped or plan is not simulated[0]:
@@ -130,7 +135,7 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
         result,
         per_stage_gain=outlook.per_stage_gain(objective, winner),
         suggestions=tuple(outlook.suggestions(objective, winner)),
-        fewer_gpus=on_fewer_gpus(objective, study.options, winner.step_s, study.deadline),
+        fewer_gpus=on_fewer_gpus(objective, study.options, winner_s, study.deadline),
         reversals=tuple(outlook.reversals(objective, plan, alternatives)),
     )
 
@@ -148,7 +153,13 @@ def _with_measured_runs(objective: Objective, plans: list[Plan]) -> list[Plan]:
         if all(getattr(strategy, name) in values for name, values in pinned.items())
     ]
     measured = [plan for plan in measured if plan.strategy not in known and not plan.objections]
-    return sorted([*plans, *measured], key=lambda plan: plan.predicted.step_time_s if plan.predicted else math.inf)
+    fastest = min([plans[0], *measured], key=_step_s)
+    return [fastest, *sorted((plan for plan in (*plans, *measured) if plan is not fastest), key=_step_s)]
+
+
+def _step_s(plan: Plan) -> float:
+    assert plan.predicted
+    return plan.predicted.step_time_s
 
 
 def _baseline(given: Plan, hook: Hook | None) -> tuple[Plan | None, list[str]]:
@@ -176,16 +187,15 @@ def _candidates(study: LayoutSearch, winner: Solved) -> tuple[Candidate, ...]:
     for solved in [winner, *sorted(others, key=lambda some: (some.step_s, some.bound_s))]:
         job = objective.job_with(solved.layout.choices).job
         strategy = solved.strategy or solved.layout.strategy(objective.layouts.gpus)
+        bound_s = objective.without_handicap_s(solved.layout, solved.bound_s)
         if solved.strategy:
-            needed_gib = objective.needed_gib(solved)
-            if solved is winner:
-                candidates.append(Candidate(strategy, solved.step_s, needed_gib, solved.bound_s, "best", job))
-            else:
-                candidates.append(Candidate(strategy, solved.step_s, needed_gib, solved.bound_s, "slower", job))
-        elif solved.bound_s == math.inf:
+            step_s = objective.without_handicap_s(solved.layout, solved.step_s)
+            candidate = Candidate(strategy, step_s, objective.needed_gib(solved), bound_s, "slower", job)
+            candidates.append(candidate._replace(outcome="best") if solved is winner else candidate)
+        elif bound_s == math.inf:
             candidates.append(Candidate(strategy, None, None, None, "too large", job))
         else:
-            candidates.append(Candidate(strategy, None, None, solved.bound_s, "ruled out", job))
+            candidates.append(Candidate(strategy, None, None, bound_s, "ruled out", job))
     return tuple(candidates)
 
 

@@ -11,6 +11,7 @@ from planner.optimize.bounds.geometry import Array
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
+from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
 from simulator.cost.costing import Costing
 from simulator.cost.passes import Passes
@@ -23,7 +24,6 @@ from simulator.step.headroom import Headroom, headroom
 from simulator.step.memory import peaks
 
 KEPT_COSTINGS = 1024
-Modules = tuple[str, ...]
 
 
 class Tables:

@@ -8,6 +8,7 @@ from planner.optimize.result import Progress, SearchResult
 from planner.plan import Plan
 from planner.report import terminal, words
 from planner.report.measured import measured_rows
+from searchspaces.knobs import DISPATCHER_LIBRARIES, offloaded
 from simulator.spec import Strategy
 
 TIE = 0.02  # layouts this close swap places in real sweeps
@@ -60,6 +61,8 @@ def search_text(result: SearchResult) -> str:
 def proof_line(result: SearchResult) -> str:
     faster = f"more than {math.ceil(result.gap * 1000) / 1000:.1%} faster" if result.gap else "faster"
     line = f"No plan among {result.layouts:,} layouts is {faster}, by this estimate."
+    for handicap in result.handicaps:
+        line += f"\nPlans that {handicap.what} count as {handicap.share:.0%} slower, unless {handicap.flags} is given."
     return f"{line} The search stopped early ({result.stopped})." if result.stopped else line
 
 
@@ -118,12 +121,29 @@ def tip_lines(result: SearchResult) -> list[str]:
 
 
 def _described(other: Plan, best: Plan) -> str:
-    """Its layout and recompute, and the keys of the job in which it differs from the best plan."""
+    """Its layout and recompute, and the knobs in which it differs from the best plan."""
     parts = [words.layout(other.chosen)]
     if (recompute := words.recompute(other.chosen)) != "none":
         parts.append(f"recompute {recompute}")
-    parts += [f"{key} {_shown(value)}" for key, value in other.job if value != getattr(best.job, key)]
+    own, theirs = (_knob_words(plan) for plan in (other, best))
+    parts += [text for text in own.values() if text not in theirs.values()]
+    parts += [f"no {name}" for name in theirs if name not in own and name != "dispatcher"]
     return ", ".join(parts)
+
+
+def _knob_words(plan: Plan) -> dict[str, str]:
+    """What the plan has on, of the things that a search may choose."""
+    job = plan.job
+    on = {}
+    if job.cuda_graphs:
+        on["CUDA graphs"] = "CUDA graphs"
+    if job.fused_kernels:
+        on["Liger"] = "Liger"
+    if job.activation_offload:
+        on["offloading"] = offloaded(plan.chosen.activation_offload_share).words
+    if plan.model.moe and plan.chosen.ep > 1:
+        on["dispatcher"] = DISPATCHER_LIBRARIES.get(job.moe_dispatcher, "plain all-to-all")
+    return on
 
 
 def _runner_up(other: Plan, best: Plan) -> tuple[str, ...]:
@@ -133,7 +153,7 @@ def _runner_up(other: Plan, best: Plan) -> tuple[str, ...]:
     time = words.seconds(step_s(other))
     if "step_time_s" in other.predicted.measured:
         time += " (measured)"
-    return time, f"{memory_gib:.0f} GiB", "a tie" if slower < TIE else f"+{slower:.0%}", _described(other, best)
+    return time, f"{memory_gib:.0f} GiB", "a tie" if abs(slower) < TIE else f"{slower:+.0%}", _described(other, best)
 
 
 def _against(baseline: Plan, plan: Plan) -> str:

@@ -26,8 +26,11 @@ class MainLayer(NamedTuple):
     idle_s: Array  # that its backward waits for sharded weights anyway, and that recompute may use for nothing
     static_bytes: Array
     saved_bytes: Array  # by expert grid
-    rerun_s: Array  # by expert grid and way to recompute: each module, and the whole layer
+    rerun_s: Array  # by set of modules and expert grid
     spared_bytes: Array  # likewise
+    full_rerun_s: Array | None  # by expert grid; None if whole layers cannot be recomputed
+    full_spared_bytes: Array
+    mixes: bool  # modules and whole layers can be recomputed together
 
 
 def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Array) -> Array:
@@ -36,7 +39,7 @@ def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Ar
     Let L be the layers of the fullest late rank, and k[0] < k[1] < ... the limits from `LATE_LOADS`. Every split falls
     in one case, so the least over the cases is a bound:
 
-    - k[i-1] < L <= k[i]. That rank takes at least k[i-1] + 1 layers' time. The late ranks hold at most k[i] each, so
+    - k[i-1] < L <= k[i]. That rank must run k[i-1] + 1 layers, and hold their weights. The late ranks hold at most k[i] each, so
       some early rank holds its share of all the rest, and must recompute enough to fit them.
     - L > k[-1]. That rank alone decides.
     """
@@ -46,30 +49,39 @@ def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Ar
     most_late = np.ceil(even_share * LATE_LOADS)  # from here on the first axis is the case
 
     least_early = np.ceil((layer.layers - late_ranks * most_late) / early_ranks)
-    layers = least_early.clip(min=1)
-    pass_room_bytes = (room_bytes / layers - layer.static_bytes) / in_flight
-    added_s = (_least_rerun_s(layer, pass_room_bytes) - layer.idle_s).clip(min=0)
-    early_s = np.where(least_early < 1, 0, layers * (layer.time_s + added_s))
+    early_s = np.where(least_early < 1, 0, _rank_s(layer, least_early.clip(min=1), room_bytes, in_flight))
 
     # In the first case no late rank need be full, but some rank holds an even share.
-    least_late = np.concatenate([even_share[None], most_late[:-1] + 1])
-    within_limits_s = np.maximum(least_late * layer.time_s, early_s).min(axis=0)
-    beyond_limits_s = np.where(late_ranks > 0, (most_late[-1] + 1) * layer.time_s, np.inf)
+    least_late = np.concatenate([even_share[None], most_late + 1])
+    late_s = np.where(least_late * layer.static_bytes > room_bytes, np.inf, least_late * layer.time_s)
+    within_limits_s = np.maximum(late_s[:-1], early_s).min(axis=0)
+    beyond_limits_s = np.where(late_ranks > 0, late_s[-1], np.inf)
     bound_s: Array = np.minimum(within_limits_s, beyond_limits_s)
     return bound_s
 
 
-def _least_rerun_s(layer: MainLayer, room_bytes: Array) -> Array:
-    """The least time in which recompute can bring a layer's saved bytes down to `room_bytes`.
+def _rank_s(layer: MainLayer, layers: Array, room_bytes: Array, in_flight: Array) -> Array:
+    """A rank's time with so many layers, and with the least recompute that makes them fit."""
+    pass_room_bytes = (room_bytes / layers - layer.static_bytes) / in_flight
+    added_s = (_least_rerun_s(layer, pass_room_bytes) - layer.idle_s).clip(min=0)
+    rank_s: Array = layers * (layer.time_s + added_s)
+    return rank_s
 
-    If each way to recompute could be had by the fraction, this would be a fractional knapsack, and that can only be
-    cheaper. Its dual puts a price on a byte: the bytes to spare at that price, less what each cheaper way gains against
-    it, is a lower bound. The best price is that of one of the ways, so all of those are tried.
+
+def _least_rerun_s(layer: MainLayer, room_bytes: Array) -> Array:
+    """The least time in which recompute can bring a layer's mean saved bytes down to `room_bytes`.
+
+    One set of modules serves all layers, so it is enough or it is not. Whole layers can be had by the fraction: each
+    adds a forward, less the modules that it no longer reruns, and spares at most all its bytes.
     """
-    spared_bytes = layer.spared_bytes.clip(min=1)
-    prices = layer.rerun_s / spared_bytes  # seconds a byte, by expert grid and way
-    gains_s = prices[:, :, None] * spared_bytes[:, None, :] - layer.rerun_s[:, None, :]  # at each price, of each way
-    rebates_s = gains_s.clip(min=0).sum(axis=-1)
     excess_bytes = layer.saved_bytes - room_bytes
-    least_s = (excess_bytes[..., None] * prices - rebates_s).max(axis=-1).clip(min=0)
+    rerun_s = layer.rerun_s[:, None, None, :]  # by set, case, option and expert grid
+    left_bytes = excess_bytes - layer.spared_bytes[:, None, None, :]
+    least_s = np.where(left_bytes <= 0, rerun_s, np.inf).min(axis=0, initial=np.inf)
+    if layer.full_rerun_s is not None:
+        least_s = np.minimum(least_s, layer.full_rerun_s * excess_bytes.clip(min=0) / layer.full_spared_bytes)
+    if layer.full_rerun_s is not None and layer.mixes:
+        full_share = (left_bytes / layer.full_spared_bytes).clip(0, 1)
+        mixed_s = np.minimum(rerun_s + full_share * (layer.full_rerun_s - rerun_s), layer.full_rerun_s)
+        least_s = np.minimum(least_s, mixed_s.min(axis=0, initial=np.inf))
     return np.where(room_bytes < 0, np.inf, least_s)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.optimize.bounds.family_times import BODY, ENDS, OptionArrays, Stacking, StateArrays, family_times
-from planner.optimize.bounds.geometry import Array
+from planner.optimize.bounds.geometry import Array, warm_up_shape
 from planner.optimize.bounds.ranked import PipelineOption, RankedFamilies
 from planner.optimize.bounds.work import ExpertOption, Work, WorkArrays
 from planner.optimize.tables import Tables
@@ -30,7 +30,7 @@ from simulator.step.headroom import headroom
 from simulator.step.in_flight import first_backward
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
-BATCH_SPREAD = 1.02  # groups of expert grids whose bounds are this close are priced together
+BATCH_SPREAD = 1.04  # groups of expert grids whose bounds are this close are priced together
 Mask = NDArray[np.bool_]
 
 
@@ -68,7 +68,7 @@ class Families:
         self._arrays = WorkArrays(tables, common, variants)
         self._experts = self._arrays.experts
         self._may_offload = any(len(self._layouts.ladders[choices]) > 1 for choices in variants)
-        self._stacking = self._new_stacking(tables.kind_counts)
+        self._stacking = self._new_stacking(tables.kind_counts, variants)
 
         self._group_of = [Group.of(option.grid) for option in self._experts]
         self._groups = sorted(set(self._group_of))
@@ -89,10 +89,17 @@ class Families:
         self._group_states = cache(self._new_group_states)
         self._limit_bytes = cache(self._new_limit_bytes)
 
-    def _new_stacking(self, kind_counts: list[int]) -> Stacking:
+    def _new_stacking(self, kind_counts: list[int], variants: list[Choices]) -> Stacking:
         sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
         usual_size = sizes[np.argmax(sizes * kind_counts)]
+        layouts = self._layouts
+        ways = [layouts.recompute_ways(choices) for first in variants for choices in layouts.ladders[first]]
+        module_sets = sorted({modules for way in ways for modules in way.module_sets})
+        in_set = np.array([[name in modules for name in self._arrays.modules] for modules in module_sets], dtype=float)
         return Stacking(
+            in_set=in_set.reshape(len(module_sets), len(self._arrays.modules)),
+            whole_layers=any(way.whole_layers for way in ways),
+            mixes=layouts.rules.mixes_recompute,
             counts=np.array([*kind_counts, 1, 1], dtype=float),
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
             slowdown=self._passes.slowdown,
@@ -135,6 +142,9 @@ class Families:
             module_spared_bytes=self._by_groups(work.module_spared_bytes, np.maximum),
         )
         states = _state_arrays(np.array([self._group_states(dense.tp, option.sharding) for option in listed]))
+        options = self._with_ep_limits(
+            dense, options, [group.ranks > 1 and not group.has_etp for group in self._groups]
+        )
         times = family_times(self._stacking, options, best, states, self._arrays.logit_bytes(dense, ideal=True))
         divides = self._layouts.gpus // options.pp % np.array([group.ranks for group in self._groups]) == 0
         bounds_s = np.where(divides, times.bound_s, np.inf).min(axis=0).tolist()
@@ -166,6 +176,7 @@ class Families:
             return None
         experts = [self._experts[index] for index in places]
         rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[places] for option in listed])
+        options = self._with_ep_limits(dense, options, [option.grid.ep > 1 for option in experts])
         times = family_times(self._stacking, options, work, _state_arrays(rows), self._arrays.logit_bytes(dense))
 
         divides = self._layouts.gpus // options.pp % np.array([option.grid.ranks for option in experts]) == 0
@@ -217,8 +228,7 @@ class Families:
         pp = option.sharding.pp
         schedule = SCHEDULES[option.schedule]
         micro_batches = self._layouts.micro_batches(dense, pp)
-        # The longest warm-up is two periods, and further micro-batches change nothing in it.
-        shape = Shape(option.schedule, pp, option.fewest_chunks, min(micro_batches, 2 * pp + 2))
+        shape = warm_up_shape(Shape(option.schedule, pp, option.fewest_chunks, micro_batches))
         last_early_rank = (pp - 1) // 2
         in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
         return {
@@ -226,7 +236,7 @@ class Families:
             "micro_batches": micro_batches,
             "in_flight": max(1, in_flight),
             "spill_bytes": host_room_bytes(self._scenario) if self._may_offload and pp == 1 else 0,
-            "limit_bytes": self._limit_bytes(dense, pp),
+            "limit_bytes": self._limit_bytes(dense, pp, ExpertGrid()),
             "fsdp_share": exposed_share(constants.fsdp_exposed, overlapped=option.sharding.overlap_dp),
             "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),
             "has_chunks": schedule.chunks != 1,
@@ -234,8 +244,15 @@ class Families:
             "is_plain_1f1b": option.schedule == "1f1b" and pp > 1,
         }
 
-    def _new_limit_bytes(self, dense: DenseGrid, pp: int) -> float:
-        room = headroom(self._scenario, Grid(dense), pp)  # EP only adds to the overhead
+    def _with_ep_limits(self, dense: DenseGrid, options: OptionArrays, has_ep: list[bool]) -> OptionArrays:
+        """Expert parallelism has communicators and a margin of its own. They are least at ep 2."""
+        if not any(has_ep):
+            return options
+        with_ep = [[self._limit_bytes(dense, int(pp), ExpertGrid(ep=2))] for pp in options.pp.flat]
+        return options._replace(limit_bytes=np.where(has_ep, with_ep, options.limit_bytes))
+
+    def _new_limit_bytes(self, dense: DenseGrid, pp: int, experts: ExpertGrid) -> float:
+        room = headroom(self._scenario, Grid(dense, experts), pp)
         return room.safe_limit_bytes(has_head=pp == 1) / self._scenario.constants.memory_scale
 
 

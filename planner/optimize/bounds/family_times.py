@@ -32,7 +32,7 @@ class OptionArrays(NamedTuple):
     pp: Array
     micro_batches: Array
     in_flight: Array  # passes of each layer that every early rank holds, at least
-    limit_bytes: Array  # of allocated memory
+    limit_bytes: Array  # of allocated memory; it may have a column for each expert grid
     spill_bytes: Array  # of activations that may wait on the host
     fsdp_share: Array  # of that traffic, which is exposed however much compute there is
     sync_share: Array
@@ -61,6 +61,9 @@ class Stacking(NamedTuple):
     main_kinds: Indices
     slowdown: float
     offloads_activations: bool
+    in_set: Array  # by set of recompute modules and module: 1 or 0
+    whole_layers: bool  # they can be recomputed
+    mixes: bool  # with modules
     framework: Framework
 
 
@@ -120,17 +123,21 @@ def _main_layer(stacking: Stacking, work: Work, states: StateArrays, layer_s: Ar
     least_saved_bytes = saved_bytes.min(axis=1)
     if stacking.offloads_activations:
         least_saved_bytes = np.zeros_like(least_saved_bytes)
-    # Full recompute is one more way to spare bytes: all of them, for the time of a forward.
-    reruns_s = [work.module_rerun_s[:, main].min(axis=1), work.forward_s[:, main].min(axis=1)]
-    spared_bytes = [work.module_spared_bytes[:, main].max(axis=1), saved_bytes.max(axis=1)]
+    # Modules may share operators. So a set takes at least its dearest module's time, and spares at most their sum.
+    in_set = stacking.in_set[:, None, :]
+    module_rerun_s = work.module_rerun_s[:, main].min(axis=1)
+    module_spared_bytes = work.module_spared_bytes[:, main].max(axis=1)
     return MainLayer(
         layers=stacking.counts[main].sum(),
         time_s=layer_s[..., main].min(axis=-1),
         idle_s=idle_s[..., main].max(axis=-1),
         static_bytes=states.static_bytes[..., main].min(axis=-1),
         saved_bytes=least_saved_bytes,
-        rerun_s=np.column_stack(reruns_s),
-        spared_bytes=np.column_stack(spared_bytes),
+        rerun_s=(in_set * module_rerun_s).max(axis=-1, initial=0),
+        spared_bytes=stacking.in_set @ module_spared_bytes.T,
+        full_rerun_s=work.forward_s[:, main].min(axis=1) if stacking.whole_layers else None,
+        full_spared_bytes=saved_bytes.max(axis=1).clip(min=1),
+        mixes=stacking.mixes,
     )
 
 

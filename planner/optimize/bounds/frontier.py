@@ -155,17 +155,20 @@ class Frontier:
 
     def _push_family(self, family: Family, later: Iterator[Family]) -> None:
         self._push_next_family(later)
-        self._push(self._parent_s, family.layout, partial(self._push_layouts, family))
+        layout = family.layout
+        pp = layout.sharding.pp
+        vpps = [vpp for name, vpp in self._layouts.schedules(layout.grid.dense, pp) if name == layout.schedule]
+        least_s = min(family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp)) for vpp in vpps)
+        self._push(self._factor(layout) * least_s, layout, partial(self._push_layouts, family, vpps))
 
-    def _push_layouts(self, family: Family) -> None:
+    def _push_layouts(self, family: Family, vpps: list[int]) -> None:
         common = family.layout
         pp = common.sharding.pp
         ladder = self._layouts.ladder(self._layouts.ladders[common.choices], pp)
-        for schedule, vpp in self._layouts.schedules(common.grid.dense, pp):
-            if schedule == common.schedule:
-                layout = common._replace(vpp=vpp)
-                bound_s = self._time_factor * family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp))
-                self._push(bound_s, layout, partial(self._push_leaves, layout, ladder[1:]))
+        for vpp, pipeline_s in zip(vpps, self._objective.depth_bounds_s(common, vpps), strict=True):
+            layout = common._replace(vpp=vpp)
+            bound_s = self._factor(layout) * family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp), pipeline_s)
+            self._push(bound_s, layout, partial(self._push_leaves, layout, ladder[1:]))
 
     def _push_leaves(self, layout: Layout, savers: list[Choices]) -> None:
         """`savers` are the variants that save more activations. They can help only where memory is short."""
@@ -173,7 +176,12 @@ class Frontier:
             self._push(bound_s, leaf)
         if savers and not self._objective.fits_without_recompute(layout):
             leaner = layout._replace(choices=savers[0])
-            self._push(self._parent_s, leaner, partial(self._push_leaves, leaner, savers[1:]))
+            bound_s = self._parent_s * self._factor(leaner) / self._factor(layout)
+            self._push(bound_s, leaner, partial(self._push_leaves, leaner, savers[1:]))
+
+    def _factor(self, layout: Layout) -> float:
+        """From the simulator's time to the objective's, at least."""
+        return self._time_factor * self._objective.caution.factor(layout)
 
 
 def _families_of(objective: Objective, negligible_gain: float) -> dict[Choices, Families]:

@@ -23,6 +23,12 @@ from simulator.step.in_flight import first_backward
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
+# Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
+# small, and is nearly always enough.
+USUAL_SHARES = 1.5
+SPARE_LAYERS = 3
+LAST_QUARTER = 3 / 4  # where it starts, as a share of the model's layers
+
 
 class Geometry(NamedTuple):
     """Arrays by rank have the shape (rank, 1), so that they broadcast against those by (rank, layers held).
@@ -108,6 +114,22 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
         most_in_flight=_in_flight(passes, least, most, layers, fill_order=np.argsort(-passes, kind="stable")),
         most_by_kind=_most_by_kind(kinds, sizes, starts, stages, widest),
     )
+
+
+@lru_cache(maxsize=16)
+def opening_layers(kinds: tuple[int, ...]) -> int:
+    """The leading layers whose kinds are gone by the model's last quarter, such as a vision tower or dense layers."""
+    lasting = set(kinds[int(LAST_QUARTER * len(kinds)) :])
+    return next(index for index, kind in enumerate(kinds) if kind in lasting)
+
+
+def usual_width(layers: int, pp: int) -> int:
+    return min(layers, int(USUAL_SHARES * layers / pp) + SPARE_LAYERS)
+
+
+def warm_up_shape(shape: Shape) -> Shape:
+    """No warm-up is longer than this shape's, so more micro-batches change nothing that is counted here."""
+    return shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))
 
 
 def _by_rank(values: Sequence[float] | NDArray[Any]) -> Array:

@@ -10,7 +10,6 @@ Without a pipeline, `single.py` takes their place.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,17 +17,11 @@ import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
-from planner.optimize.bounds.geometry import Array, Geometry, geometry
+from planner.optimize.bounds.geometry import Array, Geometry, geometry, opening_layers, usual_width, warm_up_shape
 from planner.optimize.bounds.ranks import RankTimes, least_maximum, rank_times
 from planner.optimize.bounds.single import single_stage_bounds_s
 from planner.optimize.bounds.whole import largest_stage_bound_s, mean_rank_bound_s, one_f_one_b_bound_s
 from simulator.cost.table import Table
-
-# Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
-# small, and is nearly always enough.
-USUAL_SHARES = 1.5
-SPARE_LAYERS = 3
-LAST_QUARTER = 3 / 4  # where it starts, as a share of the model's layers
 
 
 class _Problem(NamedTuple):
@@ -79,7 +72,7 @@ def _pipeline_bounds_s(problem: _Problem) -> Array:
     shape = table.shape
     limits_bytes = problem.limits_bytes
     # Each of several ranks might count on holding the few light layers that open a model, so also try without them.
-    opening = _opening_layers(table.layers) if shape.pp > 1 else 0
+    opening = opening_layers(table.layers) if shape.pp > 1 else 0
     by_rank = _rank_bound(problem, skipped=opening)
     if opening and by_rank.step_s.min() < np.inf:
         of_all = _rank_bound(problem, skipped=0)
@@ -111,11 +104,8 @@ def _rank_bound(problem: _Problem, skipped: int) -> _RankBound:
     kinds = sorted(set(table.layers[skipped:]))
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
     choices = choices_of(counted, problem.module_costs[:, [*kinds, -1]], problem.counts)
-    # No warm-up is longer than this, so more micro-batches change nothing that the geometry counts.
-    short = shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))
-
-    usual_width = min(layers, int(USUAL_SHARES * layers / shape.pp) + SPARE_LAYERS)
-    for width in (usual_width, layers):
+    short = warm_up_shape(shape)
+    for width in (usual_width(layers, shape.pp), layers):
         counts = geometry(short, table.layers, problem.rules, width, skipped)
         times = rank_times(counted, choices, problem.limits_bytes, problem.rules, counts)
         times = _ready_to_share_out(times, problem, several_kinds=len(kinds) > 1)
@@ -135,10 +125,3 @@ def _ready_to_share_out(times: RankTimes, problem: _Problem, *, several_kinds: b
         best_by_set = np.minimum.reduceat(both, problem.set_starts, axis=1)
         both = np.repeat(best_by_set, [len(own) for own in problem.counts], axis=1)
     return RankTimes(*both)
-
-
-@lru_cache(maxsize=16)
-def _opening_layers(kinds: tuple[int, ...]) -> int:
-    """The leading layers whose kinds are gone by the model's last quarter, such as a vision tower or dense layers."""
-    lasting = set(kinds[int(LAST_QUARTER * len(kinds)) :])
-    return next(index for index, kind in enumerate(kinds) if kind in lasting)

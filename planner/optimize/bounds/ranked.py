@@ -27,13 +27,14 @@ class Family(NamedTuple):
     tail_s: float  # with one micro-batch to hide traffic behind
     deep_tail_s: float  # with pp of them, as all chunks but one have
 
-    def bound_at_s(self, vpp: int, least_chunk: int) -> float:
+    def bound_at_s(self, vpp: int, least_chunk: int, known_pipeline_s: float = 0) -> float:
         """A tighter bound for the members with `vpp` chunks a rank, each of at least `least_chunk` layers."""
         pp = self.layout.sharding.pp
         # Rank r starts after r chunks, of which the first may be empty. This is the mean of r - 1 over the ranks.
         chunks_ahead = (pp - 1) * (pp - 2) / (2 * pp)
         lead_s = chunks_ahead * least_chunk * self.layer_s
-        return max(self.pipeline_s, self.work_s + lead_s) + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
+        pipeline_s = max(self.pipeline_s, self.work_s + lead_s, known_pipeline_s)
+        return pipeline_s + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
 
 
 class PipelineOption(NamedTuple):

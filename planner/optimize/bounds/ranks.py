@@ -15,7 +15,7 @@ import numpy as np
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.stretches import PLAIN
 from planner.optimize.bounds.choices import RecomputeChoices
-from planner.optimize.bounds.geometry import Array, Geometry
+from planner.optimize.bounds.geometry import Array, Geometry, Indices
 from simulator.cost.table import Table
 from simulator.schedules import SCHEDULES
 
@@ -39,11 +39,15 @@ def rank_times(
     ends_s += 2 * shape.vpp * table.pass_s
     layers_s = least_sum(choices.layer_s, counts.layers, counts.most_by_kind)
     # A rank that may hold skipped layers may spend its count of recomputed layers on those.
-    rerun_s = _least_recomputed(shape.vpp, choices, rules, counts) * counts.holds_only_counted * choices.rerun_s
+    if shape.vpp == 1 or rules.recomputes_freely:  # then the count is the rank's total
+        recomputed = np.minimum(choices.full_layers, counts.layers)
+    else:
+        recomputed = least_recomputed(shape.vpp, choices, counts)
+    rerun_s = recomputed * counts.holds_only_counted * choices.rerun_s
     load_s = layers_s + rerun_s + ends_s + counts.impossible_s
 
-    needed_bytes = _least_activation_bytes(choices, rules, counts) + static_bytes
-    overfull = needed_bytes > _room_for_layers_bytes(table, choices, limits_bytes, counts)
+    needed_bytes = least_activation_bytes(choices, rules, counts) + static_bytes
+    overfull = needed_bytes > room_for_layers_bytes(table, choices, limits_bytes, counts)
     # With fewer layers than the rank must hold, the counts mean nothing. Those columns stay open as stepping stones.
     load_s[overfull & (counts.layers >= counts.fewest_layers[:, None])] = np.inf
 
@@ -103,11 +107,9 @@ def least_sum(values: Array, layers: Array, most_by_kind: Array) -> Array:
     return least
 
 
-def _least_recomputed(vpp: int, choices: RecomputeChoices, rules: SplitRules, counts: Geometry) -> Array:
-    """How many of a rank's layers are recomputed whole. Under free recompute, the count is the rank's total."""
+def least_recomputed(vpp: int | Indices, choices: RecomputeChoices, counts: Geometry) -> Array:
+    """How many of a rank's layers are recomputed whole, if each of its chunks recomputes up to the count."""
     in_one_chunk = np.minimum(choices.full_layers, counts.layers)
-    if vpp == 1 or rules.recomputes_freely:
-        return in_one_chunk
     in_filled_chunks = np.minimum(choices.full_layers, counts.smallest_chunk) * counts.filled_chunks
     most_plain = vpp * (counts.largest_chunk - choices.full_layers).clip(0)
     least = np.maximum(np.maximum(in_one_chunk, in_filled_chunks), counts.layers - most_plain)
@@ -115,7 +117,7 @@ def _least_recomputed(vpp: int, choices: RecomputeChoices, rules: SplitRules, co
     return recomputed
 
 
-def _least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts: Geometry) -> Array:
+def least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts: Geometry) -> Array:
     """Every layer pass in flight saves the least that any layer does. Those that are not recomputed whole save more."""
     if rules.recomputes_freely:  # the rank's count goes to the chunk where it spares most
         most_recomputed = choices.full_layers * counts.most_chunk_passes
@@ -126,10 +128,10 @@ def _least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts
     return counts.least_in_flight * choices.least_saved_bytes + beyond_least
 
 
-def _room_for_layers_bytes(table: Table, choices: RecomputeChoices, limits_bytes: Array, counts: Geometry) -> Array:
+def room_for_layers_bytes(table: Table, choices: RecomputeChoices, limits_bytes: Array, counts: Geometry) -> Array:
     """A rank's limit, less its buffers, the embedding, the head, and the workspace of its first backward."""
     ends = counts.has_embedding * table.first.static_bytes + counts.has_head * table.last.static_bytes
-    ends += counts.embedding_passes * table.first.under(PLAIN).saved_bytes
+    ends = ends + counts.embedding_passes * table.first.under(PLAIN).saved_bytes
     workspace = np.maximum(
         counts.starts_on_layer * choices.least_workspace_bytes, counts.starts_on_head * choices.head_workspace_bytes
     )

@@ -73,7 +73,7 @@ class WorkArrays:
         self._scenario = passes.scenario
         self.kinds = [*passes.stack.kinds, passes.stack.first, passes.stack.last]
         self.experts = [ExpertOption(grid, own) for own in variants for grid in layouts.expert_grids_of(own)]
-        self._modules = sorted({name for modules in layouts.module_sets for name in modules})
+        self.modules = sorted({name for modules in layouts.module_sets for name in modules})
         self._sharpness = np.array([passes.host_sharpness(kind) for kind in self.kinds])
         self._overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.experts])
         self._routed_rows: dict[Hashable, Array] = {}
@@ -135,8 +135,8 @@ class WorkArrays:
             backward_s=self._pass_s(dense, sums, overlaps_ep, "backward"),
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
-            module_rerun_s=by_module[..., : len(self._modules)],
-            module_spared_bytes=by_module[..., len(self._modules) :],
+            module_rerun_s=by_module[..., : len(self.modules)],
+            module_spared_bytes=by_module[..., len(self.modules) :],
         )
 
     def _pass_s(
@@ -168,14 +168,14 @@ class WorkArrays:
         )
         # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
         without_input = totals._replace(input_bytes=0)
-        recomputed = [selective(without_input, (module,)) for module in self._modules]
+        recomputed = [selective(without_input, (module,)) for module in self.modules]
         reruns_s = [each.rerun_s for each in recomputed]
         spared_bytes = [totals.saved_bytes - each.saved_bytes for each in recomputed]
         return np.array([*sums, *reruns_s, *spared_bytes])
 
     def _rows_by_kind(self, passes: Passes, grid: Grid, *, routed: bool) -> Array:
         """For each kind, the sum over its dense parts or over its routed ones."""
-        rows = np.zeros((len(self.kinds), len(_Sums._fields) + 2 * len(self._modules)))
+        rows = np.zeros((len(self.kinds), len(_Sums._fields) + 2 * len(self.modules)))
         row_of: dict[Part, Array] = {}
         for index, kind in enumerate(self.kinds):
             for part in kind.parts:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from planner.optimize.balance.balancer import Budget
 from planner.optimize.balance.splits import Range
+from planner.optimize.caution import changes_checkpoints
 from planner.optimize.objective import Solved
 from planner.optimize.study.search import LayoutSearch
 from planner.plan import Plan
@@ -25,12 +26,6 @@ WIDEST_NEAR_EVEN = 2  # layers by which a stage may leave the even share
 PROOF_WORK_S = 0.2
 PROOF_WORK_SHARE = 0.3
 WELL_TRIED_SCHEDULES = ("1f1b", "interleaved")
-
-
-def changes_checkpoints(given: Plan, zero: int) -> bool:
-    """Megatron FSDP, which is zero 2 and 3, has a checkpoint format of its own."""
-    given_zero = given.strategy.zero if given.strategy else 1
-    return given.framework == "megatron" and (zero >= 2) != (given_zero >= 2)
 
 
 def complexity(given: Plan, layout: Layout) -> int:
@@ -88,7 +83,7 @@ def _simplest_tie(search: LayoutSearch, budget: Budget) -> Solved:
         return complexity(given, layout) < complexity(given, favourite.layout)
 
     def simpler_layouts() -> Iterator[Layout]:
-        yield from filter(is_simpler, _with_a_choice_less(search, favourite.layout))
+        yield from filter(is_simpler, with_a_choice_less(search, favourite.layout))
         while layout := frontier.peek(findings.tie_s, search.deadline, limit - frontier.expanded, is_simpler):
             frontier.pass_over()
             yield layout
@@ -102,7 +97,7 @@ def _simplest_tie(search: LayoutSearch, budget: Budget) -> Solved:
     return favourite
 
 
-def _with_a_choice_less(search: LayoutSearch, layout: Layout) -> Iterator[Layout]:
+def with_a_choice_less(search: LayoutSearch, layout: Layout) -> Iterator[Layout]:
     for choice in layout.choices:
         fewer = tuple(other for other in layout.choices if other != choice)
         if fewer in search.objective.layouts.variants.all:

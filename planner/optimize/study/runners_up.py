@@ -8,6 +8,7 @@ from typing import NamedTuple
 from planner.optimize.balance.balancer import Budget
 from planner.optimize.bounds.ranked import Restriction
 from planner.optimize.objective import Solved
+from planner.optimize.study.preference import with_a_choice_less
 from planner.optimize.study.search import LayoutSearch
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
@@ -19,6 +20,7 @@ TRIES_A_SIGNATURE = 2
 NEAR_THE_WINNER = 1.03  # a plan within this factor of the winner needs no improving
 NEAR_ITS_BOUND = 1.06  # the balancer looks only within this factor of a layout's bound
 GOOD_FOR_ITS_BOUND = 1.1
+WORTH_A_CHOICE = 1.01
 ROUGH_GAP = 0.02
 ROUGH_BUDGET = Budget(rounds=2, solver_s=0.05, replays=3, solves_after_listing=False)
 # A search of a part of the space, such as the plans that need no further library.
@@ -99,6 +101,16 @@ def shortlist(search: LayoutSearch, wanted: int) -> list[Solved]:
     if found is None or any(plain.allows(solved.layout) for solved in shown):
         return shown
     return [*shown[:wanted], found]
+
+
+def simplified(search: LayoutSearch, solved: Solved) -> Solved:
+    """Without the choices that gain it next to nothing."""
+    for layout in with_a_choice_less(search, solved.layout):
+        simpler = search.objective.solve(layout, ROUGH_GAP / 4, WORTH_A_CHOICE * solved.step_s, ROUGH_BUDGET)
+        if simpler.step_s <= WORTH_A_CHOICE * solved.step_s:
+            search.findings.record(simpler)
+            return simplified(search, simpler)
+    return solved
 
 
 def best_within(search: LayoutSearch, restriction: Restriction, cutoff_s: float) -> Solved | None:

@@ -82,11 +82,13 @@ def _roomy_plan(draw, most_layers, regime):
     }
     for choice in JOB_CHOICES:
         settings |= choice if draw.random() < 0.12 else {}
+    if "activation_offload" not in settings and draw.random() < 0.6:  # an open knob multiplies the layouts
+        settings["activation_offload"] = False
     if regime == "host-bound":  # launching the kernels takes about as long as running them
         settings |= {"seq_len": draw.choice([384, 1536]), "cuda_graphs": False, "compile": False}
         settings |= {"inter_node_gbit_per_gpu": 400}
     if regime == "large batch":  # the steady state decides, and the replay is extrapolated
-        settings["global_batch"] = draw.choice([96, 512]) * gpus
+        settings["global_batch"] = draw.choice([48, 256]) * gpus
     device = {"name": "test", "like": draw.choice(["h100", "h100", "a100", "mi300x", "l40s"]), "memory_gib": 5000}
     return complete(
         gather({"model": random_model(draw, most_layers, regime), "cluster": {"device": device}}, settings),

@@ -68,7 +68,8 @@ def test_every_layout_that_fits_comes_out_below_its_best_time(seed, regime):
         assert listed.step_s == pytest.approx(best.step_s, rel=2e-5), layout
         if best.strategy:
             found = objective.plan_of(best)
-            assert found.predicted.step_time_s == pytest.approx(best.step_s, rel=2e-5), layout
+            true_s = objective.without_handicap_s(layout, best.step_s)
+            assert found.predicted.step_time_s == pytest.approx(true_s, rel=2e-5), layout
             assert found.predicted.safe and not found.objections, layout
 
 
@@ -112,6 +113,7 @@ def test_bounds_and_solver_agree_with_estimates_of_every_split(seed):
         best_s = min(
             (p.predicted.step_time_s for p in plans if p.predicted.safe and not p.objections), default=math.inf
         )
+        best_s *= objective.caution.factor(layout)
         assert bound_of(objective, bounds, layout) <= best_s * ROUNDING, layout
         assert objective.solve(layout, 0, budget=THOROUGH).step_s == pytest.approx(best_s, rel=2e-5), layout
 
@@ -121,7 +123,8 @@ def found_by(plan, options):
         result = search(plan, options)
     except NothingFitsError:
         return math.inf, 0
-    return result.plan.predicted.step_time_s, result.gap
+    offloads_unasked = result.plan.job.activation_offload and not plan.job.activation_offload
+    return result.plan.predicted.step_time_s * (1.1 if offloads_unasked else 1), result.gap
 
 
 @pytest.mark.parametrize("seed", [*range(2000, 2006), 2022, 2147])

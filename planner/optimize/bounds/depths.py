@@ -1,0 +1,77 @@
+"""A lower bound for all the interleaved layouts of one family at once, whatever their chunks a rank.
+
+Where memory is short, most of a family's layouts fail for it, or must recompute far more than the family's bound knows.
+This is the bound of `ranks.py` with one more axis, for vpp, so that a family costs little more than one layout does.
+To keep it small, every layer counts as the cheapest kind, and the waits are left out but for the pipeline's filling.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from planner.optimize.balance.splits import SplitRules
+from planner.optimize.bounds.choices import RecomputeChoices, choices_of
+from planner.optimize.bounds.geometry import Array, Geometry, geometry, opening_layers, usual_width, warm_up_shape
+from planner.optimize.bounds.ranks import least_activation_bytes, least_recomputed, room_for_layers_bytes
+from simulator.cost.table import Table
+from simulator.schedules import Shape
+
+
+def depth_bounds_s(
+    table: Table,
+    module_costs: Array,
+    counts: Sequence[Sequence[int]],
+    limits_bytes: Array,
+    rules: SplitRules,
+    vpps: Sequence[int],
+) -> list[float]:
+    """For each vpp, the pipeline's time without its tail. All ranks must share one count of recomputed layers.
+
+    `table` is that of any of the layouts. The other arguments are those of `layout_bounds`.
+    """
+    skipped = opening_layers(table.layers)
+    layers = len(table.layers) - skipped
+    kinds = sorted(set(table.layers[skipped:]))
+    counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
+    choices = _as_one_kind(choices_of(counted, module_costs[:, [*kinds, -1]], counts))
+    shapes = tuple(warm_up_shape(table.shape._replace(vpp=vpp)) for vpp in vpps)
+    stacked = _stacked_geometry(shapes, len(table.layers), rules._replace(recompute_counts=None), skipped)
+
+    # By vpp, choice, rank and layers held.
+    layer_s = choices.layer_s[:, :, None]
+    recomputed = least_recomputed(np.array(vpps)[:, None, None, None], choices, stacked) * stacked.holds_only_counted
+    load_s = stacked.layers * layer_s + recomputed * choices.rerun_s + stacked.has_head * choices.head_s
+    step_s = table.shape.micro_batches * (load_s + stacked.impossible_s) + stacked.earlier_layers * layer_s
+    static_bytes = stacked.layers * min(row.static_bytes for row in counted.rows)
+    needed_bytes = least_activation_bytes(choices, rules, stacked) + static_bytes
+    overfull = needed_bytes > room_for_layers_bytes(table, choices, limits_bytes, stacked)
+    fewest_layers = stacked.fewest_layers[..., None]
+    step_s[overfull & (stacked.layers >= fewest_layers)] = np.inf
+
+    # As in `least_maximum`. The last column stands for any number of layers beyond it.
+    prices_s = step_s[..., 1:].reshape(len(vpps), len(layer_s), -1)
+    shared_out_s = np.minimum(np.partition(prices_s, layers - 1)[..., layers - 1], step_s[..., -1].min(axis=-1))
+    with_fewest_s = np.take_along_axis(step_s, fewest_layers, axis=-1).max(axis=(-2, -1))
+    bounds_s: list[float] = np.maximum(shared_out_s, with_fewest_s).min(axis=1).tolist()
+    return bounds_s
+
+
+def _as_one_kind(choices: RecomputeChoices) -> RecomputeChoices:
+    return choices._replace(
+        layer_s=choices.layer_s.min(axis=1, keepdims=True),
+        plain_saved_bytes=choices.plain_saved_bytes.min(axis=1, keepdims=True),
+    )
+
+
+@lru_cache(maxsize=256)
+def _stacked_geometry(shapes: tuple[Shape, ...], layers: int, rules: SplitRules, skipped: int) -> Geometry:
+    """Each field that differs by vpp gets two axes in front: vpp, and one for the choices."""
+    width = usual_width(layers - skipped, shapes[0].pp)
+    each = [geometry(shape, (0,) * layers, rules, width, skipped) for shape in shapes]
+    alike = ("layers", "kind_counts", "kind_in_flight", "most_by_kind", "ranks", "has_embedding", "has_head")
+    stacked = {}
+    for name in set(Geometry._fields) - set(alike):
+        values = np.array([getattr(one, name) for one in each])
+        stacked[name] = values[:, None, None, None] if values.ndim == 1 else values[:, None]
+    return each[0]._replace(**stacked)
