@@ -39,8 +39,8 @@ def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Ar
     Let L be the layers of the fullest late rank, and k[0] < k[1] < ... the limits from `LATE_LOADS`. Every split falls
     in one case, so the least over the cases is a bound:
 
-    - k[i-1] < L <= k[i]. That rank must run k[i-1] + 1 layers, and hold their weights. The late ranks hold at most k[i] each, so
-      some early rank holds its share of all the rest, and must recompute enough to fit them.
+    - k[i-1] < L <= k[i]. That rank must run k[i-1] + 1 layers, and hold their weights. The late ranks hold at most
+      k[i] each, so some early rank holds its share of all the rest, and must recompute enough to fit them.
     - L > k[-1]. That rank alone decides.
     """
     early_ranks = np.ceil(pp / 2)

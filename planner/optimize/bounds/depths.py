@@ -40,7 +40,8 @@ def depth_bounds_s(
 
     # By vpp, choice, rank and layers held.
     layer_s = choices.layer_s[:, :, None]
-    recomputed = least_recomputed(np.array(vpps)[:, None, None, None], choices, stacked) * stacked.holds_only_counted
+    recomputed = least_recomputed(np.array(vpps)[:, None, None, None], choices, stacked)
+    recomputed = (recomputed - stacked.most_skipped).clip(0)
     load_s = stacked.layers * layer_s + recomputed * choices.rerun_s + stacked.has_head * choices.head_s
     step_s = table.shape.micro_batches * (load_s + stacked.impossible_s) + stacked.earlier_layers * layer_s
     static_bytes = stacked.layers * min(row.static_bytes for row in counted.rows)

@@ -56,7 +56,7 @@ class Geometry(NamedTuple):
     has_head: Array
     starts_on_layer: Array  # its first backward is sure to start on a layer
     starts_on_head: Array
-    holds_only_counted: Array  # it can hold none of the skipped layers
+    most_skipped: Array  # of the layers that are not counted
     earlier_layers: Array  # before its first chunk, at least
     filled_chunks: Array  # those that cannot be empty
 
@@ -106,7 +106,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
         has_head=_by_rank((stages == last_stage).any(1)),
         starts_on_layer=_by_rank([sizes[stage].least > 0 and stage < last_stage for stage in first_backward_stages]),
         starts_on_head=_by_rank([stage == last_stage for stage in first_backward_stages]),
-        holds_only_counted=_by_rank(~np.array(most_skipped)[stages].any(1)),
+        most_skipped=_by_rank(np.minimum(np.minimum(most_skipped, np.array(sizes)[:, 1])[stages].sum(1), skipped)),
         earlier_layers=_by_rank([starts[rank].least for rank in range(shape.pp)]),
         filled_chunks=_by_rank(np.count_nonzero(least, axis=1)),
         impossible_s=np.where(layers <= most.sum(1, keepdims=True), 0, np.inf),

@@ -38,12 +38,12 @@ def rank_times(
     ends_s = counts.has_embedding * (embedding.forward_s + embedding.backward_s) + counts.has_head * choices.head_s
     ends_s += 2 * shape.vpp * table.pass_s
     layers_s = least_sum(choices.layer_s, counts.layers, counts.most_by_kind)
-    # A rank that may hold skipped layers may spend its count of recomputed layers on those.
     if shape.vpp == 1 or rules.recomputes_freely:  # then the count is the rank's total
         recomputed = np.minimum(choices.full_layers, counts.layers)
     else:
         recomputed = least_recomputed(shape.vpp, choices, counts)
-    rerun_s = recomputed * counts.holds_only_counted * choices.rerun_s
+    # A rank may spend some of its count on skipped layers.
+    rerun_s = (recomputed - counts.most_skipped).clip(0) * choices.rerun_s
     load_s = layers_s + rerun_s + ends_s + counts.impossible_s
 
     needed_bytes = least_activation_bytes(choices, rules, counts) + static_bytes
