@@ -45,10 +45,10 @@ def recompute_ways(scenario: Scenario, module_sets: Sequence[Modules]) -> Recomp
     What a framework refuses of the plainest strategies, with a pipeline and without, it refuses of all.
     """
     probes = [BLANK, BLANK.replace(pp=2, vpp=2, schedule="interleaved")]
+    refused_anyway = {probe: set(objections(scenario, probe)) for probe in probes}
 
     def is_refused(**recompute: Any) -> bool:
-        return all(set(objections(scenario, s.replace(**recompute))) - set(objections(scenario, s)) for s in probes)
+        return all(set(objections(scenario, probe.replace(**recompute))) - refused_anyway[probe] for probe in probes)
 
-    refused = {name for name in set().union(*module_sets) if is_refused(recompute_modules=(name,))}
-    allowed = tuple(modules for modules in module_sets if refused.isdisjoint(modules))
+    allowed = tuple(modules for modules in module_sets if not is_refused(recompute_modules=modules))
     return RecomputeWays(allowed, whole_layers=not is_refused(recompute_layers="all"))

@@ -1,6 +1,7 @@
 """Whether a job is as fast on fewer GPUs, as it often is after a node has been lost."""
 
 import math
+from itertools import islice
 
 from planner.optimize.balance.balancer import Budget
 from planner.optimize.bounds.frontier import Frontier
@@ -53,11 +54,10 @@ def rounder_counts(plan: Plan) -> list[int]:
 def _one_below(objective: Objective, cutoff_s: float, deadline: float) -> Solved | None:
     """With the cut-off known from the start, the bounds rule out nearly everything."""
     frontier = Frontier(objective, negligible_gain=GAP)
-    for _ in range(MOST_TRIES):
-        layout = frontier.peek(cutoff_s, deadline, MOST_EXPANSIONS - frontier.expanded)
-        if layout is None:
-            break
+    frontier.peek(cutoff_s, deadline, MOST_EXPANSIONS)
+    leaves = sorted([*frontier.simple_leaves(MOST_TRIES), *frontier.leaves()], key=lambda leaf: leaf[0])
+    promising = dict.fromkeys(layout for bound_s, layout in leaves if bound_s < cutoff_s)
+    for layout in islice(filter(objective.split_rules, promising), MOST_TRIES):
         if (solved := objective.solve(layout, GAP, cutoff_s, BUDGET)).step_s <= cutoff_s:
             return solved
-        frontier.pop()
     return None

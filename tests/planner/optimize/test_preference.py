@@ -53,7 +53,9 @@ def test_a_limit_that_the_winner_touches_is_named():
     model = MODEL | {"layers": 2, "heads": 64, "kv_heads": 64}
     found = planner.search({"model": model}, device="h100", gpus=32, global_batch=1, cp=1, pp="1,2", alternatives=0)
     assert (found.plan.strategy.tp, found.limits_touched) == (16, {})  # tp 32 would leave no room for its pp 2
-    hybrid = planner.search("nemotron-h-8b", device="h100", gpus=4, global_batch=4, tp=1, cp=1, pp=4, alternatives=0)
+    mamba = {"heads": 64, "head_dim": 64, "state_dim": 128, "groups": 8}
+    model = MODEL | {"layers": 48, "mamba": mamba, "layer_pattern": ["mamba", "mlp", "attention", "mlp"]}
+    hybrid = planner.search({"model": model}, device="h100", gpus=4, global_batch=4, tp=1, cp=1, pp=4, alternatives=0)
     assert (hybrid.plan.strategy.vpp, hybrid.limits_touched) == (2, {"vpp": 3})
     assert "--vpp 3 goes further" in search_text(hybrid)
 
