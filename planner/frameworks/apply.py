@@ -64,6 +64,8 @@ def apply(
         except Uneditable as why:
             by_hand = listed(editing.changes.values(), path)
             advice = f". Make these changes by hand:{by_hand}" if by_hand else ""
+            if output and editing.calls_scripts():
+                advice = f". Without -o, the scripts that it calls can be edited too{advice}"
             raise InputError(f"cannot be edited safely: {why}{advice}") from None
 
 
@@ -98,6 +100,14 @@ class _Editing:
             if flag_file(source, self.framework) or not is_script(source):
                 return None
             return find_training(source)
+
+    def calls_scripts(self) -> bool:
+        """Whether some of the command is written in another file."""
+        source = Source(self.path, Caller.of(self.settings))
+        if flag_file(source, self.framework) or not is_script(source):
+            return False
+        words = find_training(source).ways[0].launches[0].words
+        return any(piece.written and piece.written.file != self.path for word in words for piece in word.pieces)
 
     def _documents(self) -> list[Document]:
         documents = self._direct_documents()
@@ -196,9 +206,14 @@ class _Editing:
         needed = {}
         for name, value in changes.items():
             current = document.current(name)
-            if not is_same(name, current, value) and not (name.startswith("$") and value is ABSENT):
-                needed[name] = value
-                self._record(Change.of(document.path, name, current, value))
+            is_variable = name.startswith("$")
+            if is_same(name, current, value) or (is_variable and value is ABSENT):
+                continue
+            if is_variable and not document.holds_environment:
+                self.notes.append(f"the file holds no environment; start the job with {name[1:]}={value}")
+                continue
+            needed[name] = value
+            self._record(Change.of(document.path, name, current, value))
         return needed
 
     def _record(self, change: Change) -> None:

@@ -99,7 +99,15 @@ def remaining_notes(stated: Stated, own: Run, wanted: Run, only_held: Collection
             raise Uneditable(f"{key} stays unknown ({why}); --arg and --env choose the branch to edit")
     planned = choices(wanted)
     elsewhere = [f"{key} {_shown(planned[key])}" for key in dict.fromkeys([*stated.unknown, *unsaid]) if key in planned]
-    return [f"the plan assumes what the file does not say: {', '.join(elsewhere)}"] if elsewhere else []
+    if not elsewhere:
+        return []
+    note = f"the plan assumes what the file does not say: {', '.join(elsewhere)}"
+    lacking = [
+        key.partition(".")[2] for key in dict.fromkeys(unsaid) if key.startswith("strategy.") and planned[key] is True
+    ]
+    if lacking:
+        note += f". A search with {' '.join('--no-' + key.replace('_', '-') for key in lacking)} plans without that"
+    return [note]
 
 
 def _shown(value: Any) -> str:

@@ -13,6 +13,12 @@ _SHORT_OPTION = re.compile(r"(?P<name>-np|-[NnG])=?(?P<value>\d+)?")
 _LONG_NAMES = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 _OVERRIDE = re.compile(r"[+]{0,2}(?P<name>\w+(?:\.\w+)*=)(?P<value>.*)", re.S)
 _MORE_FLAGS = re.compile(r"(?i)\$[@*]|\$\w*(args|opt|flags|extra)\w*")
+# An unknown word after a flag is its value, or holds more flags. Only a flag with such a name surely takes a value.
+_TAKES_VALUE = re.compile(
+    r"--(?!use-|no-|enable-|async-)(.*-)?(sizes?|layers|pipeline-(stage|rank)|granularity|method|modules|layout|format"
+    r"|recipe|type|strategy|list|impl|scope|instances|dtype|algo|backend|length|save|load|checkpoint|dir|path|project"
+    r"|name|entity|interval|iters|samples|steps|mins)"
+)
 
 
 def normal(name: str) -> str:
@@ -33,9 +39,11 @@ class Setting:
     def said(self) -> list[str]:
         return [value.chars.strip() for value in self.values]
 
-    def as_switch(self) -> "Setting":
-        """Without the words after it, which are then not its own."""
-        return Setting(self.name, self.words[:1], [], self.of_program)
+    def for_sure(self) -> "Setting":
+        """Without an unknown word after it that may not be its own."""
+        if len(self.words) > 1 and is_wholly_unknown(self.words[1].chars) and not _TAKES_VALUE.fullmatch(self.name):
+            return Setting(self.name, self.words[:1], [], self.of_program)
+        return self
 
 
 @dataclass
@@ -94,7 +102,7 @@ def _arguments(words: Sequence[Text]) -> list[Setting]:
         elif (form := _OVERRIDE.fullmatch(word.chars)) and ("." in form["name"] or open_flag is None):
             settings.append(_started(word, form, form["name"]))
             open_flag = None
-        elif open_flag and _is_value(word.chars, is_first=not open_flag.values):
+        elif open_flag and _is_value(word.chars, open_flag):
             open_flag.words.append(word)
             open_flag.values.append(word)
         else:
@@ -104,8 +112,11 @@ def _arguments(words: Sequence[Text]) -> list[Setting]:
     return settings
 
 
-def _is_value(word: str, is_first: bool) -> bool:
-    """A word that is wholly unknown may instead hold more flags."""
-    if not origin(word) or known_part(word):
+def is_wholly_unknown(word: str) -> bool:
+    return bool(origin(word)) and not known_part(word)
+
+
+def _is_value(word: str, flag: Setting) -> bool:
+    if not is_wholly_unknown(word):
         return word == "" or bool(word.strip())  # a backslash before a space leaves a blank word
-    return is_first and not _MORE_FLAGS.fullmatch(shown(word))
+    return not flag.values and bool(_TAKES_VALUE.fullmatch(flag.name) or not _MORE_FLAGS.fullmatch(shown(word)))

@@ -11,6 +11,8 @@ from planner.frameworks.registry import FRAMEWORKS
 
 
 class Document(ABC):
+    holds_environment = False  # only a script does
+
     def __init__(self, path: Path, dialect: Dialect, written: Written) -> None:
         self.path = path
         self.dialect = dialect

@@ -48,33 +48,24 @@ def _words_in(path: Path, chars: str) -> list[Text]:
     return words
 
 
-def _flags(changes: Values) -> Values:
-    return {name: value for name, value in changes.items() if name.startswith("--")}
-
-
-def _environment_notes(changes: Values) -> list[str]:
-    wanted = [f"{name[1:]}={value}" for name, value in changes.items() if name.startswith("$") and value is not ABSENT]
-    return [f"the file holds no environment; start the job with {' '.join(wanted)}"] if wanted else []
-
-
 class _PlainFlags(Document):
     def edit(self, draft: Draft, changes: Values, usual: Values) -> list[str]:
         def follow() -> CommandLine:
             return command_line(_words_in(self.path, draft.text(self.path)))
 
         # Bare words also suit `$(cat FILE)`, which would keep any quotes.
-        FlagEditor(draft, follow, bare_first=True).apply(_flags(changes), list(usual))
-        return _environment_notes(changes)
+        FlagEditor(draft, follow, bare_first=True).apply(changes, list(usual))
+        return []
 
 
 class _FlagMap(Document):
     def edit(self, draft: Draft, changes: Values, usual: Values) -> list[str]:
         spellings = {normal(str(flag)): flag for flag in Source(self.path).keys_at(_MAP)}
-        for flag, value in _flags(changes).items():
+        for flag, value in changes.items():
             key = f"{_MAP}.{spellings.get(normal(flag), flag)}"
             stated = list(value) if isinstance(value, tuple) else value
             draft.texts[self.path] = with_key(draft.text(self.path), self.written.suffix, key, stated)
-        return _environment_notes(changes)
+        return []
 
 
 class _FlagList(Document):
@@ -83,7 +74,7 @@ class _FlagList(Document):
             data = Source(self.path).data
         line = command_line([Text(str(word)) for word in data["args"]])
         words = line.without([setting for name in changes for setting in line.named(name)])
-        for flag, value in _flags(changes).items():
+        for flag, value in changes.items():
             words += [] if value is ABSENT else [flag, *words_of(value)]
         draft.texts[self.path] = with_key(draft.text(self.path), self.written.suffix, "args", words)
-        return _environment_notes(changes)
+        return []

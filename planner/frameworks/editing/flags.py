@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from planner.frameworks.editing import places
-from planner.frameworks.editing.command_line import CommandLine, Setting, normal
+from planner.frameworks.editing.command_line import CommandLine, Setting, is_wholly_unknown, normal
 from planner.frameworks.editing.dialect import ABSENT, Values
 from planner.frameworks.editing.draft import Draft, Edit, Uneditable
 from planner.inputs.shell.values import origin, shown
@@ -59,7 +59,7 @@ class FlagEditor:
             self.draft.texts = dict(before)
         return False
 
-    def apply(self, changes: Values, order: Sequence[str] = (), switches: Sequence[str] = ()) -> None:
+    def apply(self, changes: Values, order: Sequence[str] = ()) -> None:
         """Values are changed first, as other flags may follow from them. A new flag goes beside its kin in `order`."""
         wanted = {normal(name): value for name, value in changes.items()}
         present = [name for name, value in wanted.items() if value is not ABSENT and self.line.named(name)]
@@ -67,7 +67,7 @@ class FlagEditor:
             self.set(name, wanted.pop(name), pending=wanted)
         for name, value in changes.items():
             if value is ABSENT:
-                self.remove(name, is_switch=name in switches)
+                self.remove(name)
         for name, value in changes.items():
             if value is not ABSENT and not self.line.named(name):
                 self.add([name, *words_of(value)], _neighbours(name, order))
@@ -96,19 +96,17 @@ class FlagEditor:
             if len(settings) != len(self.line.named(setting.name)) or settings[index].said != new:
                 return False
             followers = _differing(before, line.said(), ignored={setting.name, *pending})
-            shares_value = [
-                name for name in followers if (before.get(name), line.said().get(name)) == (setting.said, new)
-            ]
+            after = line.said()
+            shares_value = [name for name in followers if (before.get(name), after.get(name)) == (setting.said, new)]
             harmed = [*shares_value, *filter(_PROTECTED.fullmatch, followers)]
             spared.extend(harmed)
             return not harmed
 
-        if setting.values and any(setting.values):
+        if any(setting.values):
             edits = places.replacements(self.draft, setting.values, new, self._bare_first)
-        else:
-            edits = places.replacements(
-                self.draft, setting.words, [setting.words[0].chars, *new] if setting.words else []
-            )
+        else:  # the flag stands bare, or its value is empty
+            flag = [word.chars.rstrip("=") for word in setting.words[:1]]
+            edits = places.replacements(self.draft, setting.words, [*flag, *new], self._bare_first)
         if not self.attempt(edits, is_right):
             raise Uneditable(f"no single place sets {setting.name.rstrip('=')}, and nothing else")
         self._note_effects(setting, _differing(before, self.line.said(), ignored={setting.name, *pending}), spared)
@@ -120,9 +118,9 @@ class FlagEditor:
             self.notes.append(f"{old.name} no longer comes from {cause}")
         self.followers.update(dict.fromkeys(followers))
 
-    def remove(self, name: str, is_switch: bool = False) -> None:
+    def remove(self, name: str) -> None:
         def settings(line: CommandLine) -> list[Setting]:
-            return [setting.as_switch() if is_switch else setting for setting in line.named(name)]
+            return [setting.for_sure() for setting in line.named(name)]
 
         def is_right(line: CommandLine) -> bool:
             is_fewer = len(settings(line)) < len(settings(self.line))
@@ -134,15 +132,15 @@ class FlagEditor:
 
     def add(self, words: list[str], neighbours: Sequence[str] = ()) -> None:
         """Put new words after one of these settings, or else after any of the program's."""
-        before = [word.chars for word in self.line.words]
+        before = self.line.without([])
 
         def is_right(line: CommandLine) -> bool:
-            after = [word.chars for word in line.words]
-            starts = (at for at in range(len(after)) if after[at : at + len(words)] == words)
-            is_only_change = any(after[:at] + after[at + len(words) :] == before for at in starts)
-            return is_only_change and not _differing(
-                self.line.said(), line.said(), ignored=line.said().keys() - self.line.said().keys()
-            )
+            after = line.without([])
+            added = line.said().keys() - self.line.said().keys()
+            if _differing(self.line.said(), line.said(), ignored=added):
+                return False
+            places_taken = (at for at in range(len(after)) if after == [*before[:at], *words, *before[at:]])
+            return any(not _parts_flag_from_value(before, at) for at in places_taken)
 
         if not self.attempt(self._insertions(words, neighbours), is_right):
             raise Uneditable(f"the command has no place for {shown(words[0])}")
@@ -152,6 +150,11 @@ class FlagEditor:
         anchors = [setting.words for setting in (*kin, *reversed(self.line.settings)) if setting.of_program]
         for anchor in (*anchors, self.line.words[-1:]):
             yield from places.insertions(self.draft, anchor, words, self._bare_first)
+
+
+def _parts_flag_from_value(words: Sequence[str], at: int) -> bool:
+    """Whether words put at this place might come between a flag and its unknown value."""
+    return 0 < at < len(words) and words[at - 1].startswith("--") and is_wholly_unknown(words[at])
 
 
 def _neighbours(name: str, order: Sequence[str]) -> list[str]:

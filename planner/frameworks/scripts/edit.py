@@ -37,7 +37,7 @@ def documents(training: Training, framework: str) -> list[Document]:
     found: list[Document] = []
     written = Written(framework, command.arguments, launcher=command.launcher)
     if dialect := flag_dialect(written):
-        found.append(ScriptFlags(training, dialect, written))
+        found.append(ScriptFlags(training.source.path, training, dialect, written))
     names = [] if isinstance(command.config_names, Unknown) else command.config_names
     for name in names or [""]:
         try:
@@ -78,9 +78,11 @@ def editors(training: Training, draft: Draft) -> Iterator[FlagEditor]:
             yield FlagEditor(draft, partial(_line, training, way, index))
 
 
-class ScriptFlags(Document):
-    def __init__(self, training: Training, dialect: Dialect, written: Written) -> None:
-        super().__init__(training.source.path, dialect, written)
+class _OfScript(Document):
+    holds_environment = True
+
+    def __init__(self, path: Path, training: Training, dialect: Dialect, written: Written) -> None:
+        super().__init__(path, dialect, written)
         self.training = training
 
     def current(self, name: str) -> Any:
@@ -88,6 +90,8 @@ class ScriptFlags(Document):
             return self.training.command().environment.get(name[1:], ABSENT)
         return super().current(name)
 
+
+class ScriptFlags(_OfScript):
     def edit(self, draft: Draft, changes: Values, usual: Values) -> list[str]:
         for name, value in changes.items():
             if isinstance(varies := self.current(name), Varies) and name in usual and value is not ABSENT:
@@ -97,14 +101,13 @@ class ScriptFlags(Document):
 
 def edit_flags(training: Training, draft: Draft, changes: Values, usual: Values) -> list[str]:
     flags = {name: value for name, value in changes.items() if not name.startswith("$")}
-    switches = [name for name, value in usual.items() if value is True]
     notes = []
     followers: list[str] = []
     for editor in editors(training, draft):
-        editor.apply(flags, list(usual), switches)
-        for name in changes.keys() - flags.keys():
-            if changes[name] is not ABSENT:
-                set_variable(editor, training.source.path, name, str(changes[name]))
+        editor.apply(flags, list(usual))
+        for name, value in changes.items():
+            if name not in flags:
+                set_variable(editor, training.source.path, name, str(value))
         notes += editor.notes
         followers += [name for name in editor.followers if name not in {*usual, *changes, *followers}]
     if followers:
@@ -136,20 +139,21 @@ def _with_other_options(old: str, new: str) -> str:
     return ",".join(options.values())
 
 
-class ScriptConfig(Document):
+class ScriptConfig(_OfScript):
     """A config with the command's overrides laid over it. It is a file, a here-document, or only the overrides."""
 
     def __init__(self, training: Training, dialect: Dialect, written: Written, name: str) -> None:
         shell = training.ways[0].shell
         self.file = shell.find(name) if name and shell.written(name) is None else None
-        super().__init__(self.file or training.source.path, dialect, written)
-        self.training = training
+        super().__init__(self.file or training.source.path, training, dialect, written)
         self.name = name
 
     def current(self, name: str) -> Any:
         value = super().current(name)
+        if not isinstance(value, str) or name.startswith("$"):
+            return value
         try:
-            return json.loads(value.lower()) if isinstance(value, str) else value  # an override is text
+            return json.loads(value.lower())  # an override is text
         except ValueError:
             return value
 
@@ -158,7 +162,9 @@ class ScriptConfig(Document):
         left = {}
         for editor in editors(self.training, draft):
             for name, value in changes.items():
-                if not self._override(editor, name, value):
+                if name.startswith("$"):
+                    set_variable(editor, self.training.source.path, name, str(value))
+                elif not self._override(editor, name, value):
                     left[name] = value
             notes += editor.notes
         for name, value in left.items():
@@ -173,7 +179,7 @@ class ScriptConfig(Document):
         if self.written.suffix == ".json":  # DeepSpeed takes no overrides: a flag of the same name must agree with it
             return False
         section, _, leaf = key.rpartition(".")
-        editor.remove(f"--{section}.no-{leaf}", is_switch=True)
+        editor.remove(f"--{section}.no-{leaf}")
         word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
         is_plain = isinstance(value, str | int | float) and not isinstance(value, bool)
         for name, fits in ((f"--{key}", is_plain), (f"{key}=", value is not ABSENT and not isinstance(value, dict))):
@@ -211,16 +217,20 @@ def _shared_start(first: str, second: str) -> int:
 def _traced_edits(draft: Draft, old: Text, new: str) -> Iterator[Edit]:
     start = _shared_start(old.chars, new)
     tail = _shared_start(old.chars[start:][::-1], new[start:][::-1])
-    while start and _VALUE_LETTER.match(old.chars[start - 1]):  # a value is replaced whole
-        start -= 1
-    while tail and _VALUE_LETTER.match(old.chars[-tail]):
-        tail -= 1
-    if start + tail == len(old):  # new text needs some old text to stand beside
-        start -= 1
-    middle = new[start : len(new) - tail]
-    for span in places.spans(draft, [old[start : len(old) - tail]]):
-        yield Edit(*span, middle)
-        yield Edit(*span, middle.replace('"', '\\"'))
+    old_end = len(old) - tail
+    new_end = len(new) - tail
+    if _VALUE_LETTER.match(old.chars[start:old_end]) or _VALUE_LETTER.match(new[start:new_end]):
+        while start and _VALUE_LETTER.match(old.chars, start - 1):  # a value is replaced whole
+            start -= 1
+        while _VALUE_LETTER.match(old.chars, old_end):
+            old_end += 1
+            new_end += 1
+    if start == old_end:  # new text is put with the character that follows it, which is never a variable's
+        old_end += 1
+        new_end += 1
+    for span in places.spans(draft, [old[start:old_end]]):
+        yield Edit(*span, new[start:new_end])
+        yield Edit(*span, new[start:new_end].replace('"', '\\"'))
 
 
 def point_to_copy(training: Training, draft: Draft, old: str, new: str) -> None:

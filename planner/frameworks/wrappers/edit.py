@@ -73,7 +73,7 @@ def _as_keys(run: Run, written: Written, home: str, others: list[str], stated_of
     present = {key: value for section in sections for key, value in written.get(section).items()}
     flags = megatron_flags(run, Written(written.framework, present))
     rivals = {flag: None for names in TOPICS.values() for flag in names.split() if flag != "--num-layers"}
-    values = {}
+    values = {name: value for name, value in flags.items() if name.startswith("$")}
     for flag, value in (rivals | flags).items():
         if not flag.startswith("--"):
             continue

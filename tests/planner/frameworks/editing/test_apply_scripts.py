@@ -117,6 +117,7 @@ def test_a_value_is_changed_where_it_is_written(script, before, after):
         ('A="FLAG"\nRUN $A', 'A=""\nRUN $A'),
         ('A=--a\nA="$A FLAG"\nRUN $A', "A=--a\nRUN $A"),
         ("A=()\nif true; then\n  A+=(FLAG)\nfi\nRUN ${A[@]}", "A=()\nif true; then\n  A+=()\nfi\nRUN ${A[@]}"),
+        ("RUN FLAG $PROFILING", "RUN $PROFILING"),
         ("RUN FLAG --a FLAG $EXTRA_ARGS", "RUN --a $EXTRA_ARGS"),
     ],
 )
@@ -148,6 +149,13 @@ def test_a_layout_reaches_the_program_as_one_word(script, text):
     before = by_bash(path)
     after = by_bash(script(edited(path, pp=4, layers_per_stage="1,3,2,2")))
     assert after == before | {PP: ["4"], LAYOUT: ["Et|t*3|t*2|t*2L"]}
+
+
+def test_a_new_flag_never_parts_another_from_its_unknown_value(script):
+    path = script("source ./model.sh\n$S --optimizer $OPTIMIZER")
+    script(f'S="{RUN}"', "model.sh")
+    text = apply(planned(path, env="OPTIMIZER=adam", pp=2), path, path.with_name("new.sh")).text
+    assert "--optimizer $OPTIMIZER" in text
 
 
 def test_new_flags_take_the_scripts_style(script):
@@ -215,6 +223,8 @@ def test_a_deepspeed_config_that_the_script_writes_follows(tmp_path):
     assert (seen["--micro-batch-size"], config["train_micro_batch_size_per_gpu"]) == (["2"], 2)
     assert config["zero_optimization"] == {"stage": 0}
     assert "STAGE=0\n" in path.read_text()
+    apply(planned(path, zero=1, overlap_dp=True), path).save()
+    assert '{"stage": $STAGE, "overlap_comm": true}' in path.read_text()
 
 
 def test_arguments_choose_the_branch(script, cli, tmp_path):
@@ -248,6 +258,13 @@ def test_a_sourced_file_changes_only_in_place(script, cli, tmp_path):
     assert by_bash(tmp_path / "new.sh")[TP] == ["4"]
     assert cli("apply", plan, path, "--in-place").status == 0
     assert sizes.read_text() == "TP=4\n"
+
+
+def test_flags_in_a_called_script_cannot_be_removed_from_a_copy_of_its_caller(script, tmp_path):
+    script(f"{RUN} --recompute-activations", "inner.sh")
+    path = script("bash inner.sh")
+    with pytest.raises(InputError, match=r"(?s)Without -o.*remove --recompute-activations"):
+        apply(planned(path, recompute_modules="none"), path, tmp_path / "new.sh")
 
 
 def test_nothing_is_run_or_replaced_unasked(script, cli, tmp_path):
