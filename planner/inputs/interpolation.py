@@ -1,17 +1,19 @@
 """Hydra's YAML: files laid over each other, and `${...}` references where they stand for a whole value."""
 
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from planner.inputs.reading import Unknown
+from simulator.arithmetic import ceil_div
 
 MAX_LOOKUPS = 32  # for one value
-_ARITHMETIC = {
-    "multiply": lambda a, b: a * b,
-    "sum": lambda a, b: a + b,
-    "divide_floor": lambda a, b: a // b,
-    "divide_ceil": lambda a, b: -(-a // b),
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "multiply": operator.mul,
+    "sum": operator.add,
+    "divide_floor": operator.floordiv,
+    "divide_ceil": ceil_div,
 }
 
 

@@ -1,4 +1,4 @@
-"""Several readings become one. A later value replaces an earlier one, and any value settles an unknown one."""
+"""Several readings become one. A later value replaces an earlier one, and any value supplies an unknown one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -62,7 +62,7 @@ def _holds(reading: Reading, key: str) -> bool:
     return name in reading.values.get(section, {}) if name else section in reading.values
 
 
-def _settle(base: Reading, keys: set[str]) -> None:
+def _now_known(base: Reading, keys: set[str]) -> None:
     base.unknown = {key: why for key, why in base.unknown.items() if key not in keys}
 
 
@@ -76,11 +76,11 @@ def _merge_model(base: Reading, new: Any, unknown: Mapping[str, str]) -> None:
         base.values["model"] = {**old, **new}
         if isinstance(old.get("numerics"), Mapping) and isinstance(new.get("numerics"), Mapping):
             base.values["model"]["numerics"] = {**old["numerics"], **new["numerics"]}
-        _settle(base, {f"model.{key}" for key in new})
+        _now_known(base, {f"model.{key}" for key in new})
         base.model_changes = {key: size for key, size in base.model_changes.items() if key.partition(".")[0] not in new}
         return
     base.values["model"] = {**{key: old[key] for key in gaps if key in old}, **new}
-    _settle(base, {key for key in base.unknown if key.partition(".")[0] == "model"})
+    _now_known(base, {key for key in base.unknown if key.partition(".")[0] == "model"})
     changes = [
         f"{key} {new[key]} for {old[key]}"
         for key in _SHAPE
@@ -102,20 +102,21 @@ def _merge_section(base: Reading, section: str, new: Mapping[str, Any]) -> None:
         _drop_outdated(base, section, new)
     base.values[section] = {**base.values.get(section, {}), **new}
     given = {f"{section}.{key}" for key in new}
-    _settle(base, given)
+    _now_known(base, given)
     base.values["assumed"] = [key for key in base.values.get("assumed", ()) if key not in given]
 
 
 def _drop_outdated(base: Reading, section: str, new: Mapping[str, Any]) -> None:
     """Forget what followed from a value that is being replaced."""
-    old, strategy = base.values[section], base.values.get("strategy", {})
+    old = base.values[section]
+    strategy = base.values.get("strategy", {})
     changed = {key for key, value in new.items() if str(old.get(key)).lower() != str(value).lower()}
     if changed & {"gpus", "tp", "pp", "cp"} and "gpus" in base.values.get("cluster", {}):
         strategy.pop("dp", None)
     if {key for key in changed & {"pp", "vpp"} if f"strategy.{key}" not in base.unknown}:
         strategy.pop("layers_per_stage", None)
         strategy.pop("encoder_layers_per_stage", None)
-        _settle(base, {"strategy.layers_per_stage"})
+        _now_known(base, {"strategy.layers_per_stage"})
     if "tp" in changed and str(strategy.get("tp")) == "1":
         strategy.pop("sequence_parallel", None)  # it had no effect, so nobody chose it
     if "vpp" in changed and strategy.get("schedule") in ("1f1b", "interleaved"):

@@ -297,13 +297,6 @@ class Settings:
                     notes.append(note)
         return notes
 
-    def unmodelled(self, effects: Mapping[str, str]) -> list[str]:
-        """A note for each setting in use that the estimate leaves out. A key holds names, between spaces."""
-        used = {
-            effect: [self.spell(name) for name in names.split() if self.uses(name)] for names, effect in effects.items()
-        }
-        return [f"not modelled: {', '.join(names)} ({effect})" for effect, names in used.items() if names]
-
 
 def _respelt(spell: Callable[[str], str], paths: Mapping[str, str]) -> Callable[[str], str]:
     """A spelling for a view whose top-level names stand at other paths in the user's file."""

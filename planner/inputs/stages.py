@@ -6,6 +6,7 @@ A split that does not work out is unknown rather than an error, so that the rest
 from collections.abc import Sequence
 
 from planner.inputs.reading import Unknown
+from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.spec.record import MAX_LAYERS
 
@@ -25,13 +26,16 @@ def chunks_per_rank(stages: int, pp: int, name: str) -> int:
 def dealt(totals: Sequence[int], vpp: int) -> list[int]:
     """Each rank's total, dealt to its chunks in turn."""
     stage_count(len(totals), vpp)
-    return [total // vpp + (chunk < total % vpp) for chunk in range(vpp) for total in totals]
+    # The chunk that is dealt to first gets the rounded-up share.
+    return [ceil_div(total - chunk, vpp) for chunk in range(vpp) for total in totals]
 
 
 def with_ends(layers: int, pp: int, first: int | None, last: int | None) -> list[int]:
     """The layers of each rank, where the end ranks' are given and the others share the rest."""
-    head, tail = [] if first is None else [first], [] if last is None else [last]
-    rest, ranks = layers - sum(head + tail), pp - len(head + tail)
+    head = [] if first is None else [first]
+    tail = [] if last is None else [last]
+    rest = layers - sum(head + tail)
+    ranks = pp - len(head + tail)
     if rest < 0 or ranks < 0 or (rest % ranks if ranks else rest):
         raise Unknown(f"the first and last stages leave {rest} of {layers} layers, which {ranks} ranks cannot share")
     return head + [rest // max(ranks, 1)] * ranks + tail

@@ -118,6 +118,7 @@ def _with_supplied(args: Settings, given: Settings) -> Settings:
         supplied["model_has_experts"] = given.has("model.moe")
     if given.has("job.precision"):
         supplied["priced_precision"] = given.word("job.precision")
+    supplied["documents_are_priced"] = given.has("job.document_tokens")
     lacking = {name: given.raw(_SUPPLIED[name]) for name in ("num_layers", "world_size")}
     return args.with_values(supplied).with_defaults(lacking)
 

@@ -97,6 +97,10 @@ def _shards_over_replicas_too(args: Settings) -> bool:
     return uses_megatron_fsdp(args) and args.word("outer_dp_sharding_strategy", default="no_shard") != "no_shard"
 
 
+def _masks_unpriced_documents(args: Settings) -> bool:
+    return args.on("reset_attention_mask", "dataloader_inter_document_masking") and not args.on("documents_are_priced")
+
+
 _CAVEATS: Cases = [
     (_trains_in_fp32, "the file asks for neither bf16 nor fp16, so it trains in fp32"),
     (
@@ -124,7 +128,7 @@ _CAVEATS: Cases = [
     (_has_other_group_size, f"interleaving is priced with groups of pp micro-batches ({DIFFERS})"),
     (_shards_over_replicas_too, f"not modelled: --outer-dp-sharding-strategy ({LESS_MEMORY})"),
     (
-        lambda args: args.on("reset_attention_mask", "dataloader_inter_document_masking"),
+        _masks_unpriced_documents,
         f"attention is masked by document; without --document-tokens it is priced over whole sequences ({FASTER})",
     ),
 ]

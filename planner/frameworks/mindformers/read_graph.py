@@ -35,6 +35,7 @@ _PRECISIONS = {
     "float32": "fp32",
     "fp32": "fp32",
 }
+_CP_MODES = {"colossalai_cp": "all_gather", "ulysses_cp": "a2a", "hybrid_cp": "all_gather"}
 _ZERO_OF_LEVEL = {"level1": 1, "level2": 2, "level3": 3}
 
 
@@ -191,7 +192,7 @@ def _micro_batches(file: Settings) -> int:
 def _cp_mode(file: Settings) -> str:
     if _degree(file, "context_parallel") == 1 or file.on(f"{MODEL}.use_ring_attention"):
         return "ring"
-    return "a2a" if file.word("parallel_config.context_parallel_algo") == "ulysses_cp" else "all_gather"
+    return file.choice("parallel_config.context_parallel_algo", _CP_MODES, "colossalai_cp")
 
 
 def _zero(file: Settings) -> int:
@@ -224,7 +225,7 @@ def _recomputed_modules(file: Settings, model: Settings, notes: list[str]) -> li
 
 def _caveats(file: Settings, stages: Stages) -> list[str]:
     notes = []
-    if stages.scheduler.startswith("seq"):
+    if stages.scheduler not in ("", "1f1b") and stages.schedule is None:
         notes.append(f"the {stages.scheduler} schedule is priced as 1F1B ({DIFFERS})")
     if any(
         file.count(name, default=1) > 1 for name in ("micro_batch_interleave_num", f"{MODEL}.fine_grain_interleave")

@@ -6,7 +6,7 @@ from typing import Any
 from planner.inputs.accounting import account
 from planner.inputs.huggingface.layers import set_layers
 from planner.inputs.huggingface.vision import FREE_SIZE_PATCHES, image_note, projector, qwen_windows
-from planner.inputs.reading import Reading, Source, Unknown
+from planner.inputs.reading import Reading, Source
 from planner.inputs.settings import Settings
 from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
@@ -39,10 +39,7 @@ def read(source: Source) -> Reading | None:
         is_sub_model = isinstance(value, Mapping) and (key.endswith("_encoder") or "model_id" in value)
         if is_sub_model and key not in ("text_decoder", "image_encoder"):
             raise InputError(f"{key}: only MindSpeed-MM's image_encoder and text_decoder are modelled")
-    try:
-        return _read(Settings(data), source.path.stem)
-    except Unknown as why:
-        raise InputError(str(why)) from None
+    return _read(Settings(data), source.path.stem)
 
 
 def _read(config: Settings, name: str) -> Reading:
@@ -102,36 +99,40 @@ def _decoder(text: Settings, notes: list[str]) -> Values:
             notes.append("the sizes of latent attention are in the launch script; assumed those of DeepSeek-VL2")
     elif text.on("qk_layernorm"):
         model["qk_norm"] = "head"
-    if experts := text.count_or_zero("num_moe_experts"):
-        width = text.count(
-            "moe_intermediate_size", default=text.count("moe_ffn_hidden_size", default=int(model["ffn_hidden"]))
-        )
-        shared = text.count_or_zero("moe_shared_expert_intermediate_size") or width * text.count_or_zero(
-            "n_shared_experts"
-        )
-        top_k = text.count("moe_router_topk", default=2)
-        model["moe"] = {"experts": experts, "top_k": top_k, "expert_ffn_hidden": width, "shared_ffn_hidden": shared}
-        if text.on("moe_router_enable_expert_bias"):
-            model["moe"]["balancing"] = "bias"
-        groups = text.count_or_zero("n_group")
-        if 0 < (top_groups := text.count_or_zero("topk_group")) < groups:
-            model["moe"] |= {"groups": groups, "top_groups": top_groups}
+    if text.count_or_zero("num_moe_experts"):
+        model["moe"] = _experts(text, model)
         dense = text.count_or_zero("first_k_dense_replace")
-        step = text.count("moe_layer_freq", default=1)
-        routed = [index >= dense and index % step == 0 for index in range(text.need("num_layers", most=MAX_LAYERS))]
+        period = text.count("moe_layer_freq", default=1)
+        routed = [index >= dense and index % period == 0 for index in range(text.need("num_layers", most=MAX_LAYERS))]
         set_layers(model, ["attention+moe" if each else "attention+mlp" for each in routed])
     return model
+
+
+def _experts(text: Settings, model: Values) -> Values:
+    width = text.count("moe_intermediate_size", "moe_ffn_hidden_size", default=int(model["ffn_hidden"]))
+    shared_width = text.count_or_zero("moe_shared_expert_intermediate_size")
+    moe: Values = {
+        "experts": text.need("num_moe_experts"),
+        "top_k": text.count("moe_router_topk", default=2),
+        "expert_ffn_hidden": width,
+        "shared_ffn_hidden": shared_width or width * text.count_or_zero("n_shared_experts"),
+        "balancing": "bias" if text.on("moe_router_enable_expert_bias") else "aux_loss",
+    }
+    groups = text.count_or_zero("n_group")
+    top_groups = text.count_or_zero("topk_group")
+    if 0 < top_groups < groups:
+        moe |= {"groups": groups, "top_groups": top_groups}
+    return moe
 
 
 def _tower(vision: Settings) -> Values:
     vision = vision.with_defaults(_NAMED_TOWERS.get(vision.word("model_name"), {}))
     patch = vision.need("patch_size")
+    values_a_pixel = vision.count("in_channels", default=3) * vision.count("temporal_patch_size", default=1)
     tower = _block(vision) | {
         "name": "vision",
         "bias": vision.on("add_bias_linear", default=True),
-        "input_width": vision.count("in_channels", default=3)
-        * vision.count("temporal_patch_size", default=1)
-        * patch**2,
+        "input_width": values_a_pixel * patch**2,
         "tokens": FREE_SIZE_PATCHES,
     }
     if vision.states("image_size"):
@@ -178,31 +179,24 @@ def _strategy(text: Settings, vision: Settings | None, model: Values, notes: lis
     if not own:
         return {}
     strategy: Values = {"pp": pp, "vpp": len(own) // pp, "layers_per_stage": own}
-    ahead = [0] * len(own)
-    recomputed_ahead = [0] * len(own)
+    nothing = [0] * len(own)
+    tower = ahead = recomputed_ahead = nothing
     if vision:
-        tower = _stages(vision)[0] or [model["encoders"][0]["layers"], *ahead[1:]]
-        if len(tower) != len(own):
-            raise InputError(
-                f"pipeline_num_layers lists {len(tower)} stages for the vision encoder, {len(own)} for the text"
-            )
-        last = max(stage for stage, count in enumerate(tower) if count)  # the projector follows the tower
+        tower = _tower_stages(vision, len(own))
+        last = max(stage for stage, count in enumerate(tower) if count)
         ahead = list(tower)
-        ahead[last] += len(model["encoders"]) - 1
+        ahead[last] += len(model["encoders"]) - 1  # the projector follows the tower
         strategy["encoder_layers_per_stage"] = ahead
         recomputed_ahead = _recomputed(vision, tower)
     recomputed = _recomputed(text, own)
-    # A stage recomputes its leading layers, and the sub-models lead.
-    counts = [a + n if n else r for a, r, n in zip(ahead, recomputed_ahead, recomputed, strict=True)]
+    # A stage recomputes its leading layers, and the sub-models lead. To reach a text layer it takes all of theirs.
+    counts = [ahead[at] + count if count else recomputed_ahead[at] for at, count in enumerate(recomputed)]
     if any(counts):
         strategy["recompute_layers"] = "all" if recomputed == own and all(own) else counts
-    elif text.word("recompute_granularity", default="") == "selective":
+    elif text.word("recompute_granularity") == "selective":
         strategy["recompute_modules"] = ["core_attn"]
-    if (
-        vision
-        and not vision.on("freeze")
-        and any(n and r < t for t, r, n in zip(tower, recomputed_ahead, recomputed, strict=True))
-    ):
+    takes_too_many = any(count and recomputed_ahead[at] < tower[at] for at, count in enumerate(recomputed))
+    if takes_too_many and vision and not vision.on("freeze"):
         notes.append(
             "the file recomputes text layers but not the vision layers ahead of them on a stage; the estimate "
             "recomputes both, so it understates that stage's memory"
@@ -210,8 +204,20 @@ def _strategy(text: Settings, vision: Settings | None, model: Values, notes: lis
     return strategy
 
 
+def _tower_stages(vision: Settings, stages: int) -> list[int]:
+    """By default the first stage holds the whole tower."""
+    listed, _ = _stages(vision)
+    if not listed:
+        return [vision.need("num_layers", most=MAX_LAYERS)] + [0] * (stages - 1)
+    if len(listed) != stages:
+        raise InputError(
+            f"pipeline_num_layers lists {len(listed)} stages for the vision encoder, {stages} for the text"
+        )
+    return listed
+
+
 def _recomputed(keys: Settings, stages: list[int]) -> list[int]:
-    if keys.word("recompute_granularity", default="") != "full":
+    if keys.word("recompute_granularity") != "full":
         return [0] * len(stages)
     block = keys.word("recompute_method", default="uniform") == "block"
     return [min(count, keys.need("recompute_num_layers")) if block else count for count in stages]

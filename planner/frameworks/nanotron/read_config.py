@@ -15,6 +15,7 @@ _ONLY_IN_ITS_PARALLELISM = {"pp_engine", "tp_mode", "tp_linear_async_communicati
 _ONLY_IN_ITS_TOKENS = {"batch_accumulation_per_replica", "sequence_length"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _SCHEDULES = {"afab": "gpipe", "1f1b": "1f1b"}
+_SPLITS_THE_SEQUENCE = {"all_reduce": False, "reduce_scatter": True}
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 # Its LlamaConfig's.
 _DEFAULTS = {
@@ -63,7 +64,7 @@ def _read(file: Settings, given_model: dict[str, Any]) -> Reading:
         ep=ep,
         schedule=schedule,
         micro_batch=lambda: file.need("tokens.micro_batch_size"),
-        sequence_parallel=lambda: split.word("tp_mode").endswith("reduce_scatter"),
+        sequence_parallel=lambda: split.choice("tp_mode", _SPLITS_THE_SEQUENCE, "all_reduce"),
         zero=lambda: file.count("optimizer.zero_stage", default=0, least=0, most=3),
         overlap_tp=lambda: split.on("tp_linear_async_communication"),
         layers_per_stage=lambda: _balanced_split(model, split.count("pp", default=1, most=MAX_LAYERS)),

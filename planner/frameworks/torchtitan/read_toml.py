@@ -27,6 +27,8 @@ _SCHEDULES = {
     "zbvzerobubble": "zbv",
     "dualpipev": "dualpipev",
 }
+_CP_MODES = {"allgather": "all_gather", "alltoall": "ring"}
+_DISPATCHERS = {"standard": "alltoall", "deepep": "deepep", "hybridep": "hybridep"}
 _RECOMPUTE_MODES = {mode: mode for mode in ("none", "full", "selective", "memory_budget")}
 _ONLY_IN_ITS_TRAINING_TABLE = {"local_batch_size", "seq_len", "max_norm", "tensor_parallel_degree"}
 _FLOAT8_TABLES = ("quantize.linear.float8", "float8")  # the second is the name before 0.2
@@ -155,12 +157,12 @@ class _Config:
         return self.degree("tensor") if self.given.has("model.moe") else 1
 
     def cp_mode(self) -> str:
-        if self.degree("context") > 1 and self.parallelism.word("context_parallel_rotate_method") != "alltoall":
-            return "all_gather"
-        return "ring"
+        if self.degree("context") == 1:
+            return "ring"
+        return self.parallelism.choice("context_parallel_rotate_method", _CP_MODES, "allgather")
 
     def dispatcher(self) -> str:
-        return "deepep" if self.parallelism.word("expert_parallel_comm_backend") == "deepep" else "alltoall"
+        return self.parallelism.choice("expert_parallel_comm_backend", _DISPATCHERS, "standard")
 
     def overlaps_experts(self) -> bool:
         if self.schedule() != "dualpipev" or self.degree("expert") == 1:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 import planner
+from planner.inputs.loading import gather
 
 
 def modules_after(code):
@@ -101,3 +103,11 @@ def test_search_saves_before_it_prints(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stderr", sys.stderr)
     cli(*search, tmp_path / "plan.yaml")
     assert planner.load(tmp_path / "plan.yaml").strategy
+
+
+@pytest.mark.parametrize("keys", itertools.permutations(["layers_per_stage", "pp", "gpus", "dp"]))
+def test_the_order_of_overrides_does_not_matter(keys):
+    given = {"model": "llama3-8b", "cluster": {"device": "h100", "gpus": 8}, "strategy": {"pp": 4}}
+    overrides = {"layers_per_stage": "15,17", "pp": 2, "gpus": 16, "dp": 8}
+    strategy = gather(given, {key: overrides[key] for key in keys}).values["strategy"]
+    assert strategy == {"pp": 2, "dp": 8, "layers_per_stage": "15,17"}
