@@ -72,7 +72,7 @@ def text_model(model_type: str, given: Settings, notes: list[str]) -> Values:
 
 def _shape(config: Settings) -> Values:
     hidden = config.need("hidden_size")
-    model = {
+    model: Values = {
         "hidden": hidden,
         "ffn_hidden": config.count("intermediate_size", default=4 * hidden),
         "heads": config.need("num_attention_heads"),

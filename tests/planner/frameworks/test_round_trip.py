@@ -154,6 +154,7 @@ def job_of(plan):
         del values["master_weights"]  # these decide whether the precision-aware optimizer keeps remainders
     if plan.framework == "torchtitan":
         del values["weight_offload"]  # its one switch for offload covers the weights too
+        values["fused_activation"] = None  # the release decides
     if plan.framework == "deepspeed" and not has_bf16_optimizer(job, plan.strategy):
         del values["immediate_grad_update"]
     if plan.framework == "mindspeed":
