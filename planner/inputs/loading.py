@@ -18,6 +18,7 @@ from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
 from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
 from searchspaces.rules import rules_of, without_idle_overlaps
+from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.spec import Model, Record, Strategy
@@ -40,7 +41,7 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
     caller = Caller.of(overrides)
     overrides = {key: value for key, value in overrides.items() if key not in CALLER_SETTINGS}
     readings = [_read(given, caller) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
-    readings += [_override(key, value) for key, value in overrides.items() if value is not None]
+    readings += _override_readings({key: value for key, value in overrides.items() if value is not None})
     merged = merge(readings)
     if any(reading.refine for reading in readings):
         given = with_model_changes(merged).values
@@ -103,9 +104,17 @@ def _model_of(reading: Reading) -> Reading:
     return Reading({"model": reading.values["model"]}, [] if "strategy" in reading.values else reading.notes, unknown)
 
 
+def _override_readings(overrides: Mapping[str, Any]) -> list[Reading]:
+    """Their order must not matter. So a section's keys come together, and after whatever could outdate them."""
+    others = sorted(key for key in overrides if key not in SECTION_OF)  # this puts `model` before `vocab`
+    readings = [_override(key, overrides[key]) for key in others]
+    for section in SECTIONS:
+        if values := {key: value for key, value in overrides.items() if SECTION_OF.get(key) == section}:
+            readings.append(Reading({section: values}))
+    return readings
+
+
 def _override(key: str, value: Any) -> Reading:
-    if key in SECTION_OF:
-        return Reading({SECTION_OF[key]: {key: value}})
     if key == "vocab":  # launchers leave it to the tokenizer
         return Reading({"model": {key: value}})
     if key == "model":
@@ -223,7 +232,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
         gpus = sizes.gpus or cluster.setdefault("gpus", strategy.gpus)
     else:
         unit = math.lcm(strategy.gpus, strategy.ep * strategy.etp * strategy.pp) if strategy else 1
-        gpus = sizes.gpus or default(cluster, "gpus", -(-ample_gpus(model, job, device, per_node) // unit) * unit)
+        gpus = sizes.gpus or default(cluster, "gpus", ceil_div(ample_gpus(model, job, device, per_node), unit) * unit)
         strategy = strategy and strategy.replace(dp=max(1, gpus // strategy.gpus))
     seq_len = sizes.seq_len or default(job, "seq_len", min(DEFAULT_SEQ_LEN, model.learned_positions or DEFAULT_SEQ_LEN))
     framework, version_notes = chosen_framework(values)

@@ -97,7 +97,7 @@ def test_search_saves_before_it_prints(cli, tmp_path, monkeypatch):
 
     search = ("search", "gpt2", "--device", "a100", "--gpus", 1, "--global-batch", 4, "--json", "-o")
     unsaved = cli(*search, tmp_path / "absent" / "plan.yaml")
-    assert unsaved.status == 2 and unsaved.json()["plan"]["strategy"]
+    assert unsaved.status == 2 and "there is no folder" in unsaved.err
     monkeypatch.setattr("planner.cli.search.print_json", closed)
     monkeypatch.setattr(sys, "stdout", sys.stdout)  # which Typer wraps on a closed pipe
     monkeypatch.setattr(sys, "stderr", sys.stderr)
