@@ -1,7 +1,7 @@
 # Hugging Face modules under DeepSpeed's ZeRO.
-version: transformers 5.27.1 with deepspeed 0.20.3
+version: deepspeed 0.20.3 under transformers 5.27.1
 versions:
-  transformers 4.57.6 with deepspeed 0.20.3: {quantises_experts: true}
+  deepspeed 0.20.3 under transformers 4.57.6: {quantises_experts: true}
 sharded_logits: false
 fp32_norm_input: true
 data_parallel: deepspeed

@@ -33,8 +33,8 @@ class Support:
 FRAMEWORKS = (
     Support(
         "transformers",
-        config_readers=("read_file:read",),
-        command_readers=("read_command:READER",),
+        config_readers=("readers.file:read",),
+        command_readers=("readers.command:READER",),
         flag_dialects=("edit_tools:DIALECT",),
         config_dialects=("edit_launch:ACCELERATE", "edit_launch:ZERO", "edit_tools:DIALECT"),
         formats={

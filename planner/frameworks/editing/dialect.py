@@ -83,6 +83,8 @@ class Dialect:
         for keys, settings in self.topics.items():
             if keys == ALWAYS or not set(keys.split()).isdisjoint(changed_keys):
                 names += settings.split()
+        removed_sections = tuple(f"{name}." for name in names if _stated(name, new) is ABSENT)
+        names = [name for name in names if name in new or not name.startswith(removed_sections)]
         return {name: _stated(name, new) for name in dict.fromkeys([*new, *names]) if name in names}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from planner.frameworks.editing.dialect import Dialect, Values, Written
 from planner.frameworks.transformers import write_accelerate
 from planner.frameworks.transformers.edit_arguments import File, fsdp_entries, is_hybrid, zero_entries
-from planner.frameworks.transformers.place import Place
+from planner.frameworks.transformers.readers.place import Place
 from planner.frameworks.transformers.write_arguments import mixed_precision, uses_deepspeed, uses_fsdp
 from planner.frameworks.writing.target import Run
 

@@ -10,10 +10,10 @@ from planner.frameworks.transformers import write_deepspeed
 from planner.frameworks.transformers.edit_arguments import File
 from planner.frameworks.transformers.edit_launch import FRAMEWORKS, deepspeed_file
 from planner.frameworks.transformers.names import LORA_MODULES
-from planner.frameworks.transformers.read_axolotl import LIGER_LAYERS, LIGER_PLUGIN
-from planner.frameworks.transformers.read_file import tool_of
-from planner.frameworks.transformers.read_script import NAMES, TRL_KEYS
-from planner.frameworks.transformers.read_swift import ZERO_PRESET
+from planner.frameworks.transformers.readers.axolotl import LIGER_LAYERS, LIGER_PLUGIN
+from planner.frameworks.transformers.readers.file import tool_of
+from planner.frameworks.transformers.readers.script import NAMES, TRL_KEYS
+from planner.frameworks.transformers.readers.swift import ZERO_PRESET
 from planner.frameworks.transformers.write_accelerate import mesh_environment
 from planner.frameworks.transformers.write_arguments import (
     attention_name,

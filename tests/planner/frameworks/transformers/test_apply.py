@@ -122,3 +122,10 @@ def test_a_searchs_winner_goes_into_the_file_that_it_was_found_for(folder, cli, 
     predicted = cli("estimate", folder / name, *flags, "--json").json()["predicted"]
     assert predicted["safe"]
     assert predicted["step_time_s"] == pytest.approx(found["plan"]["predicted"]["step_time_s"])
+
+
+def test_what_accelerates_config_cannot_hold_is_left_to_the_user(folder):
+    path = folder / "accelerate.yaml"
+    applied = apply(changed(own_plan(path), {"zero": 2, "micro_batch": 2}), path)
+    assert "fsdp_reshard_after_forward: false" in applied.text
+    assert any("micro_batch 2" in warning for warning in applied.warnings)

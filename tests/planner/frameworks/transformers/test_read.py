@@ -152,7 +152,13 @@ def test_a_card_without_bf16_gets_fp16_and_looped_experts(load):
 
 @pytest.mark.parametrize(
     ("more", "settings", "loops"),
-    [({}, {}, False), ({"experts_implementation": "eager"}, {}, True), ({}, {"framework_version": "4.57"}, True)],
+    [
+        ({}, {}, False),
+        ({"deepspeed": "zero.json"}, {}, False),
+        ({"experts_implementation": "eager"}, {}, True),
+        ({}, {"framework_version": "4.57"}, True),
+        ({"deepspeed": "zero.json"}, {"framework_version": "4.57"}, True),
+    ],
 )
 def test_looped_experts_are_warned_of(load, more, settings, loops):
     plan = load(AXOLOTL | {"base_model": "Qwen/Qwen3-30B-A3B"} | more, **settings)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from planner.frameworks.transformers import read_sharding
-from planner.frameworks.transformers.place import Place, read_twice
+from planner.frameworks.transformers.readers import sharding
+from planner.frameworks.transformers.readers.place import Place, read_twice
 from planner.inputs.accounting import account
 from planner.inputs.merging import merge
 from planner.inputs.reading import Reading, Source, Unknown
@@ -33,7 +33,10 @@ def read_alone(place: Place) -> Reading:
         defaults.values["strategy"] = {"zero": 0}
     if not place.given.has("job.sync_each_batch"):
         defaults.values["job"] = {"sync_each_batch": False}
-    return merge([defaults, reading])
+    reading = merge([defaults, reading])
+    of_the_script = ("strategy.micro_batch", "strategy.recompute_layers")
+    reading.values["assumed"] = [key for key in of_the_script if not place.given.has(key)]
+    return reading
 
 
 def launcher_settings(config: Mapping[str, Any], options: Mapping[str, Any]) -> Settings:
@@ -54,7 +57,7 @@ def read_launcher(place: Place) -> Reading:
     if launcher.on("use_deepspeed") or (kind == "deepspeed" and not launcher.on("use_fsdp")):
         reading = _deepspeed(launcher, place)
     elif launcher.on("use_fsdp") or kind == "fsdp":
-        reading = read_sharding.fsdp(launcher, (), place)
+        reading = sharding.fsdp(launcher, (), place)
         if not launcher.has("fsdp_auto_wrap_policy", "auto_wrap_policy"):
             reading.notes.append(f"without fsdp_auto_wrap_policy FSDP gathers the whole model at once ({MORE_MEMORY})")
 
@@ -87,7 +90,7 @@ def _per_node(launcher: Settings) -> int | None:
 
 def _deepspeed(launcher: Settings, place: Place) -> Reading:
     if launcher.uses("deepspeed_config_file"):
-        reading = read_sharding.named_deepspeed(launcher, "deepspeed_config_file", place)
+        reading = sharding.named_deepspeed(launcher, "deepspeed_config_file", place)
     else:
         try:
             zero = {
@@ -97,7 +100,7 @@ def _deepspeed(launcher: Settings, place: Place) -> Reading:
             }
         except Unknown as why:
             return Reading({"framework": "transformers-deepspeed"}, unknown={"strategy.zero": str(why)})
-        reading = read_sharding.zero({"zero_optimization": zero})
+        reading = sharding.zero({"zero_optimization": zero})
     if reading.values.get("strategy", {}).get("zero") == 3:
         reading.fill("job", meta_device_init=lambda: None if launcher.on("zero3_init_flag", default=True) else False)
     return reading

@@ -8,10 +8,10 @@ ours: `objective`, and `mixed_if_possible` for a tool that takes the device's be
 import re
 from typing import NoReturn
 
-from planner.frameworks.transformers import read_sharding
-from planner.frameworks.transformers.place import Place
-from planner.frameworks.transformers.read_accelerate import read_launcher
-from planner.frameworks.transformers.read_model import named_model, read_adapters
+from planner.frameworks.transformers.readers import sharding
+from planner.frameworks.transformers.readers.accelerate import read_launcher
+from planner.frameworks.transformers.readers.model import named_model, read_adapters
+from planner.frameworks.transformers.readers.place import Place
 from planner.inputs.accounting import account
 from planner.inputs.merging import merge
 from planner.inputs.reading import Reading, Unknown
@@ -186,7 +186,7 @@ def _sharding(arguments: Settings, place: Place) -> Reading:
         if uses_fsdp:
             raise InputError(f"{arguments.spell('deepspeed')} and {arguments.spell('fsdp')} do not go together")
         arguments.accept("fsdp_config")
-        return read_sharding.named_deepspeed(arguments, "deepspeed", place)
+        return sharding.named_deepspeed(arguments, "deepspeed", place)
     if not uses_fsdp:
         arguments.accept("fsdp_config")  # the Trainer ignores it
         return Reading({})
@@ -196,7 +196,7 @@ def _sharding(arguments: Settings, place: Place) -> Reading:
         words = [word.lower() for word in arguments.items("fsdp")]
     except Unknown as why:
         return Reading({"framework": "transformers"}, unknown={"strategy.zero": str(why)})
-    reading = read_sharding.fsdp(config, words, place)
+    reading = sharding.fsdp(config, words, place)
     account(reading, config, "trainer-fsdp")
     return merge([missing, reading])
 

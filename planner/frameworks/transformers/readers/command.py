@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from planner.frameworks.scripts.command import Command, CommandReader
 from planner.frameworks.scripts.program import program_index
-from planner.frameworks.transformers.place import Place, read_twice
-from planner.frameworks.transformers.read_file import reader_of, tool_of
+from planner.frameworks.transformers.readers.file import reader_of, tool_of
+from planner.frameworks.transformers.readers.place import Place, read_twice
 from planner.inputs.merging import amended
 from planner.inputs.reading import DATA_SUFFIXES, Reading, Source, Unknown
 from planner.inputs.settings import Settings
@@ -115,7 +115,7 @@ def _trl_profile(name: str) -> dict[str, Any]:
 
 
 def _launcher(command: Command, parts: Parts) -> Settings | None:
-    from planner.frameworks.transformers.read_accelerate import launcher_settings
+    from planner.frameworks.transformers.readers.accelerate import launcher_settings
 
     options = {}
     if str(command.environment.get("ACCELERATE_USE_PARALLELISM_CONFIG")).lower() == "true":
@@ -145,6 +145,8 @@ def _cluster(command: Command, tool: str) -> Reading:
 def read(command: Command) -> Reading:
     parts = parts_of(command)
     values = {**(parts.file.data if parts.file else {}), **parts.flags}
+    if _named_tool(command.words) == "trl":
+        values.pop("accelerate_config", None)
     keys = set(values)
 
     def spell(name: str) -> str:
@@ -163,7 +165,7 @@ def read(command: Command) -> Reading:
     if _named_tool(command.words) or tool_of(keys) or any(map(_TRAINER_FLAG.match, command.words)):
         reading = read_twice(partial(reader, Settings(values, spell)), place)
     else:
-        from planner.frameworks.transformers.read_accelerate import read_alone
+        from planner.frameworks.transformers.readers.accelerate import read_alone
 
         note = f"{program} has none of the Trainer's flags, so only Accelerate's settings are read"
         reading = amended(read_twice(read_alone, place), Reading({}, [note], doubts=[program]))

@@ -1,7 +1,7 @@
 """LLaMA-Factory 0.9.5's YAML, which holds the Trainer's arguments beside its own."""
 
-from planner.frameworks.transformers.place import Place
-from planner.frameworks.transformers.read_arguments import read_trainer, refuse_online_rl
+from planner.frameworks.transformers.readers.arguments import read_trainer, refuse_online_rl
+from planner.frameworks.transformers.readers.place import Place
 from planner.inputs.accounting import account
 from planner.inputs.reading import Reading
 from planner.inputs.settings import DIFFERS, LESS_MEMORY, Settings
@@ -29,6 +29,8 @@ def read(settings: Settings, place: Place) -> Reading:
         own.doubts.append("finetuning_type")
     if (bits := settings.count("quantization_bit", default=4)) not in (4, 8):
         own.notes.append(f"not modelled: quantization_bit {bits}, which is read as 16 bits ({LESS_MEMORY})")
+    if settings.peek("quantization_method") == "bitsandbytes":  # its earlier name for bnb
+        settings.accept("quantization_method")
     reading = read_trainer(arguments, place, "llama-factory", own)
     account(reading, arguments, "llama-factory")
     return reading

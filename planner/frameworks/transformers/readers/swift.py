@@ -4,10 +4,10 @@ import math
 import re
 from typing import Any
 
-from planner.frameworks.transformers.place import Place
-from planner.frameworks.transformers.read_arguments import read_trainer, refuse_online_rl
-from planner.frameworks.transformers.read_factory import KTO_NOTE
-from planner.frameworks.transformers.read_sharding import usual_zero_config
+from planner.frameworks.transformers.readers.arguments import read_trainer, refuse_online_rl
+from planner.frameworks.transformers.readers.factory import KTO_NOTE
+from planner.frameworks.transformers.readers.place import Place
+from planner.frameworks.transformers.readers.sharding import usual_zero_config
 from planner.inputs.accounting import account
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import DIFFERS, LESS_MEMORY, Settings

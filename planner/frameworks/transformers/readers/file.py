@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from pkgutil import resolve_name
 
-from planner.frameworks.transformers.place import Place, read_twice
+from planner.frameworks.transformers.readers.place import Place, read_twice
 from planner.inputs.reading import Reading, Source
 from planner.inputs.settings import Settings
 
-_READERS = {"llama-factory": "read_factory", "axolotl": "read_axolotl", "ms-swift": "read_swift", "trl": "read_script"}
+_READERS = {"llama-factory": "factory", "axolotl": "axolotl", "ms-swift": "swift", "trl": "script"}
 _FACTORY_KEYS = {"finetuning_type", "cutoff_len", "lora_target", "stage", "template"}
 _AXOLOTL_KEYS = {"sequence_len", "micro_batch_size", "datasets", "adapter", "sample_packing", "pretraining_dataset"}
 _SWIFT_KEYS = {"tuner_type", "train_type", "rlhf_type"}
@@ -39,9 +39,9 @@ def reader_of(tool: str) -> Callable[..., Reading]:
 def read(source: Source) -> Reading | None:
     keys = source.keys_at()
     if "distributed_type" in keys:
-        from planner.frameworks.transformers import read_accelerate
+        from planner.frameworks.transformers.readers import accelerate
 
-        return read_accelerate.read(source)
+        return accelerate.read(source)
     if (tool := tool_of(keys)) is None:
         return None
     return read_twice(partial(reader_of(tool), Settings(source.data)), Place(source.path))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from planner.frameworks.transformers.names import LORA_MODULES, TARGETS_OF_MODULE
-from planner.frameworks.transformers.place import Place
+from planner.frameworks.transformers.readers.place import Place
 from planner.inputs import formats
 from planner.inputs.huggingface import hub
 from planner.inputs.named_models import fill_named_model

@@ -1,8 +1,8 @@
 """The flags of a training script on the Trainer or on TRL 1.20, or a YAML file of them."""
 
-from planner.frameworks.transformers.place import Place
-from planner.frameworks.transformers.read_arguments import read_trainer, refuse_online_rl
-from planner.frameworks.transformers.read_factory import KTO_NOTE
+from planner.frameworks.transformers.readers.arguments import read_trainer, refuse_online_rl
+from planner.frameworks.transformers.readers.factory import KTO_NOTE
+from planner.frameworks.transformers.readers.place import Place
 from planner.inputs.accounting import account
 from planner.inputs.reading import Reading
 from planner.inputs.settings import Settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from planner.files import naming
 from planner.frameworks.deepspeed import read_config as deepspeed
-from planner.frameworks.transformers.place import Place
+from planner.frameworks.transformers.readers.place import Place
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import MORE_MEMORY, Settings
 from simulator.errors import InputError

@@ -1,0 +1,1 @@
+"""The fine-tuning tools' configs and commands, read as plans."""
