@@ -108,6 +108,8 @@ def _read_kernels(settings: Settings, reading: Reading) -> None:
         reading.notes.append(f"not modelled: the plugins {', '.join(others[:4])} ({DIFFERS})")
 
     def loss() -> str | None:
+        if settings.on("reward_model"):  # its head gives one score, so there are no logits either
+            return "linear"
         if settings.uses("rl"):
             return "linear" if settings.on("dpo_use_liger_kernel") else None
         if has_cut_loss and settings.on("cut_cross_entropy", default=True):

@@ -68,7 +68,7 @@ def test_accelerates_config_reads_back_with_its_sharding(tmp_path, cli, variant)
         ({"optimizer_offload": True}, "together"),
         ({"zero": 0, "cp": 2, "cp_mode": "all_gather"}, "CP needs FSDP"),
         ({"cp": 2, "cp_mode": "all_gather", "trainer": "llama-factory"}, "no context parallelism"),
-        ({"objective": "dpo"}, "must be even"),
+        ({"objective": "dpo", "micro_batch": 1}, "must be even"),
         ({"base_weights": "nf4"}, "need lora_rank"),
         ({"optimizer_dtype": "bf16"}, "the weights' type"),
         ({"cross_entropy_chunks": 4}, "--loss-kernel linear"),
