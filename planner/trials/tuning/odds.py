@@ -33,6 +33,7 @@ Array = NDArray[np.float64]
 LEAST_GAIN = 0.01
 # Standard deviations of log times. On published sweeps the first is 0.06 to 0.12, and the choices hardly depend on it.
 UNEXPLAINED_SPREAD = 0.07
+SPREAD_WIDENING = 1.6  # on the spreads of a calibration, which are kept narrow for caution
 TIMING_NOISE = 0.01
 LEAST_VARIANCE = 1e-10  # keeps a division defined
 SURPRISE_SHARE = 0.35  # of the errors seen so far, added to it: where the simulator is far off, it also ranks worse
@@ -63,7 +64,7 @@ def sensitivity_of(plan: Plan, hook: Hook | None) -> Array:
     moves = []
     for name, spread in TIME_SPREADS.items():
         probed_s = Step(scenario.calibrated({name: math.exp(PROBE)}), plan.chosen).timing.step_s
-        moves.append(spread * math.log(probed_s / step_s) / PROBE)
+        moves.append(SPREAD_WIDENING * spread * math.log(probed_s / step_s) / PROBE)
     return np.array(moves)
 
 
