@@ -118,7 +118,7 @@ def outside_allocator_bytes(scenario: Scenario, strategy: Strategy) -> float:
 def reserved_bytes(scenario: Scenario, room: Headroom, allocated_bytes: float, idle_bytes: float) -> float:
     """The allocator caches what it has room for, and gives it back before it fails.
 
-    `idle_bytes` are the cached blocks that can be named. Where there are none, a fitted share stands for the small ones.
+    `idle_bytes` are the cached blocks that can be named. Without any, a fitted share stands for the small ones.
     """
     if scenario.job.expandable_segments:
         idle_bytes *= EXPANDABLE_IDLE_SHARE

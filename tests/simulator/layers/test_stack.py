@@ -164,7 +164,7 @@ def test_memory_savers_free_what_they_should(cli):
         return (values := result.json()["predicted"]) | values["memory_by_rank"][0]
 
     base = predicted()
-    assert predicted("--optimizer-dtype", "bf16")["optimizer_gib"] == pytest.approx(base["optimizer_gib"] * 8 / 12)
+    assert predicted("--optimizer-dtype", "bf16")["optimizer_gib"] == pytest.approx(base["optimizer_gib"] * 6 / 12)
     offloaded = predicted("--optimizer-offload")
     assert offloaded["optimizer_gib"] == 0 and offloaded["host_memory_gib"] > 8 * base["optimizer_gib"]
     offloaded = predicted("--activation-offload")

@@ -29,10 +29,14 @@ def llama(**settings):
 
 @pytest.mark.parametrize(("zero", "gradient", "moments"), list(product(range(4), [4, 2], [8, 4])))
 def test_bytes_a_parameter(zero, gradient, moments):
-    """Rajbhandari et al. 2020, figure 1: each stage divides one more of the three by the replicas."""
+    """Rajbhandari et al. 2020, figure 1: each stage divides one more of the three by the replicas.
+
+    Megatron's 16-bit moments come with its precision-aware optimizer, whose master weight takes 2 bytes.
+    """
+    master = 4 if moments == 8 else 2
     dtypes = {"grad_dtype": "fp32" if gradient == 4 else "bf16", "optimizer_dtype": "fp32" if moments == 8 else "bf16"}
     (rank,) = llama(zero=zero, **dtypes).memory_by_rank
-    expected = 2 / (8 if zero == 3 else 1), gradient / (8 if zero >= 2 else 1), (4 + moments) / (8 if zero else 1)
+    expected = 2 / (8 if zero == 3 else 1), gradient / (8 if zero >= 2 else 1), (master + moments) / (8 if zero else 1)
     found = (gib * GIB / LLAMA_3_8B_PARAMETERS for gib in (rank.weights_gib, rank.gradients_gib, rank.optimizer_gib))
     assert tuple(found) == pytest.approx(expected)
 

@@ -1,0 +1,159 @@
+"""The frameworks' own steps judge the estimate, on seeded random plans, and the search's winners.
+
+Models are cut to a few layers, so that a dry run takes seconds. That makes the test harder: what the ledger leaves out
+belongs to the ends of the model or to one layer, and so weighs most in a short model.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import pytest
+
+import planner
+from planner import catalog
+from planner.frameworks.tracing import limits
+from planner.frameworks.tracing.records import Trace
+from planner.trials.verify import WORKER_ENVIRONMENT, ranks_to_trace, traced_rank
+
+pytestmark = pytest.mark.heavy
+
+DRIVER = Path(__file__).parent / "drivers" / "trace_plans.py"
+OLD_TORCHTITAN = Path(sys.prefix) / "torchtitan-0.2.2"
+LAYERS = 8
+HUGGING_FACE_MODELS = ("llama3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "llama3.2-3b", "gemma2-9b", "qwen3-30b-a3b")
+TORCHTITAN_MODELS = ("llama3-8b", "llama3-70b", "qwen3-8b", "qwen3-32b", "qwen3-30b-a3b")
+FRAMEWORKS = ("transformers", "transformers-deepspeed", "torchtitan 0.4.0", "torchtitan 0.2.2")
+RANDOM_PLANS = 40
+SEARCHES = 40
+
+
+def random_job(draw, framework):
+    name, _, version = framework.partition(" ")
+    preset = draw.choice(TORCHTITAN_MODELS if version else HUGGING_FACE_MODELS)
+    model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
+    settings = {"framework": name, "device": "h100", "gpus": draw.choice([8, 16, 32])}
+    settings["seq_len"] = draw.choice([2048, 4096, 8192])
+    if version:
+        settings |= {"framework_version": version, "fused_cross_entropy": draw.random() < 0.6}
+    else:
+        liger = not model.moe and draw.random() < 0.3
+        settings |= {"fused_kernels": liger, "fused_cross_entropy": liger, "lora_rank": draw.choice([0, 0, 16])}
+    return {"model": model.to_dict()}, settings
+
+
+def random_strategy(draw, framework, has_experts):
+    strategy = {"micro_batch": draw.choice([1, 1, 2]), "recompute_layers": draw.choice([0, "all"])}
+    if framework == "transformers":
+        return strategy | {"zero": draw.choice([0, 2, 3, 3])}
+    if framework == "transformers-deepspeed":
+        return strategy | {"zero": draw.choice([1, 2, 3, 3]), "grad_dtype": draw.choice(["fp32", "bf16"])}
+    strategy |= {"tp": draw.choice([1, 1, 2, 4]), "pp": draw.choice([1, 1, 2]), "ep": 4 if has_experts else 1}
+    if not strategy["recompute_layers"] and draw.random() < 0.5:
+        strategy["recompute_modules"] = "per_op"
+    return strategy
+
+
+def is_traceable(plan):
+    if plan.objections or any(limits.obstacles(plan)):
+        return False
+    if plan.framework_version == "torchtitan 0.2.2":  # it pipelines only Llamas, and mixes precision only under FSDP
+        return plan.strategy.dp > 1 and (plan.strategy.pp == 1 or plan.model.qk_norm == "none")
+    return True
+
+
+def random_plan(seed):
+    draw = random.Random(seed)
+    framework = FRAMEWORKS[seed % len(FRAMEWORKS)]
+    while True:
+        model, settings = random_job(draw, framework)
+        settings |= random_strategy(draw, framework, "moe" in model["model"])
+        pp = settings.get("pp", 1)
+        replicas = settings["gpus"] // (settings.get("tp", 1) * pp)
+        settings["global_batch"] = replicas * settings["micro_batch"] * draw.choice([1, 2] if pp == 1 else [4])
+        if is_traceable(plan := planner.estimate(model, **settings)):
+            return plan
+
+
+def random_winner(seed):
+    """On a device as much smaller as the model is shorter, so that memory still decides."""
+    draw = random.Random(f"search {seed}")
+    framework = FRAMEWORKS[seed % (len(FRAMEWORKS) - 1)]  # the releases that the planner exports by default
+    while True:
+        model, settings = random_job(draw, framework)
+        settings["device"] = catalog.device("h100").replace(memory_gib=draw.choice([16, 20, 24, 32])).to_dict()
+        settings["global_batch"] = settings["gpus"] * draw.choice([2, 4])
+        settings |= dict.fromkeys(("activation_offload", "optimizer_offload", "weight_offload", "cuda_graphs"), False)
+        settings |= {"cp": 1, "overlap_tp": False, "moe_dispatcher": "alltoall"}
+        try:
+            plan = planner.search(model, **settings).plan
+        except planner.NothingFitsError:
+            continue
+        if is_traceable(plan):
+            return plan
+
+
+def dry_runs(plans, folder):
+    """Each plan's traced ranks."""
+    for is_old in (False, True):
+        batch = folder / f"old-{is_old}"
+        batch.mkdir()
+        for index, plan in enumerate(plans):
+            if is_old == (plan.framework_version == "torchtitan 0.2.2"):
+                for rank in ranks_to_trace(plan.predicted):
+                    plan.save(batch / f"{index}.{rank}.json")
+        path = {"PYTHONPATH": str(OLD_TORCHTITAN)} if is_old else {}
+        subprocess.run([sys.executable, DRIVER, batch], env=os.environ | WORKER_ENVIRONMENT | path, check=True)
+    return [
+        [traced_rank(plan, rank, read_trace(folder, index, rank)) for rank in ranks_to_trace(plan.predicted)]
+        for index, plan in enumerate(plans)
+    ]
+
+
+def read_trace(folder, index, rank):
+    (path,) = folder.glob(f"*/{index}.{rank}.trace")
+    return Trace.model_validate_json(path.read_bytes())
+
+
+def test_the_estimate_agrees_on_random_plans(tmp_path):
+    plans = [random_plan(seed) for seed in range(RANDOM_PLANS)]
+    allocated, reserved = [], []
+    for plan, ranks in zip(plans, dry_runs(plans, tmp_path), strict=True):
+        allocated.append(plan.predicted.peak_allocated_gib / max(rank.peak_allocated_gib for rank in ranks) - 1)
+        reserved.append(plan.predicted.peak_reserved_gib / max(rank.peak_reserved_gib for rank in ranks) - 1)
+    assert mean(map(abs, allocated)) < 0.02
+    assert mean(map(abs, reserved)) < 0.05
+    assert min(allocated) > -0.05
+
+
+def test_the_winners_of_random_searches_fit(tmp_path):
+    plans = [random_winner(seed) for seed in range(SEARCHES)]
+    traced = dry_runs(plans, tmp_path)
+    assert [seed for seed, ranks in enumerate(traced) if not all(rank.fits for rank in ranks)] == []
+    fullness = [
+        max(rank.peak_allocated_gib for rank in ranks) / plan.predicted.capacity_gib
+        for plan, ranks in zip(plans, traced, strict=True)
+    ]
+    assert mean(fullness) > 0.5  # or memory would have decided nothing
+
+
+def test_the_command_traces_a_plan_for_calibrate_to_learn_from(cli, tmp_path):
+    (tmp_path / "short.json").write_text(json.dumps(random_job(random.Random(0), "torchtitan 0.4.0")[0]))
+    flags = ["--framework", "torchtitan", "--device", "h100", "--gpus", 8, "--pp", 2, "--global-batch", 8]
+    result = cli("verify", tmp_path / "short.json", *flags, "--fit", "--json", "-o", tmp_path / "traced.json")
+    assert result.status == 0, result.err
+    plan, traced = result.json()["plan"], result.json()["traced"]
+    assert traced["peak_allocated_gib"] == pytest.approx(plan["predicted"]["peak_allocated_gib"], rel=0.05)
+    assert cli("calibrate", tmp_path / "traced.json", "-o", tmp_path / "calibration.yaml").status == 0
+
+
+def test_a_shape_that_no_family_has_is_refused(cli, tmp_path):
+    model = {"layers": 1, "hidden": 256, "ffn_hidden": 1024, "heads": 4, "vocab": 1000, "gated_mlp": False}
+    (tmp_path / "odd.json").write_text(json.dumps({"model": model}))
+    result = cli("verify", tmp_path / "odd.json", "--framework", "transformers", "--device", "h100", "--zero", 0)
+    assert result.status == 2
+    assert "the nearest model, LlamaForCausalLM, has" in result.err

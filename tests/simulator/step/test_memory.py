@@ -1,0 +1,179 @@
+"""The ledger against closed forms, published readings, and dry runs whose figures are written out here."""
+
+import pytest
+
+import planner
+
+GIB = 2**30
+PARAMETERS = 8_030_261_248  # of Llama 3 8B
+VOCABULARY_PARAMETERS = 2 * 128256 * 4096
+MATRICES = PARAMETERS - VOCABULARY_PARAMETERS
+LOGITS = 4096 * 128256
+
+
+def predicted(model="llama3-8b", **settings):
+    given = {"device": "h100", "gpus": 8, "seq_len": 4096, "global_batch": 32, "tp": 1} | settings
+    return planner.estimate(model, **given).predicted
+
+
+def rank(**settings):
+    return predicted(**settings).memory_by_rank[0]
+
+
+def allocated_bytes(**settings):
+    return GIB * predicted(**settings).peak_allocated_gib
+
+
+HUGGING_FACE = {"framework": "transformers", "zero": 3, "global_batch": 8}
+
+
+@pytest.mark.parametrize(
+    ("settings", "traced_gib"),
+    [
+        (HUGGING_FACE, 44.1),
+        (HUGGING_FACE | {"recompute_layers": "all"}, 20.58),
+        (HUGGING_FACE | {"lora_rank": 16}, 32.71),
+        (HUGGING_FACE | {"lora_rank": 16, "recompute_layers": "all"}, 11.23),
+        # Liger-Kernel's published log
+        (
+            HUGGING_FACE | {"gpus": 4, "seq_len": 512, "micro_batch": 48, "global_batch": 192, "recompute_layers": 32},
+            66.75,
+        ),
+        (
+            {"framework": "torchtitan", "framework_version": "0.2.2", "seq_len": 8192, "micro_batch": 2}
+            | {"global_batch": 16, "fused_cross_entropy": False, "recompute_modules": "per_op"},
+            67.4,
+        ),
+    ],
+)
+def test_allocated_memory_of_known_runs(settings, traced_gib):
+    assert predicted(**settings).peak_allocated_gib == pytest.approx(traced_gib, rel=0.02)
+
+
+def test_reserved_memory_of_torchtitans_published_run():
+    settings = {"framework": "torchtitan", "device": "h100-94gb", "seq_len": 8192, "micro_batch": 2, "global_batch": 16}
+    settings |= {"fused_cross_entropy": False, "recompute_modules": "per_op"}
+    fixed = predicted(**settings)
+    assert fixed.peak_reserved_gib == pytest.approx(82.4, rel=0.05)
+    expandable = predicted(**settings, expandable_segments=True)
+    assert fixed.peak_allocated_gib < expandable.peak_reserved_gib < fixed.peak_reserved_gib
+
+
+@pytest.mark.parametrize(
+    ("settings", "more_bytes_a_logit"),
+    [({"loss_kernel": "native"}, 8), ({"fused_cross_entropy": False}, 4), ({"framework_version": "0.19.2"}, 8)],
+)
+def test_megatrons_other_losses_against_the_one_in_place(settings, more_bytes_a_logit):
+    more_bytes = allocated_bytes(**settings) - allocated_bytes()
+    assert more_bytes / LOGITS == pytest.approx(more_bytes_a_logit, abs=0.2)
+
+
+def test_mindformers_has_no_fused_loss():
+    assert allocated_bytes(framework="mindformers") == allocated_bytes(
+        framework="mindformers", fused_cross_entropy=False
+    )
+
+
+@pytest.mark.parametrize(("framework", "freed_tensors"), [("megatron", 0), ("mindspeed", 2 * 32)])
+def test_recomputing_norms_frees_only_those_that_stand_alone(framework, freed_tensors):
+    kept = rank(framework=framework).activations_gib
+    freed = kept - rank(framework=framework, recompute_modules="layernorm").activations_gib
+    assert freed * GIB == pytest.approx(freed_tensors * 2 * 4096 * 4096)
+
+
+@pytest.mark.parametrize(
+    ("settings", "matrix_bytes", "vocabulary_bytes"),
+    [
+        ({}, 12, 12),
+        ({"master_weights": "remainders"}, 10, 10),
+        ({"master_weights": "none", "optimizer_dtype": "bf16"}, 4, 4),
+        ({"optimizer": "muon"}, 8, 12),
+        ({"optimizer": "adam8bit"}, 6, 12),
+        ({"precision": "fp32"}, 8, 8),
+    ],
+)
+def test_the_optimizers_bytes_a_parameter(settings, matrix_bytes, vocabulary_bytes):
+    expected = matrix_bytes * MATRICES + vocabulary_bytes * VOCABULARY_PARAMETERS
+    assert rank(zero=0, **settings).optimizer_gib * GIB == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("settings", "matrix_bytes"),
+    [
+        ({"precision": "fp8"}, 2),
+        ({"precision": "fp8", "fp8_param_gather": False}, 4),
+        ({"precision": "fp8", "device": "b200"}, 1),
+        ({"precision": "nvfp4", "device": "b200"}, 1.125),
+        ({"framework": "transformers", "zero": 0, "lora_rank": 1, "base_weights": "nf4"}, 0.516),
+    ],
+)
+def test_only_the_layers_matrices_are_quantised(settings, matrix_bytes):
+    expected = matrix_bytes * MATRICES + 2 * VOCABULARY_PARAMETERS
+    assert rank(**settings).weights_gib * GIB == pytest.approx(expected, rel=0.005)
+
+
+def test_fused_experts_are_not_quantised():
+    settings = {"framework": "transformers", "zero": 0, "lora_rank": 1, "base_weights": "nf4"}
+    experts = 48 * 128 * 3 * 2048 * 768
+    assert rank(model="qwen3-30b-a3b", **settings).weights_gib * GIB > 2 * experts
+
+
+def test_fp32_doubles_the_activations():
+    settings = {"framework": "fsdp", "zero": 3, "cross_entropy_chunks": 8}
+    ratio = rank(precision="fp32", **settings).activations_gib / rank(**settings).activations_gib
+    assert ratio == pytest.approx(2, rel=0.01)
+
+
+def test_adapters_are_counted_as_peft_counts_them():
+    """peft prints 3,407,872 trainable parameters for rank 8 on this model's queries and values."""
+    moments_gib = rank(framework="transformers", zero=0, lora_rank=8, lora_targets="q,v").optimizer_gib
+    assert moments_gib * GIB == pytest.approx(8 * 3_407_872)
+
+
+def test_an_unfused_activation_saves_one_more_tensor():
+    more_gib = rank(fused_activation=False).activations_gib - rank().activations_gib
+    assert more_gib * GIB == pytest.approx(32 * 2 * 4096 * 14336)
+
+
+def test_the_loaders_mask_is_on_both_end_stages_and_is_not_split_by_cp():
+    settings = {"seq_len": 32768, "pp": 4, "cp": 2}
+    pairs = zip(
+        predicted(dataloader_mask=True, **settings).memory_by_rank, predicted(**settings).memory_by_rank, strict=True
+    )
+    assert [masked.allocated_gib - plain.allocated_gib for masked, plain in pairs] == pytest.approx([1, 0, 0, 1])
+
+
+def test_unsharded_start_up_is_a_peak_of_its_own():
+    settings = {"model": "llama3-70b", "gpus": 256, "global_batch": 256, "zero": 3, "recompute_layers": "all"}
+    assert predicted(**settings).fits
+    assert allocated_bytes(meta_device_init=False, **settings) > 2 * 70e9
+
+
+def test_deepspeed_keeps_16_bit_gradients_unless_told_not_to():
+    settings = {"framework": "deepspeed", "zero": 1}
+    more_gib = rank(immediate_grad_update=False, **settings).gradients_gib - rank(**settings).gradients_gib
+    assert more_gib * GIB == pytest.approx(2 * PARAMETERS)
+
+
+def test_fsdp_without_sync_keeps_whole_gradients():
+    assert rank(framework="transformers", zero=3, sync_each_batch=False).gradients_gib * GIB == 2 * PARAMETERS
+
+
+def test_pytorchs_pipeline_keeps_a_buffer_for_every_micro_batch():
+    settings = {"framework": "torchtitan", "gpus": 4, "pp": 4}
+    few, many = (predicted(global_batch=count, **settings).memory_by_rank for count in (8, 40))
+    more_gib = [later.allocated_gib - earlier.allocated_gib for earlier, later in zip(few, many, strict=True)]
+    assert more_gib == pytest.approx([1, 2, 2, 1])  # 32 tensors of 32 MiB from each neighbour
+
+
+def test_an_offloaded_zero_keeps_its_gradients_on_the_host_which_may_not_do():
+    settings = {"framework": "transformers-deepspeed", "zero": 3, "optimizer_offload": True}
+    result = predicted(**settings)
+    assert result.memory_by_rank[0].gradients_gib == 0
+    assert result.host_memory_gib * GIB == pytest.approx(16 * PARAMETERS)
+    assert [predicted(host_memory_gib=gib, **settings).host_fits for gib in (None, 100, 500)] == [None, False, True]
+
+
+def test_the_output_says_that_the_host_is_too_small(cli):
+    flags = ["--device", "h100", "--gpus", 8, "--zero", 1, "--optimizer-offload", "--host-memory-gib", 100]
+    assert "does not fit: a node has 100 GiB" in cli("estimate", "llama3-8b", *flags).out
