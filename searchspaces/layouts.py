@@ -190,7 +190,7 @@ class Layouts:
         zeros = [zero for zero in zeros if pp == 1 or zero <= rules.most_pipeline_zero]
         job = self.scenario.job
         if replicas == 1 and not (job.optimizer_offload or job.weight_offload):
-            zeros = zeros[:1]
+            zeros = [self._plainest_zero(zeros)]
         in_fabric = self.scenario.cluster.nvlink_domain // tp
         for zero in self._pick("zero", zeros):
             is_hybrid_possible = rules.hybrid_sharding and zero == 3 and 1 < in_fabric < replicas
@@ -199,6 +199,12 @@ class Layouts:
             for group, overlap in product(groups, self._pick("overlap_dp", [can_overlap])):
                 if group is None or replicas % group == 0:
                     yield Sharding(pp, zero, group, overlap)
+
+    def _plainest_zero(self, zeros: list[int]) -> int:
+        """The first, unless the job needs FSDP even on one device: axolotl has fp32 master weights only under it."""
+        if zeros[0] > 0:
+            return zeros[0]
+        return min(zeros, key=lambda zero: len(list(self.rules.check_rest(self.scenario, BLANK.replace(zero=zero)))))
 
     def micro_batches(self, grid: DenseGrid, pp: int) -> int:
         return self._batch * grid.tp * grid.cp * pp // (self.gpus * grid.micro_batch)

@@ -6,6 +6,12 @@ from simulator.samples import run_steps, timed_tokens
 
 MINUTE_S = 60
 HOUR_S = 3600
+_ONE_RANK = {
+    **dict.fromkeys(("transformers", "trl"), "start it with torchrun or accelerate launch"),
+    "axolotl": "start it with `axolotl train --launcher torchrun`",
+    "llama-factory": "set FORCE_TORCHRUN=1",
+    "ms-swift": "set NPROC_PER_NODE=1",
+}
 _FOR_HUGGING_FACE = {"deepspeed": "transformers-deepspeed", "fsdp": "transformers"}
 
 
@@ -24,6 +30,8 @@ def assumption_lines(plan: Plan) -> list[str]:
         lines.append(f"A pair counts as two sequences, so a step has {job.global_batch // 2:,} pairs.{reference}")
     if is_hugging_face(plan.framework) and plan.model.moe and job.expert_kernel == "grouped":
         lines.append("Experts run as grouped matmuls, as from transformers 5; for 4, give --expert-kernel loop.")
+    if is_hugging_face(plan.framework) and plan.cluster.gpus == 1 and plan.predicted and plan.chosen.zero:
+        lines.append(f"FSDP and ZeRO need a distributed launch even on one GPU: {_ONE_RANK[job.trainer]}.")
     return lines
 
 

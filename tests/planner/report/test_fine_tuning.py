@@ -19,6 +19,7 @@ def predicted(**keys):
         ("--sample-tokens 500 --micro-batch 2", "padded to 656"),
         ("--objective dpo", "a step has 8 pairs. The reference model"),
         ("--samples 1600 --epochs 2", "for 2 epochs of 1,600 samples, in 200 steps"),
+        ("--gpus 1 --trainer llama-factory", "set FORCE_TORCHRUN=1"),
         ("--framework fsdp", "give --framework transformers."),
         ("--framework deepspeed", "give --framework transformers-deepspeed."),
     ],

@@ -129,3 +129,9 @@ def test_what_accelerates_config_cannot_hold_is_left_to_the_user(folder):
     applied = apply(changed(own_plan(path), {"zero": 2, "micro_batch": 2}), path)
     assert "fsdp_reshard_after_forward: false" in applied.text
     assert any("micro_batch 2" in warning for warning in applied.warnings)
+
+
+def test_on_one_gpu_axolotl_keeps_fsdp_for_its_master_weights_and_otherwise_goes_without():
+    job = {"framework": "transformers", "trainer": "axolotl", "device": "h100", "gpus": 1, "global_batch": 4}
+    assert planner.search("llama3.2-1b", **job).plan.strategy.zero > 0
+    assert planner.search("llama3.2-1b", **job, master_weights="none").plan.strategy.zero == 0
