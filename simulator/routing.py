@@ -8,8 +8,8 @@ from simulator.spec import Constants, Job
 from simulator.spec.model import Moe
 
 # A few large experts are loaded far more evenly than many small ones: real routing costs Mixtral 4% of a step, and
-# Qwen3 on the same cluster 24% (Megatron MoE ModelZoo). The spread nears its full size beyond this many experts.
-UNEVEN_EXPERTS = 64
+# Qwen3 on the same cluster 24% (Megatron MoE ModelZoo). With this many experts, the spread is half its full size.
+UNEVEN_EXPERTS = 32
 BLOM_OFFSET = 0.375  # Blom 1958; within 0.03 of the exact expected maximum
 
 
@@ -27,7 +27,7 @@ def load_spread(moe: Moe, job: Job, constants: Constants) -> float:
         return 0.0
     if job.expert_load_spread is not None:
         return job.expert_load_spread
-    spread = constants.routing_imbalance * (1 - math.exp(-moe.experts / UNEVEN_EXPERTS))
+    spread = constants.routing_imbalance * moe.experts**2 / (moe.experts**2 + UNEVEN_EXPERTS**2)
     if moe.balancing == "bias":
         spread *= constants.bias_imbalance_share
     return spread

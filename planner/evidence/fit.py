@@ -24,8 +24,8 @@ PROBE = 0.05  # log step of the finite differences; wide, to see past the kinks 
 LARGEST_STEP = 0.5  # of a log factor: how far the linear model is trusted
 STEP_SHARES = (1, 0.4, 0.15)  # of a step, tried in turn until true predictions improve
 SMALLEST_MOVE = 1e-3  # of a log factor; less is no change
-COST_TOLERANCE = 1e-6  # relative; SciPy stops when an iteration gains less
-MOST_ITERATIONS = 40
+COST_TOLERANCE = 1e-10  # relative; SciPy stops when an iteration gains less
+MOST_ITERATIONS = 1000
 
 
 class Observation(NamedTuple):
@@ -134,43 +134,29 @@ class Fit:
         return float(-np.linalg.slogdet(precision)[1] / 2 - self.cost(logs, errors, self.weights))
 
     def _best_linear_step(self, logs: Array, errors: Array, weights: Array) -> Array:
-        """Minimises `cost` on the linear model. The residuals are the observations' misses, then the priors'."""
-        from scipy.optimize import least_squares  # slow to import, and most commands fit nothing
+        """Minimises `cost` on the linear model. Steps count in units of their priors, which evens out their scales."""
+        from scipy.optimize import minimize  # slow to import, and most commands fit nothing
+        from scipy.sparse import csr_array
 
-        rows = len(errors)
-        slopes = self._jacobian / self._noise[:, None]
-        prior_slopes = np.diag(1 / self._spreads)
+        slopes = csr_array(self._jacobian * self._spreads)  # most observations inform few of the unknowns
+        transposed = slopes.T.tocsr()
 
-        def residuals(step: Array) -> Array:
-            misses = self._misses(errors + self._jacobian @ step)
-            return np.concatenate([misses, (logs + step) / self._spreads])
+        def cost_and_gradient(step: Array) -> tuple[float, Array]:
+            moved = logs + step * self._spreads
+            moved_errors = errors + slopes @ step
+            misses = self._misses(moved_errors)
+            pulls = weights * self._student_slope(misses**2) * misses / self._noise
+            return self.cost(moved, moved_errors, weights), transposed @ pulls + moved / self._spreads
 
-        def jacobian(step: Array) -> Array:
-            is_met = self._is_met(errors + self._jacobian @ step)
-            return np.vstack([np.where(is_met[:, None], 0, slopes), prior_slopes])
-
-        def loss(squares: Array) -> Array:
-            """The loss of each squared residual, and its first two derivatives. The priors' rows keep their squares.
-
-            The second derivative is given as zero, which makes each iteration a reweighted least squares. With the
-            true one, an observation far from its prediction would have a slope and no curvature, and be overshot.
-            """
-            values = squares.copy()
-            first = np.ones_like(squares)
-            values[:rows] = weights * self._student_loss(squares[:rows])
-            first[:rows] = weights * self._student_slope(squares[:rows])
-            return np.array([values, first, np.zeros_like(squares)])
-
-        solution = least_squares(
-            residuals,
+        solution = minimize(
+            cost_and_gradient,
             np.zeros(len(logs)),
-            jacobian,
-            bounds=(-LARGEST_STEP, LARGEST_STEP),
-            loss=loss,
-            ftol=COST_TOLERANCE,
-            max_nfev=MOST_ITERATIONS,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-limit, limit) for limit in LARGEST_STEP / self._spreads],
+            options={"ftol": COST_TOLERANCE, "maxiter": MOST_ITERATIONS},
         )
-        return np.asarray(solution.x)
+        return np.asarray(solution.x * self._spreads)
 
     def _student_loss(self, squares: Array) -> Array:
         """Twice the negative log density of a miss, given its square in units of the noise."""

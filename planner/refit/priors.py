@@ -48,19 +48,23 @@ SHARED = {
     "fsdp_exposed": 0.4,
     "launch_s": 0.4,
     "backward_launch_factor": 0.15,
-    "light_launch_share": 0.4,
-    "collective_launch_share": 0.4,
+    "collective_launch_factor": 0.25,
+    "dropout_launches": 0.5,
+    "pass_launch_s": 0.25,
     "tp_stall_s": 0.5,
     "module_hooks_s": 0.3,
     "host_sharpness": 0.3,
     "synced_host_sharpness": 0.3,
+    "scan_factor": 0.4,
+    "offload_exposed": 0.3,
+    "blocking_launch_factor": 0.12,
+    "sharded_update_s": 0.5,
     "graph_share": 0.4,
-    "expert_launch_s": 0.7,
+    "expert_launch_s": 0.4,
     "pass_s": 0.7,
     "step_s": 0.7,
-    "routing_imbalance": 0.25,
+    "routing_imbalance": 0.12,
     "bias_imbalance_share": 0.2,
-    "host_straggler_share": 0.7,
     "straggler_share": 0.7,
     "cache_slack": 0.3,
     # Fragmentation, the context and communicators are known from dry runs and direct readings, and are not fitted.
@@ -75,7 +79,7 @@ GENERATION = {
     "flash1_efficiency": 0.4,
     "link_efficiency": 0.15,
     "permute_factor": 0.3,
-    "expert_launch_s": 0.7,
+    "expert_launch_s": 0.4,
 }
 DEVICE = {
     "matmul_efficiency": 0.04,
@@ -83,12 +87,12 @@ DEVICE = {
     "fp8_sustained_share": 0.06,
     "fp8_share": 0.04,
     "vendor_attention_efficiency": 0.12,
-    "permute_factor": 0.3,
+    "permute_factor": 0.15,
     "link_efficiency": 0.1,
-    "launch_s": 0.2,  # a device comes with its host
     "ring_margin_gib": 1.0,
+    "launch_s": 0.1,  # a device comes with its host
 }
-KERNELS = {"elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
+KERNELS = {"flash2_efficiency": 0.1, "elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
 FRAMEWORK = {
     "elementwise_factor": 0.3,
     "loss_factor": 0.4,
@@ -99,7 +103,7 @@ FRAMEWORK = {
     "p2p_efficiency": 0.4,
     "launch_s": 0.4,
     "pass_s": 0.7,
-    "step_s": 1.5,
+    "step_s": 0.5,
     "cache_slack": 0.4,
     "margin_share": 0.6,
 }

@@ -18,6 +18,7 @@ from simulator.cost.state import gradient_width, sharding_buffer_bytes
 from simulator.cost.table import Pass, Row, Table
 from simulator.cost.totals import MatrixShape, Parameters, Totals
 from simulator.cost.transients import Rank, transients
+from simulator.hardware.host import host_copy_rate
 from simulator.hardware.network import Placement
 from simulator.layers import ends
 from simulator.layers.shard import WORD
@@ -76,8 +77,9 @@ class Costing:
         overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
         self._fsdp_share = exposed_share(constants.fsdp_exposed, overlapped=overlap_dp)
         self._sync_share = exposed_share(constants.dp_exposed, overlapped=overlap_dp)
+        self._sends_block = replicas.pp > 1 and SCHEDULES[schedule].chunks == 1
         self._offload_share = offload_share
-        self._copy_share = exposed_share(constants.fsdp_exposed, overlapped=True)  # unmeasured; like FSDP's transfers
+        self._copy_share = exposed_share(constants.offload_exposed, overlapped=True)
         self._ends_meet = replicas.pp == 1 or SCHEDULES[schedule].folded  # one rank has the embedding and the head
 
         self.straggling = passes.straggling  # what waiting for other ranks does to a pass
@@ -130,8 +132,10 @@ class Costing:
         return not (self._scenario.model.frozen or self._scenario.job.lora_rank)
 
     def _with_waits(self, layer: Layer) -> Layer:
-        totals = waits.with_uneven_documents(self._scenario, self.grid, self.replicas, layer.totals)
-        totals = waits.with_tp_stall(self._scenario, self.replicas, totals)
+        totals = layer.totals
+        if self._sends_block:
+            totals = waits.with_blocking_sends(self.passes, self.grid, layer.kind, totals)
+        totals = waits.with_waits(self._scenario, self.grid, self.replicas, totals)
         return layer if totals is layer.totals else layer._replace(totals=totals)
 
     def reference_s(self, layer: Layer) -> float:
@@ -165,7 +169,7 @@ class Costing:
             host_bytes = self._offload_share * saved_bytes
             saved_bytes -= host_bytes
             workspace_bytes += 2 * host_bytes  # they come back for the backward, and the next layer's meanwhile
-            copy_s = host_bytes / (1e9 * self._scenario.device.host_gb_per_s)
+            copy_s = host_bytes / host_copy_rate(self._scenario.device, self._scenario.cluster)
             forward_s += exposed_s(copy_s, forward_s, self._copy_share)
             backward_s += exposed_s(copy_s, backward_s + rerun_s, self._copy_share)
 
@@ -280,7 +284,6 @@ class Costing:
         return hops.hop_bytes(self._shard)
 
     def table(self, shape: Shape, modules: tuple[str, ...]) -> Table:
-        constants = self._scenario.constants
         slowdown = self.passes.slowdown
         rows = [self.row(layer, shape.vpp, (self.cost(layer, None), self.cost(layer, modules))) for layer in self.body]
         hops_s = hops.hops_s(self.passes.network, self._scenario.cluster, shape, self.hop_bytes())
@@ -295,10 +298,15 @@ class Costing:
             first=first._replace(static_bytes=first.static_bytes - receive_bytes),
             last=last._replace(static_bytes=last.static_bytes - receive_bytes),
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
-            pass_s=slowdown * constants.pass_s,
-            step_s=slowdown * (constants.step_s + self._shared_embedding_sync_s()),
+            pass_s=slowdown * self._pass_start_s(shape),
+            step_s=slowdown * (waits.step_overhead_s(self._scenario) + self._shared_embedding_sync_s()),
             buffer_bytes=self.buffer_bytes() + 2 * shape.vpp * receive_bytes,
         )
+
+    def _pass_start_s(self, shape: Shape) -> float:
+        layers = self.passes.stack.layers
+        usual_kind = self.body[layers[-1]].kind
+        return waits.pass_start_s(self.passes, self.grid, usual_kind, len(layers) / shape.stages)
 
     def _shared_embedding_sync_s(self) -> float:
         """The two ends of the pipeline add up their gradients of an embedding that both hold."""

@@ -1,6 +1,5 @@
 """Prices one operator: its kernel, its collectives, and the host's time to launch them."""
 
-import math
 from typing import NamedTuple
 
 from simulator.cost.grid import Grid
@@ -10,7 +9,6 @@ from simulator.hardware.network import Network, Placement
 from simulator.layers.op import Collective, Group, Op
 from simulator.scenario import Scenario
 
-UNSTRAGGLING_GPUS = 8  # kernels' rates are those of one node, so waiting for stragglers starts beyond it
 STEP_GRAPH_SHARE = 0.02  # of the launches; one graph of the whole step leaves only the device's own gaps
 # Without multicast, Transformer Engine's overlap falls back to copies between pairs of devices. Its maintainers say
 # that this may be slower (its issue 966), and no timing is published. Assumed: it keeps this much of the gain.
@@ -38,9 +36,11 @@ class OperatorPricer:
         self._kernels = Kernels(
             scenario.device, scenario.constants, scenario.framework, scenario.job, dropout=scenario.model.dropout
         )
-        slowest_host = 1 + scenario.constants.host_straggler_share * cluster_doublings(scenario)
-        self._dense_launches = slowest_host * _launch_share(scenario, routed=False)
-        self._routed_launches = slowest_host * _launch_share(scenario, routed=True)
+        self._dense_launches = launch_share(scenario, routed=False)
+        self._routed_launches = launch_share(scenario, routed=True)
+        self._dropout_launches = scenario.constants.dropout_launches if scenario.model.dropout else 0
+        # A vendor's library launches a grouped matmul expert by expert. PyTorch's own is one kernel.
+        self._launches_each_expert = scenario.framework.attention_kernel == "vendor"
         self._lacks_multicast = scenario.framework.userbuffers and not scenario.device.has_multicast
 
     def price(self, op: Op, grid: Grid, *, has_backward: bool, routed: bool = False) -> PricedOp:
@@ -51,12 +51,11 @@ class OperatorPricer:
         backward = self._transfers(op.backward_comm, grid, kernel.backward_s + kernel.weight_s)
 
         collectives_each_way = (len(forward) + len(backward)) / 2
-        launches = op.launches
-        if op.kernel not in ("matmul", "attention"):
-            launches *= self._constants.light_launch_share
-        launches += self._constants.collective_launch_share * collectives_each_way
+        launches = op.launches + self._constants.collective_launch_factor * collectives_each_way
+        if op.kernel == "attention":  # once a layer
+            launches += self._dropout_launches
         launch_s = self._constants.launch_s * launches
-        if op.kernel == "matmul":  # a grouped matmul is launched expert by expert
+        if op.kernel == "matmul" and self._launches_each_expert:
             *_, groups = op.shape
             launch_s += self._constants.expert_launch_s * (groups - 1)
         launch_s *= self._routed_launches if routed else self._dense_launches
@@ -93,12 +92,7 @@ class OperatorPricer:
         return share
 
 
-def cluster_doublings(scenario: Scenario) -> float:
-    """Every synchronous step waits for its slowest member, and each doubling of the cluster brings a slower one."""
-    return math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
-
-
-def _launch_share(scenario: Scenario, *, routed: bool) -> float:
+def launch_share(scenario: Scenario, *, routed: bool) -> float:
     """The share of eager code's launches that the host still makes.
 
     A graph needs shapes that never change, and those of the routed experts follow the router. Only HybridEP, in one

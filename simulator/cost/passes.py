@@ -4,12 +4,13 @@ A part's times are plain sums. What is not a sum, such as EP overlap and waiting
 the whole layer. Nothing of that kind crosses a layer's edge, so a stage's time is again the sum of its layers'.
 """
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
-from simulator.cost.operators import OperatorPricer, PricedOp, cluster_doublings
+from simulator.cost.operators import OperatorPricer, PricedOp
 from simulator.cost.overlap import ep_hidden_share, exposed_share, with_launches_s
 from simulator.cost.recompute import merged, reruns_of
 from simulator.cost.totals import CAUSES, MatrixShape, Parameters, Times, Totals, workspace_after
@@ -28,9 +29,11 @@ CAUSE_OF_KERNEL = {
     "scores": "attention",
     "elementwise": "elementwise",
     "permute": "elementwise",
+    "scan": "elementwise",
     "loss": "elementwise",
 }
 CAUSE_OF_GROUP = {"tp": "tp", "etp": "tp", "cp": "cp", "ep": "ep"}
+UNSTRAGGLING_GPUS = 8  # kernels' rates are those of one node, so waiting for stragglers starts beyond it
 # EP overlap cuts a layer into pieces that the host schedules one by one. On runs that the host bounds it is a loss
 # (NVIDIA's notes on DeepSeek-V3 on GB200).
 EP_OVERLAP_LAUNCH_FACTOR = 1.15
@@ -53,7 +56,9 @@ class Passes:
         self._ops: dict[Hashable, list[Op]] = like._ops if like else {}
         self.network = Network(scenario.cluster, scenario.device, scenario.constants)
         self._pricer = OperatorPricer(scenario, self.network)
-        self.straggling = 1 + scenario.constants.straggler_share * cluster_doublings(scenario)
+        # Every synchronous step waits for its slowest device, and a larger cluster has a slower one.
+        doublings = math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
+        self.straggling = 1 + scenario.constants.straggler_share * doublings
         self.ep_exposed_share = exposed_share(scenario.constants.ep_exposed, overlapped=True)
         self.slowdown = self.straggling * scenario.constants.time_scale
         self._parts: dict[Hashable, Totals] = {}
@@ -207,6 +212,12 @@ class Passes:
         at_once = grid.dense.micro_batch * self.scenario.cluster.gpus / (grid.dense.tp * grid.dense.cp)
         unpaired_share = min(1, at_once / self.scenario.job.global_batch)
         return EpOverlap(1 - unpaired_share, EP_OVERLAP_LAUNCH_FACTOR)
+
+    def launches_s(self, kind: LayerKind, grid: Grid) -> tuple[float, float]:
+        """All the host's work for a layer's forward and for its backward, whether or not the device waits for it."""
+        parts = [self.part(part, grid) for part in kind.parts]
+        factor = self.ep_overlap(grid).launch_factor
+        return factor * sum(part.forward.host for part in parts), factor * sum(part.backward.host for part in parts)
 
     def host_sharpness(self, kind: LayerKind) -> float:
         """A host that must read the router's token counts cannot run far ahead of its device."""

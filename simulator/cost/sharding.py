@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from simulator.cost.state import ParameterGroup, accumulated_gradient_bytes, gradient_width, held_bytes, optimizer_width
 from simulator.cost.totals import Parameters
+from simulator.hardware.host import HOST_MEMORY_BYTES_PER_S, host_copy_rate
 from simulator.hardware.kernels import matmul_rate, memory_rate
 from simulator.hardware.network import Network, Placement
 from simulator.layers.shard import WORD
 from simulator.scenario import Scenario
 
-# Adam on a host is bound by its memory: a two-socket node streams about this much, shared by its devices.
-HOST_MEMORY_BYTES_PER_S = 150e9
 # Muon orthogonalises each matrix in five Newton-Schulz steps. For sides m <= n, one takes 4 m m n + 2 m m m FLOPs,
 # which is 4 to 6 times m for each parameter.
 MUON_FLOPS_PER_PARAMETER_AND_ROW = 5 * 5
@@ -99,10 +98,13 @@ def _group_state(
         routed=routed,
         accumulates=replicas.accumulates,
     )
+    optimizer_s = _optimizer_s(scenario, group) + _muon_s(scenario, group, routed=routed)
+    if scenario.framework.hugging_face and group.trained and replicas.zero >= 2 and not routed:
+        optimizer_s += scenario.constants.sharded_update_s
     return State(
         **held_bytes(scenario, group)._asdict(),
         **_traffic(scenario, network, group, stride, copies)._asdict(),
-        optimizer_s=_optimizer_s(scenario, group) + _muon_s(scenario, group, routed=routed),
+        optimizer_s=optimizer_s,
         copy_s=_copy_s(scenario, group),
     )
 
@@ -115,22 +117,19 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     gathered = group.stored if group.zero == 3 else group.trained  # below stage 3, frozen weights are never sharded
     weights_s = network.collective_s("all_gather", within, WORD * gathered)
     gradients_s = _reduction_s(scenario, network, group, within)
-    hooks_s = 0.0
-    if group.zero == 3 and scenario.framework.deepspeed_zero:
-        hooks_s = scenario.constants.module_hooks_s
 
     gather_s = scatter_s = broadcast_s = 0.0
     reduce_s = network.collective_s("all_reduce", across, gradient_width(scenario.job) * group.owned)
     if not group.gathers_each_pass:
         broadcast_s = weights_s
     elif group.stored:
-        gather_s = weights_s + network.ring_s(within) + hooks_s
+        gather_s = weights_s + network.ring_s(within)
     if scenario.job.weight_offload:  # each pass first fetches this rank's shard
-        gather_s += WORD * group.stored / group.shards / (1e9 * scenario.device.host_gb_per_s)
+        gather_s += WORD * group.stored / group.shards / host_copy_rate(scenario.device, scenario.cluster)
     if not group.scatters_each_pass:
         reduce_s += gradients_s
     elif group.trained:
-        scatter_s = gradients_s + network.ring_s(within) + hooks_s
+        scatter_s = gradients_s + network.ring_s(within)
         reduce_s += 2 * network.ring_s(across)  # layer by layer too, and twice round
     return _Traffic(gather_s, scatter_s, reduce_s, broadcast_s)
 
@@ -163,8 +162,9 @@ def _optimizer_s(scenario: Scenario, group: ParameterGroup) -> float:
     step_bytes = (2 * optimizer_width(job) + 2 * gradient_width(job) + WORD) * group.owned
     if job.optimizer_offload:
         link_bytes = (gradient_width(job) + WORD) * group.owned  # gradients go out, and weights come back
-        link_s = link_bytes / (1e9 * scenario.device.host_gb_per_s)
-        return link_s + step_bytes * scenario.cluster.gpus_per_node / HOST_MEMORY_BYTES_PER_S
+        link_s = link_bytes / host_copy_rate(scenario.device, scenario.cluster)
+        sharing = min(scenario.cluster.gpus, scenario.cluster.gpus_per_node)  # Adam on a host is bound by its memory
+        return link_s + step_bytes * sharing / HOST_MEMORY_BYTES_PER_S
     zeroed_bytes = accumulated_gradient_bytes(job, group)
     moved_bytes = (step_bytes + zeroed_bytes) * scenario.constants.optimizer_factor
     return moved_bytes / memory_rate(scenario.device, scenario.constants)

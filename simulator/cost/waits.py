@@ -3,27 +3,85 @@
 import math
 
 from simulator.cost.grid import Grid
+from simulator.cost.operators import launch_share
+from simulator.cost.overlap import with_launches_s
+from simulator.cost.passes import Passes
 from simulator.cost.sharding import Replicas
 from simulator.cost.totals import Times, Totals
+from simulator.layers.stack import LayerKind
 from simulator.routing import expected_maximum
 from simulator.scenario import Scenario
 from simulator.spec import Job
 
-# For exponential lengths, the token-weighted mean of a length's cube is 3 times the cube of the weighted mean length.
-LENGTH_TAIL = 3
 FORWARD_STALL_SHARE = 1 / 3
+GRAPHED_STEP_SHARE = 0.5  # of `step_s`; the rest is the optimizer's launches and the gradient norm, outside the graph
+
+
+def with_waits(scenario: Scenario, grid: Grid, replicas: Replicas, totals: Totals) -> Totals:
+    """One of the model's layers, with all the waits below that apply to it."""
+    if scenario.job.document_tokens:
+        totals = _with_uneven_documents(scenario, grid, replicas, totals)
+    if replicas.zero == 3 and scenario.framework.deepspeed_zero:
+        totals = _with_host_floor(totals, scenario.constants.module_hooks_s, scenario.constants.module_hooks_s)
+    if stalls_tp(scenario, replicas.tp, replicas.pp):
+        floor_s = scenario.constants.tp_stall_s * (replicas.tp + 1)
+        totals = _with_host_floor(totals, FORWARD_STALL_SHARE * floor_s, (1 - FORWARD_STALL_SHARE) * floor_s)
+    return totals
+
+
+def with_blocking_sends(passes: Passes, grid: Grid, kind: LayerKind, totals: Totals) -> Totals:
+    """In a pipeline of one chunk a rank, the host waits for every send and receive.
+
+    It then starts each pass with no lead on its device, and no rank goes on before its neighbours' hosts do. So the
+    pace of the launches is that of the slowest host of the moment, and not the mean one's.
+    """
+    factor = max(1, passes.scenario.constants.blocking_launch_factor)
+    sharpness = passes.host_sharpness(kind)
+
+    def slowed(times: Times, launches_s: float) -> Times:
+        return _at_least(times, with_launches_s(times.device_s, factor * launches_s, sharpness))
+
+    forward_s, backward_s = passes.launches_s(kind, grid)
+    return totals._replace(forward=slowed(totals.forward, forward_s), backward=slowed(totals.backward, backward_s))
+
+
+def pass_start_s(passes: Passes, grid: Grid, kind: LayerKind, layers_per_stage: float) -> float:
+    """What it costs a stage to start a forward or a backward, for layers of this kind.
+
+    The host's part of that adds to the launches of the stage's layers. Many heavy layers hide it, and one light layer
+    does not. The mean stage is taken, so that the cost is the same for every split of the layers.
+    """
+    constants = passes.scenario.constants
+    totals = passes.layer(kind, grid)
+    device_s = layers_per_stage * (totals.forward.device_s + totals.backward.device_s) / 2
+    launches_s = layers_per_stage * sum(passes.launches_s(kind, grid)) / 2
+    own_s = constants.pass_launch_s * launch_share(passes.scenario, routed=False)
+    sharpness = passes.host_sharpness(kind)
+    waited_s = with_launches_s(device_s, launches_s + own_s, sharpness) - with_launches_s(
+        device_s, launches_s, sharpness
+    )
+    return constants.pass_s + waited_s
+
+
+def step_overhead_s(scenario: Scenario) -> float:
+    """What a step takes whatever the model: the data, the gradient norm, the log."""
+    job = scenario.job
+    if job.cuda_graphs and job.cuda_graph_scope == "step":
+        return GRAPHED_STEP_SHARE * scenario.constants.step_s
+    return scenario.constants.step_s
 
 
 def attention_spread(job: Job, micro_batch: int) -> float:
     """The standard deviation of a micro-batch's attention work, over its mean.
 
-    A document's work is its length squared, and a micro-batch adds up independent documents. As they grow to fill
-    a sequence, all micro-batches become alike again.
+    A document's work is its length squared, and a micro-batch adds up independent documents. For exponential
+    lengths, the squared spread is then the token-weighted mean length over the micro-batch's tokens. As documents
+    grow to fill a sequence, all micro-batches become alike again.
     """
     if job.document_tokens is None or job.attention == "unfused":
         return 0.0
     filled = min(1, job.document_tokens / job.seq_len)  # the share of a sequence that one document takes
-    return math.sqrt(LENGTH_TAIL * filled * (1 - filled) / micro_batch)
+    return math.sqrt(filled * (1 - filled) / micro_batch)
 
 
 def attention_wait_share(job: Job, micro_batch: int, *, in_step: int, apart: int, micro_batches: int) -> float:
@@ -41,11 +99,9 @@ def attention_wait_share(job: Job, micro_batch: int, *, in_step: int, apart: int
     return min(spread * deviations, unmasked - 1)
 
 
-def with_uneven_documents(scenario: Scenario, grid: Grid, replicas: Replicas, totals: Totals) -> Totals:
+def _with_uneven_documents(scenario: Scenario, grid: Grid, replicas: Replicas, totals: Totals) -> Totals:
     """Packed documents make micro-batches uneven, and all wait for the one whose documents are longest."""
     job = scenario.job
-    if job.document_tokens is None:
-        return totals
     dense = grid.dense
     dp = scenario.cluster.gpus // (dense.tp * dense.cp * replicas.pp)
     # Replicas meet in every layer if they share its weights' shards, or its experts.
@@ -72,14 +128,10 @@ def stalls_tp(scenario: Scenario, tp: int, pp: int) -> bool:
     return scenario.framework.pipeline_stalls_tp and remote_pipeline and tp > 1
 
 
-def with_tp_stall(scenario: Scenario, replicas: Replicas, totals: Totals) -> Totals:
-    """The floor under a layer's time in a framework with `pipeline_stalls_tp`. It counts as the host's."""
-    if not stalls_tp(scenario, replicas.tp, replicas.pp):
-        return totals
-    floor_s = scenario.constants.tp_stall_s * (replicas.tp + 1)
-    totals = totals._replace(forward=_at_least(totals.forward, FORWARD_STALL_SHARE * floor_s))
+def _with_host_floor(totals: Totals, forward_s: float, backward_s: float) -> Totals:
+    totals = totals._replace(forward=_at_least(totals.forward, forward_s))
     if any(totals.backward):
-        totals = totals._replace(backward=_at_least(totals.backward, (1 - FORWARD_STALL_SHARE) * floor_s))
+        totals = totals._replace(backward=_at_least(totals.backward, backward_s))
     return totals
 
 

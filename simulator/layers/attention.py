@@ -145,6 +145,6 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
         shard.linear("q_up", q_inputs, model.heads * qk_dim, "column", saves_input=mla.q_lora_rank > 0, rerun_by=up),
         shard.norm("kv_latent_norm", mla.kv_lora_rank),
         shard.linear("kv_up", mla.kv_lora_rank, kv_width, "column", rerun_by=up),
-        Op("rotary", moved_bytes=2 * rebuilt_bytes, rerun_by=up, launches=3),
+        Op("rotary", moved_bytes=2 * rebuilt_bytes, rerun_by=up, launches=8),
         *attention_core(shard, keys=shard.seq_len, window=window, kv_heads=heads, qk_dim=qk_dim, v_dim=mla.v_head_dim),
     ]

@@ -7,6 +7,7 @@ from simulator.layers.shard import FP32, Shard, Traffic
 CORE = ("core_attn",)  # the recompute module
 KERNEL_LAUNCHES = 2
 RING_STEP_LAUNCHES = 4  # a send, a receive, the kernel and the merge
+REORDER_LAUNCHES = 6
 RING_KV_BUFFERS = 3  # the gradients of the keys and values, and a buffer in each direction
 
 # Unfused attention. The saved bytes of a score are from Korthikanti et al. 2022, section 4.1.
@@ -33,8 +34,9 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     span = min(window or document, document)
     kernel_span = span  # the keys of one call of the kernel
     launches = KERNEL_LAUNCHES
-    # PyTorch's all-gather only replaces the ring's sends. The kernel still runs once for each rank's keys.
-    is_ring = shard.cp > 1 and shard.cp_mode != "a2a"
+    # PyTorch's all-gather only replaces the ring's sends. Its kernel still runs once for each rank's keys.
+    gathers_for_ring = shard.cp_mode == "all_gather" and shard.framework.attention_kernel != "vendor"
+    is_ring = shard.cp > 1 and (shard.cp_mode == "ring" or gathers_for_ring)
     if is_ring:
         kernel_span = min(span, own_keys)
         launches += RING_STEP_LAUNCHES * (shard.cp - 1)
@@ -62,6 +64,9 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     if is_ring:  # each step's partial output, or partial gradient, is added to the running one
         merged_bytes = (shard.cp - 1) * 2 * (out_bytes + kv_bytes)
         ops.append(Op("ring_merge", moved_bytes=merged_bytes, rerun_by=CORE, launches=0))
+    elif shard.cp > 1:  # what is exchanged is put in order, as causal CP gives each rank a piece from each end
+        exchanged_bytes = q_bytes + kv_bytes + out_bytes if shard.cp_mode == "a2a" else shard.cp * kv_bytes
+        ops.append(Op("cp_reorder", moved_bytes=2 * exchanged_bytes, rerun_by=CORE, launches=REORDER_LAUNCHES))
     if shard.job.attention == "unfused":
         ops.append(_scores(shard, keys, heads, qk_dim))
     return ops

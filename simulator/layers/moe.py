@@ -10,6 +10,7 @@ from simulator.spec.model import Moe
 
 WHOLE = ("moe",)  # the recompute module that reruns all of this
 ROUTING_KERNELS = 8  # softmax, top-k, the balancing loss and the routing map; each passes over the scores
+ROUTING_LAUNCHES = 4  # they are plain tensor operations, which cost the host half of what a module does
 FP8_ROW_SHARE = (FP8 + FP32 / 128) / WORD  # of a 16-bit row's bytes; 128 values share a scale
 # No grouped matmul adds a bias that the router's weight scales. It takes a product, a sum and a cast in fp32.
 EXPERT_BIAS_TRAFFIC_BYTES = 24  # for each value
@@ -23,9 +24,9 @@ class Dispatcher(NamedTuple):
 
 
 DISPATCHERS = {
-    "alltoall": Dispatcher(sorting_passes=3, launches=6),  # sorts by rank, exchanges counts and rows, sorts by expert
-    "deepep": Dispatcher(sorting_passes=1.5, launches=6),  # copies tokens to their experts once they have arrived
-    "hybridep": Dispatcher(sorting_passes=1, launches=3),  # writes them straight to their places
+    "alltoall": Dispatcher(sorting_passes=3, launches=4),  # sorts by rank, exchanges counts and rows, sorts by expert
+    "deepep": Dispatcher(sorting_passes=1.5, launches=4),  # copies tokens to their experts once they have arrived
+    "hybridep": Dispatcher(sorting_passes=1, launches=2),  # writes them straight to their places
 }
 
 
@@ -52,7 +53,7 @@ def router(shard: Shard) -> list[Op]:
             saved_bytes=2 * score_bytes,
             rerun_by=WHOLE,
             dropped_by=WHOLE,
-            launches=ROUTING_KERNELS,
+            launches=ROUTING_LAUNCHES,
         ),
     ]
     if moe.shared_ffn_hidden:

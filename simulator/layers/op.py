@@ -22,7 +22,9 @@ class Op(NamedTuple):
     """One operator, on one rank, for one micro-batch."""
 
     name: str
-    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "loss", "measured"] = "elementwise"
+    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "scan", "loss", "measured"] = (
+        "elementwise"
+    )
     flops: float = 0  # forward
     moved_bytes: float = 0  # forward traffic to device memory, were the kernel perfectly fused
     backward_factor: float = 1  # work of the input gradient against the forward

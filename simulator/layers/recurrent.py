@@ -72,6 +72,7 @@ def _mixer(
         Op(f"{name}_conv", moved_bytes=2 * WORD * rows * mixed, backward_factor=2, saved_bytes=WORD * rows * projected),
         Op(
             f"{name}_scan",  # priced by its traffic: the chunks' fp32 states are written, passed on and read
+            "scan",
             flops=rows * token_flops,
             moved_bytes=rows * (WORD * (mixed + inner) + 3 * FP32 * token_state),
             backward_factor=3,

@@ -33,7 +33,7 @@ PARTS: dict[str, tuple[Build, ...]] = {
     "moe": (moe.router, moe.experts, mlp.mlp_exit),
 }
 _PLAIN = Framework(name="plain", version="any")
-_OCCASIONAL_OPERATORS = ("scores", "ring_merge")  # only unfused attention and CP have them
+_OCCASIONAL_OPERATORS = ("scores", "ring_merge", "cp_reorder")  # only unfused attention and CP have them
 
 
 class Part(NamedTuple):

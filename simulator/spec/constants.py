@@ -32,6 +32,7 @@ class Constants(NamedTuple):
     score_bytes: float = 13  # forward traffic for each score of unfused attention
     unaligned_factor: float = 2  # on that traffic, when the head width is no multiple of 8
     permute_factor: float = 1.2  # as elementwise_factor, for sorting tokens to their experts
+    scan_factor: float = 3  # and for a chunked scan, which is several kernels with small matmuls in them
     loss_factor: float = 1
     fp8_cast_factor: float = 1
     optimizer_factor: float = 1.3
@@ -55,23 +56,26 @@ class Constants(NamedTuple):
     ep_exposed: float = 0.25  # DeepSeek gives the exchange 20 of 132 units, and it runs for 60% of the time
     dp_exposed: float = 0.2
     fsdp_exposed: float = 0.1
+    offload_exposed: float = 0.4  # of the copies of activations to the host and back
     # The host
-    launch_s: float = 130e-6  # for each matmul or attention module of a forward
-    light_launch_share: float = 0.5  # of that, for a plain tensor operation
-    collective_launch_share: float = 0.7  # and for a collective
+    launch_s: float = 90e-6  # for each operator of a forward
+    collective_launch_factor: float = 1.4  # on that, for a collective
+    dropout_launches: float = 4  # more in a layer with dropout, which switches the random generator's state
     backward_launch_factor: float = 1.3
+    blocking_launch_factor: float = 1.25  # on the launches, in a pipeline whose sends block
     graph_share: float = 0.2  # of the launches that a layer's CUDA graph holds, left over
     expert_launch_s: float = 30e-6  # for each local expert's matmul
-    module_hooks_s: float = 5e-3  # DeepSpeed's ZeRO-3, to fetch or release a layer's weights module by module
+    module_hooks_s: float = 8e-3  # in each pass of a layer, for DeepSpeed's ZeRO-3 to fetch weights module by module
     host_sharpness: float = 6  # see `overlap.with_launches_s`
     synced_host_sharpness: float = 3  # the same, where the host waits for the router's token counts in each layer
-    pass_s: float = 5e-4  # for each stage's forward or backward
-    step_s: float = 0.01
+    pass_s: float = 2e-4  # for each stage's forward or backward, during which the device stands still
+    pass_launch_s: float = 1e-3  # and the host's work for it, which a busy device hides: data, sends and autograd
+    step_s: float = 0.02
+    sharded_update_s: float = 4e-3  # a layer, for the Hugging Face Trainer to clip and update shards tensor by tensor
     # Waiting for the slowest rank
-    routing_imbalance: float = 0.8  # standard deviation over mean of many experts' loads, under an auxiliary loss
-    bias_imbalance_share: float = 0.35  # of that, under a router bias
+    routing_imbalance: float = 1.0  # standard deviation over mean of many experts' loads, under an auxiliary loss
+    bias_imbalance_share: float = 0.26  # of that, under a router bias
     straggler_share: float = 0.004  # for each doubling of the nodes
-    host_straggler_share: float = 0.02  # the same on the launches, as hosts vary more than devices do
     tp_stall_s: float = 2.5e-3  # a layer and TP rank, under `pipeline_stalls_tp`; its cause is not known
     time_scale: float = 1  # a slowdown that no term explains; only a calibration moves it
     # Memory

@@ -136,7 +136,7 @@ def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     node_gib = scenario.cluster.host_memory_gib
     return Prediction(
         step_time_s=step_s,
-        step_time_range_s=step_time_range_s(scenario, step_s, unvalidated),
+        step_time_range_s=step_time_range_s(scenario.constants, step_s, unvalidated),
         tokens_per_s=job.global_batch * real_tokens(job) / step_s,
         mfu=model_flops / (step_s * peak_flops_per_s),
         peak_allocated_gib=fullest.allocated_gib,

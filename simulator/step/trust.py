@@ -4,8 +4,9 @@ import math
 
 from simulator.cost.waits import stalls_tp
 from simulator.scenario import Scenario
-from simulator.spec import Strategy
+from simulator.spec import Constants, Strategy
 
+SHORT_DOCUMENT_TOKENS = 2048  # below this, uneven micro-batches hardly matter
 UNVALIDATED_SPREAD = 0.15  # added in quadrature to the 80% interval, for each untested part
 
 
@@ -20,17 +21,28 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
         "recurrent layers": model.mamba or model.linear_attention,
         "sparse attention": model.sparse_attention or model.compressed_attention,
         "custom layers": model.measured_layers or scenario.hook.name,
-        "frozen weights": model.frozen or job.lora_rank,
-        "offloading": job.optimizer_offload or job.activation_offload,
-        "bf16 optimizer state": job.optimizer_dtype == "bf16",
-        "chunked cross-entropy": job.cross_entropy_chunks > 1,
+        "frozen weights": model.frozen,
+        "offloading": job.optimizer_offload or job.weight_offload or job.activation_offload,
+    }
+    return tuple(name for name, applies in parts.items() if applies)
+
+
+def _unvalidated_times(scenario: Scenario) -> tuple[str, ...]:
+    """Those that leave the memory as sure as it was."""
+    job = scenario.job
+    cluster = scenario.cluster
+    parts = {
+        "fp32 matmuls": job.precision == "fp32",
+        "experts in a loop": scenario.model.moe and job.expert_kernel == "loop",
+        "long packed documents": (job.document_tokens or 0) > SHORT_DOCUMENT_TOKENS,
+        "traffic between pods": cluster.pod_oversubscription > 1 and cluster.gpus > (cluster.pod_gpus or cluster.gpus),
     }
     return tuple(name for name, applies in parts.items() if applies)
 
 
 def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
     """Those of the scenario, and those of the strategy."""
-    parts = unvalidated(scenario)
+    parts = unvalidated(scenario) + _unvalidated_times(scenario)
     shards_gradients = strategy.zero >= 2 and strategy.dp * strategy.cp > 1
     if scenario.model.moe and strategy.ep == 1 and shards_gradients:
         parts += ("experts under ZeRO-2 or 3 without EP",)
@@ -44,12 +56,15 @@ def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
     return parts
 
 
-def step_time_range_s(scenario: Scenario, step_s: float, untested: tuple[str, ...]) -> tuple[float, float]:
-    """An 80% interval. It is lopsided, as a stranger's cluster is more often slower than faster."""
-    constants = scenario.constants
+def untested_spread(untested: tuple[str, ...]) -> float:
+    """The errors of the untested parts are taken to be independent."""
+    return UNVALIDATED_SPREAD * math.sqrt(len(untested))
+
+
+def step_time_range_s(constants: Constants, step_s: float, untested: tuple[str, ...]) -> tuple[float, float]:
+    """An 80% interval. Each side has its own reach, as a cluster can be much slower than expected, but not faster."""
     fast_spread = 2 * constants.time_spread / (1 + constants.time_lopsidedness)
     slow_spread = constants.time_lopsidedness * fast_spread
-    untested_spread = UNVALIDATED_SPREAD * math.sqrt(len(untested))
-    fastest_s = step_s / math.exp(math.hypot(fast_spread, untested_spread))
-    slowest_s = step_s * math.exp(math.hypot(slow_spread, untested_spread))
+    fastest_s = step_s / math.exp(math.hypot(fast_spread, untested_spread(untested)))
+    slowest_s = step_s * math.exp(math.hypot(slow_spread, untested_spread(untested)))
     return fastest_s, slowest_s

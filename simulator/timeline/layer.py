@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from simulator.cost.operators import PricedOp, Transfer
 from simulator.cost.table import LayerRun, slot_times
 from simulator.cost.totals import Times, Totals
+from simulator.hardware.host import host_copy_rate
 from simulator.schedules import SCHEDULES
 from simulator.step.entries import Entry, entries
 from simulator.step.estimate import Step
@@ -158,7 +159,7 @@ class LayerScripts:
             draft.beside(
                 FSDP_TRAFFIC, "reduce_scatter", scatter_s, own_s, group="dp", bytes=round(state.scattered_bytes)
             )
-            copy_s = self._scale * host_bytes / (1e9 * step.scenario.device.host_gb_per_s)
+            copy_s = self._scale * host_bytes / host_copy_rate(step.scenario.device, step.scenario.cluster)
             draft.beside(HOST_TRAFFIC, _COPIES[phase], copy_s, 0, group="host", bytes=round(host_bytes))
         draft.wait("offload" if "offload" in step.pass_causes(self._run) else "dp", own_s - body.now_s)
         draft.append(body)

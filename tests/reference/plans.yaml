@@ -45,3 +45,13 @@ encoder and decoder: {source: t5-v1.1-xxl, framework: generic, device: a100, gpu
 nanotron across nodes: {source: llama3.2-3b, framework: nanotron, device: h100, gpus: 32, global_batch: 128, tp: 4, pp: 4}
 Ascend: {source: qwen3-8b, framework: mindspeed, device: 910b, gpus: 16, global_batch: 64, tp: 2, pp: 2, recompute_modules: layernorm}
 MindFormers: {source: qwen3-32b, framework: mindformers, device: 910c, gpus: 64, global_batch: 128, tp: 4, pp: 4}
+NVFP4 with fp8 attention in one graph: {source: llama3-8b, device: gb300, gpus: 8, global_batch: 16, seq_len: 8192, micro_batch: 2, precision: nvfp4, fp8_attention: true, cuda_graphs: true, cuda_graph_scope: step}
+FlashAttention-3 under FSDP: {source: qwen3-8b, framework: transformers, device: h100, gpus: 16, global_batch: 16, seq_len: 16384, zero: 3, recompute_layers: all, attention_kernel: flash3}
+packed documents: {source: llama3.1-8b, device: h100, gpus: 32, global_batch: 32, seq_len: 131072, tp: 4, cp: 2, pp: 4, document_tokens: 32768}
+Muon and a measured spread of loads: {source: qwen3-30b-a3b, device: b200, gpus: 16, global_batch: 128, ep: 8, optimizer: muon, expert_load_spread: 0.5, moe_dispatcher: hybridep, cuda_graphs: true}
+fp8 dispatch over EFA: {source: deepseek-v3, device: h200, gpus: 512, global_batch: 2048, ep: 32, pp: 8, network: efa, moe_dispatcher: deepep, precision: fp8, fp8_recipe: blockwise, fp8_dispatch: true}
+pods on RoCE: {source: llama3.1-405b, device: h100, gpus: 4096, global_batch: 1024, tp: 8, pp: 8, vpp: 2, network: roce, pod_gpus: 256, pod_oversubscription: 7}
+TP overlap without multicast: {source: llama3-70b, device: a100, gpus: 64, global_batch: 128, tp: 8, pp: 4, overlap_tp: true}
+DeepSpeed's ZeRO-1 over TCP: {source: llama3.2-1b, framework: deepspeed, device: l4, gpus: 16, global_batch: 64, zero: 1, network: tcp}
+DPO on samples of many lengths: {source: qwen3-8b, framework: transformers-deepspeed, device: a100, gpus: 8, global_batch: 64, micro_batch: 4, zero: 3, objective: dpo, sample_tokens: 700, recompute_layers: all}
+experts in a loop, and offloaded weights: {source: qwen3-30b-a3b, framework: transformers, device: h100, gpus: 16, global_batch: 16, zero: 3, expert_kernel: loop, weight_offload: true, optimizer_offload: true, recompute_layers: all}

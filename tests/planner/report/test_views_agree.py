@@ -218,7 +218,13 @@ def test_slices_add_up_to_the_time_by_cause(seed, tmp_path):
     plan = random_plan(seed)
     plan = priced(plan.replace(job=plan.job.replace(global_batch=2 * plan.strategy.dp)))
     write_simulation(plan, tmp_path)
-    kernels = {"measured": "matmul", "scores": "attention", "loss": "elementwise", "permute": "elementwise"}
+    kernels = {
+        "measured": "matmul",
+        "scores": "attention",
+        "scan": "elementwise",
+        "loss": "elementwise",
+        "permute": "elementwise",
+    }
     times = Counter()
     for event in slices(json.loads((tmp_path / "tracing_logs.json").read_text())["traceEvents"]):
         args = event["args"]

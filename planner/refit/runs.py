@@ -1,0 +1,63 @@
+"""Published training runs, as observations."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from planner import catalog
+from planner.evidence.fit import Observation
+from planner.evidence.observations import run_observations
+from planner.inputs.loading import complete, gather
+from planner.plan import Plan
+from planner.refit.priors import SOURCE_WEIGHT
+from planner.scenarios import scenario_of
+from simulator.arithmetic import ceil_div
+from simulator.spec import Constants
+
+MOST_READINGS = 72  # of one kind from one source; its weight is capped, so a sample says as much in less time
+TELLING_VERDICTS = 16  # of a source; most verdicts are far from the limit and say nothing, so they dilute no others
+
+
+class Evidence(NamedTuple):
+    observation: Observation
+    operator: str = ""  # who measured it; none for the kernels' benchmarks, which stay in every fit
+
+
+def read_runs(folder: Path) -> list[Plan]:
+    lines = (line for path in sorted(folder.glob("*.jsonl")) for line in path.read_text("utf-8").splitlines())
+    return [complete(gather(json.loads(line), {})) for line in lines]
+
+
+def operator_of(run: Plan) -> str:
+    """One operator's sources share machines, software and habits, so they are left out of a fit together."""
+    return str(run.meta.get("operator", run.meta["source"]))
+
+
+def _scopes(run: Plan) -> tuple[str, ...]:
+    """A device that a run describes for itself speaks for its shipped relative."""
+    device = catalog.device_of(run.cluster.device)
+    if device.like and device.name not in catalog.names("devices"):
+        device = catalog.device(device.like)
+    return (*catalog.scopes(device, catalog.framework(run.framework)), f"source {run.meta['source']}")
+
+
+def run_evidence(runs: list[Plan]) -> list[Evidence]:
+    groups: dict[tuple[str, str, str], list[Evidence]] = defaultdict(list)
+    for run in runs:
+        scenario = replace(scenario_of(run), constants=Constants())
+        for key, observation in run_observations(run, scenario, _scopes(run)):
+            groups[run.meta["tier"], run.meta["source"], key].append(Evidence(observation, operator_of(run)))
+
+    weighted = []
+    for (tier, _, key), members in groups.items():
+        if key == "oom":
+            sample = members
+            weight = SOURCE_WEIGHT[tier] / TELLING_VERDICTS
+        else:
+            sample = members[:: ceil_div(len(members), MOST_READINGS)]
+            weight = SOURCE_WEIGHT[tier] / len(sample)
+        for observation, operator in sample:
+            weighted.append(Evidence(observation._replace(weight=observation.weight * min(1, weight)), operator))
+    return weighted
