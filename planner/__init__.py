@@ -17,6 +17,7 @@ __all__ = [
     "SearchResult",
     "Shard",
     "Simulation",
+    "apply",
     "calibrate",
     "estimate",
     "export",
@@ -25,11 +26,12 @@ __all__ = [
     "simulate",
     "size",
     "tune",
+    "verify",
     "why",
 ]
 
 if TYPE_CHECKING:
-    from planner.api import calibrate, estimate, export, load, search, simulate, size, tune, why
+    from planner.api import apply, calibrate, estimate, export, load, search, simulate, size, tune, verify, why
     from planner.frameworks.writing.target import Export
     from planner.optimize.result import SearchResult
     from planner.plan import Plan

@@ -25,10 +25,12 @@ from simulator.spec.record import NonNegative, SizeOrZero, parse_value
 
 if TYPE_CHECKING:
     from planner.evidence.learning import Learnt
+    from planner.frameworks.editing.result import Applied
     from planner.questions.sizing import Sizing
     from planner.questions.why import Why
     from planner.report.simulation import Simulation
     from planner.trials.tuning.request import TuneResult
+    from planner.trials.verify import Verification
 
 Source = Input | Sequence[Input]
 PathInput = str | PathLike[str]
@@ -172,6 +174,27 @@ def calibrate(
 
     read = [each if isinstance(each, Plan) else as_path(each) for each in _listed(evidence)]
     return run(read, settings, plan=_listed(plan), hook=_hook(hook))
+
+
+@_own_errors()
+def apply(
+    source: Source, file: PathInput, output: PathInput | None = None, *, hook: HookInput = None, **settings: Any
+) -> "Applied":
+    """Your own script or config, changed to the plan. Only the result's `save` writes: to `output`, or in place."""
+    from planner.frameworks.apply import apply as edit
+    from planner.inputs.caller import SETTINGS
+
+    of_the_script = {key: settings.get(key) for key in SETTINGS}
+    target = None if output is None else as_path(output)
+    return edit(load(source, **settings), as_path(file), target, settings=of_the_script, hook=_hook(hook))
+
+
+@_own_errors()
+def verify(source: Source, **settings: Any) -> "Verification":
+    """The plan's memory in a dry run of the framework's real step. It needs the extra `verify`."""
+    from planner.trials.verify import verify as run
+
+    return run(load(source, **settings))
 
 
 @_own_errors()

@@ -48,3 +48,18 @@ def test_tune(tmp_path, capsys):
     result = planner.tune("llama3.2-1b", tmp_path, trials=1, command=[sys.executable, "-c", trial], **JOB)
     assert result.plan.measured["step_time_s"] == 0.75
     assert capsys.readouterr() == ("", "")
+
+
+def test_apply_writes_only_when_it_is_saved(tmp_path):
+    script = tmp_path / "train.sh"
+    script.write_text(planner.export("llama3.2-1b", "torchrun", **JOB, tp=1).text)
+    before = script.read_text()
+    applied = planner.apply(planner.estimate(script, **JOB, tp=2), script)
+    assert script.read_text() == before
+    applied.save()
+    assert planner.load(script, **JOB).strategy.tp == 2
+
+
+def test_verify_names_what_it_cannot_trace():
+    with pytest.raises(planner.InputError, match="only on an accelerator"):
+        planner.verify("llama3.2-1b", **JOB, tp=1)
