@@ -43,6 +43,11 @@ def check_job(scenario: Scenario) -> None:
     device = scenario.device
     if job.precision == "fp8" and not device.fp8_tflops:
         raise InputError(f"{device.name} has no fp8; use --precision {'bf16' if device.has_bf16 else 'fp16'}")
+    if scenario.model.traced and not scenario.framework.hugging_face:
+        raise InputError(
+            "this model is known only from a trace of transformers' code; "
+            "give --framework transformers or transformers-deepspeed"
+        )
     if job.precision == "bf16" and not device.has_bf16:
         raise InputError(f"{device.name} has no bf16; use --precision fp16")
 

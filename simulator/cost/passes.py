@@ -29,6 +29,7 @@ CAUSE_OF_KERNEL = {
     "scores": "attention",
     "elementwise": "elementwise",
     "permute": "elementwise",
+    "traced": "elementwise",
     "scan": "elementwise",
     "loss": "elementwise",
 }

@@ -125,6 +125,7 @@ class Kernels:
             "elementwise": constants.elementwise_factor * (constants.compile_share if job.compile else 1),
             "scores": constants.score_bytes,
             "permute": constants.permute_factor,
+            "traced": 1,  # a trace counts what the real kernels move
             "scan": constants.scan_factor,
             "loss": constants.loss_factor,
         }

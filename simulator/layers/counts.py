@@ -49,6 +49,8 @@ def stored_parameters(model: Model) -> int:
     """Enough to size a cluster. Parts that only a hook defines count as nothing."""
     named = {part for kind in model.layer_pattern for part in kind.split("+")}
     known = {*PARTS, *(layer.name for layer in model.measured_layers)}
+    if model.traced:
+        known |= {layer.name for layer in model.traced.layers}
     counts = count_parameters(model, Hook(layers={name: lambda _: [] for name in named - known}))
     return counts.parameters + counts.other_parameters
 

@@ -22,7 +22,7 @@ class Op(NamedTuple):
     """One operator, on one rank, for one micro-batch."""
 
     name: str
-    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "scan", "loss", "measured"] = (
+    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "scan", "loss", "traced", "measured"] = (
         "elementwise"
     )
     flops: float = 0  # forward

@@ -10,6 +10,7 @@ from simulator.layers.habits import with_habits
 from simulator.layers.hook import Hook, hooked_layer, hooked_operator
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
+from simulator.layers.traced import traced_layer
 from simulator.layers.variants import vary
 from simulator.spec import Encoder, Framework, Job, Model
 from simulator.spec.model import MeasuredLayer
@@ -60,6 +61,8 @@ class Stack:
         self.hook = hook
         self._known = PARTS | {layer.name: (partial(_measured, layer),) for layer in model.measured_layers}
         self._known |= {name: (partial(hooked_layer, hook, name),) for name in hook.layers}
+        if model.traced:
+            self._known |= {layer.name: (partial(traced_layer, layer),) for layer in model.traced.layers}
         if model.compressed_attention:
             self._known["window"] = (sparse_attention.window_only_attention,)
         self._towers = [_as_model(encoder, model) for encoder in model.encoders]

@@ -38,6 +38,7 @@ def _additions(model: Model) -> list[Addition]:
         _branch_norms: model.moe and model.moe.branch_norms,
         _hyper_connections: model.residual_streams > 1,
         _per_layer_input: model.per_layer_input,
+        _outer_weights: model.traced and model.traced.outer_parameters,
     }
     return [addition for addition, applies in wanted.items() if applies]
 
@@ -48,6 +49,13 @@ def _weights_only(name: str, count: float, shard: Shard) -> Op:
 
 def _embedding_norm(op: Op, shard: Shard) -> list[Op]:
     return [shard.norm("embedding_norm", shard.model.hidden)] if op.name == "embedding" else []
+
+
+def _outer_weights(op: Op, shard: Shard) -> list[Op]:
+    traced = shard.model.traced
+    if op.name != "embedding" or not traced:
+        return []
+    return [_weights_only("outer_weights", traced.outer_parameters, shard)]
 
 
 def _head_bias(op: Op, shard: Shard) -> list[Op]:

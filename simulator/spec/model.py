@@ -17,6 +17,7 @@ from simulator.spec.record import (
     Size,
     SizeOrZero,
 )
+from simulator.spec.traced import Traced
 
 Norm = Annotated[Literal["rmsnorm", "layernorm"], AnyCase]
 
@@ -201,6 +202,7 @@ class Model(Record):
         "or the name of a measured or hooked layer",
     )
     measured_layers: tuple[MeasuredLayer, ...] = ()
+    traced: Traced | None = None
     encoders: tuple[Encoder, ...] = Field(default=(), max_length=16)
     frozen: bool = Field(default=False, description="The language model is not trained")
     numerics: Numerics = Field(default_factory=Numerics, description="What changes the result but not the cost")

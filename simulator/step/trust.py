@@ -20,6 +20,7 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
         "sub-models": model.encoders,
         "recurrent layers": model.mamba or model.linear_attention,
         "sparse attention": model.sparse_attention or model.compressed_attention,
+        "a traced model": model.traced,
         "custom layers": model.measured_layers or scenario.hook.name,
         "frozen weights": model.frozen,
         "offloading": job.optimizer_offload or job.weight_offload or job.activation_offload,

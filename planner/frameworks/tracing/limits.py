@@ -78,6 +78,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
         "sub-models, or a frozen model": model.encoders or model.frozen,
         "recurrent layers": model.mamba or model.linear_attention,
         "custom layers": model.measured_layers or plan.hook,
+        "a model that is itself known from a trace": model.traced,
         "multi-token prediction": model.mtp_layers,
     }
     yield from (f"it cannot follow {name}" for name, applies in parts.items() if applies)

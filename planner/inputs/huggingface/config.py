@@ -33,7 +33,10 @@ def model_types() -> list[str]:
 
 def read_config(config: Any, name: str) -> Reading:
     notes: list[str] = []
-    return Reading({"model": {"name": name or "model", **model_values(config, notes)}}, notes)
+    model = {"name": name or "model", **model_values(config, notes)}
+    if "traced" in model:  # no other framework runs that code
+        return Reading({"framework": "transformers", "model": model}, notes)
+    return Reading({"model": model}, notes)
 
 
 def model_values(config: Mapping[str, Any], notes: list[str] | None = None) -> dict[str, Any]:
@@ -45,7 +48,9 @@ def model_values(config: Mapping[str, Any], notes: list[str] | None = None) -> d
 
 
 def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
-    model_type = _known(keys, keys.typed("model_type", "text").lower(), model_types())
+    model_type = keys.typed("model_type", "text").lower()
+    if model_type not in model_types():
+        return _traced(keys, model_type, notes)
     if model_type in LANGUAGE_MODEL_OF:
         if keys.states("vision_config"):
             notes.append("the vision tower is left out; add it under model.encoders")
@@ -58,7 +63,10 @@ def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
         raise InputError(f"text_config is missing; a {model_type} config describes its language model there")
     text = keys.section("text_config") if keys.states("text_config") else keys
     text_type = text.word("model_type", default=model_type)
-    text_type = _known(text, wrapper.text_type if text_type == model_type else text_type, [*families()])
+    if text_type == model_type:
+        text_type = wrapper.text_type
+    if text_type not in families():
+        return _traced(text, text_type, notes)
     tied = text.raw("tie_word_embeddings") if text.states("tie_word_embeddings") else keys.raw("tie_word_embeddings")
     model = text_model(text_type, text.with_values({"tie_word_embeddings": tied}), notes)
     if encoders := wrapper.encoders(keys, model["hidden"]):
@@ -69,12 +77,23 @@ def _model(keys: Settings, notes: list[str]) -> dict[str, Any]:
     return model
 
 
-def _known(keys: Settings, model_type: str, known: list[str]) -> str:
-    if model_type not in known:
-        near = difflib.get_close_matches(model_type, known)
-        hint = f" (the nearest known: {', '.join(near)})" if near else ""
-        raise InputError(
-            f"unknown {keys.spell('model_type')} {model_type[:60]!r}{hint}; write the model's shape in the planner's "
-            "own keys instead, or see `planner presets` for the types that it reads"
-        )
-    return model_type
+def _traced(keys: Settings, model_type: str, notes: list[str]) -> dict[str, Any]:
+    from planner.inputs.huggingface import unknown
+
+    if not unknown.can_trace():
+        raise _unknown_type(keys, model_type, "with the extra `verify`, any model that transformers builds is traced")
+    try:
+        model = unknown.traced_model(keys.values)
+    except InputError as why:
+        raise _unknown_type(keys, model_type, str(why)) from None
+    notes.append(f"{model_type} has no entry here, so its language model was traced from transformers' own code")
+    return model
+
+
+def _unknown_type(keys: Settings, model_type: str, remark: str) -> InputError:
+    near = difflib.get_close_matches(model_type, model_types())
+    hint = f" (the nearest known: {', '.join(near)})" if near else ""
+    return InputError(
+        f"unknown {keys.spell('model_type')} {model_type[:60]!r}{hint}; {remark}. You can write the model's shape in "
+        "the planner's own keys, and `planner presets` lists the types that it reads"
+    )

@@ -145,6 +145,7 @@ SHAPES = {
         "selected_keys": 512,
     },
     "residual_streams": 4,
+    "traced": {"model_type": "new", "transformers": "5.27.1", "layers": []},
     "per_layer_input": {"width": 256, "vocab": 32000},
     "numerics": {"rotary_base": 123456},
 }
