@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from simulator.errors import InputError
@@ -53,7 +54,7 @@ def end_of_part(text: str, at: int, in_quotes: bool = False) -> int:
     if text[at] == "`":
         return _end_of_match(_BACKQUOTED, text, at)
     if text.startswith("$(", at):
-        return end_of_arithmetic(text, at + 1) or Lexer(text, at + 1).read_bracketed()
+        return _end_of_substitution(text, at + 1)
     if text.startswith(("${", "$["), at):
         return _end_of_brackets(text, at + 1)
     if parameter := _PARAMETER.match(text, at):
@@ -65,6 +66,11 @@ def end_of_part(text: str, at: int, in_quotes: bool = False) -> int:
     if text.startswith(('"', '$"'), at):
         return _end_of_double_quotes(text, text.index('"', at))
     return at
+
+
+@lru_cache(maxsize=1024)  # `$((` is tried both ways, which would double the work at each depth
+def _end_of_substitution(text: str, opening: int) -> int:
+    return end_of_arithmetic(text, opening) or Lexer(text, opening).read_bracketed()
 
 
 def _end_of_match(pattern: re.Pattern[str], text: str, at: int) -> int:

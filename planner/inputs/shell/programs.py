@@ -9,7 +9,7 @@ from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import origin, unknown
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\033", "033": "\033", "\\": "\\"}
-_DIRECTIVE = re.compile(r"%(?P<layout>[-+ 0]?\d{0,3}(?:\.\d{1,2})?)(?P<kind>.?)", re.S)
+_DIRECTIVE = re.compile(r"%(?P<layout>[-+ 0]?\d{0,3}(?:\.\d{1,2})?)(?P<kind>.?)", re.S | re.ASCII)
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})")
 
 

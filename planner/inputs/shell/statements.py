@@ -68,7 +68,7 @@ class Statements(Assignments):
 
     def follow(self, text: Text, *ends: str) -> Verdict:
         """Follow commands, up to their end or to a jump of one of these kinds."""
-        self.budget.spend(_PARSING_STEPS + len(text) // 16)
+        self.budget.spend(_PARSING_STEPS + len(text) // 64)
         code = Code.of(text)
         with until(*ends):
             return self._block_of(code, code.tree.root.children)

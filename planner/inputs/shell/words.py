@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from planner.inputs.shell import string_operators
 from planner.inputs.shell.arithmetic import calculate
-from planner.inputs.shell.budget import MAX_EXPRESSION, Budget
+from planner.inputs.shell.budget import MAX_BRACE_WORDS, MAX_EXPRESSION, Budget
 from planner.inputs.shell.fields import GAP, Chunk, as_arguments, as_pattern, as_text, brace_expansion
 from planner.inputs.shell.lexing import CONTINUATION, bare, end_of_arithmetic, parts
 from planner.inputs.shell.programs import unescaped
 from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import known_part, origin, origins, unknown
 from planner.inputs.shell.variables import Array, Variables
+from simulator.errors import InputError
 
 # In `${...}`, with all that is quoted or expanded hidden.
 _BRACED = re.compile(
@@ -39,7 +40,9 @@ class Words(ABC):
         """The arguments that these words become."""
         found = []
         for written in words:
-            for word in brace_expansion(written):
+            for index, word in enumerate(brace_expansion(written)):
+                if index >= MAX_BRACE_WORDS:
+                    raise InputError(f"braces expand past the limit of {MAX_BRACE_WORDS:,} words")
                 found += as_arguments(self.expand(word), self.variables.separators())
         self.budget.spend(len(found))
         return found

@@ -178,6 +178,8 @@ def test_nothing_is_run(script, tmp_path):
         (f'X="--a 1\n{RUN}', "cannot be read as shell"),
         ("a | " * 6000, "limit"),
         (f"if [ -f x ]; then\n{RUN}", "cannot be read as shell"),
+        ("echo " + "{a,b}" * 40, "limit"),
+        ("echo " + "$(( $(" * 25 + "x" + ") )" * 25 + " )" * 25, "no command"),
         ("echo hello", "no command"),
     ],
     ids=lambda value: value[:12],
