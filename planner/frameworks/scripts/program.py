@@ -29,7 +29,8 @@ def program_index(words: Sequence[str]) -> int:
     needs_python_file = False
     for index, word in enumerate(words):
         previous = words[index - 1] if index else ""
-        if _is_launcher(word) and not (program is not None and previous.startswith("--")):
+        is_a_value = program is not None and _takes_value(previous) and word in ("deepspeed", "accelerate")
+        if _is_launcher(word) and not is_a_value:
             program = None
             needs_python_file = not _SCHEDULERS.fullmatch(word.rpartition("/")[2])
         elif word.startswith("-") or ASSIGNMENT.fullmatch(word) or word == "launch":

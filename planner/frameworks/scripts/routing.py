@@ -111,4 +111,6 @@ def _why_nothing_trains(shell: Shell) -> str:
         return f"{why}; it calls {shown(missing[-1])}, which was not found beside it"
     if any(re.fullmatch(r"\$[\d@*]", shown(word)) for word in words):
         return f"{why}; if its arguments say what to run, give them with --arg"
+    if shell.described and not shell.launches:
+        return f"{why}; with these --arg and --env it starts nothing"
     return why

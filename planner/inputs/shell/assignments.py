@@ -19,6 +19,7 @@ _READ_OPTIONS_WITH_VALUES = "adinNptu"
 class Assignments(Words):
     def __init__(self, variables: Variables, budget: Budget) -> None:
         super().__init__(variables, budget)
+        self.notes: list[str] = []
         self.names_of_unknowns: dict[str, str] = {}  # after `TP=$3`, "$3" is called TP
         self._hidden: list[dict[str, Value | None]] = []  # for each running function, what its locals hide
         self._input: Text | None = None  # what the command can read, if that is known
@@ -76,6 +77,8 @@ class Assignments(Words):
     def _declare_expanded(self, builtin: str, options: str, argument: Text) -> None:
         name, equals, _ = argument.chars.partition("=")
         if not name.isidentifier():
+            if equals and (cause := origin(name)):
+                self.notes.append(f"the script sets a variable whose name comes from {cause}, which is left out")
             return
         self._prepare(builtin, options, name)
         if equals:

@@ -8,7 +8,7 @@ from simulator.errors import InputError
 MAX_STEPS = 500_000
 MAX_VALUE_LENGTH = 2**17
 MAX_ROUNDS = 1000  # of one loop
-MAX_BRACE_WORDS = 10_000  # from one word
+MAX_WORDS = 4000  # of one command or list
 MAX_EXPRESSION = 1000  # characters of arithmetic, or of a pattern and its subject
 # Copying this much takes about as long as one step.
 _CHARACTERS_A_STEP = 64

@@ -9,7 +9,7 @@ from planner.inputs.shell.assignments import DECLARERS
 from planner.inputs.shell.conditions import Verdict, holds
 from planner.inputs.shell.fields import as_pattern
 from planner.inputs.shell.lexing import ASSIGNMENT, condition_words, line_of
-from planner.inputs.shell.programs import PRINTERS, printf
+from planner.inputs.shell.programs import FILTERS, PRINTERS, printf
 from planner.inputs.shell.statements import Jump, Statements
 from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import known_part, origin, shown, unknown
@@ -124,6 +124,8 @@ class Commands(Statements):
             case _ if name in PRINTERS:
                 printed = PRINTERS[name](words[1:])
                 self._printed.append(printed and self.budget.spend_on(printed))
+            case _ if name in FILTERS and self._input and not origin(self._input.chars + "".join(rest)):
+                self._printed.append(FILTERS[name](rest, self.budget.spend_on(self._input)))
             case ["expr", *_]:
                 self._printed.append(self._whole_number(" ".join(rest)))
             case ["bc"] if self._input is not None:

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from planner.inputs.shell.budget import MAX_ROUNDS
@@ -55,8 +56,9 @@ def as_arguments(chunks: list[Chunk], separators: str) -> list[Text]:
     return arguments
 
 
-def _split(text: Text, separators: str) -> Iterator[tuple[Text, str]]:
-    """Each field with the separator after it. Blanks count once however many they are, and other signs each time."""
+@lru_cache(maxsize=16)
+def _separator(separators: str) -> re.Pattern[str]:
+    """Blanks count once however many they are, and other signs each time."""
     blanks = re.escape("".join(sign for sign in separators if sign.isspace()))
     signs = re.escape("".join(sign for sign in separators if not sign.isspace()))
     forms = []
@@ -64,8 +66,13 @@ def _split(text: Text, separators: str) -> Iterator[tuple[Text, str]]:
         forms.append(f"[{blanks}]*[{signs}][{blanks}]*" if blanks else f"[{signs}]")
     if blanks:
         forms.append(f"[{blanks}]+")
+    return re.compile("|".join(forms) or "(?!)")  # with no separators, nothing matches
+
+
+def _split(text: Text, separators: str) -> Iterator[tuple[Text, str]]:
+    """Each field with the separator after it."""
     start = 0
-    for separator in re.finditer("|".join(forms), text.chars) if forms else ():
+    for separator in _separator(separators).finditer(text.chars):
         yield text[start : separator.start()], separator[0]
         start = separator.end()
     yield text[start:], ""

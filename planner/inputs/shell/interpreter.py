@@ -88,12 +88,18 @@ class Shell(Commands):
         finally:
             self._scripts = before
 
-    def written(self, name: str) -> Text | None:
-        """The text of a file that the script has written, in whichever folder."""
+    def _written_as(self, name: str) -> list[Text | None]:
+        """What the script has written to files of this name, in whichever folder."""
         wanted = shown(name).rpartition("/")[2]
-        return next((text for path, text in self.files.items() if shown(path).rpartition("/")[2] == wanted), None)
+        return [text for path, text in self.files.items() if shown(path).rpartition("/")[2] == wanted]
+
+    def written(self, name: str) -> Text | None:
+        return next(iter(self._written_as(name)), None)
 
     def find(self, name: str) -> Path | None:
+        """A file that is there already. One that the script writes anew would be left over from an earlier run."""
+        if self._written_as(name):
+            return None
         return next((path for script in reversed(self._paths) if (path := beside(script, name))), None)
 
     def _find_script(self, name: str) -> Path | None:

@@ -108,6 +108,50 @@ def _of_path(part: Callable[[str], str]) -> Callable[[list[Text]], Text | None]:
     return program
 
 
+def _lines(text: Text) -> list[Text]:
+    return [text[line.start() : line.end() - 1] for line in re.finditer(r".*\n", text.chars.removesuffix("\n") + "\n")]
+
+
+def cut(words: list[str], given: Text) -> Text | None:
+    """One field of each line, or all from one on: `cut -d= -f1`, `cut -d, -f2-`."""
+    options = "".join(words)
+    delimiter = re.search(r"-d(.)", options)
+    field = re.search(r"-f([1-9][0-9]?)(-(?![d0-9]))?", options)
+    if not delimiter or not field or len(options) != len(delimiter[0] + field[0]):
+        return None
+    printed = []
+    for line in _lines(given):
+        starts = [0, *(found.end() for found in re.finditer(re.escape(delimiter[1]), line.chars)), len(line) + 1]
+        index = min(int(field[1]), len(starts)) - 1
+        if delimiter[1] not in line.chars:
+            printed.append(line)
+        elif field[2] or index == len(starts) - 1:
+            printed.append(line[starts[index] :])
+        else:
+            printed.append(line[starts[index] : starts[index + 1] - 1])
+    return Text.joined(printed, "\n") + Text("\n")
+
+
+def tr(words: list[str], given: Text) -> Text | None:
+    """Only for one character, and for the case of letters."""
+    match [word.replace("\\n", "\n") for word in words]:
+        case ["[:upper:]", "[:lower:]"] | ["A-Z", "a-z"] if given.chars.isascii():
+            return Text(given.chars.lower())
+        case ["[:lower:]", "[:upper:]"] | ["a-z", "A-Z"] if given.chars.isascii():
+            return Text(given.chars.upper())
+        case ["-d", old] if len(old) == 1:
+            return Text(given.chars.replace(old, ""))
+        case [old, new] if len(old) == len(new) == 1:
+            return Text(given.chars.replace(old, new))
+    return None
+
+
+def wc(words: list[str], given: Text) -> Text | None:
+    counts = {"-l": given.chars.count("\n"), "-w": len(given.chars.split())}
+    return Text(f"{counts[words[0]]}\n") if len(words) == 1 and words[0] in counts else None
+
+
+FILTERS = {"cut": cut, "tr": tr, "wc": wc}  # given their arguments and all of their input, which must be known
 PRINTERS = {
     "echo": echo,
     "printf": printf,

@@ -19,6 +19,7 @@ from planner.inputs.shell.values import origin, origins, shown, unknown
 from planner.inputs.shell.variables import Variables
 
 _COMPOUNDS = ("compound_statement", "subshell", "for_statement", "while_statement", "if_statement", "case_statement")
+_STEPS_A_STATEMENT = 4
 _PARSING_STEPS = 10
 _READS_OPTIONS = re.compile(r"getopts|\$\{?[#1]")
 
@@ -57,7 +58,6 @@ class Statements(Assignments):
         self.answers = answers
         self.asked: dict[str, Question] = {}  # by their text, in order
         self.files: dict[str, Text | None] = {}  # those that the script writes; None if their text is not known
-        self.notes: list[str] = []
         self._code = Code.of(Text())
         self._functions: dict[str, tuple[Code, Node]] = {}
         self._printed: list[Text | None] = []  # None is output that is not known
@@ -138,7 +138,7 @@ class Statements(Assignments):
         for node in nodes:
             if not node.is_named:
                 continue
-            self.budget.spend(2)
+            self.budget.spend(_STEPS_A_STATEMENT)
             handler: Callable[[Node], Verdict] = getattr(self, f"_on_{node.type}", self._on_group)
             if redirections := self._redirections_of(node):
                 with self._redirected(redirections):

@@ -51,6 +51,9 @@ class Text:
 
     @classmethod
     def joined(cls, texts: Iterable["Text"], separator: str = "") -> "Text":
+        texts = list(texts)
+        if len(texts) == 1:
+            return texts[0]
         pieces: list[Piece] = []
         for index, text in enumerate(texts):
             if index and separator:
@@ -71,6 +74,8 @@ class Text:
         start, end, _ = stretch.indices(len(self.chars))
         if start >= end:
             return Text()
+        if end - start == len(self.chars):
+            return self
         pieces = []
         offset = 0
         for piece in self.pieces:
@@ -84,6 +89,8 @@ class Text:
     @property
     def span(self) -> Span | None:
         """Where the text stands, if it was written in one go."""
+        if len(self.pieces) == 1:
+            return self.pieces[0].written
         spans = [piece.written for piece in self.pieces if piece.written]
         if not spans or len(spans) < len(self.pieces):
             return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from planner.inputs.shell import string_operators
 from planner.inputs.shell.arithmetic import calculate
-from planner.inputs.shell.budget import MAX_BRACE_WORDS, MAX_EXPRESSION, Budget
+from planner.inputs.shell.budget import MAX_EXPRESSION, MAX_WORDS, Budget
 from planner.inputs.shell.fields import GAP, Chunk, as_arguments, as_pattern, as_text, brace_expansion
 from planner.inputs.shell.lexing import CONTINUATION, bare, end_of_arithmetic, parts
 from planner.inputs.shell.programs import unescaped
@@ -20,6 +20,7 @@ _BRACED = re.compile(
     r"(?P<prefix>[#!](?=[\w@*]))?(?P<name>[A-Za-z_]\w*|\d+|[@*#?$!-])(?:\[(?P<index>[^]]*)])?"
     r"(?P<sign>:?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|$)"
 )
+_PLAIN_WORD = re.compile(r"[\w./=:,+-]+")
 _ALL = ("@", "*")
 _WHOLE_NUMBER = re.compile(r"-?\d+")
 
@@ -40,10 +41,13 @@ class Words(ABC):
         """The arguments that these words become."""
         found = []
         for written in words:
-            for index, word in enumerate(brace_expansion(written)):
-                if index >= MAX_BRACE_WORDS:
-                    raise InputError(f"braces expand past the limit of {MAX_BRACE_WORDS:,} words")
+            if _PLAIN_WORD.fullmatch(written.chars):
+                found.append(written)
+                continue
+            for word in brace_expansion(written):
                 found += as_arguments(self.expand(word), self.variables.separators())
+                if len(found) > MAX_WORDS:
+                    raise InputError(f"a command or a list grows past the limit of {MAX_WORDS:,} words")
         self.budget.spend(len(found))
         return found
 

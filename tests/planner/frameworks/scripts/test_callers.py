@@ -95,6 +95,11 @@ def test_a_submitted_script_gets_its_allocation(script):
     assert planner.load(script("sbatch -N 4 job.sbatch"), device="h100").cluster.gpus == 32
 
 
+def test_arguments_that_end_the_script_are_blamed(script):
+    with pytest.raises(InputError, match="with these --arg and --env it starts nothing"):
+        degrees(script(f"[ $# -eq 2 ] || exit 1\n{SPLIT}"), arg=2)
+
+
 def test_a_missing_script_is_named(script):
     with pytest.raises(InputError, match=r"calls other\.sh, which was not found"):
         degrees(script("bash other.sh 2"))

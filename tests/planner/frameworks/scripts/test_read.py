@@ -101,6 +101,8 @@ def test_what_only_running_would_give_is_unknown(script, text, key, cause):
         'for host in $(cat hosts); do ssh $host "cd /work && nohup {} > log 2>&1 &"; done',
         "docker run --rm image bash -lc '{}'",
         "python convert.py --num-layers 2\nif command -v numactl; then numactl -l {0}; else {0}; fi",
+        "ray job submit --address=a --no-wait -- {}",
+        "nsys profile --stats {}",
         "sbatch <<EOF\n#!/bin/bash\n{}\nEOF",
         "source /opt/missing/set_env.sh\nCUDA_VISIBLE_DEVICES=0,1 exec {}",
         "\n".join(f"if [ -d d{n} ]; then mkdir x; fi" for n in range(40)) + "\n{}",

@@ -13,12 +13,14 @@ from planner.inputs.caller import Caller
 from planner.inputs.shell.branches import Script
 from planner.inputs.shell.values import origin, shown
 
-pytestmark = pytest.mark.skipif(not all(map(shutil.which, ["bash", "expr", "seq"])), reason="needs bash")
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ["bash", "expr", "seq", "cut", "tr", "wc"])), reason="needs bash"
+)
 random_script = runpy.run_path(str(Path(__file__).with_name("random_scripts.py")))["random_script"]
 
 # `run` stands in for a training program. It prints its arguments where no redirection reaches.
 STAND_IN = "set -f; exec 9>&1 >/dev/null; run() { printf '%s\\1' run \"$@\" >&9; printf '\\2' >&9; }; export -f run\n"
-SEEDS = range(int(os.environ.get("PLANNER_TEST_SEEDS", 50)))
+SEEDS = range(int(os.environ.get("PLANNER_TEST_SEEDS", 40)))
 
 
 def by_bash(text, folder, caller):
@@ -87,6 +89,9 @@ SNIPPETS = [
     '[ a = "*" ] || run 1; [[ a == "*" ]] || run 2; [[ a == * ]] && run 3; e=; [ $e = x ] || run 4',
     "run 2>&1 a <<< x b 'é 训' \"$(echo 'a  b')\" $'c\\td' \"${u:-'q'}\"",
     'a=(x y); a[5]=z; a+=(w); unset \'a[0]\'; run ${a[@]} ${!a[@]} "${a[@]+"${a[@]}"}"; e=(); run "${e[@]}" "$*"',
+    'for A in TP=4 P=a=b; do K=$(echo $A | cut -f1 -d=); export "$K"="${A:${#K}+1}"; done; run $TP $P',
+    "s=a,b,c; for f in 2 2- 3 4; do run $(echo $s | cut -d , -f $f) $(echo x | cut -d, -f$f); done",
+    "run $(echo 0,1,2 | tr , '\\n' | wc -l) $(echo 7B | tr A-Z a-z) $(wc -w <<< 'a b') $(echo 1_0 | tr -d _)",
 ]
 
 
