@@ -10,7 +10,8 @@ sections to such names:
     less_memory, more_memory, faster, slower, differs: ...   # not modelled, with what the real run does
     other_job: ...                  # not modelled, and it changes the model or the layout
 
-A setting that is not modelled is named unless it is off. Write `name=default` for one whose default is not off.
+A setting that is not modelled is named unless it is off. Write `name=default` for one whose default is not off, and
+`name=fp32|float32` if that has several spellings.
 """
 
 import difflib
@@ -152,7 +153,7 @@ def _is_default(value: Any, default: str | None) -> bool:
         return float(text) == float(default)
     except ValueError:
         # An enum or a dtype may be written with its prefix, as in `torch.float32`.
-        return default.lower() in (text, text.rpartition(".")[2]) or text == "none"
+        return text == "none" or bool({text, text.rpartition(".")[2]} & set(default.lower().split("|")))
 
 
 def _warn_of_unknown(reading: Reading, settings: Settings, known: Inventory, unknown: list[str]) -> None:

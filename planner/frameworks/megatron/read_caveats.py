@@ -17,6 +17,20 @@ from planner.plan import doubt_about
 _OTHER_PROGRAM = re.compile(
     r"(?:\b|_)(bert|t5|retro|ict|vision|vlm|llava|multimodal|sora|rl|inference|generation|evaluation)(?:\b|_)"
 )
+_MEGATRONS_PROGRAM = re.compile(r"pretrain_|posttrain_|megatron|sft\.py|pt\.py")
+# Many a training script has a --num-layers and a --micro-batch-size. These tell Megatron and its forks apart.
+_ONLY_IN_MEGATRON = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "use_distributed_optimizer",
+    "untie_embeddings_and_output_weights",
+    "disable_bias_linear",
+    "tokenizer_type",
+    "train_iters",
+    "train_samples",
+    "actor_num_nodes",
+)
 # Values of --spec whose layers the other flags describe in full.
 _DESCRIBED_SPEC = re.compile(
     r"\blocal\b|gpt_layer_specs|(hybrid|mamba)_stack_spec|\.(deepseek|qwen3|qwen3_next|qwen2_moe|llama)_spec\b"
@@ -140,6 +154,11 @@ def add_caveats(reading: Reading, args: Settings) -> None:
     if _OTHER_PROGRAM.search(program):
         reading.notes.append(f"{program[:80]} is priced as training a GPT model with these flags")
         reading.doubts.append(program[:80])
+    elif program and not _MEGATRONS_PROGRAM.search(program) and not args.states(*_ONLY_IN_MEGATRON):
+        reading.notes.append(
+            f"{program[:80]} is read as a Megatron script, though it has no flag that only Megatron has"
+        )
+        reading.doubts.append(program[:80])
     if _has_undescribed_spec(args):
         spec = args.spell("spec")
         reading.notes.append(f"{spec} builds the layers in Python; they are priced as the other flags describe them")
@@ -148,7 +167,7 @@ def add_caveats(reading: Reading, args: Settings) -> None:
         reading.notes.append(f"not modelled: {spelt} {word[:40]} ({DIFFERS})")
         reading.doubts.append(spelt)
     with suppress(Unknown):
-        if sharded := _extra_weight_shards(args):
+        if sharded := _extra_shards(args):
             reading.notes.append(f"not modelled: {', '.join(sharded)} ({LESS_MEMORY})")
             reading.doubts += sharded
 
@@ -161,11 +180,12 @@ def _other_words(args: Settings) -> Iterator[tuple[str, str]]:
                 yield args.spell(name), others[0]
 
 
-def _extra_weight_shards(args: Settings) -> list[str]:
-    """The settings that split each weight over more ranks than TP does."""
+def _extra_shards(args: Settings) -> list[str]:
+    """The settings that split each weight, or the sequence, over more ranks than TP does."""
     tp = args.count("tensor_model_parallel_size", default=1)
     degrees = {
         "tensor_parallel_num_weight_shards": tp,
+        "tensor_parallel_num_sequence_shards": tp,
         "expert_tensor_parallel_num_weight_shards": args.count("expert_tensor_parallel_size", default=tp),
     }
     return [args.spell(name) for name, degree in degrees.items() if args.count(name, default=degree) > degree]

@@ -12,8 +12,15 @@ import sys
 import typing
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import typing_extensions
+
+SMALL_MODEL = (
+    "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64 "
+    "--micro-batch-size 1 --bf16"
+)
 
 
 def megatron(_):
@@ -21,12 +28,16 @@ def megatron(_):
         typing.override = typing_extensions.override
         warnings.warn = lambda *_, **__: None
     from megatron.core.transformer.transformer_config import MLATransformerConfig
-    from megatron.training.arguments import add_megatron_arguments
+    from megatron.training.arguments import add_megatron_arguments, parse_args, validate_args
 
     for action in add_megatron_arguments(argparse.ArgumentParser(add_help=False))._actions:
         yield action.dest
         yield from (flag.removeprefix("--").replace("-", "_") for flag in action.option_strings)
     yield from (field.name for field in dataclasses.fields(MLATransformerConfig))
+    # A log prints the namespace after validation, which adds to it.
+    sys.argv[1:] = SMALL_MODEL.split()
+    with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(major=9)):
+        yield from vars(validate_args(parse_args()))
 
 
 def nested_fields(record, prefix=""):

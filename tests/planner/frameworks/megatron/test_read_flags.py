@@ -213,16 +213,28 @@ def test_sizes_without_a_whole_shape_change_the_model(flags):
     assert "layers 4 for 32, moe.experts 16 for 8" in read.notes[-1]
 
 
-def test_another_program_raises_a_doubt(tmp_path):
-    (tmp_path / "run.sh").write_text("torchrun --nproc_per_node 8 pretrain_bert.py " + BASE)
-    assert plan(tmp_path / "run.sh").doubts == ("pretrain_bert.py",)
+@pytest.mark.parametrize(
+    ("command", "doubts"),
+    [
+        ("pretrain_bert.py", ("pretrain_bert.py",)),
+        ("train.py", ("train.py",)),
+        ("train.py --train-iters 10", None),
+        ("pretrain_gpt.py", None),
+    ],
+)
+def test_another_program_raises_a_doubt(tmp_path, command, doubts):
+    (tmp_path / "run.sh").write_text(f"torchrun --nproc_per_node 8 {command} {BASE}")
+    assert plan(tmp_path / "run.sh").doubts == doubts
 
 
 def test_a_namespace_as_a_log_prints_it():
     printed = {"num_layers": "4", "hidden_size": "64", "num_attention_heads": "4", "padded_vocab_size": "128"}
     printed |= {"add_bias_linear": "False", "fp8": "None", "bf16": "True", "attention_backend": "AttnBackend.unfused"}
     printed |= {"recompute_granularity": "selective", "recompute_modules": "['moe_act', 'mlp']", "world_size": "8"}
-    values = from_arguments(printed | {"exp_avg_dtype": "torch.bfloat16"}).values
+    printed |= {"megatron_fsdp_main_params_dtype": "torch.float32", "mlp_chunks_for_training": "1", "rank": "0"}
+    reading = from_arguments(printed | {"exp_avg_dtype": "torch.bfloat16", "exp_avg_sq_dtype": "torch.bfloat16"}, str)
+    assert reading.notes == []  # what is not modelled stands at its default
+    values = reading.values
     assert (values["model"]["mlp_bias"], values["strategy"]["recompute_modules"]) == (False, ["mlp", "moe_act"])
     assert [values["job"][key] for key in ("precision", "attention", "optimizer_dtype")] == ["bf16", "unfused", "bf16"]
 
