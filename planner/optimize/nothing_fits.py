@@ -6,6 +6,7 @@ Each way out is proved by a search of its own, which stops at the first plan tha
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from planner.optimize.problem import last_resorts
 from planner.optimize.savers import (
     ADAPTERS,
     CHUNKED_LOSS,
@@ -20,11 +21,12 @@ from planner.optimize.savers import (
 )
 from planner.plan import Plan
 from planner.scenarios import priced, scenario_of
+from searchspaces.knobs import job_settings
 from searchspaces.layouts import divisors
 from searchspaces.rules import objections, rules_of
 from simulator.errors import InputError, NothingFitsError
 from simulator.layers.hook import Hook
-from simulator.spec import Job, Strategy
+from simulator.spec import Strategy
 from simulator.spec.record import MAX_GPUS
 
 AnyPlan = Callable[[Plan], Plan | None]  # a plan of this job that fits, if there is one; it may raise an InputError
@@ -64,7 +66,9 @@ class _WayFinder:
         self.known_objections = export_objections(plan.replace(strategy=nearest), hook)
         # Savers are tried for legality on the layout that admits the most of them.
         self.lean = nearest.replace(zero=rules_of(plan.framework).zeros[-1] if nearest.pp == 1 else nearest.zero)
-        self._fits: dict[tuple[Job, int], bool] = {}
+        # The search has tried its own last resorts already.
+        tried = [plan.job.replace(**job_settings([choice])) for choice in last_resorts(plan, hook)]
+        self._fits = {(job, plan.cluster.gpus): False for job in tried}
 
     def fits(self, plan: Plan) -> bool:
         key = (plan.job, plan.cluster.gpus)
