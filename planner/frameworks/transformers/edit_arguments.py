@@ -18,6 +18,7 @@ from planner.frameworks.transformers.write_arguments import (
     uses_fsdp,
 )
 from planner.frameworks.writing.target import Run
+from planner.inputs.reading import Unknown
 
 _SYNC = "gradient_accumulation_kwargs.sync_each_batch"
 
@@ -60,7 +61,7 @@ class File:
         """Settings that put these dotted entries into a section and keep its others. None removes the section."""
         if entries is None:
             return {name: None}
-        if isinstance(self.get(name), str) and not self.section(name):
+        if isinstance(self.get(name), str | Unknown) and not self.section(name):
             return {name: self.get(name)}  # it names a file
         if self.is_command or isinstance(self.get(name), str):
             return {name: _overlaid(self.section(name), entries) or None}
@@ -71,6 +72,8 @@ class File:
         """As a dialect gives them. A flag that is off says so, since some tools have it on by default."""
         values: Values = {}
         for name, value in settings.items():
+            if isinstance(value, Unknown):  # the file's own value, which its caller gives
+                continue
             if name.startswith("$") or not self.is_command:
                 values[name] = ABSENT if value is None else value
             elif value is None:

@@ -30,6 +30,7 @@ LIGER_LAYERS = ("liger_rope", "liger_rms_norm", "liger_glu_activation")
 def read(settings: Settings, place: Place) -> Reading:
     if (method := settings.word("rl")) in _ONLINE:
         refuse_online_rl("axolotl", method)
+    settings.count("fsdp_version", most=2)
     arguments = _as_trainer_arguments(settings)
     own = Reading({}, [KTO_NOTE] if method == "kto" else [])
     _read_kernels(settings, own)
@@ -101,7 +102,7 @@ def _as_trainer_arguments(settings: Settings) -> Settings:
 
 def _read_kernels(settings: Settings, reading: Reading) -> None:
     """A plugin's settings count only if it is listed."""
-    plugins = settings.items("plugins")
+    plugins = settings.typed("plugins", "a list of text", [])
     has_liger = any("liger" in plugin.lower() for plugin in plugins)
     has_cut_loss = any("cut_cross_entropy" in plugin for plugin in plugins)
     if others := [plugin for plugin in plugins if not _KNOWN_PLUGIN.search(plugin)]:

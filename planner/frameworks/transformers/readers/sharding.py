@@ -44,7 +44,7 @@ def fsdp(config: Settings, words: Sequence[str], place: Place) -> Reading:
     def strategy() -> tuple[int, bool]:
         # Accelerate writes both into a config for FSDP1, where only sharding_strategy counts.
         config.accept("reshard_after_forward")
-        is_first_version = config.count("version", default=1) == 1
+        is_first_version = config.count("version", default=1, most=2) == 1
         is_by_strategy = config.has("sharding_strategy") and (
             is_first_version or not config.has("reshard_after_forward")
         )

@@ -135,3 +135,11 @@ def test_on_one_gpu_axolotl_keeps_fsdp_for_its_master_weights_and_otherwise_goes
     job = {"framework": "transformers", "trainer": "axolotl", "device": "h100", "gpus": 1, "global_batch": 4}
     assert planner.search("llama3.2-1b", **job).plan.strategy.zero > 0
     assert planner.search("llama3.2-1b", **job, master_weights="none").plan.strategy.zero == 0
+
+
+def test_a_value_that_the_caller_gives_and_the_plan_does_not_decide_stays(folder):
+    script = folder / "trl.sh"
+    script.write_text(script.read_text().replace("--max_length", '--attn_implementation "$1" --max_length'))
+    settings = {"device": "h100", "attention": "flash", "attention_kernel": "flash2"}
+    plan = changed(planner.load(script, **settings), {"micro_batch": 1})
+    assert '--attn_implementation "$1"' in apply(plan, script).text
