@@ -14,7 +14,7 @@ from simulator.step.prediction import Prediction
 OUTLIER_RATIOS = {"step_time_s": 1.25, "peak_allocated_gib": 1.1, "peak_reserved_gib": 1.2}
 
 
-class Comparison(NamedTuple):
+class Appraisal(NamedTuple):
     """One reading. For `oom` the three values are truths; a timing of a kernel or a collective is in seconds."""
 
     source: str
@@ -54,29 +54,29 @@ class Outlier(NamedTuple):
     predicted: float  # with the calibration's factors
 
 
-def compare_runs(runs: Sequence[MeasuredRun], factors: Mapping[str, float]) -> list[Comparison]:
+def compare_runs(runs: Sequence[MeasuredRun], factors: Mapping[str, float]) -> list[Appraisal]:
     return [found for run in runs for found in _compare_run(run, run.predicted({}), run.predicted(factors))]
 
 
-def _compare_run(run: MeasuredRun, before: Prediction, after: Prediction) -> Iterator[Comparison]:
+def _compare_run(run: MeasuredRun, before: Prediction, after: Prediction) -> Iterator[Appraisal]:
     if not run.measured.oom:
         for key in OUTLIER_RATIOS:
             if value := getattr(run.measured, key):
-                yield Comparison(run.name, key, value, getattr(before, key), getattr(after, key), run.plan)
+                yield Appraisal(run.name, key, value, getattr(before, key), getattr(after, key), run.plan)
     if not run.is_traced:
-        yield Comparison(run.name, "oom", run.measured.oom, not before.fits, not after.fits, run.plan)
+        yield Appraisal(run.name, "oom", run.measured.oom, not before.fits, not after.fits, run.plan)
 
 
-def compare_timings(timings: Sequence[Timed], factors: Mapping[str, float]) -> list[Comparison]:
+def compare_timings(timings: Sequence[Timed], factors: Mapping[str, float]) -> list[Appraisal]:
     comparisons = []
     for source, key, subject, seen in timings:
         before_s = seen.predict(seen.base)
         after_s = seen.predict(seen.base.scaled(factors))
-        comparisons.append(Comparison(source, key, seen.measured, before_s, after_s, subject))
+        comparisons.append(Appraisal(source, key, seen.measured, before_s, after_s, subject))
     return comparisons
 
 
-def errors_of(comparisons: Sequence[Comparison]) -> dict[str, Error]:
+def errors_of(comparisons: Sequence[Appraisal]) -> dict[str, Error]:
     errors = {}
     for key in (*OUTLIER_RATIOS, "oom", "collectives", "kernels"):
         if own := [one for one in comparisons if one.key == key]:
@@ -86,7 +86,7 @@ def errors_of(comparisons: Sequence[Comparison]) -> dict[str, Error]:
     return errors
 
 
-def outliers_of(comparisons: Sequence[Comparison]) -> list[Outlier]:
+def outliers_of(comparisons: Sequence[Appraisal]) -> list[Outlier]:
     outliers = []
     for one in comparisons:
         if one.key in OUTLIER_RATIOS:

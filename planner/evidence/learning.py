@@ -12,7 +12,7 @@ from typing import Any
 from planner import catalog
 from planner.evidence import kernel_timings, links, setting
 from planner.evidence.appraisal import (
-    Comparison,
+    Appraisal,
     Error,
     Outlier,
     Timed,
@@ -50,7 +50,7 @@ NOTABLE_WORSENING = 0.02  # of the mean error; factors that lose less than this 
 @dataclass
 class Learnt:
     calibration: Calibration
-    comparisons: list[Comparison]
+    comparisons: list[Appraisal]
     notes: list[str]
     skipped_lines: int = 0
 
@@ -186,7 +186,7 @@ def _fit_runs(
     return _product(factors, time | memory)
 
 
-def _is_no_worse(comparisons: Sequence[Comparison], notes: list[str]) -> bool:
+def _is_no_worse(comparisons: Sequence[Appraisal], notes: list[str]) -> bool:
     """Whether factors fit their own evidence as well as none do. Evidence that contradicts itself can defeat them."""
     errors = errors_of(comparisons)
     loss = sum(error.after - error.before for error in errors.values())
@@ -205,7 +205,7 @@ def _verdicts(runs: Sequence[MeasuredRun], factors: Factors) -> list[Verdict]:
     return [Verdict(run.measured.oom, run.predicted(factors)) for run in runs]
 
 
-def _doubts(factors: Factors, comparisons: Sequence[Comparison]) -> list[str]:
+def _doubts(factors: Factors, comparisons: Sequence[Appraisal]) -> list[str]:
     notes = []
     for name, ratio in DOUBTFUL_RATIOS.items():
         if not 1 / ratio < factors.get(name, 1) < ratio:

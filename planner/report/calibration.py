@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner.evidence.appraisal import Comparison, Outlier
+from planner.evidence.appraisal import Appraisal, Outlier
 from planner.evidence.learning import Learnt
 from planner.report import words
 from planner.report.measured import signed_error
@@ -41,7 +41,7 @@ def calibration_text(learnt: Learnt, output: Path) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _readings_text(comparisons: Sequence[Comparison]) -> str:
+def _readings_text(comparisons: Sequence[Appraisal]) -> str:
     """Each run under a line that says what it was taken to be. A collective is shown at its largest size only."""
     shown = _worth_showing(comparisons)
     lines = table([("", "measured", "before", "after"), *map(_reading_row, shown[:MOST_READINGS_SHOWN])]).split("\n")
@@ -57,9 +57,9 @@ def _readings_text(comparisons: Sequence[Comparison]) -> str:
     return "\n".join(text) if shown else ""
 
 
-def _worth_showing(comparisons: Sequence[Comparison]) -> list[Comparison]:
+def _worth_showing(comparisons: Sequence[Appraisal]) -> list[Appraisal]:
     with_figures = {one.source for one in comparisons if one.key != "oom"}
-    shown: dict[object, Comparison] = {}
+    shown: dict[object, Appraisal] = {}
     for index, one in enumerate(comparisons):
         if one.key == "collectives":
             shown[one.source, str(one.subject).rpartition(",")[0]] = one
@@ -68,7 +68,7 @@ def _worth_showing(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return list(shown.values())
 
 
-def _heading(one: Comparison) -> str:
+def _heading(one: Appraisal) -> str:
     if isinstance(one.subject, str):
         return one.source
     plan = one.subject
@@ -77,7 +77,7 @@ def _heading(one: Comparison) -> str:
     return f"{one.source}: {model}, {job}; {words.layout(plan.chosen)}; recompute {words.recompute(plan.chosen)}"
 
 
-def _reading_row(one: Comparison) -> tuple[str, ...]:
+def _reading_row(one: Appraisal) -> tuple[str, ...]:
     if one.key == "oom":
         verdicts = ("does not fit" if is_over else "fits" for is_over in (one.before, one.after))
         return "  memory", "ran out" if one.measured else "finished", *verdicts

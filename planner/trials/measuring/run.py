@@ -34,14 +34,14 @@ FASTEST_PCIE_GB_PER_S = 64
 LARGEST_CONTEXT_GIB = 3  # more than this is another process's memory
 
 
-class Measurement(NamedTuple):
+class MeasuredMachine(NamedTuple):
     learnt: Learnt
     new_device: Device | None  # for a device that is not shipped; the calibration goes with it
 
 
 def measure(
     inputs: Sequence[Input], settings: Mapping[str, Any], *, seconds: float | None = None, hook: Hook | None = None
-) -> Measurement | None:
+) -> MeasuredMachine | None:
     """Under torchrun every rank must call this, and only the first gets the result.
 
     `inputs` name the model whose shapes are timed. `seconds` is about how long the kernels run in all.
@@ -59,7 +59,7 @@ def measure(
 
 def _measure(
     given: Reading, settings: Mapping[str, Any], seconds: float | None, hook: Hook | None
-) -> Measurement | None:
+) -> MeasuredMachine | None:
     from planner.trials.measuring import collectives, kernels
     from planner.trials.measuring.machine import Machine
 
@@ -94,7 +94,7 @@ def _measure(
         start,
     )
     learnt.notes[:0] = notes
-    return Measurement(learnt, device if is_new else None)
+    return MeasuredMachine(learnt, device if is_new else None)
 
 
 def _known_device(machine: "Machine", given: Reading, notes: list[str]) -> Device | None:

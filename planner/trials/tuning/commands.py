@@ -47,7 +47,7 @@ _OWN_PATH = re.compile(r"\$\{BASH_SOURCE(?:\[0\])?")
 _STOCK_PROGRAM = re.compile(r"\$\{TRAIN_SCRIPT:-([^}]+)\}")
 
 
-class Recipe(ABC):
+class CommandMaker(ABC):
     """Makes any plan into a trial's command."""
 
     apply_arguments: tuple[str, ...] = ()  # for `planner apply`, if a script of the user's is behind it
@@ -60,7 +60,7 @@ class Recipe(ABC):
         """An InputError says that this plan cannot be tried, though others may."""
 
 
-class OwnCommand(Recipe):
+class OwnCommand(CommandMaker):
     """It finds its plan at $PLANNER_PLAN."""
 
     def __init__(self, words: Sequence[str], launcher: str) -> None:
@@ -74,7 +74,7 @@ class OwnCommand(Recipe):
         return TrialCommand(self._words, directives=_directives("", plan))
 
 
-class ExportedScript(Recipe):
+class ExportedScript(CommandMaker):
     """Without arguments, a Megatron script trains on mock data. None of them loads or saves a checkpoint."""
 
     def __init__(self, caller: Caller, steps: int, launcher: str, hook: Hook | None) -> None:
@@ -104,7 +104,7 @@ class ExportedScript(Recipe):
         return TrialCommand(words, text, _directives(text, plan))
 
 
-class OwnScript(Recipe):
+class OwnScript(CommandMaker):
     """The user's script with the plan applied, cut short, and without its checkpoints. The original stays as it is."""
 
     def __init__(
@@ -156,9 +156,9 @@ class OwnScript(Recipe):
         return TrialCommand(words, text, _directives(text, plan), configs)
 
 
-def recipe_for(
+def command_maker(
     inputs: Sequence[Input], settings: Mapping[str, Any], options: TuneOptions, launcher: str, hook: Hook | None
-) -> Recipe:
+) -> CommandMaker:
     if options.command:
         return OwnCommand(options.command, launcher)
     for given in inputs:

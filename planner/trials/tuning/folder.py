@@ -63,7 +63,7 @@ class TrialFolder:
             f"export SLURM_SUBMIT_DIR={_quoted(self.work)}",  # which job scripts change to
             f"cd {_quoted(self.work)} || exit",
             f"touch {_quoted(self._started)}",
-            f"{shlex.join(command.words)} > {_quoted(self.log)} 2>&1",
+            f"{shlex.join(command.words)} >> {_quoted(self.log)} 2>&1",  # several nodes may each run it
             "status=$?",
             f'echo "$status" > {_quoted(self._status)}',
             'exit "$status"',

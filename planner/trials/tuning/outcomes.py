@@ -15,7 +15,7 @@ from planner.files import read_data
 from planner.inputs.reading import Reading
 from planner.plan import Measured, Plan
 from planner.trials.tuning.folder import TrialFolder
-from planner.trials.tuning.request import Outcome, TuneOptions
+from planner.trials.tuning.request import TrialOutcome, TuneOptions
 from simulator.errors import InputError
 
 Cause = Literal["enough steps", "silence", "time limit"]  # for which `tune` stops a trial
@@ -114,18 +114,18 @@ class Watch:
         return has_news
 
 
-def judge(folder: TrialFolder, plan: Plan, steps: int, ending: str = "", cause: Cause | None = None) -> Outcome:
+def judge(folder: TrialFolder, plan: Plan, steps: int, ending: str = "", cause: Cause | None = None) -> TrialOutcome:
     """`ending` is the launcher's word for it. `cause` is why `tune` stopped it, if it did."""
     started_at = folder.started_at()
     elapsed_s = max(0.0, folder.last_written_at() - started_at) if started_at else 0
     try:
         outcome = _from_result(folder.result) or _from_logs(folder, plan, steps, ending, cause)
     except InputError as error:
-        outcome = Outcome("crashed", reason=str(error).replace(f"{folder.path}/", ""))
+        outcome = TrialOutcome("crashed", reason=str(error).replace(f"{folder.path}/", ""))
     return outcome._replace(elapsed_s=elapsed_s)
 
 
-def _from_result(path: Path) -> Outcome | None:
+def _from_result(path: Path) -> TrialOutcome | None:
     if not path.is_file() or not path.stat().st_size:
         return None
     given = read_data(path)
@@ -137,15 +137,15 @@ def _from_result(path: Path) -> Outcome | None:
     return _from_measured(Measured.parse(known, "the result"))
 
 
-def _from_measured(measured: Measured) -> Outcome:
+def _from_measured(measured: Measured) -> TrialOutcome:
     if measured.oom:
-        return Outcome("out of memory", measured.to_dict())
+        return TrialOutcome("out of memory", measured.to_dict())
     if measured.step_time_s is None:
         raise InputError("it reported neither step_time_s nor oom")
-    return Outcome("finished", measured.to_dict())
+    return TrialOutcome("finished", measured.to_dict())
 
 
-def _from_logs(folder: TrialFolder, plan: Plan, steps: int, ending: str, cause: Cause | None) -> Outcome:
+def _from_logs(folder: TrialFolder, plan: Plan, steps: int, ending: str, cause: Cause | None) -> TrialOutcome:
     steps_seen = _Steps()
     signs: dict[re.Pattern[str], str] = {}  # the first line of each kind
     for path in folder.logs():
@@ -155,34 +155,34 @@ def _from_logs(folder: TrialFolder, plan: Plan, steps: int, ending: str, cause: 
                 if pattern not in signs and (found := pattern.search(line)):
                     signs[pattern] = found[0].strip()[:LONGEST_REASON]
     if OUT_OF_MEMORY in signs:
-        return Outcome("out of memory", Measured(oom=True).to_dict())
+        return TrialOutcome("out of memory", Measured(oom=True).to_dict())
     failure = _failure(folder.exit_status(), ending, cause, signs)
     if failure and not steps_seen.reach(steps):  # after its steps, it may end as it likes
         return failure
     if not steps_seen:
         reason = signs.get(_ERROR, "it wrote no $PLANNER_RESULT, and its output shows no training step")
-        return Outcome("crashed", reason=reason)
+        return TrialOutcome("crashed", reason=reason)
     return _from_measured(_read_logs(folder, plan))
 
 
 def _failure(
     status: int | None, ending: str, cause: Cause | None, signs: Mapping[re.Pattern[str], str]
-) -> Outcome | None:
+) -> TrialOutcome | None:
     if cause == "silence":
-        return Outcome("hung", reason="its output stopped; if it only needs longer, raise --hang-after")
+        return TrialOutcome("hung", reason="its output stopped; if it only needs longer, raise --hang-after")
     if _HUNG in signs:
-        return Outcome("hung", reason=signs[_HUNG])
+        return TrialOutcome("hung", reason=signs[_HUNG])
     if cause == "time limit" or ending in ("TIMEOUT", "DEADLINE") or _TIME_LIMIT in signs:
-        return Outcome("timed out", reason="it reached --timeout, or the end of --budget")
+        return TrialOutcome("timed out", reason="it reached --timeout, or the end of --budget")
     if ending == "OUT_OF_MEMORY" or _HOST_MEMORY in signs:
-        return Outcome("crashed", reason="the host, not the device, ran out of memory")
+        return TrialOutcome("crashed", reason="the host, not the device, ran out of memory")
     was_asked_to_stop = status == SIGNALLED + signal.SIGTERM or _PREEMPTED in signs
     if was_asked_to_stop or ending in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "CANCELLED"):
-        return Outcome("pre-empted", reason="it was stopped from outside")
+        return TrialOutcome("pre-empted", reason="it was stopped from outside")
     if status == SIGNALLED + signal.SIGKILL:
-        return Outcome("crashed", reason="it was killed, which a host that runs out of memory does")
+        return TrialOutcome("crashed", reason="it was killed, which a host that runs out of memory does")
     if status or ending == "FAILED":
-        return Outcome("crashed", reason=signs.get(_ERROR, f"it ended with status {status}"))
+        return TrialOutcome("crashed", reason=signs.get(_ERROR, f"it ended with status {status}"))
     return None
 
 

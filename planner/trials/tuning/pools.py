@@ -26,6 +26,7 @@ VARIED = ("tp", "pp", "cp", "ep", "vpp", "micro_batch")
 class Pool(Protocol):
     example: Plan  # any of its plans; its calibration is the one that the tuning starts from
     notes: list[str]
+    favourite: Plan | None  # the plan to try first, whatever its odds
 
     def fingerprint(self) -> str:
         """Equal for pools whose trials belong in one study."""
@@ -48,7 +49,7 @@ def plan_key(plan: Plan) -> str:
     return digest([plan.id, _job_data(plan), plan.chosen.model_dump(mode="json", exclude_defaults=True)])
 
 
-class Candidates:
+class Listed:
     """Whole plans, one on each line of a file."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], hook: Hook | None) -> None:
@@ -66,6 +67,7 @@ class Candidates:
         if len(devices := sorted({plan.cluster.device_name for plan in self._plans})) > 1:
             raise InputError(f"{path}: the candidates are for several devices ({', '.join(devices)}); tune each alone")
         self.example = self._plans[0]
+        self.favourite: Plan | None = None
         self.notes = [f"left out {error}" for error in errors[:MOST_ERRORS_SHOWN]]
         if len(errors) > MOST_ERRORS_SHOWN:
             self.notes.append(f"left out {len(errors):,} candidates in all")
@@ -86,6 +88,7 @@ class Searched:
         self._options = Options(space)
         self._hook = hook
         self._found: list[Plan] = []
+        self.favourite: Plan | None = None  # what `search` recommends
 
     def fingerprint(self) -> str:
         return digest(_job_data(self.example))
@@ -97,7 +100,8 @@ class Searched:
                 self._found += self._search(plan, LATER_ALTERNATIVES)
         else:
             self._found = self._search(plan, FIRST_ALTERNATIVES)
-            self._found += self._other_families(plan, self._found[0])
+            self.favourite = self._found[0]
+            self._found += self._other_families(plan, self.favourite)
         if plan.margin_gib is None:  # a margin that the user asked for is kept
             with suppress(PlannerError):
                 past_margin = self._search(plan.replace(margin_gib=0), LATER_ALTERNATIVES)
@@ -115,18 +119,24 @@ class Searched:
 
     def _is_in_space(self, plan: Plan) -> bool:
         pinned = self._options.space.values
-        return all(getattr(plan.chosen, name) in pinned[name] for name in VARIED if name in pinned)
+        return all(getattr(plan.chosen, name) in values for name, values in pinned.items())
 
     def _other_families(self, plan: Plan, favourite: Plan) -> Iterator[Plan]:
-        """The best plan with each of the favourite's sizes halved, and doubled. Runners-up are often its twins."""
+        """The best plan with the other kind of sharding, and with each size halved and doubled.
+
+        The favourite's runners-up are often its twins, and share its errors.
+        """
         from planner.optimize.winner import best_plan
 
-        space = self._options.space
+        strategy = favourite.chosen
+        changes = [("zero", 1 if strategy.zero > 1 else 3)]
         for name in VARIED:
-            size = getattr(favourite.chosen, name)
-            for other in {max(1, size // 2), 2 * size} - {size}:
-                if name in space.values and other not in space.values[name]:
-                    continue
-                with suppress(PlannerError):  # no such layout is legal
-                    if found := best_plan(plan, Options(space.narrowed({name: other}), gap=PROBE_GAP), self._hook):
-                        yield found
+            size = getattr(strategy, name)
+            changes += [(name, other) for other in (size // 2, 2 * size) if other]
+        space = self._options.space
+        for name, value in changes:
+            if name in space.values and value not in space.values[name]:
+                continue
+            with suppress(PlannerError):  # no such layout is legal
+                if found := best_plan(plan, Options(space.narrowed({name: value}), gap=PROBE_GAP), self._hook):
+                    yield found

@@ -48,7 +48,7 @@ class TuneOptions:
             raise InputError("--sbatch goes with --launcher slurm")
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     ending: Ending
     measured: dict[str, Any] | None = None  # if it finished, or ran out of memory
     reason: str = ""  # otherwise
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 class Trial(NamedTuple):
     number: int  # from 1, as in its folder's name
     plan: Plan  # with what was predicted before it ran
-    outcome: Outcome | None = None  # None while it waits or runs
+    outcome: TrialOutcome | None = None  # None while it waits or runs
 
     @property
     def step_s(self) -> float | None:

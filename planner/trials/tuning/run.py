@@ -16,18 +16,18 @@ from planner.optimize.study.loop import ask
 from planner.optimize.study.storage import quiet
 from planner.plan import Plan
 from planner.scenarios import priced
-from planner.trials.tuning.commands import Recipe, recipe_for
+from planner.trials.tuning.commands import CommandMaker, command_maker
 from planner.trials.tuning.folder import TrialCommand, TrialFolder
 from planner.trials.tuning.launchers import Launcher, launcher_for
 from planner.trials.tuning.outcomes import Cause, Watch, judge
-from planner.trials.tuning.pools import Candidates, Pool, Searched, plan_key
+from planner.trials.tuning.pools import Listed, Pool, Searched, plan_key
 from planner.trials.tuning.request import (
     CALIBRATION_FILE,
     PLAN_FILE,
     SECONDS_AN_HOUR,
-    Outcome,
     Stop,
     Trial,
+    TrialOutcome,
     TuneOptions,
     TuneResult,
     seconds_a_token,
@@ -68,30 +68,30 @@ def tune(
             raise InputError(f"{options.folder / name} is an input, and the tuning would replace it; give a new --dir")
     pool: Pool
     if candidates:
-        pool = Candidates(candidates, settings, hook)
+        pool = Listed(candidates, settings, hook)
     else:
         narrowed = load_space(space, settings)
         pool = Searched(load_job(inputs, settings, narrowed), narrowed, hook)
     with quiet(), ExitStack() as stack:
         launcher = launcher_for(options, pool.example.cluster.gpus)
-        recipe = recipe_for(inputs, settings, options, launcher.name, hook)
+        maker = command_maker(inputs, settings, options, launcher.name, hook)
         if not options.dry_run:
             lock = stack.enter_context(locked(options.folder))
             stack.enter_context(launcher.guarded(lock))
-        return _Tuning(pool, recipe, launcher, options, hook, progress).run()
+        return _Tuning(pool, maker, launcher, options, hook, progress).run()
 
 
 class _Tuning:
     def __init__(
         self,
         pool: Pool,
-        recipe: Recipe,
+        maker: CommandMaker,
         launcher: Launcher,
         options: TuneOptions,
         hook: Hook | None,
         progress: OnTrial | None,
     ) -> None:
-        self._recipe = recipe
+        self._maker = maker
         self._launcher = launcher
         self._options = options
         self._hook = hook
@@ -99,7 +99,7 @@ class _Tuning:
         self._at_once = options.trials if options.dry_run else options.at_once or launcher.usual_at_once
         self._sampler = BestChanceSampler(pool, hook, lambda: self._study.counted(), self._can_afford, self._can_try)
         self._study: TrialStudy = TrialStudy(
-            options.folder, self._sampler, pool.fingerprint(), recipe.digest, in_memory=options.dry_run
+            options.folder, self._sampler, pool.fingerprint(), maker.digest, in_memory=options.dry_run
         )
         self._running: dict[int, tuple[Trial, Watch]] = {}  # by number
         self._commands: dict[str, TrialCommand] = {}  # by the plan's key
@@ -119,7 +119,7 @@ class _Tuning:
         finally:
             if self._launcher.name != "none" and not self._options.dry_run:
                 for trial, watch in self._running.values():
-                    self._study.end(trial, Outcome("interrupted", elapsed_s=watch.elapsed_s()))
+                    self._study.end(trial, TrialOutcome("interrupted", elapsed_s=watch.elapsed_s()))
         if not self._study.counted():
             raise InputError(self._why_none())
         return self._result()
@@ -203,7 +203,7 @@ class _Tuning:
         key = plan_key(plan)
         if key not in self._commands and key not in self._refusals:
             try:
-                self._commands[key] = self._recipe.command_for(plan)
+                self._commands[key] = self._maker.command_for(plan)
             except InputError as error:
                 self._refusals[key] = str(error)
         return key in self._commands
@@ -250,7 +250,7 @@ class _Tuning:
             trials=tuple(ended),
             stopped=self._stop(),
             folder=self._options.folder,
-            apply_arguments=self._recipe.apply_arguments,
+            apply_arguments=self._maker.apply_arguments,
             waiting=tuple(trial for trial, _ in self._running.values()),
             preview=self._preview,
             notes=tuple(dict.fromkeys([*self._notes, *self._refusal_notes(), *self._sampler.notes])),

@@ -1,5 +1,6 @@
 """The Optuna sampler of real trials: it recalibrates on those that have ended, and proposes the best chance."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -62,6 +63,8 @@ class BestChanceSampler(FiniteSampler):
         prospects = list(self._prospects.values())
         tried = [(keys.index(plan_key(trial.plan)), trial) for trial in trials]
         chances = odds.chances(prospects, tried)
+        if not trials and self._pool.favourite:
+            chances[keys.index(plan_key(self._pool.favourite))] = math.inf
         has_time_to_beat = any(trial.step_s or trial.outcome is None for trial in trials)
         least_chance = LEAST_CHANCE if has_time_to_beat else LEAST_CHANCE_TO_FIT
         closed = _settled(trials)

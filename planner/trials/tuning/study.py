@@ -13,7 +13,7 @@ from planner.optimize.study.loop import tell
 from planner.optimize.study.storage import open_study
 from planner.plan import Plan
 from planner.trials.tuning.launchers import LAUNCHERS, Launcher
-from planner.trials.tuning.request import Outcome, Trial
+from planner.trials.tuning.request import Trial, TrialOutcome
 from simulator.errors import InputError
 
 STORAGE = "study.log"
@@ -43,13 +43,19 @@ def _try_lock(descriptor: int) -> bool:
 
 
 class TrialStudy:
-    """`fingerprint` stands for the job, and `recipe` for the script or command that runs a trial.
+    """`fingerprint` stands for the job, and `command_digest` for the script or command that runs a trial.
 
     A trial's plan, outcome and launcher are its user attributes, and its value is its step time.
     """
 
     def __init__(
-        self, folder: Path, sampler: optuna.samplers.BaseSampler, fingerprint: str, recipe: str, *, in_memory: bool
+        self,
+        folder: Path,
+        sampler: optuna.samplers.BaseSampler,
+        fingerprint: str,
+        command_digest: str,
+        *,
+        in_memory: bool,
     ) -> None:
         storage = folder / STORAGE
         if in_memory:
@@ -62,9 +68,9 @@ class TrialStudy:
         if stored.user_attrs.get("job", fingerprint) != fingerprint:
             raise InputError(f"{folder} holds the trials of another job, or of other candidates; give a new --dir")
         self.study.set_user_attr("job", fingerprint)
-        self._recipe = recipe
+        self._command_digest = command_digest
         self._trials: dict[int, Trial] = {}  # by number
-        self._recipes: dict[int, str] = {}
+        self._command_digests: dict[int, str] = {}
         self._launchers: dict[int, Launcher] = {}
         for frozen in self.study.trials:
             self._load(frozen)
@@ -77,8 +83,8 @@ class TrialStudy:
         number = frozen.number + 1
         outcome = frozen.user_attrs.get("outcome") if frozen.state.is_finished() else None
         plan = Plan.parse(begun["plan"], f"trial {number}")
-        self._trials[number] = Trial(number, plan, Outcome(**outcome) if outcome else None)
-        self._recipes[number] = begun["recipe"]
+        self._trials[number] = Trial(number, plan, TrialOutcome(**outcome) if outcome else None)
+        self._command_digests[number] = begun["command"]
         self._launchers[number] = LAUNCHERS[begun["launcher"]](begun["mark"])
 
     def counted(self) -> list[Trial]:
@@ -88,7 +94,7 @@ class TrialStudy:
     def _counts(self, trial: Trial) -> bool:
         if trial.outcome is None or trial.outcome.measured:
             return True
-        return trial.outcome.ending != "interrupted" and self._recipes[trial.number] == self._recipe
+        return trial.outcome.ending != "interrupted" and self._command_digests[trial.number] == self._command_digest
 
     def unfinished(self) -> list[tuple[Trial, Launcher]]:
         """Each with the launcher that started it."""
@@ -99,14 +105,19 @@ class TrialStudy:
 
     def begin(self, asked: optuna.Trial, plan: Plan, launcher: Launcher) -> Trial:
         trial = Trial(asked.number + 1, plan)
-        begun = {"plan": plan.to_dict(), "recipe": self._recipe, "launcher": launcher.name, "mark": launcher.mark}
+        begun = {
+            "plan": plan.to_dict(),
+            "command": self._command_digest,
+            "launcher": launcher.name,
+            "mark": launcher.mark,
+        }
         asked.set_user_attr("begun", begun)
         self._trials[trial.number] = trial
-        self._recipes[trial.number] = self._recipe
+        self._command_digests[trial.number] = self._command_digest
         self._launchers[trial.number] = launcher
         return trial
 
-    def end(self, trial: Trial, outcome: Outcome) -> Trial:
+    def end(self, trial: Trial, outcome: TrialOutcome) -> Trial:
         trial = trial._replace(outcome=outcome)
         # A study that has its storage to itself numbers its trials as the storage does.
         running = optuna.Trial(self.study, trial.number - 1)

@@ -242,6 +242,7 @@ def test_a_job_is_searched_and_other_families_are_in_reach(cli, tmp_path, monkey
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in job.items()]
     done = cli("tune", "llama3.2-1b", *flags, "--dir", "trials", "--", sys.executable, "-S", "-c", answer)
     assert "Next: planner export trials/plan.yaml" in done.out and "(measured)" in done.out
+    assert planner.load("trials/trial-1/plan.json").strategy == favourite.strategy
     assert planner.load("trials/plan.yaml").strategy.tp != favourite.strategy.tp
 
 
