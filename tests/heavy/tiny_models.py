@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 SEQ_LEN = 32
@@ -101,7 +102,8 @@ def ask(driver, requests, *packages):
     lines = "".join(json.dumps(request) + "\n" for request in requests)
     command = [sys.executable, Path(__file__).parent / "drivers" / f"{driver}.py"]
     env = os.environ | {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": path} if packages else {})
-    done = subprocess.run(command, input=lines, capture_output=True, text=True, env=env)
+    with tempfile.TemporaryDirectory() as folder:  # some frameworks leave logs where they run
+        done = subprocess.run(command, input=lines, capture_output=True, text=True, env=env, cwd=folder)
     assert done.returncode == 0, done.stderr[-3000:]
     answers = [line.removeprefix("verdict:") for line in done.stdout.splitlines() if line.startswith("verdict:")]
     assert len(answers) == len(requests)

@@ -8,7 +8,7 @@ from pathlib import Path
 import stand_ins
 
 stand_ins.replace("cv2", "jieba", "rouge_chinese", "nltk", "ftfy", "sentencepiece", "tiktoken", "pyarrow", "datasets")
-stand_ins.replace("mindpet", "setproctitle", "tensorboardX", "pybind11", "hyper_parallel")
+stand_ins.replace("mindpet", "setproctitle", "tensorboardX", "pybind11", "hyper_parallel", "requests", "urllib3")
 
 import mindformers  # noqa: E402
 import mindspore  # noqa: E402
