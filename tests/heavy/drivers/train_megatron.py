@@ -27,7 +27,7 @@ from megatron.training import argument_utils, arguments, global_vars, initialize
 
 WITHOUT_KERNELS = """--transformer-impl local --no-rope-fusion --no-moe-grouped-gemm --no-masked-softmax-fusion
 --no-persist-layer-norm --no-gradient-accumulation-fusion --no-gradient-reduce-div-fusion
---distributed-backend gloo --num-workers 0"""
+--distributed-backend gloo --disable-gloo-process-groups --num-workers 0"""
 NEEDS_TRANSFORMER_ENGINE = ("--moe-permute-fusion", "--moe-grouped-gemm")
 OWN_FLAGS = "--tokenizer-type NullTokenizer --mock-data --eval-iters 0 --eval-interval 1000 --log-interval 1"
 
