@@ -100,7 +100,7 @@ def ask(driver, requests, *packages):
     """A driver's answer to each request. `packages` are folders of the heavy environment, to import from first."""
     path = os.pathsep.join(str(Path(sys.prefix, name).resolve()) for name in packages)
     lines = "".join(json.dumps(request) + "\n" for request in requests)
-    command = [sys.executable, Path(__file__).parent / "drivers" / f"{driver}.py"]
+    command = [sys.executable, Path(__file__).resolve().parent / "drivers" / f"{driver}.py"]
     env = os.environ | {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": path} if packages else {})
     with tempfile.TemporaryDirectory() as folder:  # some frameworks leave logs where they run
         done = subprocess.run(command, input=lines, capture_output=True, text=True, env=env, cwd=folder)

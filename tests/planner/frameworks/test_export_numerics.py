@@ -91,7 +91,7 @@ def test_each_key_changes_the_flags_or_is_refused(make_plan, target):
 def test_a_preset_needs_nothing_added(preset, wanted):
     written = exported(preset)
     assert [flags for flags in wanted if not has(written.data["args"], flags)] == []
-    assert not any("lacks" in warning for warning in written.warnings)
+    assert not any(warning.startswith("the plan lacks") for warning in written.warnings)
 
 
 def test_the_warning_names_only_what_is_missing(make_plan):

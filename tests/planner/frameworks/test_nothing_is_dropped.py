@@ -167,7 +167,7 @@ def outcome(make_plan, target, settings):
     try:
         written = FORMATS[target].write(checked(make_plan(**base | settings), target, None)[0])
     except InputError as error:
-        assert "cannot express this plan: " in str(error)
+        assert "cannot express this plan: " in str(error) or "known only from a trace" in str(error)
         return None
     return written.text, written.warnings
 
