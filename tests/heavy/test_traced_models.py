@@ -33,9 +33,11 @@ def test_a_trace_agrees_with_the_ledger(model_type, settings):
     assert count_parameters(models[0]).parameters == count_parameters(models[1]).parameters
     traced, known = (planner.estimate({"model": model.to_dict()}, **JOB, **settings).predicted for model in models)
     assert traced.mfu * traced.step_time_s == pytest.approx(known.mfu * known.step_time_s, rel=0.01)  # the FLOPs
-    assert traced.memory_by_rank[0].activations_gib == pytest.approx(known.memory_by_rank[0].activations_gib, rel=0.05)
+    final_norm_gib = 8192 * 2048 * 4 / 2**30  # the head is not traced, and Gemma's last norm keeps one more fp32 copy
+    saved_gib = [predicted.memory_by_rank[0].activations_gib for predicted in (traced, known)]
+    assert saved_gib[0] == pytest.approx(saved_gib[1], rel=0.02, abs=final_norm_gib)
     assert traced.peak_allocated_gib == pytest.approx(known.peak_allocated_gib, rel=0.05)
-    assert traced.step_time_s == pytest.approx(known.step_time_s, rel=0.15)
+    assert traced.step_time_s == pytest.approx(known.step_time_s, rel=0.1)
 
 
 def test_an_unknown_type_is_planned_and_its_plan_needs_no_torch(cli, tmp_path):

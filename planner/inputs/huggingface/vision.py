@@ -87,7 +87,8 @@ def _gemma4(config: Settings, hidden: int) -> list[Values]:
     defaults = dict(zip(_VIT_KEYS[:4], (16, 768, 3072, 12), strict=True))
     vision = config.section("vision_config").with_defaults(defaults)
     pooled_tokens = config.count("vision_soft_tokens_per_image", default=280)
-    tower = _tower(vision, vision.count("patch_size", default=16)) | {
+    tower = _tower(vision, vision.count("patch_size", default=16))
+    tower |= {
         "head_dim": vision.count("head_dim", default=64),
         "tokens": pooled_tokens * vision.count("pooling_kernel_size", default=3) ** 2,
         "learned_positions": 2 * vision.count("position_embedding_size", default=10240),  # a table for each axis
