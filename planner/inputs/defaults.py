@@ -62,11 +62,8 @@ def expert_cautions(model: Model, job: Job, framework: str) -> list[str]:
             "the experts run one by one in a Python loop, which is 3 to 13 times slower than grouped ones; "
             "transformers 5 groups them on Ampere or newer, unless experts_implementation is eager"
         )
-    if job.base_weights == "nf4":
-        lines.append(
-            "bitsandbytes quantises only experts that are linear layers, which run in a Python loop, 3 to 13 times "
-            "slower; the grouped experts of transformers 5 stay in 16 bits, and need that much more memory"
-        )
+    elif job.base_weights in ("nf4", "int8"):
+        lines.append("bitsandbytes quantises only linear layers, so the grouped experts stay in 16 bits")
     return lines
 
 
