@@ -179,8 +179,21 @@ class Objective:
     def leaves(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
         """The layout under each set of modules with which it may fit, and the bound."""
         for modules, by_count in self.bounds(layout).items():
-            if (bound_s := min(by_count.values())) < math.inf:
+            bound_s = min(by_count.values())
+            if bound_s < math.inf and self.useful_part(layout, modules) == modules:
                 yield bound_s, layout._replace(recompute_modules=modules)
+
+    def useful_part(self, layout: Layout, modules: Modules) -> Modules:
+        """Without any module that spares nothing here, if the space has that set too."""
+        costing = self.tables.costing(layout)
+        layers = (*costing.body, costing.last)
+        for name in modules:
+            fewer = tuple(other for other in modules if other != name)
+            if fewer in self.bounds(layout) and all(
+                costing.cost(layer, fewer).saved_bytes <= costing.cost(layer, modules).saved_bytes for layer in layers
+            ):
+                return self.useful_part(layout, fewer)
+        return modules
 
     def fits_without_recompute(self, layout: Layout) -> bool:
         """Only ever true without a pipeline, where there is one split to check."""

@@ -18,16 +18,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from planner.optimize.balance.formulation import Formulation
 from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import END_OPTION, LayerRun, Split, Table, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
-from simulator.step.pipeline import Path, busy_path
+from simulator.step.pipeline import MOST_PERIODS, Path, busy_path, shortened
 from simulator.step.timing import time_step
+
+if TYPE_CHECKING:
+    from planner.optimize.balance.formulation import Formulation
 
 ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
 PATHS_FOR_SOLVER = 40  # the latest of those that are known for the schedule
@@ -37,7 +39,7 @@ SOLVER_GAP_SHARE = 1 / 4  # of the gap, which one solve may leave open
 # Work is counted in a way that does not depend on the machine. These turn the counts into rough CPU seconds.
 WORK_S_PER_LISTING = 1e-3
 WORK_S_PER_CELL = 1e-7
-WORK_S_PER_STAGE_AND_REPLAY = 1e-4
+WORK_S_PER_REPLAYED_PASS = 1.2e-6
 WORK_S_PER_STAGE_AND_SOLVE = 2e-4
 WORK_S_PER_SOLVER_S = 3
 
@@ -48,6 +50,7 @@ class Budget(NamedTuple):
     rounds: int = 60
     solver_s: float = 0.5  # CP-SAT's deterministic seconds, for each round; 0: no solver
     deadline: float = math.inf  # on `time.monotonic`
+    work_s: float = math.inf  # it may be passed by one round
     replays: int = 1000  # of listed splits
     solves_after_listing: bool = True  # if the list had no room for all splits
 
@@ -121,7 +124,8 @@ class _Rounds:
         return min(self.cutoff_s, self.best_s / (1 + self.gap))
 
     def is_done(self, sufficient_bound_s: float) -> bool:
-        return self.bound_s >= min(self.target_s, sufficient_bound_s) or time.monotonic() > self.budget.deadline
+        is_spent = self.work_s > self.budget.work_s or time.monotonic() > self.budget.deadline
+        return is_spent or self.bound_s >= min(self.target_s, sufficient_bound_s)
 
     def known_paths(self, latest: int) -> list[Path]:
         return [*_busy_paths(self.table.shape), *self.paths[-latest:]]
@@ -142,10 +146,9 @@ class _Rounds:
             while True:
                 split, listed_bound_s = listing.take_best(self.target_s)
                 self.bound_s = max(self.bound_s, min(listed_bound_s, listing.unlisted_bound_s))
-                if split is None or self.is_done(math.inf) or replays >= most_replays:
+                if split is None or (replays and self.is_done(math.inf)) or replays >= most_replays:
                     break
-                path, _ = self._replay(split)
-                listing.add_path(path)
+                listing.add_path(self._replay(split))
                 replays += 1
             if is_complete:
                 return True
@@ -154,36 +157,41 @@ class _Rounds:
     def with_solver(self, sufficient_bound_s: float) -> None:
         if self.is_done(sufficient_bound_s) or not self.budget.solver_s:
             return
+        from planner.optimize.balance.formulation import Formulation  # most searches never need OR-Tools
+
         program = Formulation(self.table, self.limits_bytes, self.rules)
         for path in self.known_paths(PATHS_FOR_SOLVER):
             program.add_path(path)
         for _ in range(self.budget.rounds):
             solver_gap = SOLVER_GAP_SHARE * self.gap
+            spent_s = program.solver_s
             split, proven_s = program.solve(self.target_s, solver_gap, self.budget.solver_s, self.budget.deadline)
+            self.work_s += WORK_S_PER_SOLVER_S * (program.solver_s - spent_s)
             self.bound_s = max(self.bound_s, proven_s)
             self.work_s += WORK_S_PER_STAGE_AND_SOLVE * self.table.shape.stages
             if split is None:
                 break
-            path, overfull = self._replay(split)
+            path = self._replay(split)
             if self.is_done(sufficient_bound_s):
                 break
             program.add_path(path)
-            for rank in overfull:
-                _add_exact_workspaces(program, self.table, stage_runs(self.table, split), rank)
-        self.work_s += WORK_S_PER_SOLVER_S * program.solver_s
+            stages = stage_runs(self.table, split)
+            for rank in overfull_ranks(self.table, self.limits_bytes, stages):
+                _add_exact_workspaces(program, self.table, stages, rank)
 
-    def _replay(self, split: Split) -> tuple[Path, list[int]]:
-        """Keeps the split if it fits and is the fastest yet. Returns its critical path and its overfull ranks."""
+    def _replay(self, split: Split) -> Path:
+        """Keeps the split if it fits and is the fastest yet. Returns its critical path."""
         stages = stage_runs(self.table, split)
         timing = time_step(self.table, stages)
-        self.work_s += WORK_S_PER_STAGE_AND_REPLAY * len(stages)
+        self.work_s += (
+            WORK_S_PER_REPLAYED_PASS * len(stages) * shortened(self.table.shape, MOST_PERIODS // 2).micro_batches
+        )
         if timing.path not in self.paths[-PATHS_FOR_SOLVER:]:
             self.paths.append(timing.path)
-        overfull = overfull_ranks(self.table, self.limits_bytes, stages)
-        if not overfull and timing.step_s < self.best_s:
+        if timing.step_s < self.best_s and not overfull_ranks(self.table, self.limits_bytes, stages):
             self.best = split
             self.best_s = timing.step_s
-        return timing.path, overfull
+        return timing.path
 
 
 @lru_cache(maxsize=256)
@@ -195,7 +203,7 @@ def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[lis
     return [rank for rank, peak in enumerate(peaks(table, stages)) if peak.allocated_bytes > limits_bytes[rank]]
 
 
-def _add_exact_workspaces(program: Formulation, table: Table, stages: list[list[LayerRun]], rank: int) -> None:
+def _add_exact_workspaces(program: "Formulation", table: Table, stages: list[list[LayerRun]], rank: int) -> None:
     """The program took an overfull rank to fit, and workspace is the only term that it can count too low."""
     for stage in table.stages_by_rank[rank]:
         _, run = stage_workspace(table, stages[stage])

@@ -14,6 +14,7 @@ from simulator.schedules import SCHEDULES
 from simulator.step.in_flight import peak_moments
 
 MOST_CELLS = 500_000  # splits x stages in one list; beyond this, CP-SAT is the faster way
+BOUND_RESOLUTION = 0.005  # in choosing among too many splits, bounds this close count as equal
 SAMPLE = 64  # splits that are listed when there are too many to list them all
 
 
@@ -68,21 +69,21 @@ def single_chunks(
     stages, positions, lengths = bounds_s.shape
     nowhere = positions + 1
     ends = np.minimum(np.arange(positions)[:, None] + np.arange(lengths), nowhere)
-    squares = stretches.load_s**2  # their sum is least for the most even split
+    unevenness = _unevenness(stretches, stages)
 
     # By stage and start: the best that this stage and the later ones can do.
     routes = np.zeros((stages + 1, nowhere + 1))
     least_s = np.full_like(routes, np.inf)
-    least_squares = np.full_like(routes, np.inf)
+    least_uneven = np.full_like(routes, np.inf)
     routes[stages, positions] = 1
     least_s[stages, positions] = 0
-    least_squares[stages, positions] = 0
+    least_uneven[stages, positions] = 0
     for stage in reversed(range(stages)):
         allowed = bounds_s[stage] < np.inf
         routes[stage, :positions] = routes[stage + 1, ends].sum(1, where=allowed)
         least_s[stage, :positions] = np.maximum(bounds_s[stage], least_s[stage + 1, ends]).min(1)
-        onward = squares + least_squares[stage + 1, ends]
-        least_squares[stage, :positions] = onward.min(1, where=allowed, initial=np.inf)
+        onward = unevenness[stage] + least_uneven[stage + 1, ends]
+        least_uneven[stage, :positions] = onward.min(1, where=allowed, initial=np.inf)
     if routes[0, 0] == 0:
         return Candidates(np.zeros((0, stages), dtype=np.intp))
 
@@ -90,7 +91,7 @@ def single_chunks(
     unlisted_bound_s = math.inf
     position = np.zeros(1, dtype=np.intp)
     bound_s = np.zeros(1)
-    square_sum = np.zeros(1)
+    uneven = np.zeros(1)
     steps = []  # by stage: each route's predecessor, and its stage's length
     for stage in range(stages):
         reach_s = np.maximum(bounds_s[stage], least_s[stage + 1, ends])
@@ -99,15 +100,28 @@ def single_chunks(
         position = start + length
         if most_routes < math.inf:
             bound_s = np.maximum(bound_s[parent], reach_s[start, length])
-            square_sum = square_sum[parent] + squares[start, length]
-            order = np.lexsort((square_sum + least_squares[stage + 1, position], bound_s))
+            uneven = uneven[parent] + unevenness[stage, start, length]
+            rough_bound = np.floor((bound_s / least_s[0, 0] - 1) / BOUND_RESOLUTION)
+            order = np.lexsort((uneven + least_uneven[stage + 1, position], rough_bound))
             unlisted_bound_s = min(unlisted_bound_s, bound_s[order[SAMPLE:]].min(initial=math.inf))
             kept = order[:SAMPLE]
             parent, length, position = parent[kept], length[kept], position[kept]
             bound_s = bound_s[kept]
-            square_sum = square_sum[kept]
+            uneven = uneven[kept]
         steps.append((parent, length))
     return Candidates(_traced_back(steps), unlisted_bound_s)
+
+
+def _unevenness(stretches: Stretches, stages: int) -> Array:
+    """By stage, start and length: the squared distance of the stage's end from where an even split has it.
+
+    The least sum spreads the larger stages apart. Side by side, they stall each other through the transfers between.
+    """
+    load_s = stretches.load_s
+    before_s = np.cumsum(load_s[:, 1]) - load_s[:, 1]
+    even_ends_s = np.arange(1, stages + 1) * load_s[:, 1].sum() / stages
+    distances_s: Array = before_s[:, None] + load_s - even_ends_s[:, None, None]
+    return distances_s**2
 
 
 def _traced_back(steps: list[tuple[Indices, Indices]]) -> Indices:

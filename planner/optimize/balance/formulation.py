@@ -18,9 +18,9 @@ from collections.abc import Sequence
 
 from planner.optimize.balance.cpsat import UNBOUNDED, Program
 from planner.optimize.balance.linear import Linear, constant, minus, plus, times, total, weighted_sum
-from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.splits import SplitRules, larger_chunks_are_consecutive
 from planner.optimize.balance.stretches import PLAIN
-from planner.optimize.balance.variables import Holding, SplitVariables, larger_chunks_are_consecutive
+from planner.optimize.balance.variables import Holding, SplitVariables
 from simulator.cost.table import LayerRun, Pass, Row, Split, Table, durations, slot_times, stage_runs
 from simulator.schedules import SCHEDULES
 from simulator.step.in_flight import peak_moments

@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.optimize.balance.candidates import MOST_CELLS, Candidates, even_chunks, single_chunks
-from planner.optimize.balance.splits import Range, SplitRules
+from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive
 from planner.optimize.balance.stretches import Array, Indices, lengths_of, stretches_of
-from planner.optimize.balance.variables import larger_chunks_are_consecutive
 from simulator.cost.table import Split, Table
 from simulator.schedules import Shape, stages_by_rank
 from simulator.step.in_flight import peak_moments

@@ -1,15 +1,19 @@
 """The splits that the balancer may choose among."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from searchspaces.rules.rules import Granularity
 from simulator.arithmetic import ceil_div
+from simulator.cost.table import Table
 from simulator.schedules import Shape, stages_by_rank
 
 # With more stages than this, inner chunks are the even share rounded down or up, and the larger ones are consecutive.
 # Chunks of mixed sizes stall each other, and there are too many other orders to prove that none is better.
 MOST_FREELY_ORDERED = 16
+# If the kind of layer changes more often along the model, the relaxation is weak, and free orders take long to prove.
+MOST_KIND_CHANGES = 8
 
 
 class Range(NamedTuple):
@@ -87,6 +91,13 @@ class SplitRules(NamedTuple):
         if limits := self.size_limits:
             ranges = [Range(max(size.least, limits.least), min(size.most, limits.most)) for size in ranges]
         return ranges
+
+
+def larger_chunks_are_consecutive(table: Table, rules: SplitRules) -> bool:
+    """See `MOST_FREELY_ORDERED`."""
+    kind_changes = sum(1 for before, after in pairwise(table.layers) if before != after)
+    most_stages = MOST_FREELY_ORDERED // 2 if kind_changes > MOST_KIND_CHANGES else MOST_FREELY_ORDERED
+    return rules.has_even_chunks(table.shape) and table.shape.stages > most_stages
 
 
 def start_ranges(sizes: Sequence[Range], layers: int) -> list[Range]:

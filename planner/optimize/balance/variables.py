@@ -11,11 +11,8 @@ from typing import NamedTuple
 
 from planner.optimize.balance.cpsat import Program, Solution
 from planner.optimize.balance.linear import Linear, constant, is_fixed, minus, plus, total, weighted_sum
-from planner.optimize.balance.splits import MOST_FREELY_ORDERED, Range, SplitRules, start_ranges
+from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive, start_ranges
 from simulator.cost.table import Pass, Row, Split, Table
-
-# If the kind of layer changes more often along the model, the relaxation is weak, and free orders take long to prove.
-MOST_KIND_CHANGES = 8
 
 
 class Holding(NamedTuple):
@@ -24,13 +21,6 @@ class Holding(NamedTuple):
     row: Row
     cost: Pass
     layers: Linear
-
-
-def larger_chunks_are_consecutive(table: Table, rules: SplitRules) -> bool:
-    """See `MOST_FREELY_ORDERED`."""
-    kind_changes = sum(1 for before, after in pairwise(table.layers) if before != after)
-    most_stages = MOST_FREELY_ORDERED // 2 if kind_changes > MOST_KIND_CHANGES else MOST_FREELY_ORDERED
-    return rules.has_even_chunks(table.shape) and table.shape.stages > most_stages
 
 
 class SplitVariables:

@@ -30,6 +30,7 @@ class MainLayer(NamedTuple):
     spared_bytes: Array  # likewise
     full_rerun_s: Array | None  # by expert grid; None if whole layers cannot be recomputed
     full_spared_bytes: Array
+    all_or_none: bool  # of the layers are recomputed whole
     mixes: bool  # modules and whole layers can be recomputed together
 
 
@@ -79,7 +80,8 @@ def _least_rerun_s(layer: MainLayer, room_bytes: Array) -> Array:
     left_bytes = excess_bytes - layer.spared_bytes[:, None, None, :]
     least_s = np.where(left_bytes <= 0, rerun_s, np.inf).min(axis=0, initial=np.inf)
     if layer.full_rerun_s is not None:
-        least_s = np.minimum(least_s, layer.full_rerun_s * excess_bytes.clip(min=0) / layer.full_spared_bytes)
+        full_share = excess_bytes.clip(min=0) / layer.full_spared_bytes
+        least_s = np.minimum(least_s, layer.full_rerun_s * (np.sign(full_share) if layer.all_or_none else full_share))
     if layer.full_rerun_s is not None and layer.mixes:
         full_share = (left_bytes / layer.full_spared_bytes).clip(0, 1)
         mixed_s = np.minimum(rerun_s + full_share * (layer.full_rerun_s - rerun_s), layer.full_rerun_s)

@@ -2,8 +2,8 @@
 
 1. `dense_bound_s` counts only the work.
 2. `batches` is for models with experts, whose many expert grids and dispatchers are too dear to price for each dense
-   grid. It prices each once, at a huge micro-batch, and scales that down. No kernel and no collective is more efficient
-   on less data, so that is a lower bound. Expert grids of one size are bounded as one, by the best of each.
+   grid. It takes *ideal* work: priced once at a huge micro-batch, and scaled down. No kernel and no collective is more
+   efficient on less data, so that is a lower bound. Expert grids of one size are bounded as one, by the best of each.
 3. `of` has the simulator's exact costs, for one batch of expert grids.
 """
 
@@ -99,6 +99,7 @@ class Families:
         return Stacking(
             in_set=in_set.reshape(len(module_sets), len(self._arrays.modules)),
             whole_layers=any(way.whole_layers for way in ways),
+            all_or_none=layouts.rules.finest_recompute == "all",
             mixes=layouts.rules.mixes_recompute,
             counts=np.array([*kind_counts, 1, 1], dtype=float),
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
@@ -171,7 +172,7 @@ class Families:
         if not listed or not places:
             return None
         work = self._arrays.work(dense, places)
-        is_worthwhile = self._is_worthwhile(dense, places, work)
+        is_worthwhile = self._is_worthwhile(dense, places, work, options.pp)
         if not is_worthwhile.any():
             return None
         experts = [self._experts[index] for index in places]
@@ -185,22 +186,23 @@ class Families:
         positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
         return RankedFamilies(dense, listed, experts, positions, np.array(times).reshape(len(times), -1).T[positions])
 
-    def _is_worthwhile(self, dense: DenseGrid, places: list[int], work: Work) -> Mask:
-        """By expert grid: whether these variants may gain more than a negligible share over the twin's.
+    def _is_worthwhile(self, dense: DenseGrid, places: list[int], work: Work, pp: Array) -> Mask:
+        """By option and expert grid: whether these variants may gain more than a negligible share over the twin's.
 
         A step is a sum of passes, so it cannot shrink by a larger share than the pass that shrinks most. The embedding
-        and the head are set against the lightest layer: a stage that holds only them never sets the pace alone.
+        and the head count apart: a step has each of their passes once, and lasts as long as the mean rank's work.
         """
         if self._twin is None or self._twin_places is None or not self._negligible_gain:
-            return np.ones(len(places), dtype=bool)
+            return np.ones((1, len(places)), dtype=bool)
         slower = self._twin._arrays.work(dense, [self._twin_places[index] for index in places])
         forward_gain_s = slower.forward_s - work.forward_s
         backward_gain_s = slower.backward_s - work.backward_s + (slower.module_rerun_s - work.module_rerun_s).sum(-1)
         gains = []
         for gain_s, time_s in ((forward_gain_s, work.forward_s), (backward_gain_s, work.backward_s - work.weight_s)):
             layers_s = np.where(time_s[:, BODY] > 0, time_s[:, BODY], np.inf)  # a frozen layer has no backward
-            gains.append((gain_s[:, BODY] / layers_s).max(1) + gain_s[:, ENDS].sum(1) / layers_s.min(1))
-        gain = np.maximum(*gains)
+            gains.append((gain_s[:, BODY] / layers_s).max(1))
+        mean_rank_s = (work.forward_s + work.backward_s) @ self._stacking.counts / pp
+        gain = np.maximum(*gains) + (forward_gain_s + backward_gain_s)[:, ENDS].sum(1) / mean_rank_s
         is_worthwhile: Mask = gain > self._negligible_gain
         self.largest_gain_left_out = float(gain.max(where=~is_worthwhile, initial=self.largest_gain_left_out))
         return is_worthwhile

@@ -63,6 +63,7 @@ class Stacking(NamedTuple):
     offloads_activations: bool
     in_set: Array  # by set of recompute modules and module: 1 or 0
     whole_layers: bool  # they can be recomputed
+    all_or_none: bool
     mixes: bool  # with modules
     framework: Framework
 
@@ -137,6 +138,7 @@ def _main_layer(stacking: Stacking, work: Work, states: StateArrays, layer_s: Ar
         spared_bytes=stacking.in_set @ module_spared_bytes.T,
         full_rerun_s=work.forward_s[:, main].min(axis=1) if stacking.whole_layers else None,
         full_spared_bytes=saved_bytes.max(axis=1).clip(min=1),
+        all_or_none=stacking.all_or_none,
         mixes=stacking.mixes,
     )
 

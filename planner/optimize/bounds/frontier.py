@@ -20,6 +20,7 @@ from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from simulator.cost.grid import DenseGrid
 
+WORK_S_PER_ARRAY_PASS = 1.2e-3
 Wanted = Callable[[Layout], bool]
 
 
@@ -55,6 +56,12 @@ class Frontier:
     @property
     def first_bound_s(self) -> float:
         return self._heap[0].bound_s if self._heap else math.inf
+
+    @property
+    def work_s(self) -> float:
+        """As `Objective.work_s`, for the bounds of families."""
+        counts = (step.cache_info().misses for some in self._families.values() for step in (some.batches, some.of))
+        return WORK_S_PER_ARRAY_PASS * sum(counts)
 
     @property
     def slack(self) -> float:

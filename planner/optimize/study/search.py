@@ -26,12 +26,12 @@ GAP_SAFETY = 0.999  # the search aims a little inside the gap, so that rounding 
 SMALLEST_GAP = 1.5 * ROUNDING
 NEGLIGIBLE_SHARE = 0.2  # of the gap; CUDA graphs that cannot gain more are not tried
 # With no limit given and the usual gap, a search ends after about this many CPU seconds, counted deterministically.
-USUAL_WORK_S = 40
+USUAL_WORK_S = 20
 # For a layout's first trial, and after each that spent its budget.
 BUDGETS = (
-    Budget(rounds=10, solver_s=0.1, replays=10, solves_after_listing=False),
-    Budget(rounds=30, solver_s=0.15, replays=60),
-    Budget(rounds=240, solver_s=1.2, replays=1000),
+    Budget(rounds=10, solver_s=0.1, work_s=0.2, replays=4, solves_after_listing=False),
+    Budget(rounds=30, solver_s=0.15, work_s=0.8, replays=40),
+    Budget(rounds=240, solver_s=1.2, work_s=4, replays=1000),
 )
 THOROUGH_BUDGET = Budget(rounds=1000, solver_s=20, replays=100_000)  # a last one, for a small gap
 THOROUGH_GAP = 0.002
@@ -186,4 +186,4 @@ class LayoutSearch:
         has_own_limit = options.time_limit_s or options.trials or options.gap < Options.gap
         if has_own_limit or not self.branches_and_bounds:
             return False
-        return self.findings.best is not None and self.objective.work_s > USUAL_WORK_S
+        return self.findings.best is not None and self.objective.work_s + self.frontier.work_s > USUAL_WORK_S

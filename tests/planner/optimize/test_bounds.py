@@ -39,13 +39,15 @@ def drained(objective):
 
 
 def bound_of(objective, bounds, layout):
-    """Where a layout fits with nothing recomputed, it stands for those that offload more."""
+    """Where a layout fits with nothing recomputed, it stands for those that offload more. So does one
+    without the modules that spare nothing."""
     ladder = next(ladder for ladder in objective.layouts.ladders.values() if layout.choices in ladder)
     for choices in ladder[: ladder.index(layout.choices)]:
         plainer = layout._replace(recompute_modules=(), choices=choices)
         if plainer in bounds and objective.fits_without_recompute(plainer):
             return bounds[plainer]
-    return bounds.get(layout, math.inf)
+    modules = objective.useful_part(layout.without_modules(), layout.recompute_modules)
+    return bounds.get(layout._replace(recompute_modules=modules), math.inf)
 
 
 @pytest.mark.parametrize(
