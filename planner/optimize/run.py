@@ -28,6 +28,7 @@ from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
 
 ANY_PLAN_GAP = 10
+LAST_RESORT_WORK_S = 2  # to prove that it does not help either would often take far longer
 
 
 def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
@@ -46,16 +47,16 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
             offloading = plan.replace(job=plan.job.replace(**job_settings([choice])))
             own_options = replace(options, study=f"{options.study}-{choice.name}")
             with suppress(InputError):  # no layout is legal with it
-                other, interrupted = _run_study(offloading, own_options, hook, progress)
-                if other.findings.best:
+                other, interrupted = _run_study(offloading, own_options, hook, progress, LAST_RESORT_WORK_S)
+                if other.findings.best and _fits_the_host(other.objective.plan_of(other.findings.best)):
                     return _finish(plan, other, (choice,), interrupted=interrupted)
         raise _nothing_fits(study.objective, options)
 
 
 def _run_study(
-    plan: Plan, options: Options, hook: Hook | None, progress: OnProgress | None
+    plan: Plan, options: Options, hook: Hook | None, progress: OnProgress | None, patience_s: float = math.inf
 ) -> tuple[LayoutSearch, bool]:
-    """The study, and whether Ctrl-C ended it."""
+    """The study, and whether Ctrl-C ended it. It gives up if it has no plan after `patience_s` of work."""
     study = LayoutSearch(objective_of(plan, options, hook), options, progress)
     try:
         with ExitStack() as stack:
@@ -63,12 +64,17 @@ def _run_study(
                 from planner.optimize.study.workers import workers
 
                 stack.enter_context(workers(study.objective, options))
-            study.run()
+            study.run(lambda: study.findings.best is None and study.work_s > patience_s)
     except KeyboardInterrupt:
         if study.findings.best is None:
             raise
         return study, True
     return study, False
+
+
+def _fits_the_host(plan: Plan) -> bool:
+    assert plan.predicted
+    return plan.predicted.host_memory_gib <= (plan.cluster.host_memory_gib or math.inf)
 
 
 def _why_stopped(study: LayoutSearch) -> Stop | None:

@@ -57,11 +57,11 @@ def prefer_the_sure_plan(search: LayoutSearch) -> None:
 
     simplest = _simplest_tie(search, budget)
     even = _evened(search, simplest, budget)
-    most_work_s = (1 + PROOF_WORK_SHARE) * objective.work_s + PROOF_WORK_S
+    most_work_s = (1 + PROOF_WORK_SHARE) * search.work_s + PROOF_WORK_S
     for favourite in (even, simplest):
         findings.favourite = favourite
         if search.branches_and_bounds:
-            search.run(lambda: objective.work_s > most_work_s)
+            search.run(lambda: search.work_s > most_work_s)
         if search.is_proven:
             return
     findings.favourite = None

@@ -21,6 +21,7 @@ PATIENCE = 1.02
 # After this many expansions, and each time that they have grown fourfold, some layouts are tried out of turn.
 FIRST_LOOK_AHEAD = 100
 LOOK_AHEAD_GROWTH = 4
+EXPANSIONS_AT_ONCE = 20  # between looks at the limits
 SIMPLE_FAMILIES = 4  # that each look ahead opens
 WORTH_A_LOOK = 0.95  # of the best time so far
 
@@ -65,7 +66,7 @@ class BestBoundSampler(FiniteSampler):
         frontier: Frontier,
         findings: Findings,
         records: TrialRecords,
-        deadline: Callable[[], float],
+        should_stop: Callable[[], bool],
         most_failures: int,
     ) -> None:
         super().__init__(parameters.distributions)
@@ -74,7 +75,7 @@ class BestBoundSampler(FiniteSampler):
         self._frontier = frontier
         self._findings = findings
         self._records = records
-        self._deadline = deadline
+        self._should_stop = should_stop
         self._most_failures = most_failures
         self._put_off: list[Proposal] = []
         self._left_to_others: list[Proposal] = []
@@ -97,12 +98,13 @@ class BestBoundSampler(FiniteSampler):
         return min([self._frontier.first_bound_s, *(proposal.bound_s for proposal in outside)])
 
     def propose(self, study: optuna.Study) -> Parameters | None:
+        steps = (lambda: self._take_first_leaf(study), self._look_ahead, self._take_put_off, self._stop_waiting)
         while self._open is None:
+            if self._should_stop():  # a proposal can take long to find
+                return None
             if self._ahead:
                 self._open = self._ahead.pop(0)
-            elif not (
-                self._take_first_leaf(study) or self._look_ahead() or self._take_put_off() or self._stop_waiting()
-            ):
+            elif not any(step() for step in steps):
                 return None
         return self._parameters.of(self._open.layout)
 
@@ -114,9 +116,10 @@ class BestBoundSampler(FiniteSampler):
         frontier = self._frontier
         findings = self._findings
         limit_s = min([findings.cutoff_s, *(retry.due_s for retry in self._retries())])
-        layout = frontier.peek(limit_s, self._deadline(), expansions=self._next_look_ahead - frontier.expanded)
+        expansions = min(EXPANSIONS_AT_ONCE, self._next_look_ahead - frontier.expanded)
+        layout = frontier.peek(limit_s, expansions=expansions)
         if layout is None:
-            return False
+            return expansions > 0 and frontier.first_bound_s < limit_s
         running = self._records.catch_up(study)
         known_bound_s = findings.by_layout[layout].bound_s if layout in findings.by_layout else 0
         if layout.recompute_modules:

@@ -54,6 +54,7 @@ class LayoutSearch:
         self.deadline = time.monotonic() + (options.time_limit_s or math.inf)
         self.options = options
         self._progress = progress
+        self._also_stop: Callable[[], bool] = lambda: False
         self._budgets = (*BUDGETS, THOROUGH_BUDGET) if gap <= THOROUGH_GAP else BUDGETS
         self._tried_bound_s = math.inf  # of the layouts that `_bound_from_frontier` took out of the frontier
 
@@ -80,18 +81,16 @@ class LayoutSearch:
             self.frontier,
             self.findings,
             self._records,
-            self._deadline_now,
+            self._should_stop,
             most_failures=len(self._budgets) - 1,
         )
 
     def run(self, also_stop: Callable[[], bool] = lambda: False) -> None:
         """It may be called again, and then goes on."""
 
-        def should_stop() -> bool:
-            return self.out_of_time or self.out_of_trials or self._out_of_work or also_stop()
-
+        self._also_stop = also_stop
         self._records.catch_up(self._study)
-        run_trials(self._study, self._parameters.distributions, self._evaluate, should_stop, self._after_trial)
+        run_trials(self._study, self._parameters.distributions, self._evaluate, self._should_stop, self._after_trial)
         if not self.branches_and_bounds and self.bound_s < self.findings.cutoff_s:
             self._bound_from_frontier()
 
@@ -167,9 +166,16 @@ class LayoutSearch:
         answer = self.findings.answer
         return answer is not None and answer.step_s <= self.bound_s * (1 + self.options.gap + 2 * ROUNDING)
 
+    def _should_stop(self) -> bool:
+        return self.out_of_time or self.out_of_trials or self._out_of_work or self._also_stop()
+
     def _deadline_now(self) -> float:
         """A search with no plan yet goes on: an answer that is late is more use than none."""
         return self.deadline if self.findings.best else math.inf
+
+    @property
+    def work_s(self) -> float:
+        return self.objective.work_s + self.frontier.work_s
 
     @property
     def out_of_time(self) -> bool:
@@ -186,4 +192,4 @@ class LayoutSearch:
         has_own_limit = options.time_limit_s or options.trials or options.gap < Options.gap
         if has_own_limit or not self.branches_and_bounds:
             return False
-        return self.findings.best is not None and self.objective.work_s + self.frontier.work_s > USUAL_WORK_S
+        return self.findings.best is not None and self.work_s > USUAL_WORK_S
