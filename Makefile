@@ -27,6 +27,7 @@ test-gpu: .venv-gpu/.installed
 
 benchmark: $(VENV)/.installed .venv-llm-analysis/.installed
 	@$(BIN)/python benchmarks/speed.py --llm-analysis .venv-llm-analysis/bin/python
+	@$(BIN)/python benchmarks/random_searches.py
 
 # Run this after changing a key of the plan record.
 schema: $(VENV)/.installed

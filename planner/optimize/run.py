@@ -74,7 +74,7 @@ def _run_study(
 
 def _fits_the_host(plan: Plan) -> bool:
     assert plan.predicted
-    return plan.predicted.host_memory_gib <= (plan.cluster.host_memory_gib or math.inf)
+    return plan.predicted.host_fits is not False
 
 
 def _why_stopped(study: LayoutSearch) -> Stop | None:

@@ -7,6 +7,7 @@ To keep it small, every layer counts as the cheapest kind, and the waits are lef
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ def _stacked_geometry(shapes: tuple[Shape, ...], layers: int, rules: SplitRules,
     width = usual_width(layers - skipped, shapes[0].pp)
     each = [geometry(shape, (0,) * layers, rules, width, skipped) for shape in shapes]
     alike = ("layers", "kind_counts", "kind_in_flight", "most_by_kind", "ranks", "has_embedding", "has_head")
-    stacked = {}
+    stacked: dict[str, Any] = {}
     for name in set(Geometry._fields) - set(alike):
         values = np.array([getattr(one, name) for one in each])
         stacked[name] = values[:, None, None, None] if values.ndim == 1 else values[:, None]

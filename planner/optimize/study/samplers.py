@@ -98,13 +98,14 @@ class BestBoundSampler(FiniteSampler):
         return min([self._frontier.first_bound_s, *(proposal.bound_s for proposal in outside)])
 
     def propose(self, study: optuna.Study) -> Parameters | None:
-        steps = (lambda: self._take_first_leaf(study), self._look_ahead, self._take_put_off, self._stop_waiting)
         while self._open is None:
             if self._should_stop():  # a proposal can take long to find
                 return None
             if self._ahead:
                 self._open = self._ahead.pop(0)
-            elif not any(step() for step in steps):
+                continue
+            moved_on = self._take_first_leaf(study) or self._look_ahead() or self._take_put_off()
+            if not (moved_on or self._stop_waiting()):
                 return None
         return self._parameters.of(self._open.layout)
 
