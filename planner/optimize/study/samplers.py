@@ -18,12 +18,13 @@ from searchspaces.layouts import Layouts
 
 # A trial need only show that its layout is this many times slower than its bound. Then the layout queues again.
 PATIENCE = 1.02
-# After this many expansions, and each time that they have grown fourfold, some layouts are tried out of turn.
+# After this many expansions, and each time that they have doubled, some layouts are tried out of turn.
 FIRST_LOOK_AHEAD = 100
-LOOK_AHEAD_GROWTH = 4
+LOOK_AHEAD_GROWTH = 2
 EXPANSIONS_AT_ONCE = 20  # between looks at the limits
 SIMPLE_FAMILIES = 4  # that each look ahead opens
 WORTH_A_LOOK = 0.95  # of the best time so far
+DECENT = 1.75  # times the lowest bound; a time limit would settle for any plan, so a poorer one is not made
 
 
 class Proposal(NamedTuple):
@@ -141,9 +142,10 @@ class BestBoundSampler(FiniteSampler):
         if frontier.expanded < self._next_look_ahead:
             return False
         self._next_look_ahead = LOOK_AHEAD_GROWTH * frontier.expanded
+        worthwhile_s = min(WORTH_A_LOOK * self._findings.best_s, DECENT * frontier.first_bound_s)
         for leaves in (frontier.simple_leaves(SIMPLE_FAMILIES), frontier.leaves()):
             for bound_s, layout in leaves:
-                if bound_s >= WORTH_A_LOOK * self._findings.best_s:
+                if bound_s >= worthwhile_s:
                     break
                 if layout not in self._findings.by_layout and self._objective.split_rules(layout):
                     if all(layout != other.layout for other in self._ahead):
