@@ -8,6 +8,7 @@ from planner.frameworks.editing.dialect import RECOMPUTE, SHARDING, STAGES
 from planner.frameworks.export import FORMATS, checked
 from planner.frameworks.megatron import write_flags as megatron
 from planner.frameworks.megatron import write_numerics as numerics
+from planner.frameworks.megatron.dependent_flags import NEEDS
 from planner.frameworks.megatron.edit_flags import TOPICS
 from planner.frameworks.megatron.write_model import shape_flags
 from planner.frameworks.mindspeed import write_flags as mindspeed
@@ -46,9 +47,9 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
     name = plan.framework if plan.framework in FLAG_LISTS else "megatron"
     run, warnings = checked(plan, name, hook)
     listed = FLAG_LISTS[name](run)
-    s = run.strategy
-    rank, ranks = _place(environ, s.gpus)
-    pipeline_rank = rank // (s.gpus // s.pp)  # Megatron's pipeline axis varies slowest
+    gpus = run.strategy.gpus
+    rank, ranks = _place(environ, gpus)
+    pipeline_rank = rank // (gpus // run.strategy.pp)  # Megatron's pipeline axis varies slowest
     given = _flags_in(command)
     if REORDERING_FLAG in given and listed.by_pipeline_rank:
         raise InputError(f"{REORDERING_FLAG} reorders the ranks, so they would get another stage's recompute")
@@ -56,7 +57,8 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
     planned = {flag: values for flag, *values in groups(flags)}
     _refuse_other_checkpoints(given, planned)
     planned |= {flag: given[flag] for flag in planned.keys() & OPEN_FLAGS & given.keys()}
-    left_off = (flags.keys() | RIVAL_FLAGS) - planned.keys() - FREE_FLAGS
+    refused = {flag for flag, is_accepted in NEEDS.items() if not is_accepted(run)}
+    left_off = (flags.keys() | RIVAL_FLAGS | refused) - planned.keys() - FREE_FLAGS
     of_model = (shape_flags(run) | numerics.flags(run.model)).keys() - planned.keys() - FREE_FLAGS
     kept = {*of_model, "--num-experts", REORDERING_FLAG} - planned.keys()  # removing one would change the model
     removed = left_off - kept
@@ -64,7 +66,7 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
     if missing := missing_flags(run.model, given):
         warnings.append(f"neither the plan nor the command sets these, so check that the defaults are yours: {missing}")
     if rank == 0:  # the only one that is sure to be on a full node
-        warnings += _other_nodes(environ, min(s.gpus, plan.cluster.gpus_per_node))
+        warnings += _other_nodes(environ, min(gpus, plan.cluster.gpus_per_node))
     env = {name: value for name, value in listed.env.items() if not (name in KEPT_IF_SET and name in environ)}
     for name, value in env.items():
         if environ.get(name, value) != value:

@@ -8,6 +8,7 @@ from typing import Any
 from planner.frameworks.editing.dialect import ABSENT, Dialect, Values, Written
 from planner.frameworks.editing.draft import Draft
 from planner.frameworks.registry import FRAMEWORKS
+from planner.inputs.settings import UnknownAfterFlag
 
 
 class Document(ABC):
@@ -48,6 +49,8 @@ def is_same(name: str, current: Any, wanted: Any) -> bool:
     """Whether a setting already has the wanted value. On a command line every value is text."""
     if current is ABSENT or wanted is ABSENT:
         return current is wanted
+    if wanted is True and isinstance(current, UnknownAfterFlag):  # the switch is on, whatever follows it
+        return True
     if name.startswith("--") and not isinstance(current, bool):
         return _as_words(current) == _as_words(wanted)
     return bool(_as_lists(current) == _as_lists(wanted)) and isinstance(current, bool) == isinstance(wanted, bool)

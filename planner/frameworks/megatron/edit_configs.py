@@ -1,6 +1,7 @@
 """A plan in the YAML of Megatron-Bridge, of NeMo 1, and of Megatron's own `--yaml-cfg`."""
 
 from planner.frameworks.editing.dialect import ABSENT, ALWAYS, RECOMPUTE, Dialect, Values, Written, flattened
+from planner.frameworks.megatron.dependent_flags import NEEDS
 from planner.frameworks.megatron.write_bridge import TARGET
 from planner.frameworks.writing.target import Run
 from simulator.errors import InputError
@@ -31,6 +32,10 @@ def _bridge(prefix: str) -> Dialect:
         if isinstance(written.get(f"{prefix}mixed_precision"), str):  # the name of one of its recipes
             values = {name: value for name, value in values.items() if not name.startswith("mixed_precision.")}
             values["mixed_precision"] = _precision_recipe(run)
+        for flag, is_accepted in NEEDS.items():
+            name = "model." + flag.removeprefix("--").replace("-", "_")
+            if written.get(prefix + name) is True:
+                values[name] = is_accepted(run)
         if written.has(f"{prefix}dataset.sequence_length"):
             values["dataset.sequence_length"] = values.pop("dataset.seq_length")
         return {prefix + name: value for name, value in values.items()}

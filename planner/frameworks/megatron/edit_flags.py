@@ -2,10 +2,12 @@
 
 from planner.frameworks.editing.dialect import RECOMPUTE, SHARDING, STAGES, Dialect, Values, Written
 from planner.frameworks.megatron import write_numerics as numerics
+from planner.frameworks.megatron.dependent_flags import NEEDS
 from planner.frameworks.megatron.write_flags import flag_list
 from planner.frameworks.megatron.write_model import shape_flags
 from planner.frameworks.writing.flag_list import FlagList
 from planner.frameworks.writing.target import Run
+from planner.inputs.reading import Unknown
 from simulator.errors import InputError
 
 LAYERS_A_CHUNK = "--num-layers-per-virtual-pipeline-stage"
@@ -13,6 +15,7 @@ CHUNKS = "--num-virtual-stages-per-pipeline-rank"
 LAYOUT = "--pipeline-model-parallel-layout"
 FIRST = "--decoder-first-pipeline-num-layers"
 LAST = "--decoder-last-pipeline-num-layers"
+_GROUPED_GEMM = "--moe-grouped-gemm"
 # Every way that Megatron and its forks have to make each choice.
 TOPICS = {
     STAGES: f"--num-layers {LAYERS_A_CHUNK} {CHUNKS} {LAYOUT} {FIRST} {LAST} --virtual-pipeline-model-parallel-size "
@@ -20,15 +23,14 @@ TOPICS = {
     "--microbatch-group-size-per-virtual-pipeline-stage --num-layer-list --noop-layers --schedules-method "
     "--pipeline-num-transformer-layers",
     RECOMPUTE: "--recompute-granularity --recompute-method --recompute-num-layers --recompute-modules "
-    "--recompute-activations --checkpoint-activations --distribute-saved-activations --moe-layer-recompute "
+    "--recompute-activations --checkpoint-activations --moe-layer-recompute "
     "--recompute-norm --recompute-norm-num-layers --recompute-activation-function "
     "--recompute-activation-function-num-layers --enable-recompute-layers-per-pp-rank",
     SHARDING: "--use-distributed-optimizer --num-distributed-optimizer-instances --use-megatron-fsdp --use-custom-fsdp "
     "--use-torch-fsdp2 --data-parallel-sharding-strategy --overlap-param-gather --enable-zero3",
     "strategy.tp": "--sequence-parallel --tp-comm-overlap",
     "strategy.cp strategy.cp_mode": "--cp-comm-type --hierarchical-context-parallel-sizes",
-    "strategy.overlap_dp": "--overlap-grad-reduce --overlap-param-gather --overlap-param-gather-with-optimizer-step",
-    "strategy.overlap_ep": "--overlap-moe-expert-parallel-comm --delay-wgrad-compute",
+    "strategy.overlap_dp": "--overlap-grad-reduce --overlap-param-gather",
     "strategy.ep strategy.etp": "--expert-model-parallel-size --expert-tensor-parallel-size --moe-tp-extend-ep",
     "strategy.micro_batch": "--micro-batch-size",
     "job.seq_len": "--seq-length",
@@ -52,6 +54,12 @@ def run_flags(run: Run, listed: FlagList, written: Written) -> Values:
     positions = str(written.get("--max-position-embeddings"))
     if positions.isdecimal() and not run.model.learned_positions:
         values["--max-position-embeddings"] = max(int(positions), run.job.seq_len)
+    if values.get(_GROUPED_GEMM):  # a script may do without, unless the experts' activation is recomputed
+        values[_GROUPED_GEMM] = written.has(_GROUPED_GEMM) or "moe_act" in run.strategy.recompute_modules
+    for flag, is_accepted in NEEDS.items():
+        if written.has(flag):
+            own = written.get(flag)
+            values.setdefault(flag, is_accepted(run) and (isinstance(own, Unknown) or own))
     return values | {f"${name}": value for name, value in listed.env.items()}
 
 

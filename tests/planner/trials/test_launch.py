@@ -62,7 +62,8 @@ def test_flags_that_the_command_already_sets_are_reported(make_plan):
 
 
 def test_another_spelling_of_the_split_is_removed(make_plan):
-    own = ["--num-layers-per-virtual-pipeline-stage", "4", "--fp8-format", "hybrid", "--lr", "1", "--add-qkv-bias"]
+    own = ["--num-layers-per-virtual-pipeline-stage", "4", "--fp8-format", "hybrid", "--delay-wgrad-compute"]
+    own += ["--lr", "1", "--add-qkv-bias"]
     process = prepare(make_plan(pp=2, layers_per_stage=[17, 15]), [*COMMAND, *own], torchrun(0))
     assert process.command[:5] == [*COMMAND, "--lr", "1", "--add-qkv-bias"]
     assert "--pipeline-model-parallel-layout" in process.command

@@ -173,6 +173,12 @@ def test_a_value_that_follows_from_an_edited_one_is_put_right(script):
     assert "TP=4\nPP=2\nGBS=32\n" in path.read_text()
 
 
+def test_a_flag_that_the_new_strategy_cannot_have_goes(script):
+    path = script(f"{RUN} {PP} 2 --defer-embedding-wgrad-compute")
+    assert edited(path, pp=4) == f"{RUN} {PP} 4 --defer-embedding-wgrad-compute\n"
+    assert edited(path, pp=1) == f"{RUN} {PP} 1\n"
+
+
 def test_one_variable_that_feeds_two_degrees(script):
     path = script(f"{QUEUES}TP=2\n{RUN} --num-experts 8 --disable-bias-linear {TP} $TP --sequence-parallel")
     seen = by_bash(script(edited(path, tp=4, etp=2)))
