@@ -62,6 +62,8 @@ def prepare(plan: Plan, command: Sequence[str], environ: Mapping[str, str], hook
     of_model = (shape_flags(run) | numerics.flags(run.model)).keys() - planned.keys() - FREE_FLAGS
     kept = {*of_model, "--num-experts", REORDERING_FLAG} - planned.keys()  # removing one would change the model
     removed = left_off - kept
+    if given.get("--attention-backend") not in (["unfused"], ["local"]):  # a plan may leave the fused kernel open
+        removed.discard("--attention-backend")
     warnings += [*listed.notes, *_clashes(given, planned, removed, kept)]
     if missing := missing_flags(run.model, given):
         warnings.append(f"neither the plan nor the command sets these, so check that the defaults are yours: {missing}")

@@ -237,3 +237,46 @@ def test_what_a_format_cannot_say_is_listed_and_not_written(tmp_path):
     plan = planner.estimate(path, model="llama3-8b", device="h100", pp=4, layers_per_stage="7,10,8,7")
     with pytest.raises(InputError, match=r"(?s)would read back with strategy.layers_per_stage.*add pp_size: 4"):
         apply(plan, path)
+
+
+SIZES = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 1000"
+OTHERS = {
+    "slime.sh": (
+        f"ray job submit -- python3 train.py --actor-num-nodes 1 --actor-num-gpus-per-node 8 {SIZES} \\\n"
+        "  --rollout-batch-size 32 --use-dynamic-batch-size --max-tokens-per-gpu 4096 --context-parallel-size 2\n",
+        {},
+        {"cp": 1, "pp": 2, "gpus": 16},
+        "--max-tokens-per-gpu 8192",
+    ),
+    "overrides.sh": (
+        "torchrun --nproc_per_node 8 run_recipe.py model.tensor_model_parallel_size=2 train.micro_batch_size=1 \\\n"
+        "  train.global_batch_size=64 model.seq_length=2048\n",
+        {"model": "llama3-8b"},
+        {"tp": 4, "pp": 2},
+        "model.tensor_model_parallel_size=4",
+    ),
+    "matrix.yaml": (
+        "perf_matrix:\n  h100:\n    num_gpus_8:\n      common: {seq_length: 2048, mbs: 1, gbs: 64, tp: 1, pp: 1}\n"
+        "      bf16: {tp: 2}\n",
+        {"model": "llama3-8b"},
+        {"tp": 4, "pp": 2},
+        "tp: 1, pp: 2}\n      bf16: {tp: 4}",
+    ),
+    "pynative.yaml": (
+        "model:\n  model_type: qwen3\n  seq_length: 2048\ntraining:\n  local_batch_size: 1\n  global_batch_size: 64\n"
+        "parallelism:\n  tensor_parallel: 2\n  data_parallel_shard_strategy: optim\n",
+        {"gpus": 8},
+        {"pp": 2, "layers_per_stage": "17,15", "recompute_layers": 2},
+        '["0-16", "17-31"]',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_rarer_formats(tmp_path, name):
+    text, known, settings, expected = OTHERS[name]
+    (path := tmp_path / name).write_text(text)
+    plan = planner.estimate(path, device="h100", **known, **settings)
+    apply(plan, path).save()
+    assert expected in path.read_text()
+    assert planner.estimate(path, device="h100", **known).predicted == plan.predicted
