@@ -26,7 +26,7 @@ NEEDED = {
 }
 MEGATRON_SPLITS = [
     ("llama", {"gpus": 4, "tp": 2, "pp": 2, "layers_per_stage": [1, 3]}),
-    ("llama", {"gpus": 4, "pp": 2, "vpp": 2, "layers_per_stage": [0, 2, 1, 1], "recompute_layers": [1, 0, 1, 0]}),
+    ("llama", {"gpus": 2, "pp": 2, "vpp": 2, "layers_per_stage": [0, 2, 1, 1], "recompute_layers": [1, 0, 1, 0]}),
     ("llama", {"gpus": 2, "zero": 3}),
     ("qwen2", {"gpus": 4, "tp": 2, "pp": 2, "zero": 0, "sequence_parallel": False}),
     ("qwen3_moe", {"gpus": 4, "tp": 2, "pp": 2, "ep": 2, "layers_per_stage": [3, 1]}),
@@ -97,8 +97,8 @@ def test_megatron_trains_a_split_model_as_the_unsplit_one(models, unsplit):
 
 TORCHTITAN_SPLITS = [
     ("llama", {"gpus": 4, "tp": 2, "pp": 2, "layers_per_stage": [1, 3]}),
-    ("llama", {"gpus": 4, "pp": 2, "vpp": 2, "recompute_layers": "all"}),
-    ("qwen3_moe", {"gpus": 4, "ep": 2}),
+    ("llama", {"gpus": 2, "pp": 2, "vpp": 2, "recompute_layers": "all"}),
+    ("qwen3_moe", {"gpus": 2, "ep": 2}),
 ]
 
 

@@ -14,6 +14,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 import cpu_ranks
 import stand_ins
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 stand_ins.replace("datasets", "torchdata", "wandb", "torch.utils.tensorboard")
@@ -90,11 +91,18 @@ def train(request):
     return answer | {"layers": sum(len(part.layers) for part in trainer.model_parts)}
 
 
+def divide_after_the_sum(module, factor, inner=FSDPModule.set_gradient_divide_factor):
+    """gloo cannot scale gradients as it reduces them."""
+    inner(module, factor)
+    module.set_force_sum_reduction_for_comms(True)
+
+
 def monitor():
     peak = mock.Mock(max_reserved_gib=0.0, max_reserved_pct=0.0)
     return mock.Mock(device_name="H100", get_peak_stats=lambda: peak)
 
 
+FSDPModule.set_gradient_divide_factor = divide_after_the_sum
 parallel_dims.device_type = "cpu"
 titan.dist_utils.init_distributed = lambda *_, **__: torch.distributed.get_world_size()
 titan.dist_utils.set_pg_timeouts = titan.dist_utils.set_determinism = lambda *_, **__: None
