@@ -137,13 +137,16 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
     )
     if stopped or plan is not simulated[0]:
         return result
-    return replace(
-        result,
-        per_stage_gain=outlook.per_stage_gain(objective, winner),
-        suggestions=tuple(outlook.suggestions(objective, winner)),
-        fewer_gpus=on_fewer_gpus(objective, study.options, winner_s, study.deadline),
-        reversals=tuple(outlook.reversals(objective, plan, alternatives)),
-    )
+    try:
+        return replace(
+            result,
+            per_stage_gain=outlook.per_stage_gain(objective, winner),
+            suggestions=tuple(outlook.suggestions(objective, winner)),
+            fewer_gpus=on_fewer_gpus(objective, study.options, winner_s, study.deadline),
+            reversals=tuple(outlook.reversals(objective, plan, alternatives)),
+        )
+    except KeyboardInterrupt:
+        return replace(result, stopped="interrupt")
 
 
 def _with_measured_runs(objective: Objective, plans: list[Plan]) -> list[Plan]:

@@ -67,3 +67,11 @@ def test_an_awkward_count_is_told_to_leave_a_node_idle():
     assert step_s(planner.estimate(found.fewer_gpus)) <= step_s(found.plan)
     assert "leave 8 idle with --gpus 96" in search_text(found)
     assert rounder_counts(planner.load("llama3-8b", device="h100", gpus=96, global_batch=96)) == []
+
+
+def test_offloading_unasked_must_gain_a_tenth():
+    job = {"device": "a100", "gpus": 64, "global_batch": 256, "pp": 1, "cp": 1, "zero": 3, "alternatives": 0}
+    found = planner.search("llama3-70b", **job)
+    without, asked = (planner.search("llama3-70b", **job, activation_offload=on, gap=0).plan for on in (False, True))
+    assert found.plan.job.activation_offload == (1.1 * step_s(asked) < step_s(without))
+    assert "count as 10% slower, unless --activation-offload is given" in search_text(found)

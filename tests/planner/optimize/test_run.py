@@ -163,7 +163,7 @@ def test_ctrl_c_gives_a_plan_and_a_true_gap(job):
     check_early_end(search(plan, options, progress=interrupt), "interrupt", optimum_s)
 
 
-@pytest.mark.parametrize("phase", ["find_runners_up", "shortlist"])
+@pytest.mark.parametrize("phase", ["prefer_the_sure_plan", "find_runners_up", "shortlist", "on_fewer_gpus"])
 def test_ctrl_c_among_the_runners_up_keeps_the_winner(job, monkeypatch, phase):
     def interrupt(*_):
         raise KeyboardInterrupt
