@@ -4,14 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from planner.frameworks.scripts.program import LONG_NAMES, OVERRIDE, SHORT_OPTION
 from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import known_part, origin, shown
 
 DIRECTIVE = "#SBATCH "  # leads the name of an option of Slurm's that stands in a comment
 _FLAG = re.compile(r"(?P<name>--[^\s=]+)(?:[\s=]\s*(?P<value>.*))?", re.S)  # one word may hold both
-_SHORT_OPTION = re.compile(r"(?P<name>-np|-[NnG])=?(?P<value>\d+)?")
-_LONG_NAMES = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
-_OVERRIDE = re.compile(r"[+]{0,2}(?P<name>\w+(?:\.\w+)*=)(?P<value>.*)", re.S)
 _MORE_FLAGS = re.compile(r"(?i)\$[@*]|\$\w*(args|opt|flags|extra)\w*")
 # An unknown word after a flag is its value, or holds more flags. Only a flag with such a name surely takes a value.
 _TAKES_VALUE = re.compile(
@@ -83,8 +81,8 @@ def _options(words: Sequence[Text], prefix: str = "") -> list[Setting]:
     """A launcher's options, which have one value at most."""
     options = []
     for word, following in zip(words, [*words[1:], None], strict=False):
-        if form := _FLAG.fullmatch(word.chars) or _SHORT_OPTION.fullmatch(word.chars):
-            option = _started(word, form, prefix + normal(_LONG_NAMES.get(form["name"], form["name"])))
+        if form := _FLAG.fullmatch(word.chars) or SHORT_OPTION.fullmatch(word.chars):
+            option = _started(word, form, prefix + normal(LONG_NAMES.get(form["name"], form["name"])))
             if not option.values and following and not following.chars.startswith("-"):
                 option.words.append(following)
                 option.values.append(following)
@@ -99,8 +97,8 @@ def _arguments(words: Sequence[Text]) -> list[Setting]:
         if form := _FLAG.fullmatch(word.chars):
             open_flag = _started(word, form, normal(known_part(form["name"])))
             settings.append(open_flag)
-        elif (form := _OVERRIDE.fullmatch(word.chars)) and ("." in form["name"] or open_flag is None):
-            settings.append(_started(word, form, form["name"]))
+        elif (form := OVERRIDE.fullmatch(word.chars)) and ("." in form["key"] or open_flag is None):
+            settings.append(_started(word, form, form["key"] + "="))
             open_flag = None
         elif open_flag and _is_value(word.chars, open_flag):
             open_flag.words.append(word)

@@ -27,7 +27,7 @@ def flag_file(source: Source, framework: str) -> Document | None:
         given = {flag: value for flag, value in source.data[_MAP].items() if value is not None and value is not False}
         words = [word for flag, value in given.items() for word in (str(flag), *words_of(value))]
     elif "args" in source.keys_at() and isinstance(source.data["args"], list):
-        kind = _FlagList
+        kind = _ExportedArguments
         words = [str(word) for word in source.data["args"]]
     else:
         return None
@@ -68,7 +68,7 @@ class _FlagMap(Document):
         return []
 
 
-class _FlagList(Document):
+class _ExportedArguments(Document):
     def edit(self, draft: Draft, changes: Values, usual: Values) -> list[str]:
         with draft.in_force():
             data = Source(self.path).data

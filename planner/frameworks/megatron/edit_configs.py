@@ -2,6 +2,7 @@
 
 from planner.frameworks.editing.dialect import ABSENT, ALWAYS, RECOMPUTE, Dialect, Values, Written, flattened
 from planner.frameworks.megatron.dependent_flags import NEEDS
+from planner.frameworks.megatron.read_bridge import MATRIX_VARIANTS
 from planner.frameworks.megatron.write_bridge import TARGET
 from planner.frameworks.writing.target import Run
 from simulator.errors import InputError
@@ -140,7 +141,6 @@ _MATRIX_NAMES = {
     "ep": "model.expert_model_parallel_size",
     "etp": "model.expert_tensor_parallel_size",
 }
-_MATRIX_VARIANTS = {"tensorwise": "fp8_cs", "delayed": "fp8_ds", "blockwise": "fp8_ss", "mxfp8": "fp8_mx"}
 
 
 def _matrix(run: Run, written: Written) -> Values:
@@ -149,7 +149,7 @@ def _matrix(run: Run, written: Written) -> Values:
     entry = f"perf_matrix.{(device.like or device.name).partition('-')[0]}.num_gpus_{run.strategy.gpus}"
     if not written.has(entry):
         raise InputError(f"it has no {entry} to change")
-    variant = _MATRIX_VARIANTS[run.job.fp8_recipe] if run.job.precision == "fp8" else "bf16"
+    variant = MATRIX_VARIANTS[run.job.fp8_recipe] if run.job.precision == "fp8" else "bf16"
     fields = _fields(run)
     named = {name: fields[field] for name, field in _MATRIX_NAMES.items()}
     named |= {"recompute_num_layers": max(run.recomputed), "cuda_graphs": run.job.cuda_graphs}

@@ -46,7 +46,7 @@ _MATRIX_NAMES = {
     "enable_cuda_graph": "cuda_graphs",
     "cpu_offloading_num_layers": "activation_offload_layers cpu_offloading_num_layers",
 }
-_MATRIX_VARIANTS = {"tensorwise": "fp8_cs", "delayed": "fp8_ds", "blockwise": "fp8_ss", "mxfp8": "fp8_mx"}
+MATRIX_VARIANTS = {"tensorwise": "fp8_cs", "delayed": "fp8_ds", "blockwise": "fp8_ss", "mxfp8": "fp8_mx"}
 # A word in the name of a mixed-precision recipe, such as bf16_with_mxfp8_mixed, and the fp8 recipe that it means.
 _FP8_RECIPE_WORDS = {"mxfp8": "mxfp8", "subchannel": "blockwise", "delayed": "delayed", "fp8": "tensorwise"}
 # What its recipes switch on, where Megatron's own default is off.
@@ -194,7 +194,7 @@ def _choose(file: Settings, runs: dict[_MatrixKey, Settings], given: Settings) -
         return Reading({}, [], {"model": "its shape is in the Python recipe", **unknown})
     variant = "bf16"
     if given.word("job.precision") == "fp8":
-        variant = _MATRIX_VARIANTS.get(given.word("job.fp8_recipe", default="tensorwise"), "common")
+        variant = MATRIX_VARIANTS.get(given.word("job.fp8_recipe", default="tensorwise"), "common")
     run = runs[fitting[0]].flattened("common", variant).renamed(_MATRIX_NAMES)
     supplied: dict[str, Any] = {"world_size": fitting[0].gpus}
     if run.uses("recompute_num_layers"):

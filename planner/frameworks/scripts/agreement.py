@@ -1,20 +1,18 @@
 """A command's flags, overrides and environment, as far as all the ways through a script agree on them."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from planner.frameworks.megatron.read_flags import arguments_of
 from planner.frameworks.scripts.command import CONFIG_NAME
 from planner.frameworks.scripts.launch_size import launch_size, launcher_options
-from planner.frameworks.scripts.program import program_index, program_name
+from planner.frameworks.scripts.program import OVERRIDE, program_index, program_name
 from planner.inputs.reading import Unknown
 from planner.inputs.settings import UnknownAfterFlag
 from planner.inputs.shell.branches import Way
 from planner.inputs.shell.interpreter import Launch
 from planner.inputs.shell.values import origin, shown
 
-OVERRIDE = re.compile(r"[+]{0,2}(?P<key>[A-Za-z_]\w*(?:\.\w+)*)=(?P<value>.*)", re.S)
 MAX_QUOTED_CONDITION = 80
 SEVERAL_RUNS = "differs between the script's runs"
 

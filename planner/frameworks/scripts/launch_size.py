@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planner.frameworks.megatron.read_flags import arguments_of
-from planner.frameworks.scripts.program import program_index
+from planner.frameworks.scripts.program import LONG_NAMES, SHORT_OPTION, program_index
 from planner.inputs.reading import Unknown
 from planner.inputs.shell.interpreter import Launch
 
@@ -14,7 +14,6 @@ DIRECTIVE = re.compile(r"(?m)^#SBATCH[ \t]+([^#\n]*)")
 PROCESSES_A_NODE = ("nproc_per_node", "num_gpus", "local_worker_num")
 NODES = ("nnodes", "num_nodes", "num_machines")
 PROCESSES = ("worker_num", "num_processes")
-_SHORT = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 _ALLOCATION_OPTIONS = {
     "nodes": ["nodes"],
     "tasks": ["ntasks"],
@@ -41,8 +40,8 @@ def launcher_options(words: Sequence[str]) -> dict[str, Any]:
     """Each option with its first value, and Slurm's short ones under their long names."""
     spelt: list[str] = []
     for word in words:
-        short = re.fullmatch(r"(-np|-[NnG])=?(\d*)", word)
-        spelt += [_SHORT[short[1]], short[2]] if short else [word]
+        short = SHORT_OPTION.fullmatch(word)
+        spelt += [LONG_NAMES[short["name"]], short["value"] or ""] if short else [word]
     return {name: value[0] if isinstance(value, list) else value for name, value in arguments_of(spelt).items()}
 
 

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 from planner.inputs.shell.values import shown
 
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+OVERRIDE = re.compile(r"[+]{0,2}(?P<key>[A-Za-z_]\w*(?:\.\w+)*)=(?P<value>.*)", re.S)  # as Hydra takes them
+# Those of Slurm and mpirun that give a count.
+SHORT_OPTION = re.compile(r"(?P<name>-np|-[NnG])=?(?P<value>\d+)?")
+LONG_NAMES = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 # These start any program. The others start Python.
 _SCHEDULERS = re.compile(r"srun|sbatch|mpirun|mpiexec|horovodrun|docker|singularity|apptainer|ssh")
 _PYTHON_LAUNCHERS = re.compile(
@@ -33,7 +36,7 @@ def program_index(words: Sequence[str]) -> int:
         if _is_launcher(word) and not is_a_value:
             program = None
             needs_python_file = not _SCHEDULERS.fullmatch(word.rpartition("/")[2])
-        elif word.startswith("-") or ASSIGNMENT.fullmatch(word) or word == "launch":
+        elif word.startswith("-") or OVERRIDE.fullmatch(word) or word == "launch":
             continue
         elif needs_python_file and (previous == "-m" or word.endswith(".py")):
             return index

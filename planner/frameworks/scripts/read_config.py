@@ -7,6 +7,7 @@ from typing import Any
 
 from planner.frameworks.deepspeed import read_config as deepspeed
 from planner.frameworks.scripts.command import CONFIG_NAME, Command, CommandReader
+from planner.frameworks.scripts.program import OVERRIDE
 from planner.inputs.accounting import listed, looks_decisive
 from planner.inputs.formats import config_readers, first_reading
 from planner.inputs.merging import amended, merge
@@ -17,11 +18,11 @@ from simulator.errors import InputError
 MAX_KEY_DEPTH = 16
 _NOT_THE_CONFIGS = {"world_size", "nproc_per_node", "program", "config_path", "config_dir", "config_name", "deepspeed"}
 _PROGRAM = re.compile(r"(\.py|\.sh|torchrun|msrun|deepspeed|accelerate|-cli)$")
-_DOTTED_OVERRIDE = re.compile(r"[+]{0,2}\w+(\.\w+)+=")
 
 
 def _names_a_config(words: Sequence[str]) -> bool:
-    configured = any(CONFIG_NAME.search(word) or _DOTTED_OVERRIDE.match(word) for word in words)
+    has_override = any("." in override["key"] for word in words if (override := OVERRIDE.fullmatch(word)))
+    configured = has_override or any(CONFIG_NAME.search(word) for word in words)
     return configured and any(_PROGRAM.search(word) for word in words)
 
 
