@@ -4,6 +4,7 @@ versions:
     fused_activation: false
     separate_projections: true
     combine_saved_bytes: 4  # as fp32
+    whole_embedding_gradient: true
     per_op_policy: alternate
 # The releases' policies differ by much, so a plan that names no release is priced with the one that keeps more.
 if_unstated: {per_op_policy: alternate}

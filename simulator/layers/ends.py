@@ -15,6 +15,9 @@ def embedding(shard: Shard) -> list[Op]:
     weights = (padded_vocab(shard) // shard.tp + model.learned_positions) * model.hidden
     trainable = shard.trained(weights)
     output_bytes = shard.value_bytes * shard.tokens * model.hidden
+    gradient_bytes = shard.value_bytes * trainable
+    if shard.framework.whole_embedding_gradient and shard.tp > 1:  # and then this rank's rows are copied out of it
+        gradient_bytes *= shard.tp + 1
     traffic = Traffic()  # each TP rank looks up its own share of the vocabulary, and the ranks add their results
     if shard.tp > 1 and shard.sequence_parallel:
         scatter = Collective("reduce_scatter", "tp", output_bytes)
@@ -29,7 +32,7 @@ def embedding(shard: Shard) -> list[Op]:
             / output_bytes,  # it fills and adds a dense gradient
             parameters=weights,
             trainable=trainable,
-            temp_bytes=shard.value_bytes * trainable,
+            temp_bytes=gradient_bytes,
             forward_comm=traffic.forward,
             backward_comm=traffic.backward,
             launches=3,

@@ -56,6 +56,9 @@ class Framework(Record):
         default=0, description="Bytes that weighting the experts' outputs saves for each of their values"
     )
     quantises_experts: bool = Field(default=True, description="`base_weights` also applies to the routed experts")
+    whole_embedding_gradient: bool = Field(
+        default=False, description="Under TP the embedding's backward makes a gradient for the whole vocabulary"
+    )
     per_op_policy: Literal["alternate", "regions"] = Field(
         default="alternate", description="`per_op` keeps every other matmul's output, or all but the MLP's first"
     )

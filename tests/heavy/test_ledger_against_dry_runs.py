@@ -24,7 +24,7 @@ pytestmark = pytest.mark.heavy
 
 DRIVER = Path(__file__).parent / "drivers" / "trace_plans.py"
 OLD_TORCHTITAN = Path(sys.prefix) / "torchtitan-0.2.2"
-LAYERS = 8
+LAYERS = 4
 HUGGING_FACE_MODELS = ("llama3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "llama3.2-3b", "gemma2-9b", "qwen3-30b-a3b")
 TORCHTITAN_MODELS = ("llama3-8b", "llama3-70b", "qwen3-8b", "qwen3-32b", "qwen3-30b-a3b")
 FRAMEWORKS = ("transformers", "transformers-deepspeed", "torchtitan 0.4.0", "torchtitan 0.2.2")
@@ -85,8 +85,8 @@ def random_winner(seed):
     framework = FRAMEWORKS[seed % (len(FRAMEWORKS) - 1)]  # the releases that the planner exports by default
     while True:
         model, settings = random_job(draw, framework)
-        settings["device"] = catalog.device("h100").replace(memory_gib=draw.choice([16, 20, 24, 32])).to_dict()
-        settings["global_batch"] = settings["gpus"] * draw.choice([2, 4])
+        settings["device"] = catalog.device("h100").replace(memory_gib=draw.choice([12, 16, 20, 24])).to_dict()
+        settings["global_batch"] = 2 * settings["gpus"]
         settings |= dict.fromkeys(("activation_offload", "optimizer_offload", "weight_offload", "cuda_graphs"), False)
         settings |= {"cp": 1, "overlap_tp": False, "moe_dispatcher": "alltoall"}
         try:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -15,6 +16,7 @@ from torch.distributed.pipelining.schedules import InferenceMode, PipelineStage,
 
 from planner.frameworks.tracing.tracer import Tracer
 from planner.frameworks.writing.target import Run
+from simulator.spec.framework import release_of
 
 TRACED_MICRO_BATCHES = 2  # without a pipeline: the second finds gradients already there
 # torchtitan imports these for data, logging and GPU kernels. A step needs none, so they need not be installed.
@@ -67,17 +69,23 @@ def _route_evenly(run: Run, tracer: Tracer) -> None:
     tracer.stand_ins.add("a router that loads every rank alike")
 
 
-def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
+@cache
+def installed_release() -> ModuleType:
+    """The dry run for the torchtitan that is installed, which is imported here."""
     sys.meta_path.insert(0, _UnusedPackages())
-    _PipelineSchedule._warmup_p2p = lambda *_: None
     for newer in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):  # 0.4.0 imports them from torch 2.15
         setattr(torch.distributed.pipelining, newer, placeholder(newer))
+    import_module("torchtitan.tools.utils").device_type = "cpu"  # type: ignore[attr-defined]
+    reads_toml = release_of(metadata.version("torchtitan")) < (0, 3)
+    return import_module(f"{__package__}.{'dry_run_toml' if reads_toml else 'dry_run_recipe'}")
+
+
+def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
+    with tracer.real_tensors():
+        release = installed_release()
+    _PipelineSchedule._warmup_p2p = lambda *_: None
     if run.strategy.ep > 1:
         _route_evenly(run, tracer)
     tracer.stand_ins.add("flash attention")
-    release = "dry_run_toml" if run.scenario.framework.is_before("0.3") else "dry_run_recipe"
-    with tracer.real_tensors():
-        import_module("torchtitan.tools.utils").device_type = "cpu"  # type: ignore[attr-defined]
-        module = import_module(f"{__package__}.{release}")
-    step: Callable[[], None] = module.prepare(run, tracer)
+    step: Callable[[], None] = release.prepare(run, tracer)
     return step

@@ -69,7 +69,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             return True
         result = func(*args, **(kwargs or {}))
         if not self._paused and func.namespace != "prim":
-            for leaf in tree_leaves(result):
+            for leaf in [result] if isinstance(result, torch.Tensor) else tree_leaves(result):
                 self._note(leaf, func.overloadpacket.__name__)
         return result
 

@@ -12,7 +12,7 @@ from planner.frameworks.tracing.tracer import Tracer
 from planner.frameworks.transformers.dry_run_model import build, compute_dtype, loss_of
 from planner.frameworks.writing.target import Run
 
-TRACED_MICRO_BATCHES = 3  # the first, one that finds gradients already there, and the last, which reduces them
+TRACED_MICRO_BATCHES = 2  # the second finds gradients already there, and reduces them
 
 
 def _shard(model: Any, layers: list[Any], run: Run, tracer: Tracer) -> None:

@@ -31,7 +31,14 @@ class DeepSpeed(Autograd):
             return 0.0
         bucket = self.shard.model.hidden**2 if self.shard.framework.hugging_face else ZERO_BUCKET  # Trainer's `auto`
         buckets = 1 if zero == 3 else 2
-        return buckets * compute_width(job) * bucket
+        return buckets * compute_width(job) * bucket + self._pinned_gradient_bytes()
+
+    def _pinned_gradient_bytes(self) -> float:
+        """ZeRO-2 accumulates 16-bit gradients in views of what it reduced, so a rank may keep the embedding's whole."""
+        if self.replicas.zero != 2 or not self.replicas.accumulates or self.shard.job.grad_dtype == "fp32":
+            return 0.0
+        own_bytes = compute_width(self.shard.job) * self._total("trained") / self.copies
+        return max(0, self.head_gradient - own_bytes)
 
     def layer_workspace_bytes(self, layer: Priced, saved_bytes: float) -> float:
         head_bytes = self.head_gradient if self.shard.model.tied_embeddings else self.last.state.late_gradient_bytes

@@ -146,7 +146,8 @@ class Fsdp(Autograd):
             at_matmul_bytes = self.gathered(last) + prefetched_bytes + self.head_gradient
             reducing_bytes = prefetched_bytes + self.head_gradient + last.state.scattered_bytes
             head_bytes = self._at_head(self.gathered(last), at_matmul_bytes)
-            embedding_bytes = self.gradients(first) + max(self.gathered(first) + previous_bytes, self._reduced(first))
+            making_bytes = first.totals.workspace_bytes + self.gathered(first) + previous_bytes
+            embedding_bytes = max(making_bytes, self.gradients(first) + self._reduced(first))
             return Ends(embedding_bytes, max(head_bytes, reducing_bytes - last.totals.saved_bytes))
 
         root_bytes = self._root_bytes()
