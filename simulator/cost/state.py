@@ -176,7 +176,9 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
         return held._replace(gradient_bytes=reduced_bytes, late_gradient_bytes=0.0)
     if group.zero < 2 and group.copies > 1:  # DDP's buckets
         held = held._replace(gradient_bytes=gradient_bytes)
-    return _accumulated(held, group)._replace(scattered_bytes=reduced_bytes if group.scatters_each_pass else 0.0)
+    # Even a lone rank copies its gradients into a buffer as if to reduce them.
+    is_reduced = group.zero >= 2 and has_whole_copy
+    return _accumulated(held, group)._replace(scattered_bytes=reduced_bytes if is_reduced else 0.0)
 
 
 def _accumulated(held: Held, group: ParameterGroup) -> Held:

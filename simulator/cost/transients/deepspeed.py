@@ -51,7 +51,10 @@ class DeepSpeed(Autograd):
         copies = 2 if self.replicas.zero else 1
         if self.shard.model.tied_embeddings:
             copies = 3
-        return Ends(copies * self.head_gradient, self._at_head(live_bytes, live_bytes + self.head_gradient))
+        embedding_bytes = copies * self.head_gradient
+        if self.shard.model.tied_embeddings:  # the head's matrix stays gathered until the embedding is done with it
+            embedding_bytes += self.first.state.gathered_bytes
+        return Ends(embedding_bytes, self._at_head(live_bytes, live_bytes + self.head_gradient))
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
         """The optimizer's flat tensors are larger than any activation's block, and gathers have their own stream."""
