@@ -39,7 +39,7 @@ class TracedRank(Record):
     alive: tuple[Alive, ...] = Field(description="The largest groups of tensors at the peak")
 
 
-class Traced(Record):
+class TracedMemory(Record):
     peak_allocated_gib: float
     peak_reserved_gib: float
     fits: bool = Field(description="The allocator served every request, beside the estimated context and communicators")
@@ -51,7 +51,7 @@ class Traced(Record):
 
 class Verification(Record):
     plan: Plan = Field(description="With its estimate")
-    traced: Traced
+    traced: TracedMemory
 
 
 def verify(plan: Plan) -> Verification:
@@ -69,7 +69,7 @@ def verify(plan: Plan) -> Verification:
     assert plan.predicted is not None
     traces = {rank: _run_worker(plan, rank) for rank in ranks_to_trace(plan.predicted)}
     ranks = tuple(traced_rank(plan, rank, trace) for rank, trace in traces.items())
-    traced = Traced(
+    traced = TracedMemory(
         peak_allocated_gib=max(rank.peak_allocated_gib for rank in ranks),
         peak_reserved_gib=max(rank.peak_reserved_gib for rank in ranks),
         fits=all(rank.fits for rank in ranks),

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from planner.frameworks.tracing.records import Event
+from simulator.arithmetic import round_up
 
 MIB = 2**20
 BLOCK_BYTES = 512  # every request is rounded up to a multiple
@@ -41,10 +42,6 @@ class _Block(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.size
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit
 
 
 @dataclass
@@ -108,7 +105,7 @@ class _Allocator:
         elif size < LEAST_OWN_SEGMENT_BYTES:
             size = MEDIUM_SEGMENT_BYTES
         else:
-            size = _round_up(size, SEGMENT_UNIT_BYTES)
+            size = round_up(size, SEGMENT_UNIT_BYTES)
         if self.reserved_bytes + size > self.capacity_bytes:
             self._return_idle_segments()
         segment = _Block(size, pool.top)
@@ -133,7 +130,7 @@ class _ExpandableAllocator(_Allocator):
         for (_, is_small), pool in self.pools.items():
             page = SMALL_SEGMENT_BYTES if is_small else MEDIUM_SEGMENT_BYTES
             for block in pool.free:
-                idle_bytes += max(0, block.end // page * page - _round_up(block.start, page))
+                idle_bytes += max(0, block.end // page * page - round_up(block.start, page))
         return max(int(self.capacity_bytes), self.reserved_bytes - idle_bytes)
 
     def _least_split_bytes(self, is_small: bool) -> int:
@@ -142,7 +139,7 @@ class _ExpandableAllocator(_Allocator):
     def _grow(self, pool: _Pool, size: int) -> _Block:
         page = SMALL_SEGMENT_BYTES if size <= LARGEST_SMALL_BYTES else MEDIUM_SEGMENT_BYTES
         tail = pool.free_by_end.get(pool.top, _Block(0, pool.top))
-        pages = _Block(_round_up(size - tail.size, page), pool.top)
+        pages = _Block(round_up(size - tail.size, page), pool.top)
         pool.top = pages.end
         pool.release(pages)
         self.reserved_bytes += pages.size
@@ -160,7 +157,7 @@ def replay(events: Iterable[Event], capacity_bytes: float, *, expandable: bool) 
             pool.release(block)
             allocated_bytes -= block.size
             continue
-        pool, block = allocator.take(_round_up(event.size_bytes, BLOCK_BYTES), event.stream)
+        pool, block = allocator.take(round_up(event.size_bytes, BLOCK_BYTES), event.stream)
         in_use[event.storage] = (pool, block)
         allocated_bytes += block.size
         most_allocated = max(most_allocated, allocated_bytes)
