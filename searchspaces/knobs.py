@@ -14,7 +14,7 @@ from simulator.spec import GIB, Job
 # What a knob can change. The narrower it is, the more work its choices share in a search.
 Reach = Literal[
     "layers",  # anything in any layer
-    "launches",  # it saves the host's time, and gains nothing else: no memory, no freedom in the framework's rules
+    "launches",  # it saves the host's time, and neither the device's time nor memory
     "experts",  # only the routed experts, and only under expert parallelism
     "activations",  # each choice saves more activation memory than the one before, and is no faster
     "last resort",  # tried, in order, only if nothing else fits
@@ -46,12 +46,8 @@ def _choice(name: str, words: str, library: str | None = None, **settings: Any) 
     return Choice(name, words, tuple(settings.items()), library)
 
 
-def _is_hugging_face(scenario: Scenario) -> bool:
-    return scenario.framework.name.startswith("transformers")
-
-
 def _kernels(scenario: Scenario) -> list[Choice]:
-    if not _is_hugging_face(scenario):
+    if not scenario.framework.hugging_face:
         return [_choice("fused-loss", "the fused loss", fused_cross_entropy=True, loss_kernel="best")]
     # The trainers have one switch for all of Liger's kernels.
     loss = {} if loss_needs_logits(scenario.job) else {"fused_cross_entropy": True, "loss_kernel": "linear"}
@@ -81,7 +77,7 @@ def offloaded(share: float) -> Choice:
 
 
 def _activation_offloads(scenario: Scenario) -> list[Choice]:
-    if _is_hugging_face(scenario):  # the trainers offload all or nothing
+    if scenario.framework.hugging_face:  # the trainers offload all or nothing
         return [offloaded(1.0)]
     layers = scenario.model.layers
     whole_layers = sorted({max(1, round(share * layers)) for share in OFFLOAD_SHARES})

@@ -139,6 +139,7 @@ class Layouts:
         return name in self.rules.idle_overlaps(self.scenario, probe)
 
     def is_stand_in(self, dense: DenseGrid) -> bool:
+        """Whether the grid is listed only for the layouts in which the framework would ignore TP overlap."""
         return dense in self._stand_ins
 
     def overlap_suits(self, dense: DenseGrid, zero: int, *, overlap_ep: bool) -> bool:
@@ -247,7 +248,7 @@ class Layouts:
 
     @cached_property
     def ladders(self) -> dict[Choices, list[Choices]]:
-        """The variants that differ only in how they save activations, under the first of them."""
+        """A ladder is the variants that differ only in how much they offload, the least first. Its key is that one."""
         return {own[0]: own for own in self.variants.grouped(self.variants.all, "activations").values()}
 
     def legal(self, layout: Layout, **changes: Any) -> bool:

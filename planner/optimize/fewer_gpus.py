@@ -53,7 +53,7 @@ def rounder_counts(plan: Plan) -> list[int]:
 
 def _one_below(objective: Objective, cutoff_s: float, deadline: float) -> Solved | None:
     """With the cut-off known from the start, the bounds rule out nearly everything."""
-    frontier = Frontier(objective, negligible_gain=GAP)
+    frontier = Frontier(objective)
     frontier.peek(cutoff_s, deadline, MOST_EXPANSIONS)
     leaves = sorted([*frontier.simple_leaves(MOST_TRIES), *frontier.leaves()], key=lambda leaf: leaf[0])
     promising = dict.fromkeys(layout for bound_s, layout in leaves if bound_s < cutoff_s)

@@ -6,8 +6,8 @@ from functools import cache, lru_cache
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.stretches import Array
 from planner.optimize.bounds.choices import pass_columns
-from planner.optimize.bounds.geometry import Array
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts

@@ -138,12 +138,12 @@ class _Rounds:
         replays = 0
         ceiling_s = None
         while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s and replays < self.budget.replays:
-            ceiling_s = self.target_s
+            ceiling_s = self.target_s  # a new list is worth making only if the last one has lowered this
             listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.known_paths(PATHS_FOR_LISTING))
             self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
             is_complete = listing.unlisted_bound_s >= ceiling_s
             most_replays = self.budget.replays if is_complete else min(self.budget.replays, replays + SAMPLE_REPLAYS)
-            while True:
+            while True:  # replay the most promising split, whose critical path then raises the others' bounds
                 split, listed_bound_s = listing.take_best(self.target_s)
                 self.bound_s = max(self.bound_s, min(listed_bound_s, listing.unlisted_bound_s))
                 if split is None or (replays and self.is_done(math.inf)) or replays >= most_replays:

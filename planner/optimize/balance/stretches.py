@@ -6,6 +6,7 @@ its length, and each of its costs is a running sum along the row.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,13 @@ class Stretches(NamedTuple):
     @property
     def load_s(self) -> Array:
         return self.forward_s + self.backward_s + self.weight_s
+
+
+@lru_cache(maxsize=16)
+def kinds_before(kinds: tuple[int, ...]) -> Indices:
+    """By the number of leading layers, and by kind: how many of those are of the kind."""
+    is_kind = np.array([-1, *kinds])[:, None] == np.arange(max(kinds) + 1)
+    return np.cumsum(is_kind, axis=0)
 
 
 def lengths_of(sizes: Sequence[Range]) -> list[Range]:

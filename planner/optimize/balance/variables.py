@@ -12,6 +12,7 @@ from typing import NamedTuple
 from planner.optimize.balance.cpsat import Program, Solution
 from planner.optimize.balance.linear import Linear, constant, is_fixed, minus, plus, total, weighted_sum
 from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive, start_ranges
+from planner.optimize.balance.stretches import kinds_before
 from simulator.cost.table import Pass, Row, Split, Table
 
 
@@ -32,10 +33,7 @@ class SplitVariables:
         self.size_ranges = rules.size_ranges(table.shape, len(table.layers))
         self._start_ranges = start_ranges(self.size_ranges, len(table.layers))
         # By kind, then by position: the layers of that kind before the position.
-        self.prefix_counts = [
-            list(accumulate((int(other == kind) for other in table.layers), initial=0))
-            for kind in range(len(table.rows))
-        ]
+        self.prefix_counts: list[list[int]] = kinds_before(table.layers).T.tolist()
         self._prefix_variables: dict[tuple[int, int], Linear] = {}
 
         self.segments = self._add_segments(self._add_sizes())  # by stage, then by option

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.optimize.bounds.geometry import Array
+from planner.optimize.balance.stretches import Array
 
 # The layers of the fullest late rank, against an even split, at which one case ends and the next begins.
 LATE_LOADS = np.array([1, 1.1, 1.25, 1.6])[:, None, None]

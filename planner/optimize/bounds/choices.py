@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.optimize.balance.stretches import FULL
-from planner.optimize.bounds.geometry import Array
+from planner.optimize.balance.stretches import FULL, Array
 from simulator.cost.table import Pass, Table
 
 TIME, SAVED, WORKSPACE = range(3)  # of `pass_columns`

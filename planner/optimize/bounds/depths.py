@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.stretches import Array
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
-from planner.optimize.bounds.geometry import Array, Geometry, geometry, opening_layers, usual_width, warm_up_shape
+from planner.optimize.bounds.geometry import Geometry, geometry, opening_layers, usual_width, warm_up_shape
 from planner.optimize.bounds.ranks import least_activation_bytes, least_recomputed, room_for_layers_bytes
 from simulator.cost.table import Table
 from simulator.schedules import Shape

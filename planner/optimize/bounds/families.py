@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.optimize.bounds.family_times import BODY, ENDS, OptionArrays, Stacking, StateArrays, family_times
-from planner.optimize.bounds.geometry import Array, warm_up_shape
+from planner.optimize.balance.stretches import Array
+from planner.optimize.bounds.family_times import OptionArrays, Stacking, StateArrays, family_times
+from planner.optimize.bounds.geometry import warm_up_shape
 from planner.optimize.bounds.ranked import PipelineOption, RankedFamilies
 from planner.optimize.bounds.work import ExpertOption, Work, WorkArrays
 from planner.optimize.tables import Tables
@@ -50,17 +51,12 @@ Batch = frozenset[Group] | None  # None: all
 
 class Families:
     def __init__(
-        self,
-        tables: Tables,
-        common: Choices,
-        variants: list[Choices],
-        twin: "Families | None" = None,
-        negligible_gain: float = 0,
+        self, tables: Tables, common: Choices, variants: list[Choices], ungraphed: "Families | None" = None
     ) -> None:
         """For variants of the job that differ only in their routed experts.
 
-        A `twin` has the same but for choices that only save the host's time. The first two steps leave out the host, so
-        the twin takes them for both. And where the choices gain a negligible share, its families stand for these.
+        `ungraphed` has the same variants without the choices that only save the host's time, such as CUDA graphs. The
+        first two steps leave out the host, so its results for them serve here too.
         """
         self._layouts = tables.layouts
         self._passes = tables.passes(common)
@@ -77,10 +73,7 @@ class Families:
         self._group_starts = [[self._group_of[index] for index in by_group].index(group) for group in self._groups]
         self._uses_ideal_work = len(self._groups) > 1 and self._arrays.has_ideal_work
 
-        self._twin_places = twin._places_of(self._experts) if twin else None
-        self._twin = twin if self._twin_places else None
-        self._negligible_gain = negligible_gain
-        self.largest_gain_left_out = 0.0
+        self._ungraphed = ungraphed if ungraphed and ungraphed._covers(self._experts) else None
 
         self.dense_bound_s = cache(self._dense_bound_s)
         self.batches = cache(self._batches)
@@ -108,17 +101,16 @@ class Families:
             framework=self._scenario.framework,
         )
 
-    def _places_of(self, options: list[ExpertOption]) -> list[int] | None:
-        """Where these are among its own, but for their choices that save the host's time. None if some are not."""
-        places = {option: index for index, option in enumerate(self._experts)}
-        simpler = [ExpertOption(grid, self._layouts.variants.without(own, "launches")) for grid, own in options]
-        return [places[option] for option in simpler] if places.keys() >= set(simpler) else None
+    def _covers(self, options: list[ExpertOption]) -> bool:
+        """Whether it has all of these, but for their choices that save the host's time."""
+        without = self._layouts.variants.without
+        return set(self._experts) >= {ExpertOption(grid, without(own, "launches")) for grid, own in options}
 
     def _dense_bound_s(self, dense: DenseGrid) -> float:
         """The least work, spread over all GPUs. It is infinite if one layer's activations alone fill a device."""
-        if self._twin:
-            return self._twin.dense_bound_s(dense)
-        if self._layouts.is_stand_in(dense):  # overlap never costs anything
+        if self._ungraphed:
+            return self._ungraphed.dense_bound_s(dense)
+        if self._layouts.is_stand_in(dense):  # it lacks only TP overlap, which never costs anything
             return self.dense_bound_s(dense._replace(overlap_tp=True))
         layer_s, saved_bytes = self._arrays.least_device_work(dense, ideal=self._uses_ideal_work)
         if saved_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
@@ -129,8 +121,8 @@ class Families:
 
     def _batches(self, dense: DenseGrid) -> list[tuple[float, Batch]]:
         """The groups of expert grids that may fit, in batches, each under a bound."""
-        if self._twin:
-            return self._twin.batches(dense)
+        if self._ungraphed:
+            return self._ungraphed.batches(dense)
         if not self._uses_ideal_work:
             return [(0, None)]
         listed, options = self._options(dense)
@@ -172,40 +164,16 @@ class Families:
         if not listed or not places:
             return None
         work = self._arrays.work(dense, places)
-        is_worthwhile = self._is_worthwhile(dense, places, work, options.pp)
-        if not is_worthwhile.any():
-            return None
         experts = [self._experts[index] for index in places]
         rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[places] for option in listed])
         options = self._with_ep_limits(dense, options, [option.grid.ep > 1 for option in experts])
         times = family_times(self._stacking, options, work, _state_arrays(rows), self._arrays.logit_bytes(dense))
 
         divides = self._layouts.gpus // options.pp % np.array([option.grid.ranks for option in experts]) == 0
-        possible = np.isfinite(times.bound_s) & divides & is_worthwhile & self._suits(dense, listed, experts)
+        possible = np.isfinite(times.bound_s) & divides & self._suits(dense, listed, experts)
         positions = np.flatnonzero(possible)
         positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
         return RankedFamilies(dense, listed, experts, positions, np.array(times).reshape(len(times), -1).T[positions])
-
-    def _is_worthwhile(self, dense: DenseGrid, places: list[int], work: Work, pp: Array) -> Mask:
-        """By option and expert grid: whether these variants may gain more than a negligible share over the twin's.
-
-        A step is a sum of passes, so it cannot shrink by a larger share than the pass that shrinks most. The embedding
-        and the head count apart: a step has each of their passes once, and lasts as long as the mean rank's work.
-        """
-        if self._twin is None or self._twin_places is None or not self._negligible_gain:
-            return np.ones((1, len(places)), dtype=bool)
-        slower = self._twin._arrays.work(dense, [self._twin_places[index] for index in places])
-        forward_gain_s = slower.forward_s - work.forward_s
-        backward_gain_s = slower.backward_s - work.backward_s + (slower.module_rerun_s - work.module_rerun_s).sum(-1)
-        gains = []
-        for gain_s, time_s in ((forward_gain_s, work.forward_s), (backward_gain_s, work.backward_s - work.weight_s)):
-            layers_s = np.where(time_s[:, BODY] > 0, time_s[:, BODY], np.inf)  # a frozen layer has no backward
-            gains.append((gain_s[:, BODY] / layers_s).max(1))
-        mean_rank_s = (work.forward_s + work.backward_s) @ self._stacking.counts / pp
-        gain = np.maximum(*gains) + (forward_gain_s + backward_gain_s)[:, ENDS].sum(1) / mean_rank_s
-        is_worthwhile: Mask = gain > self._negligible_gain
-        self.largest_gain_left_out = float(gain.max(where=~is_worthwhile, initial=self.largest_gain_left_out))
-        return is_worthwhile
 
     def _suits(self, dense: DenseGrid, listed: list[PipelineOption], experts: list[ExpertOption]) -> Mask:
         """`Layouts.overlap_suits`, by option and expert grid."""

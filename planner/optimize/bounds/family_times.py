@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner.optimize.balance.stretches import Array, Indices
 from planner.optimize.bounds.busiest import MainLayer, busiest_rank_s
-from planner.optimize.bounds.geometry import Array, Indices
 from planner.optimize.bounds.work import Work
 from simulator.cost.overlap import fsdp_backward_wait_s, fsdp_forward_wait_s, sync_wait_s
 from simulator.cost.state import sharding_buffer_bytes

@@ -27,13 +27,13 @@ Wanted = Callable[[Layout], bool]
 class Node(NamedTuple):
     bound_s: float
     order: int  # breaks ties the same way in every run
-    layout: Layout | None  # what all below it have in common, if that is at least a family; later fields are plainest
+    layout: Layout | None  # from a family down; what is still open below the node has its default, as vpp 1
     expand: Callable[[], None] | None  # pushes its children; None for a leaf
 
 
 class Frontier:
-    def __init__(self, objective: Objective, negligible_gain: float = 0, whole: "Frontier | None" = None) -> None:
-        """Variants that gain less than `negligible_gain` over a simpler one are left out. The bound allows for that."""
+    def __init__(self, objective: Objective, whole: "Frontier | None" = None) -> None:
+        """`whole` is for `within`."""
         self._objective = objective
         self._layouts = objective.layouts
         self._restriction: Restriction | None = None
@@ -43,7 +43,7 @@ class Frontier:
         self._passed_over: list[Node] = []
         self._without_pipeline: list[Node] = []  # each dense grid's best such family, as a second heap
         self._parent_s = 0.0  # the bound of the node that was looked at last
-        self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective, negligible_gain)
+        self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective)
         self.expanded = 0
         self._push(0, expand=self._push_dense_grids)
 
@@ -62,11 +62,6 @@ class Frontier:
         """As `Objective.work_s`, for the bounds of families."""
         counts = (step.cache_info().misses for some in self._families.values() for step in (some.batches, some.of))
         return WORK_S_PER_ARRAY_PASS * sum(counts)
-
-    @property
-    def slack(self) -> float:
-        """A layout that was left out may be faster than its simpler twin by this factor."""
-        return 1 + max((families.largest_gain_left_out for families in self._families.values()), default=0)
 
     def peek(
         self, cutoff_s: float, deadline: float = math.inf, expansions: float = math.inf, wanted: Wanted | None = None
@@ -191,14 +186,14 @@ class Frontier:
         return self._time_factor * self._objective.caution.factor(layout)
 
 
-def _families_of(objective: Objective, negligible_gain: float) -> dict[Choices, Families]:
+def _families_of(objective: Objective) -> dict[Choices, Families]:
     """Variants that differ only in their routed experts are bounded together."""
     layouts = objective.layouts
     variants = layouts.variants
     by_variant: dict[Choices, Families] = {}
     for common, members in variants.grouped(list(layouts.ladders), "experts").items():
-        twin = by_variant.get(variants.without(common, "launches"))
-        by_variant[common] = Families(objective.tables, common, members, twin, negligible_gain)
+        ungraphed = by_variant.get(variants.without(common, "launches"))
+        by_variant[common] = Families(objective.tables, common, members, ungraphed)
     return by_variant
 
 

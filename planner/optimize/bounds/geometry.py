@@ -17,11 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.optimize.balance.splits import Range, SplitRules, start_ranges
+from planner.optimize.balance.stretches import Array, Indices, kinds_before
 from simulator.schedules import Shape, stages_by_rank
 from simulator.step.in_flight import first_backward
-
-Array = NDArray[np.float64]
-Indices = NDArray[np.intp]
 
 # Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
 # small, and is nearly always enough.
@@ -74,6 +72,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
     The model's first `skipped` layers are not counted: they are taken to be free, and stages may be that much smaller.
     """
     whole_sizes = rules.size_ranges(shape, len(kinds))
+    # A stage that can start among the skipped layers may hold so many of them, and that many fewer counted ones.
     most_skipped = [max(0, skipped - start.least) for start in start_ranges(whole_sizes, len(kinds))[:-1]]
     sizes = [Range(max(0, size.least - gone), size.most) for size, gone in zip(whole_sizes, most_skipped, strict=True)]
     counted_kinds = sorted(set(kinds[skipped:]))
@@ -106,7 +105,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
         has_head=_by_rank((stages == last_stage).any(1)),
         starts_on_layer=_by_rank([sizes[stage].least > 0 and stage < last_stage for stage in first_backward_stages]),
         starts_on_head=_by_rank([stage == last_stage for stage in first_backward_stages]),
-        most_skipped=_by_rank(np.minimum(np.minimum(most_skipped, np.array(sizes)[:, 1])[stages].sum(1), skipped)),
+        most_skipped=_by_rank(np.minimum(np.array(most_skipped)[stages], most).sum(1).clip(max=skipped)),
         earlier_layers=_by_rank([starts[rank].least for rank in range(shape.pp)]),
         filled_chunks=_by_rank(np.count_nonzero(least, axis=1)),
         impossible_s=np.where(layers <= most.sum(1, keepdims=True), 0, np.inf),
@@ -163,7 +162,7 @@ def _most_by_kind(
     most = np.zeros((kind_count, len(stages), widest + 1))
     if kind_count == 1:
         return most + layers
-    before = np.cumsum(np.array([-1, *kinds]) == np.arange(kind_count)[:, None], axis=1)  # by kind and position
+    before = kinds_before(kinds).T
     for (rank, _), stage in np.ndenumerate(stages):
         window_starts = np.arange(starts[stage].least, starts[stage].most + 1)[:, None]
         window_ends = np.minimum(window_starts + np.minimum(layers, sizes[stage].most), starts[stage + 1].most)

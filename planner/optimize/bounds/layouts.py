@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
+from planner.optimize.balance.stretches import Array
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
-from planner.optimize.bounds.geometry import Array, Geometry, geometry, opening_layers, usual_width, warm_up_shape
+from planner.optimize.bounds.geometry import Geometry, geometry, opening_layers, usual_width, warm_up_shape
 from planner.optimize.bounds.ranks import RankTimes, least_maximum, rank_times
 from planner.optimize.bounds.single import single_stage_bounds_s
 from planner.optimize.bounds.whole import largest_stage_bound_s, mean_rank_bound_s, one_f_one_b_bound_s
@@ -27,14 +28,14 @@ from simulator.cost.table import Table
 class _Problem(NamedTuple):
     table: Table
     module_costs: Array
-    counts: Sequence[Sequence[int]]
+    full_layers: Sequence[Sequence[int]]  # by set of modules: the counts of layers that are recomputed whole
     limits_bytes: Array
     rules: SplitRules
 
     @property
     def set_starts(self) -> list[int]:
         """The index of each module set's first choice."""
-        return list(accumulate((len(own) for own in self.counts[:-1]), initial=0))
+        return list(accumulate((len(own) for own in self.full_layers[:-1]), initial=0))
 
 
 class _RankBound(NamedTuple):
@@ -103,7 +104,7 @@ def _rank_bound(problem: _Problem, skipped: int) -> _RankBound:
     layers = len(table.layers) - skipped
     kinds = sorted(set(table.layers[skipped:]))
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
-    choices = choices_of(counted, problem.module_costs[:, [*kinds, -1]], problem.counts)
+    choices = choices_of(counted, problem.module_costs[:, [*kinds, -1]], problem.full_layers)
     short = warm_up_shape(shape)
     for width in (usual_width(layers, shape.pp), layers):
         counts = geometry(short, table.layers, problem.rules, width, skipped)
@@ -123,5 +124,5 @@ def _ready_to_share_out(times: RankTimes, problem: _Problem, *, several_kinds: b
         both = np.minimum.accumulate(both[..., ::-1], axis=-1)[..., ::-1]
     if not problem.rules.ranks_recompute_alike:  # each rank takes the count that suits it, among its modules' counts
         best_by_set = np.minimum.reduceat(both, problem.set_starts, axis=1)
-        both = np.repeat(best_by_set, [len(own) for own in problem.counts], axis=1)
+        both = np.repeat(best_by_set, [len(own) for own in problem.full_layers], axis=1)
     return RankTimes(*both)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.optimize.bounds.geometry import Array, Indices
+from planner.optimize.balance.stretches import Array, Indices
 from planner.optimize.bounds.work import ExpertOption
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout, Sharding

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.splits import SplitRules
-from planner.optimize.balance.stretches import PLAIN
+from planner.optimize.balance.stretches import PLAIN, Array, Indices
 from planner.optimize.bounds.choices import RecomputeChoices
-from planner.optimize.bounds.geometry import Array, Geometry, Indices
+from planner.optimize.bounds.geometry import Geometry
 from simulator.cost.table import Table
 from simulator.schedules import SCHEDULES
 
@@ -48,7 +48,7 @@ def rank_times(
 
     needed_bytes = least_activation_bytes(choices, rules, counts) + static_bytes
     overfull = needed_bytes > room_for_layers_bytes(table, choices, limits_bytes, counts)
-    # With fewer layers than the rank must hold, the counts mean nothing. Those columns stay open as stepping stones.
+    # With fewer layers than the rank must hold, the counts mean nothing. They must not rule out larger numbers.
     load_s[overfull & (counts.layers >= counts.fewest_layers[:, None])] = np.inf
 
     # The step ends with the slowest rank's tail, which is no shorter than this rank's own, nor than the mean.

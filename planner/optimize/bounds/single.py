@@ -1,13 +1,11 @@
 """The bound without a pipeline. There is only one split, so its time is exact, and its memory all but so."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
-from planner.optimize.balance.stretches import FULL, PLAIN
+from planner.optimize.balance.stretches import FULL, PLAIN, Array, kinds_before
 from planner.optimize.bounds.choices import SAVED, TIME, WORKSPACE, pass_columns
-from planner.optimize.bounds.geometry import Array
 from simulator.cost.table import Table
 from simulator.step.in_flight import first_backward
 
@@ -16,7 +14,7 @@ def single_stage_bounds_s(
     table: Table, module_costs: Array, counts: Sequence[Sequence[int]], limit_bytes: float
 ) -> Array:
     """By recompute choice; infinite where it does not fit. The arguments are those of `layout_bounds`."""
-    before = _kinds_before(table.layers)
+    before = kinds_before(table.layers)
     all_layers = before[-1]
     recomputed = before[np.minimum(np.concatenate(counts), len(table.layers))]  # by choice and kind
     costs = np.repeat(module_costs, [len(own) for own in counts], axis=0)
@@ -38,10 +36,3 @@ def single_stage_bounds_s(
     (in_flight,) = first_backward(table.shape, 0).held
     needed_bytes = static_bytes + table.buffer_bytes + in_flight * whole[:, SAVED] + workspace_bytes
     return np.where(needed_bytes > limit_bytes, np.inf, step_s)
-
-
-@lru_cache(maxsize=16)
-def _kinds_before(kinds: tuple[int, ...]) -> Array:
-    """By position and kind: the layers of that kind before the position."""
-    is_kind = np.array([-1, *kinds])[:, None] == np.arange(max(kinds) + 1)
-    return np.cumsum(is_kind, axis=0, dtype=float)

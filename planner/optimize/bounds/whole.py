@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from planner.optimize.balance.stretches import PLAIN
+from planner.optimize.balance.stretches import PLAIN, Array
 from planner.optimize.bounds.choices import RecomputeChoices
-from planner.optimize.bounds.geometry import Array, Geometry
+from planner.optimize.bounds.geometry import Geometry
 from planner.optimize.bounds.ranks import fill_and_drain_s, mean_tail_s
 from simulator.arithmetic import ceil_div
 from simulator.cost.table import Table, slot_times

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.optimize.bounds.geometry import Array
+from planner.optimize.balance.stretches import Array
 from planner.optimize.tables import Tables
 from searchspaces.knobs import Choices
 from searchspaces.layout import Sharding

@@ -1,7 +1,6 @@
 """What a search has learnt so far."""
 
 import math
-from collections.abc import Callable
 
 from planner.optimize.objective import Solved
 from searchspaces.layout import Layout
@@ -11,10 +10,8 @@ INSIDE = 0.999  # of a gap, so that rounding never leaves a bound just short of 
 
 
 class Findings:
-    def __init__(self, gap: float, slack: Callable[[], float]) -> None:
-        """`slack` is the factor of the gap that is already spent on layouts that are never looked at."""
+    def __init__(self, gap: float) -> None:
         self._gap = gap
-        self._slack = slack
         self.by_layout: dict[Layout, Solved] = {}
         self.best: Solved | None = None
         self.favourite: Solved | None = None  # a simpler plan that is about as fast
@@ -38,12 +35,12 @@ class Findings:
     def cutoff_s(self) -> float:
         """Only a plan below this would beat the answer by more than the gap."""
         answer = self.answer
-        return answer.step_s * self._slack() / (1 + self._gap) if answer else math.inf
+        return answer.step_s / (1 + self._gap) if answer else math.inf
 
     @property
     def trial_gap(self) -> float:
         """With this gap, a trial proves the cut-off even for a layout that is as fast as the best."""
-        ratio = self.best_s / self.cutoff_s if self.best else (1 + self._gap) / self._slack()
+        ratio = self.best_s / self.cutoff_s if self.best else 1 + self._gap
         return (ratio - 1) * INSIDE
 
     def record(self, solved: Solved) -> None:

@@ -24,7 +24,6 @@ from simulator.errors import InputError
 
 GAP_SAFETY = 0.999  # the search aims a little inside the gap, so that rounding never puts it outside
 SMALLEST_GAP = 1.5 * ROUNDING
-NEGLIGIBLE_SHARE = 0.2  # of the gap; CUDA graphs that cannot gain more are not tried
 # With no limit given and the usual gap, a search ends after about this many CPU seconds, counted deterministically.
 USUAL_WORK_S = 20
 # For a layout's first trial, and after each that spent its budget.
@@ -45,11 +44,9 @@ class LayoutSearch:
         self, objective: Objective, options: Options, progress: OnProgress | None = None, seed: int = 0
     ) -> None:
         gap = SMALLEST_GAP if options.exhaustive else max(SMALLEST_GAP, GAP_SAFETY * options.gap)
-        # Measured runs may set two variants further apart than the simulator does.
-        negligible_gain = 0 if objective.measurements(()) else NEGLIGIBLE_SHARE * min(gap, Options.gap)
         self.objective = objective
-        self.frontier = Frontier(objective, negligible_gain)
-        self.findings = Findings(gap, lambda: self.frontier.slack)
+        self.frontier = Frontier(objective)
+        self.findings = Findings(gap)
         self.trials = 0
         self.deadline = time.monotonic() + (options.time_limit_s or math.inf)
         self.options = options
@@ -152,7 +149,7 @@ class LayoutSearch:
             open_s = sampler.bound_s
         else:
             open_s = min(self.frontier.first_bound_s, self._tried_bound_s)
-        bound_s = min(self.findings.best_s, open_s) / self.frontier.slack
+        bound_s = min(self.findings.best_s, open_s)
         if isinstance(sampler, ExhaustiveSampler):
             return max(bound_s, min(self.findings.best_s, sampler.bound_s))
         return bound_s

@@ -25,6 +25,12 @@ JOB_CHOICES = (
     {"moe_dispatcher": "deepep"},
     {"cross_entropy_chunks": 4},
 )
+RARE_CHOICES = (
+    {"cuda_graph_scope": "step", "framework": "megatron"},
+    {"document_tokens": 256},
+    {"sample_tokens": 200, "framework": "transformers"},
+    {"objective": "dpo", "framework": "transformers-deepspeed"},
+)
 
 
 def random_model(draw, most_layers, regime=None):
@@ -87,6 +93,8 @@ def _roomy_plan(draw, most_layers, regime):
     if regime == "host-bound":  # launching the kernels takes about as long as running them
         settings |= {"seq_len": draw.choice([384, 1536]), "cuda_graphs": False, "compile": False}
         settings |= {"inter_node_gbit_per_gpu": 400}
+    if regime == "rare keys":
+        settings |= draw.choice(RARE_CHOICES)
     if regime == "large batch":  # the steady state decides, and the replay is extrapolated
         settings["global_batch"] = draw.choice([48, 256]) * gpus
     device = {"name": "test", "like": draw.choice(["h100", "h100", "a100", "mi300x", "l40s"]), "memory_gib": 5000}

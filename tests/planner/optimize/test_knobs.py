@@ -111,3 +111,11 @@ def test_short_sequences_get_a_micro_batch_above_32():
     found = planner.search("gpt2", device="b200", gpus=8, seq_len=512, cuda_graphs=False, alternatives=0)
     capped = planner.search("gpt2", device="b200", gpus=8, seq_len=512, cuda_graphs=False, micro_batch=32, gap=0)
     assert found.plan.strategy.micro_batch > 32 and step_s(found.plan) < step_s(capped.plan) < math.inf
+
+
+def test_the_gap_covers_what_graphs_gain_outside_the_layers():
+    """A graph of the whole step also shortens the step's own overhead."""
+    job = {"device": "h100", "gpus": 16, "global_batch": 128, "micro_batch": 8, "cuda_graph_scope": "step", "cp": 1}
+    found = planner.search("llama3.2-1b", **job, alternatives=0)
+    graphed = planner.search("llama3.2-1b", **job, alternatives=0, cuda_graphs=True, gap=0)
+    assert step_s(found.plan) <= (1 + found.gap + 2e-5) * step_s(graphed.plan)
