@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from planner import catalog
-from planner.evidence import kernel_timings, links, setting
-from planner.evidence.appraisal import (
+from planner.evidence.fitting import kernel_timings, links, setting
+from planner.evidence.fitting.appraisal import (
     Appraisal,
     Error,
     Outlier,
@@ -21,14 +21,14 @@ from planner.evidence.appraisal import (
     errors_of,
     outliers_of,
 )
-from planner.evidence.calibration import fit_memory, fit_time
-from planner.evidence.disagreements import collective_disagreements, run_disagreements
-from planner.evidence.measured_run import MeasuredRun, jobs_of, kept_plans
+from planner.evidence.fitting.disagreements import collective_disagreements, run_disagreements
+from planner.evidence.fitting.measured_run import MeasuredRun, jobs_of, kept_plans
+from planner.evidence.fitting.plausibility import believable, memory_doubts, possible
+from planner.evidence.fitting.run_factors import fit_memory, fit_time
+from planner.evidence.fitting.setting import Files
+from planner.evidence.fitting.verdicts import Verdict, margin_factor, verdict_factors
 from planner.evidence.observations import measured_of
-from planner.evidence.plausibility import believable, memory_doubts, possible
 from planner.evidence.records import Evidence
-from planner.evidence.setting import Files
-from planner.evidence.verdicts import Verdict, margin_factor, verdict_factors
 from planner.files import naming
 from planner.inputs.reading import Reading
 from planner.plan import LARGEST_FACTOR, RUNS_THAT_VALIDATE, Calibration, Plan

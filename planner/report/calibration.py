@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner.evidence.appraisal import Appraisal, Outlier
+from planner.evidence.fitting.appraisal import Appraisal, Outlier
 from planner.evidence.learning import Learnt
 from planner.report import words
 from planner.report.measured import signed_error
@@ -72,8 +72,8 @@ def _heading(one: Appraisal) -> str:
     if isinstance(one.subject, str):
         return one.source
     plan = one.subject
-    job = f"{plan.cluster.gpus:,} GPUs, {plan.job.global_batch:,} x {plan.job.seq_len:,} tokens, {plan.job.precision}"
-    model = f"{plan.model.layers} layers of {plan.model.hidden}"
+    job = f"{plan.job.global_batch:,} x {plan.job.seq_len:,} tokens, {plan.job.precision}"
+    model = f"{plan.model.layers} layers of {plan.model.hidden} on {plan.cluster.gpus:,} x {plan.cluster.device_name}"
     return f"{one.source}: {model}, {job}; {words.layout(plan.chosen)}; recompute {words.recompute(plan.chosen)}"
 
 

@@ -13,6 +13,7 @@ from planner.evidence.replay.job import Issued, LoggedJob
 from planner.evidence.replay.matching import Matching
 from planner.evidence.replay.script import Benchmark, Script, benchmarks, runnable, script_for
 from planner.evidence.replay.timings import Timing, Timings
+from simulator.arithmetic import round_up
 from simulator.errors import InputError
 
 ROUNDS, CALLS_A_ROUND = 3, 5  # after one round of warm-up
@@ -172,7 +173,7 @@ def _sorted(ranks: list[int]) -> tuple[int, ...]:
 
 
 def _aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
+    return round_up(size_bytes, ALIGNMENT)
 
 
 def _room(issued: Issued) -> int:

@@ -17,6 +17,7 @@ from planner.evidence.traces import chrome
 from planner.inputs.loading import complete
 from planner.inputs.reading import Reading
 from planner.scenarios import scenario_of
+from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.hardware.network import Network
 from simulator.layers.hook import Hook
@@ -125,7 +126,7 @@ def summarise(
         setup_calls=job.call_log.setup_calls,
         groups=sum(uses for group, uses in zip(job.groups, job.uses, strict=True) if len(group.calls) > 1),
         graph_launches=sum(
-            -(-ran // (log.captured[graph] or ran)) for log in logs for graph, ran in log.launched.items()
+            ceil_div(ran, log.captured[graph] or ran) for log in logs for graph, ran in log.launched.items()
         ),
         skipped_lines=job.call_log.skipped_lines,
         time_s=max(walk.clocks_s.values()) if pricing else None,

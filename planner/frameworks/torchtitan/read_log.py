@@ -12,6 +12,7 @@ from planner.evidence.records import Evidence
 from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, with_measured
 from planner.inputs.reading import Reading
 from planner.plan import Plan
+from simulator.arithmetic import round_up
 from simulator.errors import InputError
 from simulator.layers.counts import stored_parameters
 from simulator.spec import GIB
@@ -210,7 +211,7 @@ def _llama(arguments: dict[str, str]) -> dict[str, Any] | None:
             None if arguments.get(key, "None") in ("None", "null") else float(arguments[key])
             for key in ("n_kv_heads", "ffn_dim_multiplier")
         )
-        width = -(-int((factor or 1) * (8 * hidden // 3)) // multiple) * multiple
+        width = round_up(int((factor or 1) * (8 * hidden // 3)), multiple)
     except (KeyError, ValueError, ArithmeticError):
         return None
     if any("moe" in key for key in arguments):

@@ -16,6 +16,7 @@ from planner.inputs.reading import Reading
 from planner.plan import Calibration, Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
+from simulator.hardware.host import FASTEST_PCIE_GB_PER_S
 from simulator.hardware.kernels import matmul_rate, memory_rate, sustained_share
 from simulator.layers.hook import Hook
 from simulator.spec import GIB, Device
@@ -30,7 +31,6 @@ LONGEST_SECONDS = 3600
 GPU_MODEL = "llama3-8b"  # whose shapes are timed if the user names no model
 CPU_MODEL = "gpt2"
 PCIE_GB_PER_S = 32  # assumed between the devices of an unknown kind, until torchrun has timed them
-FASTEST_PCIE_GB_PER_S = 64
 LARGEST_CONTEXT_GIB = 3  # more than this is another process's memory
 
 

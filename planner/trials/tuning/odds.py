@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtr
 
 from planner import similarity
-from planner.evidence.calibration import TIME_SPREADS, UNFAMILIAR_SPREAD
 from planner.evidence.fit import PROBE
+from planner.evidence.fitting.run_factors import TIME_SPREADS, UNFAMILIAR_SPREAD
 from planner.plan import Plan
 from planner.scenarios import scenario_of
 from planner.trials.tuning.request import Trial, seconds_a_token

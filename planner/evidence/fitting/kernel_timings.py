@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.evidence.appraisal import Timed
-from planner.evidence.calibration import SCOPE
 from planner.evidence.fit import Fit, Observation
+from planner.evidence.fitting.appraisal import Timed
+from planner.evidence.fitting.run_factors import SCOPE
+from planner.evidence.fitting.setting import Files
 from planner.evidence.records import KernelKind
-from planner.evidence.setting import Files
 from simulator.spec import Constants, Device
 
 RATE_SPREAD = 1.0  # wide, since a timing measures the rate itself

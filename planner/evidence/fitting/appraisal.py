@@ -6,7 +6,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from planner.evidence.fit import Observation
-from planner.evidence.measured_run import MeasuredRun
+from planner.evidence.fitting.measured_run import MeasuredRun
 from planner.plan import Plan
 from simulator.step.prediction import Prediction
 

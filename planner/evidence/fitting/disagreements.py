@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from planner import similarity
-from planner.evidence import links
-from planner.evidence.measured_run import MeasuredRun
+from planner.evidence.fitting import links
+from planner.evidence.fitting.measured_run import MeasuredRun
+from planner.evidence.fitting.setting import Files
 from planner.evidence.observations import collective_s
-from planner.evidence.setting import Files
 from simulator.spec import Cluster, Constants, Device
 
 STEP_RATIO = 1.15  # runs of one plan repeat within a few percent

@@ -74,11 +74,6 @@ class _Answer(NamedTuple):
     log_evidence: float
 
 
-def fit_factors(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation] = ()) -> dict[str, float]:
-    """Of time and of memory. Only constants that the evidence is sensitive to move from 1."""
-    return fit_time(runs, others) | fit_memory(runs)
-
-
 def fit_time(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation] = ()) -> dict[str, float]:
     """`others` are timings of kernels or links, which hold the constants that they have settled."""
     timed = [seen for key, seen in _observe(runs) if key == "step_time_s"]

@@ -8,12 +8,12 @@ from statistics import median
 
 import numpy as np
 
-from planner.evidence.appraisal import Timed
-from planner.evidence.calibration import SCOPE, spread_over
 from planner.evidence.fit import Fit, Observation
+from planner.evidence.fitting.appraisal import Timed
+from planner.evidence.fitting.run_factors import SCOPE, spread_over
+from planner.evidence.fitting.setting import Files
 from planner.evidence.observations import collective_s
 from planner.evidence.records import CollectiveTiming
-from planner.evidence.setting import Files
 from simulator.spec import Cluster, Constants, Device
 
 # Wide, since a collective times the link itself, and a network may be many times slower than its cards.

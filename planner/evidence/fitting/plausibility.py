@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from planner.evidence.calibration import fit_memory
-from planner.evidence.measured_run import MeasuredRun
-from planner.evidence.verdicts import MOST_UNEXPLAINED
+from planner.evidence.fitting.measured_run import MeasuredRun
+from planner.evidence.fitting.run_factors import fit_memory
+from planner.evidence.fitting.verdicts import MOST_UNEXPLAINED
 from simulator.step.prediction import Prediction
 
 ROUNDING = 1.02  # logs round, and drivers report slightly different capacities for one device

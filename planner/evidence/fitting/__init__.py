@@ -1,0 +1,1 @@
+"""The stages of a calibration, which `planner.evidence.learning` runs in turn."""
