@@ -1,5 +1,7 @@
 """How far the fit may move each constant: the standard deviation of its log factor, by kind of scope."""
 
+# `pass_launch_s` and `blocking_launch_factor` stay as set. Pairs of runs on one host show them, but across operators
+# they are confused with the speed of the host, and a fit that drops them picks too many chunks.
 SHARED = {
     "matmul_efficiency": 0.1,
     "sustained_share": 0.07,
@@ -50,14 +52,13 @@ SHARED = {
     "backward_launch_factor": 0.15,
     "collective_launch_factor": 0.25,
     "dropout_launches": 0.5,
-    "pass_launch_s": 0.25,
+    "plain_launch_share": 0.3,
     "tp_stall_s": 0.5,
     "module_hooks_s": 0.3,
     "host_sharpness": 0.3,
     "synced_host_sharpness": 0.3,
     "scan_factor": 0.4,
     "offload_exposed": 0.3,
-    "blocking_launch_factor": 0.12,
     "sharded_update_s": 0.5,
     "graph_share": 0.4,
     "expert_launch_s": 0.4,
@@ -65,7 +66,7 @@ SHARED = {
     "step_s": 0.7,
     "routing_imbalance": 0.12,
     "bias_imbalance_share": 0.2,
-    "straggler_share": 0.7,
+    "straggler_share": 0.4,
     "cache_slack": 0.3,
     # Fragmentation, the context and communicators are known from dry runs and direct readings, and are not fitted.
     # A failed run may have had another cause, so what it leaves unexplained should widen only the margin.
@@ -75,15 +76,17 @@ GENERATION = {
     "fp8_share": 0.1,
     "fp8_cast_factor": 0.4,
     "vendor_attention_efficiency": 0.2,
-    "flash2_efficiency": 0.4,
-    "flash1_efficiency": 0.4,
+    "flash2_efficiency": 0.25,
+    "flash1_efficiency": 0.3,
+    "proxy_message_s": 0.5,  # a generation of devices comes with one of NICs
+    "proxy_latency_s": 0.4,
     "link_efficiency": 0.15,
     "permute_factor": 0.3,
     "expert_launch_s": 0.4,
 }
 DEVICE = {
     "matmul_efficiency": 0.04,
-    "sustained_share": 0.1,
+    "sustained_share": 0.07,
     "fp8_sustained_share": 0.06,
     "fp8_share": 0.04,
     "vendor_attention_efficiency": 0.12,
@@ -92,7 +95,7 @@ DEVICE = {
     "ring_margin_gib": 1.0,
     "launch_s": 0.1,  # a device comes with its host
 }
-KERNELS = {"flash2_efficiency": 0.1, "elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3, "launch_s": 0.2}
+KERNELS = {"flash2_efficiency": 0.1, "elementwise_factor": 0.3, "loss_factor": 0.3, "tp_exposed": 0.3}
 FRAMEWORK = {
     "elementwise_factor": 0.3,
     "loss_factor": 0.4,
@@ -100,8 +103,8 @@ FRAMEWORK = {
     "tp_exposed": 0.3,
     "dp_exposed": 0.4,
     "fsdp_exposed": 0.4,
-    "p2p_efficiency": 0.4,
-    "launch_s": 0.4,
+    "p2p_efficiency": 0.3,
+    "launch_s": 0.25,
     "pass_s": 0.7,
     "step_s": 0.5,
     "cache_slack": 0.4,
@@ -119,4 +122,5 @@ SPREADS = {
     "source": SOURCE,
 }
 # The runs of one source share their errors, so together they count as at most this many independent ones.
-SOURCE_WEIGHT = {"main": 20, "extra": 6}
+SOURCE_WEIGHT = {"main": 30, "extra": 6}
+STEP_NOISE = 0.05  # how far a step time lies from the best that these terms can do, as a log ratio

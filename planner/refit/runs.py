@@ -11,13 +11,15 @@ from planner.evidence.fit import Observation
 from planner.evidence.observations import run_observations
 from planner.inputs.loading import complete, gather
 from planner.plan import Plan
-from planner.refit.priors import SOURCE_WEIGHT
+from planner.refit.priors import SOURCE_WEIGHT, STEP_NOISE
 from planner.scenarios import scenario_of
 from simulator.arithmetic import ceil_div
 from simulator.spec import Constants
 
-MOST_READINGS = 72  # of one kind from one source; its weight is capped, so a sample says as much in less time
-TELLING_VERDICTS = 16  # of a source; most verdicts are far from the limit and say nothing, so they dilute no others
+# Of one kind from one source. Its weight is capped, so a sample says as much in less time.
+MOST_READINGS = {"main": 72, "extra": 30}
+# Most verdicts are far from the limit and say nothing, so the few near it keep their weight however many there are.
+VERDICT_WEIGHT = {"main": 1.0, "extra": 0.375}
 
 
 class Evidence(NamedTuple):
@@ -48,15 +50,17 @@ def run_evidence(runs: list[Plan]) -> list[Evidence]:
     for run in runs:
         scenario = replace(scenario_of(run), constants=Constants())
         for key, observation in run_observations(run, scenario, _scopes(run)):
+            if key == "step_time_s":
+                observation = observation._replace(noise=STEP_NOISE)
             groups[run.meta["tier"], run.meta["source"], key].append(Evidence(observation, operator_of(run)))
 
     weighted = []
     for (tier, _, key), members in groups.items():
         if key == "oom":
             sample = members
-            weight = SOURCE_WEIGHT[tier] / TELLING_VERDICTS
+            weight = VERDICT_WEIGHT[tier]
         else:
-            sample = members[:: ceil_div(len(members), MOST_READINGS)]
+            sample = members[:: ceil_div(len(members), MOST_READINGS[tier])]
             weight = SOURCE_WEIGHT[tier] / len(sample)
         for observation, operator in sample:
             weighted.append(Evidence(observation._replace(weight=observation.weight * min(1, weight)), operator))

@@ -36,11 +36,13 @@ class OperatorPricer:
         self._kernels = Kernels(
             scenario.device, scenario.constants, scenario.framework, scenario.job, dropout=scenario.model.dropout
         )
-        self._dense_launches = launch_share(scenario, routed=False)
-        self._routed_launches = launch_share(scenario, routed=True)
+        has_vendor_library = scenario.framework.attention_kernel == "vendor"
+        library_share = 1 if has_vendor_library else scenario.constants.plain_launch_share
+        self._dense_launches = library_share * launch_share(scenario, routed=False)
+        self._routed_launches = library_share * launch_share(scenario, routed=True)
         self._dropout_launches = scenario.constants.dropout_launches if scenario.model.dropout else 0
         # A vendor's library launches a grouped matmul expert by expert. PyTorch's own is one kernel.
-        self._launches_each_expert = scenario.framework.attention_kernel == "vendor"
+        self._launches_each_expert = has_vendor_library
         self._lacks_multicast = scenario.framework.userbuffers and not scenario.device.has_multicast
 
     def price(self, op: Op, grid: Grid, *, has_backward: bool, routed: bool = False) -> PricedOp:

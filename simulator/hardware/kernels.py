@@ -16,6 +16,9 @@ FULL_RATE_HEAD_WIDTH = 128
 TENSOR_CORE_ALIGNMENT = 8  # values; unaligned rows fall back to slower kernels
 TF32_SHARE = 0.5  # of the 16-bit rate, for fp32 on devices that have bf16, and with it TensorFloat-32
 PLAIN_FP32_SHARE = 0.125  # on older devices, which run it without tensor cores
+# FlashAttention-1 and 2 were written for the A100, and gain only the root of a faster device's peak: the second runs
+# at 182, 333 and 430 TFLOP/s on devices of 312, 989 and 2,250.
+FLASH2_DESIGN_TFLOPS = 312
 # FlashAttention-2 runs at a third of the rate of newer kernels here, so no framework's default is built on it.
 PAST_FLASH2_GENERATIONS = ("blackwell",)
 
@@ -73,6 +76,8 @@ def attention_rate(device: Device, constants: Constants, kernel: str, span: int,
         "flash2": constants.flash2_efficiency,
         "flash1": constants.flash1_efficiency,
     }[kernel]
+    if kernel != "vendor":
+        efficiency *= math.sqrt(min(1, FLASH2_DESIGN_TFLOPS / device.bf16_tflops))
     padded_width = round_up(width, HEAD_WIDTH_MULTIPLE)
     # Softmax costs the same for a narrow head as for a wide one.
     narrow_share = math.pow(min(1, padded_width / FULL_RATE_HEAD_WIDTH), constants.narrow_head_power)

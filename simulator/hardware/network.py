@@ -126,7 +126,7 @@ class Network:
         constants = self._constants
         rate = min(self._nic_rate, PLAIN_ALL_TO_ALL_BYTES_PER_S) * constants.network_efficiency
         rate *= constants.all_to_all_share
-        if self._cluster.network != "infiniband":
+        if self._cluster.network != "infiniband" and group.nodes > 2:  # between two nodes, a NIC has one sender
             rate *= constants.ethernet_all_to_all_share
         remote_bytes = size_bytes * (1 - 1 / group.nodes)
         peers_s = constants.peer_latency_s * self._kind.latency_factor * (group.nodes - 1)

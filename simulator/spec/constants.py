@@ -19,8 +19,8 @@ class Constants(NamedTuple):
     idle_tile_weight: float = 0.25  # how much of a part-filled wave is lost
     kernel_floor_s: float = 4e-6
     vendor_attention_efficiency: float = 0.6
-    flash2_efficiency: float = 0.45
-    flash1_efficiency: float = 0.28
+    flash2_efficiency: float = 0.6  # on an A100
+    flash1_efficiency: float = 0.35
     attention_ramp_tokens: float = 800  # the span at which attention reaches half its rate
     attention_backward_factor: float = 2.9
     narrow_head_power: float = 0.5  # the rate falls as (width / 128) to this power
@@ -58,7 +58,8 @@ class Constants(NamedTuple):
     fsdp_exposed: float = 0.1
     offload_exposed: float = 0.4  # of the copies of activations to the host and back
     # The host
-    launch_s: float = 90e-6  # for each operator of a forward
+    launch_s: float = 90e-6  # for each operator of a forward, in a vendor's library
+    plain_launch_share: float = 0.5  # of that, in plain PyTorch, whose modules do far less in Python
     collective_launch_factor: float = 1.4  # on that, for a collective
     dropout_launches: float = 4  # more in a layer with dropout, which switches the random generator's state
     backward_launch_factor: float = 1.3

@@ -7,6 +7,7 @@ from simulator.scenario import Scenario
 from simulator.spec import Constants, Strategy
 
 SHORT_DOCUMENT_TOKENS = 2048  # below this, uneven micro-batches hardly matter
+WIDEST_EXPLAINED_MARGIN = 0.2  # of allocated memory; nanotron's runs fail farther below the capacity, cause unknown
 UNVALIDATED_SPREAD = 0.15  # added in quadrature to the 80% interval, for each untested part
 
 
@@ -29,10 +30,11 @@ def unvalidated(scenario: Scenario) -> tuple[str, ...]:
 
 
 def _unvalidated_times(scenario: Scenario) -> tuple[str, ...]:
-    """Those that leave the memory as sure as it was."""
+    """Those that do not widen the margin of memory."""
     job = scenario.job
     cluster = scenario.cluster
     parts = {
+        "a margin that only one source's failures call for": scenario.constants.margin_share > WIDEST_EXPLAINED_MARGIN,
         "fp32 matmuls": job.precision == "fp32",
         "experts in a loop": scenario.model.moe and job.expert_kernel == "loop",
         "long packed documents": (job.document_tokens or 0) > SHORT_DOCUMENT_TOKENS,

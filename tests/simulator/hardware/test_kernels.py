@@ -76,6 +76,7 @@ def test_attention_takes_half_the_square_and_its_backward_five_products_for_two(
         ({"framework": "fsdp"}, 0.4),
         ({"framework": "fsdp", "attention_kernel": "flash3"}, 0.8),
         ({"framework": "fsdp", "device": {"generation": "blackwell"}}, 0.8),
+        ({"framework": "fsdp", "device": {"bf16_tflops": 4 * 312, "memory_gb_per_s": 1e5}}, 0.4 * 2 * 3.12),
         ({"attention_ramp_tokens": TOKENS}, 0.4),
         ({"precision": "fp8", "fp8_attention": True, "fp8_attention_speedup": 1.25}, 1),
         ({"model": {"dropout": True}, "attention_dropout_factor": 2}, 0.4),

@@ -91,7 +91,8 @@ def test_latency_grows_with_the_root_of_the_nodes_and_with_the_kind_of_network()
 def test_ethernet_is_slower_and_more_so_for_an_all_to_all():
     roce = network("h100", constants=IDEAL._replace(ethernet_all_to_all_share=0.5), network="roce")
     assert roce.collective_s("all_gather", Placement(2, 1), SIZE) == pytest.approx(SIZE / 2 / (0.9 * NIC_RATE))
-    assert roce.collective_s("all_to_all", Placement(2, 1), SIZE) == pytest.approx(SIZE / 2 / (0.45 * NIC_RATE))
+    assert roce.collective_s("all_to_all", Placement(2, 1), SIZE) == pytest.approx(SIZE / 2 / (0.9 * NIC_RATE))
+    assert roce.collective_s("all_to_all", Placement(4, 1), SIZE) == pytest.approx(SIZE * 3 / 4 / (0.45 * NIC_RATE))
 
 
 def test_the_plain_all_to_all_gains_nothing_from_a_nic_above_400_gbit():
