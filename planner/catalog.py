@@ -48,6 +48,12 @@ def framework(name: str, version: str | None = None, *, stated: bool = True) -> 
 
 
 @cache
+def assumes_when_unstated(name: str) -> bool:
+    """Whether a framework is priced more cautiously when the user names no release of it."""
+    return "if_unstated" in entry("frameworks", name)
+
+
+@cache
 def framework_versions(name: str) -> tuple[str, ...]:
     """The releases of a framework that we know, the default first."""
     habits = entry("frameworks", name)

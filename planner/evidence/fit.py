@@ -123,6 +123,15 @@ class Fit:
             errors = moved_errors
         return logs
 
+    def reweighted(self, logs: Array, weights: Array, rounds: int) -> Array:
+        """The fit under other weights, on the linear model around `logs` alone. It runs no new prediction."""
+        errors = self.errors(logs)
+        for _ in range(rounds):
+            step = self._best_linear_step(logs, errors, weights)
+            logs = logs + step
+            errors = errors + self._jacobian @ step
+        return logs
+
     def log_evidence(self, logs: Array) -> float:
         """How well these priors explain the observations, by Laplace's approximation around the fit."""
         errors = self.errors(logs)

@@ -243,7 +243,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     if strategy and reading.micro_batches:
         job.setdefault("global_batch", reading.micro_batches * strategy.dp * strategy.micro_batch)
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))
-    if "framework_version" not in values and "if_unstated" in catalog.entry("frameworks", framework.name):
+    if "framework_version" not in values and catalog.assumes_when_unstated(framework.name):
         assumed.append("framework_version")
     for key, value in usual_kernels(job, device, framework).items():
         default(job, key, value)

@@ -8,7 +8,7 @@ import numpy as np
 from planner import catalog
 from planner.evidence.fit import Factors, Fit
 from planner.evidence.observations import TIME
-from planner.files import to_yaml, write_text
+from planner.files import read_data, to_yaml, write_text
 from planner.plan import Plan
 from planner.refit.benchmarks import benchmark_observations
 from planner.refit.priors import SPREADS
@@ -16,12 +16,13 @@ from planner.refit.runs import Evidence, operator_of, read_runs, run_evidence
 from planner.refit.scoring import range_factors, score, scores_table
 
 PASSES = 4
-LEFT_OUT_ROUNDS = 6  # it starts from the fit to all, so stopping early would flatter it
+PASSES_FROM_A_START = 2
+LEFT_OUT_ROUNDS = 4  # it starts from the fit to all, so stopping early would flatter it
 TAIL = 5  # Student's degrees of freedom; some runs are known to be mislabelled
 HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
 
 
-def _fits(evidence: list[Evidence], operators: list[str]) -> dict[str | None, Factors]:
+def _fits(evidence: list[Evidence], operators: list[str], start: Factors) -> dict[str | None, Factors]:
     """By the operator that is left out; None for the fit to all."""
     observations = [each.observation for each in evidence]
     informed = {(scope, name) for seen in observations for scope in seen.scopes for name in seen.informs}
@@ -31,12 +32,13 @@ def _fits(evidence: list[Evidence], operators: list[str]) -> dict[str | None, Fa
         spreads |= {(scope, name): spread for name, spread in SPREADS[kind].items() if (scope, name) in informed}
 
     fit = Fit(observations, spreads, TAIL)
-    logs = fit.solve(PASSES)
+    first_logs = np.log([start.get(scope, {}).get(name, 1) for scope, name in spreads])
+    logs = fit.solve(PASSES_FROM_A_START if start else PASSES, first_logs)
     fits: dict[str | None, Factors] = {None: fit.factors(logs)}
     origins = np.array([each.operator for each in evidence])
     for operator in operators:
         weights = np.where(origins == operator, 0, fit.weights)
-        fits[operator] = fit.factors(fit.refine(logs, weights, LEFT_OUT_ROUNDS))
+        fits[operator] = fit.factors(fit.reweighted(logs, weights, LEFT_OUT_ROUNDS))
     return fits
 
 
@@ -52,19 +54,21 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("data", type=Path, help="a folder with measured/*.jsonl and kernels/*.csv")
     parser.add_argument("--output", "-o", type=Path, default=catalog.ROOT / "constants.yaml")
     parser.add_argument("--left-out", type=Path, help="also save each operator's fit without it in this folder")
+    parser.add_argument("--start", type=Path, help="earlier constants to start from, which halves the time")
     return parser.parse_args()
 
 
 def main() -> None:
     args = _arguments()
+    start = read_data(args.start)["factors"] if args.start else {}
     runs = read_runs(args.data / "measured")
     evidence = run_evidence(runs) + [Evidence(seen) for seen in benchmark_observations(args.data)]
     operators = list(dict.fromkeys(map(operator_of, runs)))
 
     # Time and memory share no constant. Fitted together, the kinks of one would end the other's descent early.
     of_time = set(TIME).issuperset
-    time = _fits([each for each in evidence if of_time(each.observation.informs)], operators)
-    memory = _fits([each for each in evidence if not of_time(each.observation.informs)], operators)
+    time = _fits([each for each in evidence if of_time(each.observation.informs)], operators, start)
+    memory = _fits([each for each in evidence if not of_time(each.observation.informs)], operators, start)
     fitted = _shipped(runs, time[None], memory[None])
     without = {}
     for operator in operators:

@@ -45,7 +45,7 @@ SHARED = {
     "proxy_message_s": 0.5,
     "tp_exposed": 0.3,
     "cp_exposed": 0.4,
-    "ep_exposed": 0.3,
+    "ep_exposed": 0.07,
     "dp_exposed": 0.4,
     "fsdp_exposed": 0.4,
     "launch_s": 0.4,

@@ -53,7 +53,7 @@ class Constants(NamedTuple):
     # The share of overlapped traffic that still costs time, mostly by taking compute units
     tp_exposed: float = 0.55
     cp_exposed: float = 0.4
-    ep_exposed: float = 0.25  # DeepSeek gives the exchange 20 of 132 units, and it runs for 60% of the time
+    ep_exposed: float = 0.3  # HybridEP takes 32 of about 150 compute units, and memory bandwidth too
     dp_exposed: float = 0.2
     fsdp_exposed: float = 0.1
     offload_exposed: float = 0.4  # of the copies of activations to the host and back
