@@ -3,79 +3,82 @@ measured_devices: [a100-sxm-40gb, a100-sxm-80gb, ascend-910b, b200, b300, gb200,
   h800, mi300x, mi325x, mi355x, t4, v100]
 measured_frameworks: [deepspeed, fsdp, generic, megatron, mindspeed, nanotron, torchtitan, transformers, transformers-deepspeed]
 factors:
-  device a100-pcie-80gb: {matmul_efficiency: 1.002, sustained_share: 1.011, vendor_attention_efficiency: 1.099}
-  device a100-sxm-40gb: {launch_s: 1.085, link_efficiency: 1.044, matmul_efficiency: 1.028, sustained_share: 1.058, vendor_attention_efficiency: 0.8578,
-    ring_margin_gib: 5.864}
-  device a100-sxm-80gb: {launch_s: 1.043, link_efficiency: 1.005, matmul_efficiency: 0.9862, permute_factor: 1.008, sustained_share: 1.003,
-    vendor_attention_efficiency: 1.013}
-  device ascend-910b: {link_efficiency: 0.974, matmul_efficiency: 1.019, permute_factor: 1.008, sustained_share: 1.111, vendor_attention_efficiency: 0.9782}
-  device b200: {fp8_share: 1.013, fp8_sustained_share: 1.063, launch_s: 0.8499, link_efficiency: 1.041, matmul_efficiency: 0.9584,
-    permute_factor: 1.101, sustained_share: 0.8459, vendor_attention_efficiency: 0.9292}
-  device b300: {fp8_share: 1.004, launch_s: 0.9011, link_efficiency: 1.008, matmul_efficiency: 1.008, permute_factor: 0.983,
-    sustained_share: 0.9286, vendor_attention_efficiency: 1.02}
-  device gb200: {fp8_share: 0.9759, fp8_sustained_share: 0.9882, launch_s: 1.012, link_efficiency: 0.9713, matmul_efficiency: 0.9664,
-    permute_factor: 1.153, sustained_share: 1.015, vendor_attention_efficiency: 1.005}
-  device gb300: {fp8_share: 1.016, fp8_sustained_share: 1.042, launch_s: 0.937, link_efficiency: 0.9838, matmul_efficiency: 1.061,
-    permute_factor: 0.9427, sustained_share: 1.024, vendor_attention_efficiency: 1.092}
-  device gh200: {launch_s: 1.039, link_efficiency: 1.016, matmul_efficiency: 0.982, sustained_share: 0.8903, vendor_attention_efficiency: 0.9954}
-  device h100-94gb-500w: {fp8_share: 1.007, fp8_sustained_share: 1.016, link_efficiency: 0.8948, matmul_efficiency: 1.03,
-    sustained_share: 0.9764}
-  device h100-sxm: {fp8_share: 0.9679, fp8_sustained_share: 0.9854, launch_s: 0.8968, link_efficiency: 1.027, matmul_efficiency: 0.9664,
-    permute_factor: 0.9858, sustained_share: 1.047, vendor_attention_efficiency: 0.9092}
-  device h20: {fp8_share: 1.102, matmul_efficiency: 1.102, vendor_attention_efficiency: 1.325}
-  device h200: {fp8_share: 0.9556, fp8_sustained_share: 0.9979, link_efficiency: 1.083, matmul_efficiency: 0.9576, sustained_share: 1.06,
-    vendor_attention_efficiency: 0.9339}
-  device h800: {fp8_share: 0.9813, launch_s: 1.255, link_efficiency: 1.064, matmul_efficiency: 0.9876, permute_factor: 0.9433,
-    sustained_share: 1.058, vendor_attention_efficiency: 0.9469}
-  device l40s: {fp8_share: 0.9986, matmul_efficiency: 0.9739}
-  device mi300x: {fp8_share: 0.9855, fp8_sustained_share: 0.9677, link_efficiency: 1.028, matmul_efficiency: 0.9663, sustained_share: 0.8374}
-  device mi325x: {fp8_share: 0.9978, fp8_sustained_share: 0.995, link_efficiency: 1.002, matmul_efficiency: 1.016, sustained_share: 1.1,
-    vendor_attention_efficiency: 0.9753}
-  device mi355x: {launch_s: 1.011, link_efficiency: 0.9806, matmul_efficiency: 0.9945, permute_factor: 1.019, sustained_share: 0.9541,
-    vendor_attention_efficiency: 0.9818}
-  device t4: {launch_s: 1.005, link_efficiency: 0.9063, matmul_efficiency: 0.977, sustained_share: 0.8656}
-  device v100: {link_efficiency: 0.9865, matmul_efficiency: 1.009, sustained_share: 1.055}
-  framework deepspeed: {elementwise_factor: 0.8011, launch_s: 0.7158, loss_factor: 1.362, p2p_efficiency: 0.5065, pass_s: 0.9688,
-    step_s: 0.6976, margin_share: 1.361}
-  framework fsdp: {dp_exposed: 0.9386, elementwise_factor: 1.16, flash2_efficiency: 1.007, fsdp_exposed: 1.171, launch_s: 0.9517,
-    loss_factor: 0.8799, p2p_efficiency: 1.029, pass_s: 0.9885, step_s: 1.467, tp_exposed: 1.246}
-  framework generic: {dp_exposed: 1.026, elementwise_factor: 1.287, flash2_efficiency: 1.027, launch_s: 1.004, loss_factor: 0.7787,
-    p2p_efficiency: 0.9085, pass_s: 1.111, step_s: 1.025, margin_share: 1.966}
-  framework megatron: {dp_exposed: 1.056, elementwise_factor: 1.047, fsdp_exposed: 0.9218, launch_s: 1.426, loss_factor: 0.8754,
-    p2p_efficiency: 1.276, pass_s: 0.9232, step_s: 0.9407, tp_exposed: 0.9708, cache_slack: 1.03, margin_share: 2.028}
-  framework mindspeed: {dp_exposed: 0.9904, elementwise_factor: 0.933, launch_s: 1.011, loss_factor: 1.346, p2p_efficiency: 1.021,
-    pass_s: 0.9853, step_s: 1.01, tp_exposed: 0.8821}
-  framework nanotron: {dp_exposed: 1.001, elementwise_factor: 1.119, launch_s: 1.612, loss_factor: 0.8853, p2p_efficiency: 0.9855,
-    pass_s: 1.006, tp_exposed: 1.136, margin_share: 13.04}
-  framework torchtitan: {dp_exposed: 1.019, elementwise_factor: 1.171, flash2_efficiency: 0.8281, fsdp_exposed: 0.9262, launch_s: 1.005,
-    loss_factor: 1.323, step_s: 1.018, tp_exposed: 0.9216}
-  framework transformers: {elementwise_factor: 0.9544, flash2_efficiency: 0.9526, fsdp_exposed: 1.084, launch_s: 1.831, loss_factor: 1.059,
-    pass_s: 1.003, step_s: 1.189, margin_share: 1.227}
-  framework transformers-deepspeed: {elementwise_factor: 0.8708, flash2_efficiency: 1.061, fsdp_exposed: 0.9127, launch_s: 0.2528,
-    loss_factor: 1.02, step_s: 1.017}
-  generation ada: {fp8_share: 0.9914, matmul_efficiency: 0.8473}
-  generation ampere: {expert_launch_s: 1.001, flash1_efficiency: 1.46, flash2_efficiency: 1.995, link_efficiency: 1.116, matmul_efficiency: 1.19,
-    permute_factor: 1.032, vendor_attention_efficiency: 0.8801}
-  generation ascend: {link_efficiency: 0.9424, matmul_efficiency: 1.128, permute_factor: 1.034, vendor_attention_efficiency: 0.9406}
-  generation blackwell: {expert_launch_s: 0.5192, flash2_efficiency: 0.477, fp8_cast_factor: 1.072, fp8_share: 1.051, link_efficiency: 1.005,
-    matmul_efficiency: 0.9439, permute_factor: 1.916, vendor_attention_efficiency: 1.113}
-  generation cdna: {expert_launch_s: 1.168, flash2_efficiency: 0.4023, fp8_cast_factor: 1.224, fp8_share: 0.9002, link_efficiency: 1.024,
-    matmul_efficiency: 0.8602, permute_factor: 1.076, vendor_attention_efficiency: 0.8865}
-  generation hopper: {expert_launch_s: 1.371, flash1_efficiency: 0.755, flash2_efficiency: 1.04, fp8_cast_factor: 0.9509,
-    fp8_share: 1.046, link_efficiency: 1.177, matmul_efficiency: 1.115, permute_factor: 0.7484, vendor_attention_efficiency: 1.177}
-  generation volta: {link_efficiency: 0.7773, matmul_efficiency: 0.9134}
-  kernels flash2: {elementwise_factor: 1.267, flash2_efficiency: 0.8666, launch_s: 0.8222, loss_factor: 1.094, tp_exposed: 1.304}
-  kernels vendor: {elementwise_factor: 0.9766, launch_s: 1.112, loss_factor: 1.1, tp_exposed: 0.8564}
-  shared: {all_to_all_share: 1.044, attention_backward_factor: 1.044, attention_dropout_factor: 1.091, attention_ramp_tokens: 0.8225,
-    backward_launch_factor: 1.038, bias_imbalance_share: 1.111, block_fp8_share: 0.9904, blocking_launch_factor: 0.8576, collective_launch_factor: 1.402,
-    compile_share: 1.133, cp_exposed: 1.425, dispatcher_share: 0.8907, dp_exposed: 1.028, dropout_launches: 0.6563, elementwise_factor: 1.238,
-    ep_exposed: 0.691, ethernet_all_to_all_share: 1.038, expert_launch_s: 0.8332, expert_ramp_rows: 1.036, flash1_efficiency: 1.057,
-    flash2_efficiency: 0.8785, fp4_share: 1.035, fp8_attention_speedup: 1.062, fp8_cast_factor: 1.379, fp8_share: 0.9815,
-    fp8_sustained_share: 1.075, fsdp_exposed: 0.9854, graph_share: 0.9726, grouped_share: 1.133, host_sharpness: 1.302, idle_tile_weight: 1.21,
-    launch_s: 0.7391, link_efficiency: 0.9904, link_latency_s: 3.314, loss_factor: 1.396, matmul_efficiency: 0.9405, matmul_ramp_depth: 0.9739,
-    memory_efficiency: 1.093, module_hooks_s: 0.7267, narrow_head_power: 0.6093, network_efficiency: 1.059, network_latency_s: 1.062,
-    offload_exposed: 1.383, optimizer_factor: 0.8864, p2p_efficiency: 0.7537, pass_launch_s: 0.3523, pass_s: 0.9772, pcie_share: 0.4132,
-    permute_factor: 1.647, power_exponent: 0.968, proxy_latency_s: 3.062, proxy_message_s: 1.031, ring_step_s: 0.8724, routing_imbalance: 1.309,
-    scan_factor: 1.666, score_bytes: 0.7744, sharded_update_s: 2.172, step_s: 1.822, straggler_share: 0.6748, sustained_share: 0.9531,
-    synced_host_sharpness: 1.002, tp_exposed: 1.117, tp_stall_s: 0.9855, unaligned_factor: 1.048, vendor_attention_efficiency: 0.9778,
-    cache_slack: 1.017, time_spread: 1.4, time_lopsidedness: 1.0}
+  shared: {matmul_efficiency: 0.9433, sustained_share: 0.9478, fp8_sustained_share: 1.069, power_exponent: 0.9606, permute_factor: 1.611,
+    fp8_share: 0.9888, block_fp8_share: 0.9954, fp4_share: 1.032, grouped_share: 1.127, expert_ramp_rows: 1.046, matmul_ramp_depth: 0.8298,
+    idle_tile_weight: 1.015, vendor_attention_efficiency: 0.9921, flash2_efficiency: 0.9428, flash1_efficiency: 1.115, attention_ramp_tokens: 0.788,
+    attention_backward_factor: 1.059, narrow_head_power: 0.5879, fp8_attention_speedup: 1.076, attention_dropout_factor: 1.119,
+    memory_efficiency: 1.089, elementwise_factor: 1.319, compile_share: 1.137, score_bytes: 0.7471, loss_factor: 1.396, fp8_cast_factor: 1.203,
+    optimizer_factor: 0.9164, link_efficiency: 0.9868, link_latency_s: 3.113, pcie_share: 0.4203, network_efficiency: 1.06,
+    network_latency_s: 1.52, ring_step_s: 1.022, p2p_efficiency: 0.9267, all_to_all_share: 1.049, ethernet_all_to_all_share: 0.9302,
+    dispatcher_share: 0.9015, proxy_latency_s: 2.196, proxy_message_s: 1.582, tp_exposed: 1.074, cp_exposed: 1.45, ep_exposed: 0.9588,
+    dp_exposed: 1.023, fsdp_exposed: 0.9505, launch_s: 1.069, backward_launch_factor: 1.159, collective_launch_factor: 1.207,
+    dropout_launches: 0.6985, plain_launch_share: 0.9963, tp_stall_s: 1.043, module_hooks_s: 0.6781, host_sharpness: 1.301,
+    synced_host_sharpness: 1.156, scan_factor: 2.01, offload_exposed: 1.36, sharded_update_s: 2.542, graph_share: 1.106, expert_launch_s: 0.7537,
+    pass_s: 0.9559, step_s: 1.478, routing_imbalance: 1.254, bias_imbalance_share: 1.071, straggler_share: 0.7638, cache_slack: 1.017,
+    time_spread: 1.415, time_lopsidedness: 2.235}
+  generation ampere: {matmul_efficiency: 1.168, vendor_attention_efficiency: 0.8969, flash2_efficiency: 1.417, flash1_efficiency: 1.09,
+    link_efficiency: 1.095, permute_factor: 1.018}
+  device a100-sxm-80gb: {matmul_efficiency: 0.9871, sustained_share: 1.022, vendor_attention_efficiency: 1.01, permute_factor: 1.005,
+    link_efficiency: 1.009}
+  kernels flash2: {flash2_efficiency: 0.8834, elementwise_factor: 1.347, loss_factor: 1.121, tp_exposed: 1.227}
+  framework generic: {elementwise_factor: 1.228, loss_factor: 0.7597, flash2_efficiency: 1.001, dp_exposed: 1.029, p2p_efficiency: 0.9459,
+    pass_s: 1.106, step_s: 1.019, margin_share: 1.989}
+  generation volta: {matmul_efficiency: 0.9354, link_efficiency: 0.7937}
+  device t4: {matmul_efficiency: 0.9815, sustained_share: 0.9443, link_efficiency: 0.9082}
+  framework deepspeed: {elementwise_factor: 0.7416, loss_factor: 1.478, p2p_efficiency: 0.8169, launch_s: 0.5816, pass_s: 0.9348,
+    step_s: 0.6501, margin_share: 1.362}
+  generation hopper: {matmul_efficiency: 1.111, fp8_share: 1.038, fp8_cast_factor: 0.9734, vendor_attention_efficiency: 1.148,
+    flash2_efficiency: 1.267, flash1_efficiency: 1.023, proxy_message_s: 1.457, proxy_latency_s: 1.409, link_efficiency: 1.16,
+    permute_factor: 0.7601, expert_launch_s: 1.375}
+  device h100-sxm: {matmul_efficiency: 0.9783, sustained_share: 1.049, fp8_sustained_share: 0.9866, fp8_share: 0.9662, vendor_attention_efficiency: 0.9,
+    permute_factor: 0.9886, link_efficiency: 1.034, launch_s: 0.9088}
+  framework fsdp: {elementwise_factor: 1.038, loss_factor: 0.9099, flash2_efficiency: 1.033, tp_exposed: 1.138, dp_exposed: 0.8508,
+    fsdp_exposed: 1.074, p2p_efficiency: 1.013, launch_s: 1.017, pass_s: 0.9898, step_s: 1.351}
+  generation blackwell: {matmul_efficiency: 0.9406, fp8_share: 1.045, fp8_cast_factor: 0.9917, vendor_attention_efficiency: 1.087,
+    flash2_efficiency: 0.8944, proxy_message_s: 1.086, proxy_latency_s: 0.9175, permute_factor: 1.86, expert_launch_s: 0.4858}
+  device b300: {matmul_efficiency: 1.013, sustained_share: 1.002, fp8_sustained_share: 0.9838, fp8_share: 0.9977, vendor_attention_efficiency: 0.995,
+    permute_factor: 0.9899, link_efficiency: 1.006, launch_s: 0.8769}
+  kernels vendor: {elementwise_factor: 0.9794, loss_factor: 1.076, tp_exposed: 0.8747}
+  framework megatron: {elementwise_factor: 1.039, loss_factor: 0.9029, tp_exposed: 0.9902, dp_exposed: 1.168, fsdp_exposed: 0.9184,
+    p2p_efficiency: 1.173, launch_s: 1.026, pass_s: 0.9042, step_s: 1.144, cache_slack: 1.03, margin_share: 2.011}
+  device v100: {matmul_efficiency: 1.008, sustained_share: 1.025, link_efficiency: 0.9936, launch_s: 1.002}
+  device gb300: {matmul_efficiency: 1.059, sustained_share: 1.015, fp8_sustained_share: 1.044, fp8_share: 1.018, vendor_attention_efficiency: 1.112,
+    permute_factor: 0.9424, link_efficiency: 0.9943, launch_s: 0.9553}
+  device gb200: {matmul_efficiency: 0.9676, sustained_share: 1.016, fp8_sustained_share: 0.9848, fp8_share: 0.9745, vendor_attention_efficiency: 1.008,
+    permute_factor: 1.156, link_efficiency: 0.9719, launch_s: 1.029}
+  device b200: {matmul_efficiency: 0.9534, sustained_share: 0.8674, fp8_sustained_share: 1.067, fp8_share: 1.018, vendor_attention_efficiency: 0.9243,
+    permute_factor: 1.083, link_efficiency: 1.029, launch_s: 0.8849}
+  generation cdna: {matmul_efficiency: 0.854, fp8_share: 0.9103, fp8_cast_factor: 1.166, vendor_attention_efficiency: 0.9091,
+    flash2_efficiency: 0.5288, link_efficiency: 1.019, permute_factor: 1.082, expert_launch_s: 1.127}
+  device mi300x: {matmul_efficiency: 0.9685, sustained_share: 0.8885, fp8_sustained_share: 0.9785, fp8_share: 0.9904, link_efficiency: 1.027}
+  framework transformers-deepspeed: {elementwise_factor: 1.394, loss_factor: 1.141, flash2_efficiency: 1.024, fsdp_exposed: 1.009,
+    launch_s: 1.003, pass_s: 1.003, step_s: 1.165}
+  framework transformers: {elementwise_factor: 0.8174, loss_factor: 0.9683, flash2_efficiency: 0.978, fsdp_exposed: 1.01,
+    launch_s: 1.002, step_s: 1.001, margin_share: 1.238}
+  device a100-sxm-40gb: {matmul_efficiency: 1.032, sustained_share: 1.056, vendor_attention_efficiency: 0.8879, link_efficiency: 1.032,
+    launch_s: 1.224, ring_margin_gib: 5.878}
+  device gh200: {matmul_efficiency: 0.9739, sustained_share: 0.9162, vendor_attention_efficiency: 0.9808, link_efficiency: 1.007,
+    launch_s: 1.043}
+  generation ascend: {matmul_efficiency: 1.146, vendor_attention_efficiency: 0.9687, link_efficiency: 0.9596, permute_factor: 1.034}
+  device ascend-910b: {matmul_efficiency: 1.022, sustained_share: 1.065, vendor_attention_efficiency: 0.9886, permute_factor: 1.008,
+    link_efficiency: 0.9818}
+  framework mindspeed: {elementwise_factor: 0.9423, loss_factor: 1.261, tp_exposed: 0.8834, dp_exposed: 0.9933, p2p_efficiency: 1.01,
+    launch_s: 1.003, pass_s: 0.9857, step_s: 1.009}
+  device h200: {matmul_efficiency: 0.9568, sustained_share: 1.022, fp8_sustained_share: 1.004, fp8_share: 0.9577, vendor_attention_efficiency: 0.94,
+    link_efficiency: 1.081}
+  framework nanotron: {elementwise_factor: 1.079, loss_factor: 0.9375, flash2_efficiency: 1.001, tp_exposed: 1.071, launch_s: 1.679,
+    pass_s: 1.045, step_s: 1.012, margin_share: 13.09}
+  device mi355x: {matmul_efficiency: 0.989, sustained_share: 0.9589, vendor_attention_efficiency: 0.9768, permute_factor: 1.02,
+    link_efficiency: 0.9739, launch_s: 1.008}
+  device mi325x: {matmul_efficiency: 1.018, sustained_share: 1.07, fp8_sustained_share: 0.988, fp8_share: 0.9947, vendor_attention_efficiency: 0.9892,
+    link_efficiency: 1.009}
+  device h100-94gb-500w: {matmul_efficiency: 1.02, sustained_share: 0.9938, fp8_sustained_share: 1.015, fp8_share: 1.007,
+    link_efficiency: 0.893}
+  framework torchtitan: {elementwise_factor: 1.159, loss_factor: 1.158, flash2_efficiency: 0.8517, tp_exposed: 1.007, dp_exposed: 1.009,
+    fsdp_exposed: 0.9453}
+  device h800: {matmul_efficiency: 0.9939, sustained_share: 1.048, fp8_share: 0.9818, vendor_attention_efficiency: 0.9515,
+    permute_factor: 0.9445, link_efficiency: 1.061, launch_s: 1.123}
+  device a100-pcie-80gb: {matmul_efficiency: 1.006, sustained_share: 1.02, vendor_attention_efficiency: 1.073}
+  device h20: {matmul_efficiency: 1.1, fp8_share: 1.1, vendor_attention_efficiency: 1.331}
+  generation ada: {matmul_efficiency: 0.8445}
+  device l40s: {matmul_efficiency: 0.9733}

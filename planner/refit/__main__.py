@@ -26,7 +26,7 @@ def _fits(evidence: list[Evidence], operators: list[str], start: Factors) -> dic
     """By the operator that is left out; None for the fit to all."""
     observations = [each.observation for each in evidence]
     informed = {(scope, name) for seen in observations for scope in seen.scopes for name in seen.informs}
-    spreads = {}
+    spreads: dict[tuple[str, str], float] = {}
     for scope in dict.fromkeys(scope for seen in observations for scope in seen.scopes):
         kind, *_ = scope.split()
         spreads |= {(scope, name): spread for name, spread in SPREADS[kind].items() if (scope, name) in informed}
