@@ -148,6 +148,11 @@ def _moment_bytes(job: Job, group: ParameterGroup, moment_width: float) -> float
     return 2 * moment_width * plain + _moments_width(job, moment_width) * (group.owned - plain)
 
 
+def offloads_shards(job: Job) -> bool:
+    """FSDP has one switch, which moves the shards of weights, gradients and moments to the host."""
+    return job.optimizer_offload or job.weight_offload
+
+
 def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float) -> Held:
     job = scenario.job
     hugging_face = scenario.framework.hugging_face
@@ -161,14 +166,14 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
     moment_width = min(width, _moment_width(job))
     optimizer_bytes = _moment_bytes(job, group, moment_width)
     held = Held(weight_bytes, 0.0, optimizer_bytes, late_gradient_bytes=gradient_bytes)
-    if job.optimizer_offload or job.weight_offload:  # FSDP has one switch, which moves all three
+    if offloads_shards(job):
         held = Held(0.0, 0.0, 0.0, host_bytes=weight_bytes + gradient_bytes + optimizer_bytes)
     elif not job.fused_optimizer and job.optimizer == "adam":  # it takes the root of all second moments at once
         held = held._replace(update_bytes=moment_width * group.owned)
 
     reduced_bytes = (compute_width(job) if hugging_face else gradient_width(job)) * group.trained
-    # With one rank and no cast to make, the shard itself serves as the whole weight.
-    has_whole_copy = group.shards > 1 or (is_fp32 and not hugging_face)
+    # With one rank and no cast to make, the shard itself serves as the whole weight, unless it is on the host.
+    has_whole_copy = group.shards > 1 or (is_fp32 and not hugging_face) or offloads_shards(job)
     if has_whole_copy and (group.zero == 2 or group.stays_whole):
         held = held._replace(weight_bytes=held.weight_bytes + whole_bytes)
     if group.stays_whole or (group.scatters_each_pass and group.accumulates and not job.sync_each_batch):

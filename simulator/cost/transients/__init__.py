@@ -7,6 +7,7 @@ those becomes workspace of that layer kind, so a rank's memory stays linear in i
 The terms were read from their source, and are checked against dry runs in tests/heavy/test_ledger_against_dry_runs.py.
 """
 
+from simulator.cost.state import offloads_shards
 from simulator.cost.transients.base import Rank, Transients
 from simulator.cost.transients.deepspeed import DeepSpeed
 from simulator.cost.transients.pytorch import Fsdp, Pipelined, Unsharded
@@ -23,6 +24,7 @@ def transients(rank: Rank) -> Transients:
     elif framework.data_parallel == "pytorch" and replicas.pp > 1:
         kind = Pipelined
     elif framework.data_parallel == "pytorch":
-        is_unsharded = replicas.zero < 2 or (framework.hugging_face and rank.copies == 1)
+        is_alone = framework.hugging_face and rank.copies == 1 and not offloads_shards(rank.shard.job)
+        is_unsharded = replicas.zero < 2 or is_alone
         kind = Unsharded if is_unsharded else Fsdp
     return kind(rank)

@@ -1,6 +1,6 @@
 """One device or DDP, FSDP2, and FSDP2 in a pipeline."""
 
-from simulator.cost.state import compute_width
+from simulator.cost.state import compute_width, offloads_shards
 from simulator.cost.transients.base import Autograd, Counted, Ends, Priced
 from simulator.layers.ends import padded_vocab
 from simulator.layers.loss import loss_kernel, loss_pieces
@@ -110,9 +110,11 @@ class Fsdp(Autograd):
         return self.shard.framework.hugging_face or self.shard.model.tied_embeddings
 
     def gathered(self, layer: Priced) -> float:
-        """Nothing under ZeRO-2, where it is static, nor for a lone rank's shard that needs no cast."""
+        """Nothing under ZeRO-2, where it is static, nor for a lone rank's shard that needs no cast or fetch."""
         if self.replicas.zero < 3:
             return 0.0
+        if offloads_shards(self.shard.job):
+            return self.weights(layer)
         return layer.state.gathered_bytes if self.shard.job.master_weights == "none" else self.weights(layer)
 
     def in_transit(self, layer: Priced) -> float:

@@ -44,3 +44,15 @@ def test_dpo_adds_a_forward_pass_and_a_copy_of_the_weights_unless_it_has_adapter
     assert dpo.step_time_s / pairs.step_time_s == pytest.approx(4 / 3, rel=0.08)
     with_adapters = [predicted(objective=objective, lora_rank=8) for objective in ("pairs", "dpo")]
     assert len({some.memory_by_rank[0].weights_gib for some in with_adapters}) == 1
+
+
+def test_offloading_leaves_gathered_weights_on_a_lone_gpu_too():
+    job = JOB | {"gpus": 1, "lora_rank": 16, "optimizer_offload": True, "weight_offload": True}
+    job |= {"seq_len": 512, "recompute_layers": "all"}
+    kept = planner.estimate("llama3-70b", **job | {"zero": 2}).predicted
+    assert kept.memory_by_rank[0].weights_gib == pytest.approx(2 * 70.6e9 / 2**30, rel=0.01)
+    assert not kept.fits
+    freed = planner.estimate("llama3-70b", **job).predicted
+    embedding_and_head_gib = 2 * 2 * 128256 * 8192 / 2**30
+    assert freed.fits
+    assert freed.memory_by_rank[0].temporary_gib > embedding_and_head_gib
