@@ -19,6 +19,7 @@ from planner.optimize.objective import Objective
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from simulator.cost.grid import DenseGrid
+from simulator.schedules import SCHEDULES
 
 WORK_S_PER_ARRAY_PASS = 1.2e-3
 Wanted = Callable[[Layout], bool]
@@ -42,6 +43,7 @@ class Frontier:
         self._heap: list[Node] = []
         self._passed_over: list[Node] = []
         self._without_pipeline: list[Node] = []  # each dense grid's best such family, as a second heap
+        self._cutoff_s = math.inf  # of the latest `peek`
         self._parent_s = 0.0  # the bound of the node that was looked at last
         self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective)
         self.expanded = 0
@@ -71,6 +73,7 @@ class Frontier:
         Nodes that are not `wanted` are passed over, and are missing until `restore`.
         """
         heap = self._heap
+        self._cutoff_s = cutoff_s
         limit = self.expanded + expansions
         while heap and heap[0].bound_s < cutoff_s and self.expanded < limit and time.monotonic() < deadline:
             node = heap[0]
@@ -174,6 +177,12 @@ class Frontier:
 
     def _push_leaves(self, layout: Layout, savers: list[Choices]) -> None:
         """`savers` are the variants that save more activations. They can help only where memory is short."""
+        if SCHEDULES[layout.schedule].splits_backward and self._objective.split_rules(layout):
+            # With few micro-batches these schedules have a bubble that only a replay shows.
+            roomy_s = self._objective.roomy_bound_s(layout, self._cutoff_s)
+            if roomy_s >= self._cutoff_s:
+                self._push(roomy_s, layout, partial(self._push_leaves, layout, savers))
+                return
         for bound_s, leaf in self._objective.leaves(layout):
             self._push(bound_s, leaf)
         if savers and not self._objective.fits_without_recompute(layout):

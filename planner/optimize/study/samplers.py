@@ -15,6 +15,7 @@ from planner.optimize.study.parameters import LayoutParameters
 from planner.optimize.study.records import TrialRecords, bound_in
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
+from simulator.schedules import SCHEDULES
 
 # A trial need only show that its layout is this many times slower than its bound. Then the layout queues again.
 PATIENCE = 1.02
@@ -124,7 +125,7 @@ class BestBoundSampler(FiniteSampler):
             return expansions > 0 and frontier.first_bound_s < limit_s
         running = self._records.catch_up(study)
         known_bound_s = findings.by_layout[layout].bound_s if layout in findings.by_layout else 0
-        if layout.recompute_modules:
+        if layout.recompute_modules or SCHEDULES[layout.schedule].splits_backward:
             known_bound_s = max(known_bound_s, self._objective.roomy_bound_s(layout, findings.cutoff_s))
         if known_bound_s > frontier.first_bound_s:
             frontier.requeue(known_bound_s)
