@@ -212,8 +212,9 @@ class Layouts:
 
     def schedules(self, dense: DenseGrid, pp: int) -> list[tuple[str, int]]:
         """Each with its vpp, rising."""
-        can_interleave = self.micro_batches(dense, pp) % pp == 0 or not self._interleaves_whole_groups
-        return self._schedules(pp, can_interleave)
+        micro_batches = self.micro_batches(dense, pp)
+        can_interleave = micro_batches % pp == 0 or not self._interleaves_whole_groups
+        return self._schedules(pp, can_interleave, micro_batches >= 2 * pp)
 
     @cached_property
     def _interleaves_whole_groups(self) -> bool:
@@ -223,9 +224,10 @@ class Layouts:
             objections(self.scenario, one_micro_batch)
         )
 
-    def _list_schedules(self, pp: int, can_interleave: bool) -> list[tuple[str, int]]:
-        """GPipe has 1F1B's bubble and more memory, so `auto` leaves it out."""
-        auto = ["1f1b"] if pp == 1 else [name for name in self.rules.schedules if name != "gpipe"]
+    def _list_schedules(self, pp: int, can_interleave: bool, fills_a_v: bool) -> list[tuple[str, int]]:
+        """GPipe has 1F1B's bubble and more memory. PyTorch runs DualPipeV only with a micro-batch for each stage."""
+        left_out = ("gpipe",) if fills_a_v else ("gpipe", "dualpipev")
+        auto = ["1f1b"] if pp == 1 else [name for name in self.rules.schedules if name not in left_out]
         names = [name for name in self._pick("schedule", auto) if name in SCHEDULES]
         most_vpp = self.limits["vpp"] if self._is_auto("layers_per_stage", "schedule") else MOST_VPP
         split = self.space.values.get("layers_per_stage")

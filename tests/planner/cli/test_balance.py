@@ -195,7 +195,14 @@ def test_missing_flags_and_misspelt_keys_are_named(cli, write):
         ({}, ("--per-stage-recompute",)),
         ({"strategy": {"pp": 2, "vpp": 2, "micro_batch": 8}}, ()),
         ({"framework": "generic", "strategy": {"pp": 2, "vpp": 2, "schedule": "zbv", "micro_batch": 8}}, ()),
-        ({"framework": "mindformers", "model": TINY | {"layer_pattern": ["attention+mlp", "mlp"] * 5}}, ()),
+        (
+            {
+                "framework": "mindformers",
+                "model": TINY | {"layer_pattern": ["attention+mlp", "mlp"] * 5},
+                "strategy": {"pp": 4, "micro_batch": 4},
+            },
+            (),
+        ),
     ],
 )
 def test_a_written_description_gives_the_plans_answer(cli, write, tmp_path, changes, more):

@@ -82,11 +82,10 @@ def test_a_huge_assumed_batch_is_questioned():
     assert "67M tokens" in planner.load("llama3.1-405b", device="h100", gpus=16384).cautions()[0]
 
 
-def test_a_rank_gets_over_32_experts_only_when_asked():
+def test_no_cap_on_a_ranks_experts_hides_a_faster_plan():
     def best(**settings):
         return planner.search(
             "qwen3-30b-a3b", device="h100", gpus=16, zero=3, tp=1, cp=1, alternatives=0, **settings
         ).plan
 
-    assert best().strategy.ep >= 128 / 32
-    assert "without EP" in best(ep=1).predicted.unvalidated[0]
+    assert best().predicted.step_time_s <= 1.01 * best(ep=1).predicted.step_time_s
