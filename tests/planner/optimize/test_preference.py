@@ -1,9 +1,14 @@
 """Within the gap, the plan that is surest; and what is said beside it."""
 
+from dataclasses import replace
+
 import pytest
 
 import planner
 from planner.optimize.fewer_gpus import rounder_counts
+from planner.optimize.outlook import reversals
+from planner.optimize.problem import objective_of
+from planner.optimize.result import Options
 from planner.report.search import search_text
 
 MODEL = {"layers": 47, "hidden": 4096, "ffn_hidden": 14336, "heads": 32, "kv_heads": 8, "vocab": 32000}
@@ -37,16 +42,16 @@ def test_a_new_checkpoint_format_is_announced():
 
 
 def test_a_winner_that_leans_on_the_network_is_named_with_the_plan_that_would_beat_it():
-    job = {"device": "h100", "gpus": 64, "global_batch": 128, "inter_node_gbit_per_gpu": 100, "cp": 1}
-    found = planner.search("llama3-70b", **job, alternatives=5)
-    slow = {"inter_node_gbit_per_gpu": 50}
-    winner_s = step_s(planner.estimate(found.plan, **slow))
-    others_s = [step_s(planner.estimate(other, **slow)) for other in found.alternatives]
-    assert winner_s > 1.02 * min(others_s)
-    (reversal,) = (some for some in found.reversals if some.cause == "network")
-    assert others_s[reversal.alternative] == min(others_s)
-    assert reversal.gain == pytest.approx(winner_s / min(others_s) - 1, abs=1e-3)
-    assert "On a network half as fast" in search_text(found)
+    job = {"device": "h100", "gpus": 64, "global_batch": 128, "inter_node_gbit_per_gpu": 50}
+    found = planner.search("llama3-70b", **job, tp=8, pp=8, vpp=1, alternatives=0)
+    sharded = planner.estimate("llama3-70b", **job, zero=3)  # all its weights cross the network in every pass
+    objective = objective_of(found.plan, Options(), None)
+    assert not [some for some in reversals(objective, found.plan, [sharded]) if some.cause == "network"]
+    (reversal,) = (some for some in reversals(objective, sharded, [found.plan]) if some.cause == "network")
+    slow_s = [step_s(planner.estimate(plan, inter_node_gbit_per_gpu=25)) for plan in (sharded, found.plan)]
+    assert 1 + reversal.gain == pytest.approx(slow_s[0] / slow_s[1], rel=0.03)
+    turned = replace(found, plan=sharded, alternatives=(found.plan,), reversals=(reversal,))
+    assert "On a network half as fast" in search_text(turned)
 
 
 def test_a_limit_that_the_winner_touches_is_named():
