@@ -55,3 +55,4 @@ TP overlap without multicast: {source: llama3-70b, device: a100, gpus: 64, globa
 DeepSpeed's ZeRO-1 over TCP: {source: llama3.2-1b, framework: deepspeed, device: l4, gpus: 16, global_batch: 64, zero: 1, network: tcp}
 DPO on samples of many lengths: {source: qwen3-8b, framework: transformers-deepspeed, device: a100, gpus: 8, global_batch: 64, micro_batch: 4, zero: 3, objective: dpo, sample_tokens: 700, recompute_layers: all}
 experts in a loop, and offloaded weights: {source: qwen3-30b-a3b, framework: transformers, device: h100, gpus: 16, global_batch: 16, zero: 3, expert_kernel: loop, weight_offload: true, optimizer_offload: true, recompute_layers: all}
+experts sharded over CP ranks alone: {source: qwen3-30b-a3b, framework: torchtitan, device: b200, gpus: 8, global_batch: 4, seq_len: 32768, cp: 8, zero: 3, recompute_layers: all}
