@@ -50,13 +50,13 @@ class MeasuredJob(Record):
 
 
 def doubt_about(settings: Sequence[str]) -> str:
-    """Words to put after a verdict, if any settings were left out that may decide the shape or the layout."""
+    """Words to put after a verdict, if any settings were left out that may decide the shape, layout or memory."""
     if not settings:
         return ""
     names = ", ".join(settings[:NAMED_DOUBTS])
     if len(settings) > NAMED_DOUBTS:
         names += f" and {len(settings) - NAMED_DOUBTS} more"
-    return f" (in doubt: {names} may change the job, and could not be read)"
+    return f" (in doubt: {names} may change the job or need more memory)"
 
 
 class Calibration(Record):

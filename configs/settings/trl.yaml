@@ -2,7 +2,7 @@
 title: the Trainer or TRL
 includes: [trainer]
 read: >-
-  activation_offloading attn_implementation block_size cutoff_len dtype experts_implementation load_in_4bit
+  activation_offloading attn_implementation bits block_size cutoff_len dtype experts_implementation load_in_4bit
   load_in_8bit lora_dropout lora_enable lora_r lora_rank lora_target_modules max_length max_seq_len max_seq_length
   model_id model_max_length model_name model_name_or_path model_path packing pad_to_max_length padding_free
   precompute_ref_log_probs q_lora target_modules use_4bit_quantization use_lora use_peft use_peft_lora

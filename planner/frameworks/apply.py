@@ -86,7 +86,7 @@ class _Editing:
         self.settings = settings
         self.hook = hook
         self.changes: dict[tuple[Path, str], Change] = {}
-        self.notes: list[str] = []
+        self.notes = [f"the real run may differ from the plan{plan.doubt()}"] if plan.doubts else []
         self.framework = plan.framework
         self.changes_framework = False
 

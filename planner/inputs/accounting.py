@@ -10,6 +10,7 @@ sections to such names:
     less_memory, more_memory, faster, slower, differs: ...   # not modelled, with what the real run does
     other_job: ...                  # not modelled, and it changes the model or the layout
 
+Those of `other_job` and `more_memory` also become doubts, which stand beside every verdict.
 A setting that is not modelled is named unless it is off. Write `name=default` for one whose default is not off, and
 `name=fp32|float32` if that has several spellings.
 """
@@ -140,7 +141,7 @@ def account(reading: Reading, settings: Settings, inventory_name: str) -> None:
     for kind, spellings in unmodelled.items():
         if spellings:
             reading.notes.append(f"not modelled: {listed(spellings)} ({EFFECTS[kind]})")
-    reading.doubts += unmodelled["other_job"]
+    reading.doubts += unmodelled["other_job"] + unmodelled["more_memory"]
     if unknown:
         _warn_of_unknown(reading, settings, known, unknown)
 

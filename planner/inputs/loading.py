@@ -14,6 +14,7 @@ from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller, LeftToCaller, ask_caller
 from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels, usual_micro_batch
 from planner.inputs.framework_choice import chosen_framework
+from planner.inputs.huggingface.quantised import with_stored_type
 from planner.inputs.merging import merge, with_model_changes
 from planner.inputs.reading import Reading
 from planner.plan import SECTION_OF, SECTIONS, Calibration, Plan
@@ -48,6 +49,8 @@ def gather(inputs: Input | Sequence[Input], overrides: Mapping[str, Any]) -> Rea
         readings = [reading.refine(given) if reading.refine else reading for reading in readings]
         merged = merge(readings)
     merged = with_model_changes(merged)
+    if overrides.get("base_weights") is None:
+        merged = with_stored_type(merged)
     if "measured" in merged.values:
         from planner.inputs.outdated import drop_outdated_measurement
 
@@ -71,6 +74,7 @@ def _read(given: Any, caller: Caller | None = None) -> Reading:
             raise InputError(f"model: {name!r} holds no model's shape")
         reading.notes += _model_of(named).notes
         reading.unknown |= _model_of(named).unknown
+        reading.quantisation = named.quantisation
     return reading
 
 
@@ -101,7 +105,8 @@ def with_files_beside(record: Mapping[str, Any], folder: Path) -> dict[str, Any]
 def _model_of(reading: Reading) -> Reading:
     """Only the model of a file. A launcher's notes are about a run that is not being read."""
     unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] == "model"}
-    return Reading({"model": reading.values["model"]}, [] if "strategy" in reading.values else reading.notes, unknown)
+    notes = [] if "strategy" in reading.values else reading.notes
+    return Reading({"model": reading.values["model"]}, notes, unknown, quantisation=reading.quantisation)
 
 
 def _override_readings(overrides: Mapping[str, Any]) -> list[Reading]:

@@ -17,6 +17,8 @@ def merge(readings: Iterable[Reading]) -> Reading:
         for name, value in new.values.items():
             if name == "model":
                 _merge_model(merged, value, new.unknown)
+                if all(key in value for key in _SHAPE):
+                    merged.quantisation = new.quantisation
             elif name in ("cluster", "job", "strategy"):
                 _merge_section(merged, name, {key: item for key, item in value.items() if item is not None})
             else:

@@ -33,10 +33,17 @@ class Reading:
     micro_batches: int | None = None
     # For a file whose meaning depends on the model or the device: reads it again, given all the inputs' values.
     refine: "Callable[[Mapping[str, Any]], Reading] | None" = None
-    # Settings that were left out, and that may decide the model's shape or the layout. See `accounting`.
+    # Settings that were left out, and that may decide the shape or the layout, or need more memory. See `accounting`.
     doubts: list[str] = field(default_factory=list)
     # Sizes such as "moe.experts" that the file changes in a model whose shape it leaves to another input.
     model_changes: dict[str, int] = field(default_factory=dict)
+    # How the model's checkpoint is quantised, if it is. What follows depends on the job: see `huggingface.quantised`.
+    quantisation: str | None = None
+
+    def warn_of_more_memory(self, setting: str, note: str) -> None:
+        """For a setting that is priced too kindly, so that no verdict may stand without it."""
+        self.notes.append(note)
+        self.doubts.append(setting)
 
     def fill(self, section: str, **rules: Callable[[], Any]) -> None:
         """Set each key of a section to its rule's result. None leaves the key out."""

@@ -3,6 +3,7 @@
 from planner.inputs.defaults import is_hugging_face
 from planner.plan import Plan
 from simulator.samples import run_steps, timed_tokens
+from simulator.spec import Job
 
 MINUTE_S = 60
 HOUR_S = 3600
@@ -13,6 +14,14 @@ _ONE_RANK = {
     "ms-swift": "set NPROC_PER_NODE=1",
 }
 _FOR_HUGGING_FACE = {"deepspeed": "transformers-deepspeed", "fsdp": "transformers"}
+
+
+def adapters_text(job: Job) -> str:
+    """Empty for full training. Unquantised weights that are not fp32 have the job's own precision."""
+    if not job.lora_rank:
+        return ""
+    base = job.precision if job.base_weights == "bf16" and job.precision in ("fp16", "fp32") else job.base_weights
+    return f"LoRA rank {job.lora_rank} on {base} weights"
 
 
 def assumption_lines(plan: Plan) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from planner.plan import Plan
 from planner.report import words
-from planner.report.fine_tuning import assumption_lines, run_text
+from planner.report.fine_tuning import adapters_text, assumption_lines, run_text
 from planner.report.measured import measured_rows, step_text
 from simulator.step.prediction import Prediction
 
@@ -33,9 +33,10 @@ def job_lines(plan: Plan) -> str:
     cluster = plan.cluster
     job = plan.job
     name = words.printable(plan.model.name)
+    training = ", ".join(filter(None, [job.precision, adapters_text(job)]))
     lines = [
         f"{name} on {cluster.gpus:,} x {cluster.device_name}: "
-        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {job.precision}",
+        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens a step, {training}",
         f"Assumes {cluster.inter_node_gbit_per_gpu:g} Gbit/s a GPU between nodes of {cluster.gpus_per_node}, "
         f"and {_software(plan)}.",
         *assumption_lines(plan),
@@ -79,14 +80,14 @@ def plan_lines(plan: Plan) -> str:
     assert predicted and s.layers_per_stage
     causes = sorted(predicted.time_by_cause_s.items(), key=lambda item: -item[1])
     shares = [
-        f"{words.CAUSES[name]} {share:.0%}"
+        f"{words.cause(name, plan)} {share:.0%}"
         for name, time_s in causes
         if (share := time_s / predicted.step_time_s) >= 0.015
     ]
     fsdp = plan.framework == "megatron" and s.zero >= 2
     rows = [
         ("Layout", words.layout(s)),
-        ("With", ", ".join(filter(None, ["Megatron FSDP" * fsdp, words.features(s)]))),
+        ("With", ", ".join(filter(None, ["Megatron FSDP" * fsdp, words.features(s), words.offloads(plan)]))),
         ("Sub-models", s.pp > 1 and s.encoder_layers_per_stage and words.runs(s.encoder_layers_per_stage)),
         ("Layers", s.pp > 1 and words.runs(s.layers_per_stage)),
         ("Recompute", words.recompute(s)),

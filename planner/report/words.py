@@ -127,3 +127,23 @@ def features(s: Strategy) -> str:
         f"{listed(overlaps)} overlap": overlaps,
     }
     return ", ".join(word for word, applies in words.items() if applies)
+
+
+def offloads(plan: Plan) -> str:
+    """What the job keeps in the host's memory."""
+    job = plan.job
+    share = plan.chosen.activation_offload_share
+    parts = {
+        "optimizer": job.optimizer_offload,
+        "weights": job.weight_offload,
+        "activations" if share == 1 else f"{share:.0%} of activations": job.activation_offload,
+    }
+    names = [name for name, is_offloaded in parts.items() if is_offloaded]
+    return f"{listed(names)} offloaded" if names else ""
+
+
+def cause(name: str, plan: Plan) -> str:
+    """The simulator counts the forward of DPO's reference model with the recompute."""
+    if name != "recompute" or plan.job.objective != "dpo":
+        return CAUSES[name]
+    return "reference model" if recompute(plan.chosen) == "none" else "recompute and reference model"

@@ -14,11 +14,14 @@ _STEPS = "gradient_accumulation_steps"
 _PRECISION_SWITCHES = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
 _DEEPEST_AUTO = 3  # levels of sections
 
-_CAVEATS: Cases = [
+_OFFLOAD_RATIO = "zero_optimization.offload_optimizer.ratio"
+_PARTLY_OFFLOADED: Cases = [
     (
-        lambda config: 0 < config.number("zero_optimization.offload_optimizer.ratio", default=1) < 1,
+        lambda config: 0 < config.number(_OFFLOAD_RATIO, default=1) < 1,
         f"a partly offloaded optimizer is priced as wholly offloaded ({MORE_MEMORY})",
     ),
+]
+_CAVEATS: Cases = [
     (
         lambda config: (
             "nvme" in (config.word(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param"))
@@ -49,7 +52,7 @@ def read(source: Source) -> Reading | None:
     )
     reading.fill(
         "job",
-        precision=lambda: _precision(config, reading.notes),
+        precision=lambda: _precision(config, reading),
         grad_dtype=lambda: _grad_dtype(config),
         immediate_grad_update=lambda: _updates_gradients_at_once(config),
         fused_cross_entropy=lambda: False,
@@ -109,6 +112,8 @@ def sharding(data: Mapping[str, Any]) -> Reading:
 def _sharding(config: Settings) -> Reading:
     zero = config.section("zero_optimization")
     reading = Reading({}, config.notes(_CAVEATS))
+    for note in config.notes(_PARTLY_OFFLOADED):
+        reading.warn_of_more_memory(config.spell(_OFFLOAD_RATIO), note)
     reading.fill(
         "strategy",
         zero=lambda: _stage(config),
@@ -152,20 +157,21 @@ def _replicas(config: Settings) -> int | None:
     return replicas
 
 
-def _precision(config: Settings, notes: list[str]) -> str | None:
+def _precision(config: Settings, reading: Reading) -> str | None:
     try:
         enabled = {precision for name, precision in _PRECISION_SWITCHES.items() if config.on(name)}
     except Unknown as why:
-        notes.append(f"{why}, so the device's usual 16-bit type is assumed")
+        reading.notes.append(f"{why}, so the device's usual 16-bit type is assumed")
         return None
     if len(enabled) > 1:
         raise InputError("both bf16 and fp16 are enabled")
     if enabled:
         return enabled.pop()
     if config.on("torch_autocast.enabled"):
-        notes.append(f"torch_autocast is priced as 16-bit weights with fp32 masters ({MORE_MEMORY})")
+        note = f"torch_autocast is priced as 16-bit weights with fp32 masters ({MORE_MEMORY})"
+        reading.warn_of_more_memory("torch_autocast", note)
         return None
-    notes.append("the config enables neither bf16 nor fp16, so it trains in fp32")
+    reading.notes.append("the config enables neither bf16 nor fp16, so it trains in fp32")
     return "fp32"
 
 

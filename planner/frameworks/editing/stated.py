@@ -7,6 +7,7 @@ from typing import Any
 
 from planner.frameworks.scripts.agreement import is_from_branches
 from planner.frameworks.writing.target import Run, effective_job
+from planner.inputs.huggingface.quantised import with_stored_type
 from planner.inputs.loading import complete, gather
 from planner.plan import SECTIONS, Plan
 from planner.scenarios import scenario_of
@@ -30,7 +31,8 @@ class Stated:
 
 def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> Stated:
     context = {"model": plan.model.to_dict(), "cluster": {"device": plan.cluster.to_dict()["device"]}}
-    _refuse_open_model(gather(path, caller_settings).unknown)
+    alone = gather(path, caller_settings)
+    _refuse_open_model(alone.unknown)
     reading = gather([context, path], caller_settings)
     unknown = {key: why for key, why in reading.unknown.items() if key.partition(".")[0] in SECTIONS}
     planned = plan.to_dict()
@@ -46,6 +48,7 @@ def read_stated(path: Path, plan: Plan, caller_settings: Mapping[str, Any]) -> S
         lent = {name: value for name, value in lent.items() if name in sizes or _names_key(still_unknown, name)}
         unknown = {key: why for key, why in unknown.items() if key.partition(".")[2] in lent}
     reading = gather([context, path], {**caller_settings, **lent})
+    reading = with_stored_type(replace(reading, quantisation=alone.quantisation))  # the context's model hid it
     _refuse_another_model(reading.values["model"], plan.model)
     values = {**reading.values, "model": plan.model.to_dict()}
     own = complete(replace(reading, values=values, unknown={}))

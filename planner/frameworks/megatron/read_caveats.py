@@ -132,7 +132,6 @@ _CAVEATS: Cases = [
         lambda args: args.number("moe_expert_capacity_factor") not in (0, 1),
         f"the experts' capacity factor is priced as 1 ({DIFFERS})",
     ),
-    (_offloads_part_of_optimizer, f"a partly offloaded optimizer is priced as wholly offloaded ({MORE_MEMORY})"),
     (_has_fp8_moments, f"Adam's fp8 moments are priced in 16 bits ({LESS_MEMORY})"),
     (_has_unequal_moments, f"both of Adam's moments are priced in the type of the first ({DIFFERS})"),
     (
@@ -150,6 +149,9 @@ _CAVEATS: Cases = [
 
 def add_caveats(reading: Reading, args: Settings) -> None:
     reading.notes += args.notes(_CAVEATS)
+    partly_offloaded = f"a partly offloaded optimizer is priced as wholly offloaded ({MORE_MEMORY})"
+    for note in args.notes([(_offloads_part_of_optimizer, partly_offloaded)]):
+        reading.warn_of_more_memory(args.spell("optimizer_offload_fraction"), note)
     program = str(args.peek("program") or "").rpartition("/")[2]
     if _OTHER_PROGRAM.search(program):
         reading.notes.append(f"{program[:80]} is priced as training a GPT model with these flags")

@@ -12,7 +12,7 @@ from planner.inputs.accounting import listed, looks_decisive
 from planner.inputs.formats import config_readers, first_reading
 from planner.inputs.merging import amended, merge
 from planner.inputs.reading import Reading, Source
-from planner.inputs.settings import Settings, as_flag
+from planner.inputs.settings import Settings, UnknownAfterFlag, as_flag
 from simulator.errors import InputError
 
 MAX_KEY_DEPTH = 16
@@ -68,7 +68,9 @@ def _overridden(data: Any, path: list[str], value: Any) -> Any:
         return value
     section = dict(data) if isinstance(data, Mapping) else {}
     key, *inner = path
-    if not inner and value is True and key.startswith("no_"):
+    # tyro's negation takes no value, so whatever follows it, such as "$@", is further flags.
+    is_bare = value is True or isinstance(value, UnknownAfterFlag)
+    if not inner and is_bare and key.startswith("no_") and key not in section:
         return section | {key.removeprefix("no_"): False}
     return section | {key: _overridden(section.get(key), inner, value)}
 

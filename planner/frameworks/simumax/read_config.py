@@ -124,7 +124,8 @@ def _strategy(file: Settings, model: Mapping[str, Any]) -> Reading:
     )
     _fill_recompute(reading, file, model)
     if file.on("enable_dropout") and not model.get("dropout"):
-        reading.notes.append(f"not modelled: enable_dropout; set dropout in the model instead ({MORE_MEMORY})")
+        note = f"not modelled: enable_dropout; set dropout in the model instead ({MORE_MEMORY})"
+        reading.warn_of_more_memory("enable_dropout", note)
     if degrees["pp"] > 1 and not file.on("pp_comm_async", default=True):
         reading.notes.append(f"not modelled: pp_comm_async false ({SLOWER})")
     return reading
@@ -151,9 +152,8 @@ def _fill_recompute(reading: Reading, file: Settings, model: Mapping[str, Any]) 
         "moe": mlp and bool(model.get("moe")),
     }
     reading.values["strategy"]["recompute_modules"] = [name for name, used in modules.items() if used]
-    reading.notes.append(
-        f"selective recompute is priced in every layer, not only in the first {layers} of a stage ({MORE_MEMORY})"
-    )
+    note = f"selective recompute is priced in every layer, not only in the first {layers} of a stage ({MORE_MEMORY})"
+    reading.warn_of_more_memory("recompute_layer_num", note)
 
 
 def _relative(name: str) -> str | None:

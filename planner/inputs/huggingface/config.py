@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+from planner.inputs.huggingface.quantised import stored_type
 from planner.inputs.huggingface.text import families, text_model
 from planner.inputs.huggingface.vision import WRAPPERS, image_note
 from planner.inputs.reading import Reading, Source, Unknown
@@ -35,8 +36,8 @@ def read_config(config: Any, name: str) -> Reading:
     notes: list[str] = []
     model = {"name": name or "model", **model_values(config, notes)}
     if "traced" in model:  # no other framework runs that code
-        return Reading({"framework": "transformers", "model": model}, notes)
-    return Reading({"model": model}, notes)
+        return Reading({"framework": "transformers", "model": model}, notes, quantisation=stored_type(config))
+    return Reading({"model": model}, notes, quantisation=stored_type(config))
 
 
 def model_values(config: Mapping[str, Any], notes: list[str] | None = None) -> dict[str, Any]:

@@ -154,7 +154,8 @@ def _settings(plan: Plan, predicted: Prediction) -> Html:
         ("Recompute", words.recompute(s), "work redone to save memory"),
     ]
     cells = (tag("tr", tag("th", name), tag("td", str(value)), tag("td", why)) for name, value, why in rows if value)
-    features = tag("p", f"With {words.features(s)}.") if words.features(s) else ""
+    switches = ", ".join(filter(None, [words.features(s), words.offloads(plan)]))
+    features = tag("p", f"With {switches}.") if switches else ""
     return join([tag("table", tag("tbody", *cells), css="settings"), features])
 
 

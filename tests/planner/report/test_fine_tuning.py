@@ -56,3 +56,18 @@ def test_offloading_leaves_gathered_weights_on_a_lone_gpu_too():
     embedding_and_head_gib = 2 * 2 * 128256 * 8192 / 2**30
     assert freed.fits
     assert freed.memory_by_rank[0].temporary_gib > embedding_and_head_gib
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "a step, bf16\n"),
+        ("--lora-rank 32 --base-weights nf4", "a step, bf16, LoRA rank 32 on nf4 weights\n"),
+        ("--optimizer-offload --weight-offload", "optimizer and weights offloaded"),
+        ("--activation-offload --recompute-layers all", "activations offloaded"),
+        ("--objective dpo", ", reference model "),
+        ("--objective dpo --recompute-layers all", "recompute and reference model "),
+    ],
+)
+def test_the_output_names_adapters_offloading_and_the_reference_model(cli, flags, words):
+    assert words in cli("estimate", "llama3-8b", *LINE, *flags.split()).out

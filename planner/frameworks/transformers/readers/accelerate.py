@@ -59,7 +59,8 @@ def read_launcher(place: Place) -> Reading:
     elif launcher.on("use_fsdp") or kind == "fsdp":
         reading = sharding.fsdp(launcher, (), place)
         if not launcher.has("fsdp_auto_wrap_policy", "auto_wrap_policy"):
-            reading.notes.append(f"without fsdp_auto_wrap_policy FSDP gathers the whole model at once ({MORE_MEMORY})")
+            note = f"without fsdp_auto_wrap_policy FSDP gathers the whole model at once ({MORE_MEMORY})"
+            reading.warn_of_more_memory("fsdp_auto_wrap_policy", note)
 
     reading.fill("cluster", gpus=lambda: _processes(launcher, kind), gpus_per_node=lambda: _per_node(launcher))
     reading.fill(

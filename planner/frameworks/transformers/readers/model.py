@@ -28,7 +28,9 @@ def named_model(arguments: Settings, place: Place) -> Reading:
         return Reading({}, unknown={"model": f"{arguments.raw('model_name_or_path')} holds no model's shape"})
     if model.get("encoders") and arguments.on("freeze_vision_tower"):
         model = {**model, "encoders": [{**encoder, "frozen": True} for encoder in model["encoders"]]}
-    return Reading({"model": model}, reading.notes, reading.unknown, doubts=reading.doubts)
+    return Reading(
+        {"model": model}, reading.notes, reading.unknown, doubts=reading.doubts, quantisation=reading.quantisation
+    )
 
 
 def _look_up(name: str, place: Place) -> Reading:

@@ -51,6 +51,10 @@ def read(settings: Settings, place: Place, method: str = "", is_trl: bool = Fals
     elif arguments.has("lora_r"):  # a script with no switch for its adapters
         arguments = arguments.with_defaults({"use_peft": True})
     arguments = arguments.with_rules({"objective": objective})
+    if arguments.has("bits") and not arguments.has("load_in_4bit", "load_in_8bit"):  # as in LLaVA's and QLoRA's scripts
+        arguments = arguments.with_rules(
+            {"load_in_4bit": lambda: settings.count("bits") == 4, "load_in_8bit": lambda: settings.count("bits") == 8}
+        )
     reading = read_trainer(arguments, place, "trl" if is_trl else "transformers", own)
     account(reading, arguments, "trl")
     return reading

@@ -72,7 +72,8 @@ def fsdp(config: Settings, words: Sequence[str], place: Place) -> Reading:
         activation_offload=lambda: config.on("activation_checkpointing_offload") or None,
     )
     unwrapped = f"FSDP wraps no layers, so it gathers the whole model at once ({MORE_MEMORY})"
-    reading.notes += config.notes([(lambda own: own.word("auto_wrap_policy") == "no_wrap", unwrapped)])
+    for note in config.notes([(lambda own: own.word("auto_wrap_policy") == "no_wrap", unwrapped)]):
+        reading.warn_of_more_memory(config.spell("auto_wrap_policy"), note)
     return reading
 
 

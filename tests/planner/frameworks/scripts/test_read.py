@@ -224,3 +224,14 @@ def test_a_saved_plan_shows_each_note_once(cli, tmp_path):
     for number in range(3):
         done = cli("estimate", path, "--device", "h100", "-o", path := tmp_path / f"{number}.yaml")
         assert done.err.count("--fp32-residual-connection") == 1
+
+
+@pytest.mark.parametrize("rest", ["", '"$@"', "$EXTRA_FLAGS"])
+def test_tyros_negation_turns_a_configs_switch_off(tmp_path, rest):
+    config = '[model]\nname = "llama3"\nflavor = "8B"\n[training]\nseq_len = 2048\n[compile]\nenable = true\n'
+    (tmp_path / "titan.toml").write_text(config)
+    launch = "torchrun --nproc_per_node 8 -m torchtitan.train --job.config_file titan.toml"
+    (tmp_path / "run.sh").write_text(f"{launch} --compile.no-enable {rest}\n")
+    read = plan(tmp_path / "run.sh")
+    assert not read.job.compile
+    assert not any("no_enable" in note for note in read.notes)

@@ -237,3 +237,23 @@ def test_an_unknown_or_misspelt_key_is_named(load, name):
 )
 def test_what_is_not_modelled_is_named(load, given, name):
     assert name in " ".join(load(given).cautions())
+
+
+@pytest.mark.parametrize(("bits", "expected"), [(4, "nf4"), (8, "int8"), (16, "bf16")])
+def test_a_scripts_bits_quantise_the_frozen_weights(load, bits, expected):
+    plan = load(f"python {SCRIPT} --bf16 --lora_enable True --lora_r 64 --bits {bits}")
+    assert plan.job.base_weights == expected
+    assert not any("bits" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("given", "setting"),
+    [
+        (AXOLOTL | {"adapter": "lora", "lora_r": 8, "lora_modules_to_save": ["lm_head"]}, "lora_modules_to_save"),
+        (FACTORY | {"additional_target": "embed_tokens"}, "additional_target"),
+        (f"{SWIFT} --modules_to_save lm_head", "--modules_to_save"),
+        (f"{TRL} --use_peft --use_dora", "--use_dora"),
+    ],
+)
+def test_a_setting_that_needs_more_memory_stands_beside_the_verdict(load, given, setting):
+    assert f"in doubt: {setting} may" in load(given).doubt()
