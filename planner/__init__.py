@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from planner.frameworks.writing.target import Export
     from planner.optimize.result import SearchResult
     from planner.plan import Plan
-    from planner.report.simulation import Simulation
+    from planner.report.views.simulation import Simulation
     from simulator.errors import InputError, NothingFitsError, PlannerError
     from simulator.layers.hook import Hook
     from simulator.layers.op import Collective, Op
@@ -51,7 +51,7 @@ else:
         "Plan": "planner.plan",
         "SearchResult": "planner.optimize.result",
         "Shard": "simulator.layers.shard",
-        "Simulation": "planner.report.simulation",
+        "Simulation": "planner.report.views.simulation",
     }
 
     def __getattr__(name: str) -> object:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from planner.frameworks.editing.result import Applied
     from planner.questions.sizing import Sizing
     from planner.questions.why import Why
-    from planner.report.simulation import Simulation
+    from planner.report.views.simulation import Simulation
     from planner.trials.tuning.request import TuneResult
     from planner.trials.verify import Verification
 
@@ -239,7 +239,7 @@ def simulate(
     **settings: Any,
 ) -> "Simulation":
     """Write one step's trace and memory timeline into `folder`. `ranks` are global: numbers, "0,8-11" or "all"."""
-    from planner.report.simulation import write_simulation
+    from planner.report.views.simulation import write_simulation
 
     if not isinstance(ranks, Iterable | None):
         raise InputError(f'ranks: expected a list of numbers, or text such as "0,8-11", not {ranks!r:.40}')

@@ -8,7 +8,7 @@ from searchspaces.rules import objections, rules_of
 from searchspaces.rules.rules import Granularity
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import Step
 from simulator.step.headroom import headroom
 
@@ -29,9 +29,10 @@ class Problem(NamedTuple):
 
 def problem_of(plan: Plan, hook: Hook | None = None) -> Problem:
     """All of the plan's strategy stays, but for its layer split and its whole-layer recompute."""
-    scenario, rules = scenario_of(plan, hook), rules_of(plan.framework)
+    scenario = scenario_of(plan, hook)
+    rules = rules_of(plan.framework)
     bare = plan.chosen.replace(layers_per_stage=None, encoder_layers_per_stage=None, recompute_layers=0)
-    step = Step(scenario, settle(scenario, bare))
+    step = Step(scenario, checked_strategy(scenario, bare))
     room = headroom(scenario, step.costing.grid, bare.pp)
     limits = tuple(room.safe_limit_bytes(has_head=bare.stages - 1 in own) for own in step.table.stages_by_rank)
     refused = set(objections(scenario, bare.replace(recompute_layers="all"))) - set(objections(scenario, bare))

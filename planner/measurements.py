@@ -19,7 +19,7 @@ from planner.plan import Measured, MeasuredJob, Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Strategy
 from simulator.step.estimate import Step, predict
 from simulator.step.prediction import Prediction
@@ -177,7 +177,7 @@ class Measurements:
                     plan = plan.replace(model=job.model, cluster=job.cluster, job=job.job)
                 scenario = scenario_of(plan, self._hook)
                 try:
-                    simulated_s = Step(scenario, settle(scenario, run.strategy)).timing.step_s
+                    simulated_s = Step(scenario, checked_strategy(scenario, run.strategy)).timing.step_s
                 except InputError as error:
                     raise InputError(f"the calibration holds a run that is impossible: {error}") from None
                 log_ratio = math.log(run.measured.step_time_s / simulated_s)

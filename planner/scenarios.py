@@ -8,7 +8,7 @@ from planner.plan import RUNS_THAT_VALIDATE, Plan
 from searchspaces.rules import objections
 from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Constants, Device, Strategy
 from simulator.step.estimate import predict
 from simulator.step.prediction import Prediction
@@ -56,7 +56,7 @@ def prediction(plan: Plan, scenario: Scenario, strategy: Strategy, hook: Hook | 
 def priced(plan: Plan, hook: Hook | None = None) -> Plan:
     """The plan with its layer split written out, and its prediction."""
     scenario = scenario_of(plan, hook)
-    strategy = settle(scenario, plan.chosen)
+    strategy = checked_strategy(scenario, plan.chosen)
     return plan.replace(
         strategy=strategy,
         predicted=prediction(plan, scenario, strategy, hook),

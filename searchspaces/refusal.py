@@ -7,7 +7,7 @@ from searchspaces.space import Space
 from simulator.errors import InputError
 from simulator.scenario import Scenario
 from simulator.schedules import SCHEDULES
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Strategy
 
 FALLBACK = "the listed values do not go together, or make more stages than layers"
@@ -24,7 +24,7 @@ def refusal(scenario: Scenario, space: Space) -> str:
     probe = without_idle_overlaps(scenario, probe, chosen=pinned)
     reasons = list(rules.check_dense(scenario, probe))
     try:
-        reasons = reasons or objections(scenario, settle(scenario, probe))
+        reasons = reasons or objections(scenario, checked_strategy(scenario, probe))
     except InputError as error:
         return f"no layout is possible: {error}"
     return f"no layout is legal for {scenario.framework.name}: {'; '.join(reasons) or FALLBACK}"

@@ -52,7 +52,7 @@ def check_job(scenario: Scenario) -> None:
         raise InputError(f"{device.name} has no bf16; use --precision fp16")
 
 
-def settle(scenario: Scenario, strategy: Strategy) -> Strategy:
+def checked_strategy(scenario: Scenario, strategy: Strategy) -> Strategy:
     """The strategy with its layer split written out, or an InputError that says why it is impossible."""
     check_job(scenario)
     _check_degrees(scenario, strategy)

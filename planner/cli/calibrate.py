@@ -33,7 +33,7 @@ def command(
     With --calibration, the evidence is added to that one.
     """
     from planner.evidence.calibrating import calibrate
-    from planner.report.calibration import calibration_text
+    from planner.report.trials.calibration import calibration_text
 
     refuse_overwrite(output, [*files, *input_files(plan_inputs or [], settings, hook_file)])
     hook = load_hook(hook_file)

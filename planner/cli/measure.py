@@ -29,7 +29,7 @@ def command(
 
     A device that is not shipped is described in a second file, beside the calibration.
     """
-    from planner.report.calibration import calibration_text
+    from planner.report.trials.calibration import calibration_text
     from planner.trials.measuring.run import measure
 
     device_file = output.with_name(f"{output.stem}-device.yaml")

@@ -13,7 +13,8 @@ def command(as_json: Json = False) -> None:
     models = {name: count_parameters(Model.parse(catalog.entry("models", name))) for name in catalog.names("models")}
     devices = [catalog.device(name) for name in catalog.names("devices")]
     frameworks = [catalog.framework(name) for name in catalog.names("frameworks")]
-    measured, spaces = catalog.fitted().measured_devices, catalog.names("spaces")
+    measured = catalog.fitted().measured_devices
+    spaces = catalog.names("spaces")
     if not as_json:
         print(listing(models, devices, measured, frameworks, spaces, model_types()))
         return

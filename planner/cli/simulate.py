@@ -38,13 +38,14 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write one step's operator trace and memory timeline."""
-    from planner.report.simulation import FILES, simulation_text, write_simulation
+    from planner.report.views.simulation import FILES, simulation_text, write_simulation
 
     if all_ranks and ranks is not None:
         raise InputError("give --ranks or --all-ranks, not both")
     for name in FILES:
         refuse_overwrite(output / name, input_files(inputs, settings, hook_file))
-    plan, hook = load_plan(inputs, settings), load_hook(hook_file)
+    plan = load_plan(inputs, settings)
+    hook = load_hook(hook_file)
     summary = write_simulation(
         plan, output, ranks="all" if all_ranks else ranks, micro_batches=detailed_micro_batches, hook=hook
     )

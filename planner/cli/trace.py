@@ -12,7 +12,7 @@ from planner.inputs.hooks import load_hook
 from planner.report.file_progress import show_progress
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import Step
 
 command = typer.Typer(
@@ -67,7 +67,7 @@ def compare(
         refuse_overwrite(path, [*input_files([plan_input], settings, hook_file), *traces])
     plan = load_plan([plan_input], settings)
     scenario = scenario_of(plan, load_hook(hook_file))
-    step = Step(scenario, settle(scenario, plan.chosen))
+    step = Step(scenario, checked_strategy(scenario, plan.chosen))
     comparer = Comparer(step, measure(trace, show_progress))
     comparison = comparer.comparison()
     warn(comparison.notes)

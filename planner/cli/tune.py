@@ -47,7 +47,7 @@ def command(
     A trial is your script with the plan applied, or an exported script, or the COMMAND after `--`. That finds its plan
     at $PLANNER_PLAN, and writes a `measured` object to $PLANNER_RESULT or prints a training log.
     """
-    from planner.report.tuning import progress_line, tuning_text
+    from planner.report.trials.tuning import progress_line, tuning_text
     from planner.trials.tuning.run import tune
 
     def show(trial: Trial) -> None:

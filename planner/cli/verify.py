@@ -8,7 +8,7 @@ from typer import Exit, Option
 from planner.cli.options import Inputs, Json, Settings, input_files, load_plan, print_json, with_settings
 from planner.files import refuse_overwrite, write_data
 from planner.report import terminal
-from planner.report.verification import verification_text
+from planner.report.trials.verification import verification_text
 from planner.trials.verify import verify
 
 

@@ -36,7 +36,7 @@ from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Constants, Device
 
 Factors = dict[str, float]
@@ -142,7 +142,7 @@ def _runs(files: Files, start: Calibration, hook: Hook | None) -> list[MeasuredR
         plan = plan.replace(calibration=earlier, margin_gib=None)
         with naming(name):
             scenario = scenario_of(plan, hook)
-            plan = plan.replace(strategy=settle(scenario, plan.chosen))
+            plan = plan.replace(strategy=checked_strategy(scenario, plan.chosen))
             return MeasuredRun(path, name, plan, scenario, measured_of(plan), is_traced)
 
     runs = []

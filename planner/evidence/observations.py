@@ -11,7 +11,7 @@ from simulator.cost.passes import Passes
 from simulator.cost.table import split_of, stage_runs
 from simulator.hardware.network import Network, Placement
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import GIB, Cluster, Constants, Device
 from simulator.step.estimate import Step
 from simulator.step.headroom import headroom, reserved_bytes
@@ -43,7 +43,7 @@ class _Repricer:
 
     def __init__(self, run: Plan, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._strategy = settle(scenario, run.chosen)
+        self._strategy = checked_strategy(scenario, run.chosen)
         self._step = Step(replace(scenario, constants=scenario.constants._replace(memory_scale=1)), self._strategy)
         by_rank = peaks(self._step.table, self._step.stages)
         self._unscaled_bytes = max(peak.allocated_bytes for peak in by_rank)

@@ -40,7 +40,8 @@ def document(path: Path) -> Any:
 
 
 def read_document(path: Path, context: Reading) -> Evidence:
-    evidence, data = Evidence(), document(path)
+    evidence = Evidence()
+    data = document(path)
     if isinstance(data, list):
         return _read(path, ((f"record {number}", record) for number, record in enumerate(data, 1)), context, evidence)
     _add(evidence, path, data, context)

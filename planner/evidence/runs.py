@@ -11,7 +11,7 @@ from planner.inputs.reading import Reading
 from planner.plan import SECTIONS, Measured, Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 
 T = TypeVar("T")
 OUT_OF_MEMORY = re.compile(  # as PyTorch's allocator, the runtime and NCCL each report it
@@ -53,7 +53,7 @@ def run_plan(found: Reading, context: Reading, device: str | None = None) -> Pla
         names = ", ".join(name for name, absent in missing.items() if absent)
         raise InputError(f"it does not give {names}; add these flags, or the run's config (for calibrate, with --plan)")
     plan = complete(reading)
-    settle(scenario_of(plan.replace(hook=None)), plan.chosen)
+    checked_strategy(scenario_of(plan.replace(hook=None)), plan.chosen)
     return plan
 
 

@@ -60,7 +60,8 @@ def _read_trace(path: Path, context: Reading, progress: streams.Progress | None)
 
 def _read_log(path: Path, context: Reading, progress: streams.Progress | None, collective: str | None) -> Evidence:
     """One pass serves every format, since a log may begin with any amount of other output."""
-    evidence, ran_out = Evidence(), False
+    evidence = Evidence()
+    ran_out = False
     logs = [support.load(name)(path, context) for support in FRAMEWORKS for name in support.logs]
     logs.append(NcclTestsLog(path, collective))
     for line in streams.lines(path, evidence.notes, progress):

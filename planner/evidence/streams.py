@@ -25,8 +25,12 @@ class _Counted(io.RawIOBase):
     """A file's contents. Damaged compression ends them early, so that what came before is not lost."""
 
     def __init__(self, path: Path, file: io.BufferedReader, notes: list[str], progress: Progress | None) -> None:
-        self._path, self._file, self._notes, self._progress = path, file, notes, progress
-        self._size, self._shown = path.stat().st_size, time.monotonic()
+        self._path = path
+        self._file = file
+        self._notes = notes
+        self._progress = progress
+        self._size = path.stat().st_size
+        self._shown = time.monotonic()
         self._contents: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
     def readable(self) -> bool:

@@ -32,7 +32,7 @@ from planner.plan import Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 
 MAX_ROUNDS = 4
 
@@ -80,7 +80,7 @@ def _named_configs(documents: list[Document]) -> list[tuple[Document, str, Path]
 
 class _Editing:
     def __init__(self, plan: Plan, path: Path, draft: Draft, settings: Mapping[str, Any], hook: Hook | None) -> None:
-        self.plan = plan.replace(strategy=settle(scenario_of(plan, hook), plan.chosen))
+        self.plan = plan.replace(strategy=checked_strategy(scenario_of(plan, hook), plan.chosen))
         self.path = path
         self.draft = draft
         self.settings = settings

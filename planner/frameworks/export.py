@@ -15,7 +15,7 @@ from searchspaces.rules.torchtitan import FIRST_WITHOUT_TOML
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Framework
 from simulator.spec.record import suggest
 from simulator.step.estimate import predict
@@ -103,7 +103,7 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     is_own_framework = plan.framework == writer.framework
     version = writer.version or (plan.framework_version if is_own_framework else None)
     scenario = scenario_of(plan.replace(framework=writer.framework, framework_version=version), hook)
-    strategy = settle(scenario, plan.chosen)
+    strategy = checked_strategy(scenario, plan.chosen)
     if not is_own_framework:  # its figures are void anyway
         strategy = without_idle_overlaps(scenario, strategy)
     run = Run(replace(scenario, job=effective_job(scenario)), strategy)

@@ -56,7 +56,7 @@ _INCIDENTAL_WORDS = re.compile(
 )
 
 
-class Entry(NamedTuple):
+class InventoryEntry(NamedTuple):
     kind: str  # one of CLASSES
     default: str | None = None  # None: it is off
 
@@ -66,17 +66,17 @@ class Inventory:
     """The settings that a format has."""
 
     title: str
-    names: Mapping[str, Entry]
-    patterns: Mapping[str, Entry]  # the names with a star
+    names: Mapping[str, InventoryEntry]
+    patterns: Mapping[str, InventoryEntry]  # the names with a star
 
-    def entry(self, name: str) -> Entry | None:
+    def entry(self, name: str) -> InventoryEntry | None:
         if name in self.names:
             return self.names[name]
         for pattern, entry in self.patterns.items():
             if fnmatchcase(name, pattern):
                 return entry
         # An empty section has no settings of its own.
-        return Entry("harmless") if name in self.sections else None
+        return InventoryEntry("harmless") if name in self.sections else None
 
     @cached_property
     def sections(self) -> set[str]:
@@ -90,13 +90,13 @@ class Inventory:
 @cache
 def inventory(name: str) -> Inventory:
     table = catalog.entry("settings", name)
-    entries: dict[str, Entry] = {}
+    entries: dict[str, InventoryEntry] = {}
     for included in map(inventory, table.get("includes", ())):
         entries |= {**included.names, **included.patterns}
     for kind in CLASSES:
         for word in _words(table.get(kind, "")):
             setting, has_default, default = word.partition("=")
-            entries[setting] = Entry(kind, default if has_default else None)
+            entries[setting] = InventoryEntry(kind, default if has_default else None)
     names = {setting: entry for setting, entry in entries.items() if "*" not in setting}
     patterns = {setting: entry for setting, entry in entries.items() if "*" in setting}
     return Inventory(table.get("title", name), names, patterns)

@@ -47,7 +47,8 @@ def first_reading(source: Source, readers: Iterable[Reader]) -> Reading | None:
 def read(name: str | Path, caller: Caller | None = None) -> Reading:
     path = Path(name)
     try:
-        is_folder, exists = path.is_dir(), path.exists()
+        is_folder = path.is_dir()
+        exists = path.exists()
     except OSError as error:
         raise InputError(f"{name!s:.200}: {error.strerror}") from None
     if not exists:

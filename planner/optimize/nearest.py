@@ -9,7 +9,7 @@ from searchspaces.layout import Layout
 from searchspaces.refusal import refusal
 from simulator.cost.grid import Grid
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import GIB
 
 MOST_EXAMINED = 8  # of the layouts that look smallest
@@ -85,7 +85,7 @@ def _miss(objective: Objective, layout: Layout) -> Miss:
         recompute_layers="all" if most >= layouts.layers else most,
         layers_per_stage=layouts.space.values.get("layers_per_stage", [None])[0],
     )
-    strategy = settle(layouts.variants.scenario_of(layout.choices), strategy)
+    strategy = checked_strategy(layouts.variants.scenario_of(layout.choices), strategy)
 
     tables = objective.tables
     room = tables.headroom(layout)

@@ -17,7 +17,7 @@ from searchspaces.rules import objections
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.schedules import stages_by_rank
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import predict
 from simulator.step.prediction import Prediction
 
@@ -128,7 +128,7 @@ class _Adviser:
             return None
         try:
             scenario = scenario_of(plan, self.hook)
-            plan = plan.replace(strategy=settle(scenario, plan.chosen))
+            plan = plan.replace(strategy=checked_strategy(scenario, plan.chosen))
             if objections(scenario, plan.chosen) or not self.accepts(plan):
                 return None
             self.work_left -= 1 + plan.chosen.stages * plan.chosen.pp / PIPELINE_SIZE_OF_ONE_PLAN

@@ -39,8 +39,11 @@ def longest_sequence(
 ) -> Longest:
     """`progress` hears each length before it is tried."""
     any_plan = Options(options.space, options.per_stage_recompute, gap=10)
-    gpus, most = plan.cluster.gpus, plan.model.learned_positions or MAX_SIZE
-    deadline, best, legal = time.monotonic() + (options.time_limit_s or math.inf), 0, list[int]()
+    gpus = plan.cluster.gpus
+    most = plan.model.learned_positions or MAX_SIZE
+    deadline = time.monotonic() + (options.time_limit_s or math.inf)
+    best = 0
+    legal = list[int]()
 
     def fits(seq_len: int) -> bool:
         nonlocal best

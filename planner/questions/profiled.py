@@ -55,7 +55,8 @@ class Balance:
         shape = self.problem.table.shape
         if shape.schedule not in ("1f1b", "interleaved"):
             return None
-        full, both = self.taking("full"), self.taking("both")
+        full = self.taking("full")
+        both = self.taking("both")
 
         def leading(option: OptionName) -> list[int]:
             return [(f + b + own) * bool(b + own) for f, b, own in zip(full, both, self.taking(option), strict=True)]
@@ -70,7 +71,8 @@ class Balance:
         return {key: [values[start : start + shape.pp] for start in starts] for key, values in lists.items()}
 
     def to_dict(self) -> dict[str, Any]:
-        problem, shape = self.problem, self.problem.table.shape
+        problem = self.problem
+        shape = self.problem.table.shape
         return {
             **{name: getattr(shape, name) for name in ("schedule", "pp", "vpp", "micro_batches")},
             "layers_per_stage": self.sizes,
@@ -88,10 +90,12 @@ class Balance:
 
 def balance(problem: Problem, options: Options) -> Balance:
     """Of the options, it takes the gap, the time limit, per-stage recompute, and a pinned split or count."""
-    rules, table = _split_rules(problem, options), problem.table
+    rules = _split_rules(problem, options)
+    table = problem.table
     run = _Incumbent(problem, max(options.gap, ROUNDING), time.monotonic() + (options.time_limit_s or math.inf))
     stopped: Literal["time limit", "effort limit", "interrupt"] | None = None
-    even, bound_s = rules.has_even_chunks(table.shape), 0.0
+    even = rules.has_even_chunks(table.shape)
+    bound_s = 0.0
     try:
         run.prove(rules)
         run.improve(rules, POLISH, min(run.gap, 0.001))
@@ -100,11 +104,13 @@ def balance(problem: Problem, options: Options) -> Balance:
             run.bound_s = 0
             run.improve(rules._replace(any_chunk_sizes=True), ANY_SIZES if run.split else Budget(), run.gap)
             if run.proven or bound_s == math.inf:
-                even, bound_s = False, run.bound_s
+                even = False
+                bound_s = run.bound_s
     except KeyboardInterrupt:
         if run.split is None:
             raise
-        stopped, bound_s = "interrupt", bound_s or run.bound_s
+        stopped = "interrupt"
+        bound_s = bound_s or run.bound_s
     if run.split is None:
         raise _infeasible(problem, rules, proven=bound_s == math.inf)
     lean = without_idle_recompute(table, list(problem.limits_bytes), rules, run.split)
@@ -121,9 +127,13 @@ class _Incumbent:
     """The best split so far, and a bound."""
 
     def __init__(self, problem: Problem, gap: float, deadline: float) -> None:
-        self.problem, self.gap, self.deadline, self._balancer = problem, gap, deadline, Balancer()
+        self.problem = problem
+        self.gap = gap
+        self.deadline = deadline
+        self._balancer = Balancer()
         self.split: Split | None = None
-        self.step_s, self.bound_s = math.inf, 0.0
+        self.step_s = math.inf
+        self.bound_s = 0.0
 
     @property
     def proven(self) -> bool:
@@ -139,17 +149,22 @@ class _Incumbent:
             if (left_s := self.deadline - time.monotonic()) <= 0:
                 return
             budget = budget._replace(deadline=self.deadline, solver_s=min(budget.solver_s, left_s / 4))
-        table, limits, cutoff_s = self.problem.table, list(self.problem.limits_bytes), self.step_s / (1 + gap)
+        table = self.problem.table
+        limits = list(self.problem.limits_bytes)
+        cutoff_s = self.step_s / (1 + gap)
         found = self._balancer.balance(
             table, limits, rules, gap=gap, cutoff_s=cutoff_s, known_bound_s=self.bound_s, budget=budget
         )
         self.bound_s = max(self.bound_s, found.bound_s)
         if found.step_s < self.step_s:
-            self.split, self.step_s = found.split, found.step_s
+            self.split = found.split
+            self.step_s = found.step_s
 
 
 def _split_rules(problem: Problem, options: Options) -> SplitRules:
-    names, shape, layers = problem.options, problem.table.shape, len(problem.table.layers)
+    names = problem.options
+    shape = problem.table.shape
+    layers = len(problem.table.layers)
     pinned = options.space.values
     sizes = pinned.get("layers_per_stage", [None])[0]
     if sizes and (len(sizes), sum(sizes)) != (shape.stages, layers):
@@ -172,14 +187,17 @@ def _split_rules(problem: Problem, options: Options) -> SplitRules:
 
 def _infeasible(problem: Problem, rules: SplitRules, *, proven: bool) -> NothingFitsError:
     """Bisects for the least added memory with which a split is found."""
-    table, limits, balancer = problem.table, problem.limits_bytes, Balancer()
+    table = problem.table
+    limits = problem.limits_bytes
+    balancer = Balancer()
 
     def over(split: Split) -> float:
         by_rank = zip(peaks(table, stage_runs(table, split)), limits, strict=True)
         return max(peak.allocated_bytes - limit for peak, limit in by_rank)
 
     sizes = rules.sizes or even_split(len(table.layers), table.shape.stages)
-    low, high = 0.0, over(tuple((*[0] * (len(problem.options) - 1), size) for size in sizes))
+    low = 0.0
+    high = over(tuple((*[0] * (len(problem.options) - 1), size) for size in sizes))
     while high - low > max(MB, 0.01 * high):
         middle = (low + high) / 2
         raised = [limit + middle for limit in limits]

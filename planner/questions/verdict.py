@@ -15,7 +15,7 @@ from simulator.spec import Record
 _DEGREES = {"gpus", "tp", "pp", "dp", "cp", "ep", "etp", "micro_batch"}
 
 
-class Suggestion(Record):
+class SuggestedPlan(Record):
     changes: tuple[str, ...]  # the kinds of change, by the key that each is about
     flags: tuple[str, ...]  # to add to the command line
     alters: Alters
@@ -31,7 +31,7 @@ class Advice(Record):
     over_gib: float  # negative when there is room
     ranks_over: tuple[int, ...]
     state_overflows: bool  # weights, gradients and optimizer do not fit even with no activations
-    suggestions: tuple[Suggestion, ...]
+    suggestions: tuple[SuggestedPlan, ...]
 
 
 def judge(
@@ -63,7 +63,7 @@ def judge(
     )
 
 
-def instead_of_offloading(plan: Plan, hook: Hook | None) -> tuple[Suggestion, ...]:
+def instead_of_offloading(plan: Plan, hook: Hook | None) -> tuple[SuggestedPlan, ...]:
     """For a priced plan that offloads its optimizer: changes of numerics with which a like plan needs no such thing.
 
     Their flags hold only the job's keys, since they are for another search.
@@ -96,11 +96,11 @@ def _verdict(over_gib: float, tolerance_gib: float) -> Literal["fits", "close", 
     return "fits" if over_gib <= 0 else "over"
 
 
-def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> Suggestion:
+def _suggestion(given: Plan, plan: Plan, fix: Fix, derived: Collection[str]) -> SuggestedPlan:
     assert plan.predicted
     keys = _keys_to_give(given, plan, fix.plan, derived)
     values = _values(fix.plan)
-    return Suggestion(
+    return SuggestedPlan(
         changes=tuple(remedy.name for remedy in fix.remedies),
         flags=tuple(word for key, value in values.items() if key in keys for word in flag_words(key, value)),
         alters=fix.alters,

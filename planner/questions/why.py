@@ -48,14 +48,16 @@ def why(winner: Plan, choice: dict[str, str], options: Options, hook: Hook | Non
     """The choice replaces what the space says about its keys. All else is searched again."""
     from planner.optimize.winner import find_winner
 
-    asked, space = ",".join(f"{key}={value}" for key, value in choice.items()), options.space.narrowed(choice)
+    asked = ",".join(f"{key}={value}" for key, value in choice.items())
+    space = options.space.narrowed(choice)
     if all(getattr(winner.chosen, key) in space.values.get(key, ()) for key in choice):
         return Why(asked, "chosen")
     found = find_winner(winner, Options(space, options.per_stage_recompute, options.gap, options.time_limit_s), hook)
     if found.outcome in ("illegal", "not searched"):
         return Why(asked, found.outcome, found.reason)
     assert found.plan and found.plan.predicted and winner.predicted
-    theirs, ours = found.plan.predicted, winner.predicted
+    theirs = found.plan.predicted
+    ours = winner.predicted
     if found.outcome == "too large":
         needs = [rank.needed_gib + rank.margin_gib for rank in theirs.memory_by_rank]
         return Why(asked, "too large", plan=found.plan, over_gib=found.over_gib, fullest_rank=needs.index(max(needs)))

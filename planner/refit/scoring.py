@@ -10,7 +10,7 @@ from planner import catalog
 from planner.plan import Plan
 from planner.report.terminal import table
 from planner.scenarios import scenario_of
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Constants
 from simulator.step.estimate import predict
 from simulator.step.prediction import Prediction
@@ -72,7 +72,7 @@ def score(runs: list[Plan], fitted_for: Callable[[Plan], catalog.Fitted]) -> dic
     for run in runs:
         scenario = scenario_of(run, fitted=fitted_for(run))
         source = sources.setdefault(run.meta["source"], Source(run.meta["tier"], []))
-        source.scored.append(Scored(run, predict(scenario, settle(scenario, run.chosen))))
+        source.scored.append(Scored(run, predict(scenario, checked_strategy(scenario, run.chosen))))
     return sources
 
 

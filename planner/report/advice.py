@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from planner.plan import Plan
-from planner.questions.verdict import Advice, Suggestion
+from planner.questions.verdict import Advice, SuggestedPlan
 from planner.report import words
 from planner.report.terminal import table
 
@@ -57,12 +57,12 @@ def advice_text(plan: Plan, advice: Advice) -> str:
     return "\n\n".join(blocks)
 
 
-def without_offload_text(suggestions: Sequence[Suggestion]) -> str:
+def without_offload_text(suggestions: Sequence[SuggestedPlan]) -> str:
     heading = "These need no offloaded optimizer, but change what is trained. Add the flags and search again:"
     return f"{heading}\n{_table(suggestions)}"
 
 
-def _table(suggestions: Sequence[Suggestion]) -> str:
+def _table(suggestions: Sequence[SuggestedPlan]) -> str:
     return table([("step", "", "GiB", "change", "flags"), *map(suggestion_cells, suggestions)], left=(3, 4))
 
 
@@ -106,7 +106,7 @@ def cause_lines(plan: Plan, advice: Advice) -> list[str]:
     return lines
 
 
-def suggestion_cells(suggestion: Suggestion) -> tuple[str, ...]:
+def suggestion_cells(suggestion: SuggestedPlan) -> tuple[str, ...]:
     return (
         words.seconds(suggestion.step_time_s),
         f"{suggestion.slower_by:+z.1%}",

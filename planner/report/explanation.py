@@ -11,7 +11,7 @@ from planner.report.terminal import table
 from planner.report.words import printable
 from planner.scenarios import scenario_of
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import GIB
 from simulator.step.estimate import Step
 from simulator.step.explain import Data, Explanation
@@ -29,20 +29,22 @@ _AXES = {
 def explain(plan: Plan, hook: Hook | None = None, stage: int | None = None, op: str | None = None) -> dict[str, Any]:
     """The arithmetic of a plan's estimate as JSON data, for all of it, one stage or one operator."""
     scenario = scenario_of(plan, hook)
-    parts = Explanation(Step(scenario, settle(scenario, plan.chosen)), stage, op)
+    parts = Explanation(Step(scenario, checked_strategy(scenario, plan.chosen)), stage, op)
     narrowed = {"stage": stage, "op": op}
     return {**narrowed, "memory": parts.memory(), "compute": parts.compute(), "recompute": parts.recompute()}
 
 
 def save_explanation(data: dict[str, Any], folder: str | PathLike[str]) -> None:
     """Write compute_result.json and mem_result.json."""
-    folder, shared = make_folder(folder), {key: data[key] for key in ("stage", "op", "recompute")}
+    folder = make_folder(folder)
+    shared = {key: data[key] for key in ("stage", "op", "recompute")}
     for name, part in zip(FILES, ("compute", "memory"), strict=True):
         write_data(folder / name, data[part] | shared)
 
 
 def explanation_text(data: dict[str, Any]) -> str:
-    memory, compute = data["memory"], data["compute"]
+    memory = data["memory"]
+    compute = data["compute"]
     kinds = list(zip(memory["layer_kinds"], compute["layer_kinds"], strict=True))
     if data["op"] is not None:
         return "\n\n".join(block for pair in kinds for block in _operator(data, *pair))
@@ -103,7 +105,9 @@ def _ranks(memory: Data) -> str:
 
 def _stage_memory(memory: Data) -> str:
     def cells(stage: Data) -> list[str]:
-        static, each, count = sum(stage[key] for key in _STATIC), stage["saved_bytes"], stage["in_flight"]
+        static = sum(stage[key] for key in _STATIC)
+        each = stage["saved_bytes"]
+        count = stage["in_flight"]
         layers = ", ".join(f"{kind['count']} x {_label(kind)}" for kind in stage["layers"])
         sizes = _gib(static), _gib(each), str(count), _gib(each * count), _gib(stage["workspace_bytes"])
         return [str(stage["rank"]), *sizes, layers]
@@ -146,7 +150,9 @@ def _kind(memory: Data, compute: Data) -> str:
         rows.append((printable(held["name"]), count, *map(_mib, sizes), *map(_ms, times)))
     causes = sorted(compute["time_by_cause_s"].items(), key=lambda item: -item[1])
     on_host = f", {_mib(memory['host_bytes'])} on the host" if memory["host_bytes"] else ""
-    static, saved, workspace = sum(memory[key] for key in _STATIC), memory["saved_bytes"], memory["workspace_bytes"]
+    static = sum(memory[key] for key in _STATIC)
+    saved = memory["saved_bytes"]
+    workspace = memory["workspace_bytes"]
     return (
         f"{_label(memory)}: one layer and one micro-batch, in MiB and ms\n{table(rows)}\n"
         f"  In all: {static / MIB:,.1f} static, {saved / MIB:,.1f} saved, {workspace / MIB:,.1f} workspace{on_host}; "
@@ -162,7 +168,8 @@ def _recompute(switches: list[Data]) -> str:
             f"{printable(kind['kind'])}: {kind['spared_bytes'] / MIB:,.0f} MiB for {1e3 * kind['added_s']:,.2f} ms"
             for kind in switch["layer_kinds"]
         )
-        saves, costs = _gib(switch["spared_bytes"]), f"{switch['added_s'] / switches[0]['step_time_s']:+.1%}"
+        saves = _gib(switch["spared_bytes"])
+        costs = f"{switch['added_s'] / switches[0]['step_time_s']:+.1%}"
         saves, costs = (saves, costs) if layers else ("", "")
         rows.append(
             (switch["switch"], _gib(switch["peak_bytes"]), saves, words.seconds(switch["step_time_s"]), costs, layers)
@@ -178,7 +185,8 @@ def _operator(data: Data, memory: Data, compute: Data) -> Iterator[str]:
         for kind in stage["layers"]
         if (kind["kind"], kind["recompute"]) == (memory["kind"], memory["recompute"])
     ]
-    batches, layers = data["compute"]["micro_batches"], sum(count for _, count in stages)
+    batches = data["compute"]["micro_batches"]
+    layers = sum(count for _, count in stages)
     for held, op in zip(memory["operators"], compute["operators"], strict=True):
         axes = _AXES.get(op["kernel"], ())
         shape = " x ".join(f"{size:,} {axis}" for size, axis in zip(op["shape"], axes, strict=False))
@@ -206,7 +214,8 @@ def _operator(data: Data, memory: Data, compute: Data) -> Iterator[str]:
         dynamic = (f"{held[f'{key}_bytes'] / MIB:,.1f} MiB {key}" for key in ("saved", "rebuilt", "temp"))
         rows.append(("Dynamic", ", ".join(dynamic)))
         for stage, count in stages:
-            size, flying = held["saved_bytes"], stage["in_flight"]
+            size = held["saved_bytes"]
+            flying = stage["in_flight"]
             product = f"{size / MIB:,.1f} MiB x {count} layers x {flying} in flight"
             rows.append((f"Stage {stage['stage']}", f"{product} = {_gib(size * count * flying)} GiB saved at the peak"))
         yield f"{printable(op['name'])} in {_label(memory)}\n{table(rows, left=(0, 1))}"

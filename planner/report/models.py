@@ -14,7 +14,9 @@ from simulator.spec import Device, Encoder, Framework, Model
 def description(model: Model, counts: Counts) -> str:
     kinds = Counter(model.layer_kinds())
     parts = {part for kind in kinds for part in kind.split("+")}
-    moe, mamba, linear = model.moe, model.mamba, model.linear_attention
+    moe = model.moe
+    mamba = model.mamba
+    linear = model.linear_attention
     total, active, other = counts
     rows = [
         ("Parameters", f"{words.count(total)} ({total:,})" + ", frozen" * model.frozen),

@@ -7,7 +7,7 @@ import time
 from planner.optimize.result import Progress, SearchResult
 from planner.plan import Plan
 from planner.report import terminal, words
-from planner.report.measured import measured_rows
+from planner.report.trials.measured import measured_rows
 from searchspaces.knobs import DISPATCHER_LIBRARIES, offloaded
 from simulator.spec import Strategy
 

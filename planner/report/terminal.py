@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from planner.plan import Plan
 from planner.report import words
 from planner.report.fine_tuning import adapters_text, assumption_lines, run_text
-from planner.report.measured import measured_rows, step_text
+from planner.report.trials.measured import measured_rows, step_text
 from simulator.step.prediction import Prediction
 
 MOST_RANKS_SHOWN = 8

@@ -24,7 +24,9 @@ def _both(pair: Pair, digits: int = 1) -> str:
 
 
 def comparison_lines(comparison: Comparison) -> str:
-    step, largest, ranks = comparison.step, comparison.largest_difference, comparison.pipeline_ranks
+    step = comparison.step
+    largest = comparison.largest_difference
+    ranks = comparison.pipeline_ranks
     assert step.measured_s
     rows = [(f"rank {row.pipeline_rank}", *(_both(row.times[name]) for name in COLUMNS)) for row in ranks]
     blocks = [

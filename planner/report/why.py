@@ -39,7 +39,8 @@ def _too_large(why: Why) -> tuple[str, list[tuple[str, str]]]:
 
 def _timed(why: Why) -> tuple[str, list[tuple[str, str]]]:
     assert why.plan and why.slower_by is not None
-    time_s, causes = step_s(why.plan), list(why.extra_time_by_cause_s.items())
+    time_s = step_s(why.plan)
+    causes = list(why.extra_time_by_cause_s.items())
 
     def named(ordered: list[tuple[str, float]], sign: int) -> str:
         some = [(name, sign * extra_s) for name, extra_s in ordered if sign * extra_s > LEAST_SHARE * time_s]

@@ -27,7 +27,8 @@ def objections(scenario: Scenario, strategy: Strategy, *, to_export: bool = True
     """Why the scenario's framework would refuse an arithmetically sound strategy, or no export could write it."""
     rules = rules_of(scenario.framework.name)
     if not to_export and (rules.unexported_schedules or rules.unexported_zeros):
-        schedules, zeros = rules.schedules + rules.unexported_schedules, rules.zeros + rules.unexported_zeros
+        schedules = rules.schedules + rules.unexported_schedules
+        zeros = rules.zeros + rules.unexported_zeros
         hybrid = rules.hybrid_sharding or strategy.zero in rules.unexported_zeros
         rules = replace(rules, schedules=schedules, zeros=zeros, hybrid_sharding=hybrid)
     return [

@@ -23,7 +23,8 @@ def spans_nodes(scenario: Scenario) -> bool:
 
 
 def check_kernels(scenario: Scenario) -> Iterator[str]:
-    job, device = scenario.job, scenario.device
+    job = scenario.job
+    device = scenario.device
     if job.attention == "flash" and job.attention_kernel == "flash3" and device.generation in BEFORE_HOPPER:
         yield f"FlashAttention 3 needs Hopper, not {device.name}"
     if job.precision == "nvfp4" and device.generation in BEFORE_BLACKWELL:
@@ -37,7 +38,8 @@ def check_kernels(scenario: Scenario) -> Iterator[str]:
 
 
 def check_dispatcher(scenario: Scenario) -> Iterator[str]:
-    name, device = scenario.job.moe_dispatcher, scenario.device
+    name = scenario.job.moe_dispatcher
+    device = scenario.device
     if not scenario.model.moe or name == "alltoall":
         return
     if device.generation in _WITHOUT_DISPATCHER[name] or device.topology == "pcie":

@@ -29,7 +29,8 @@ def is_precision_aware(job: Job) -> bool:
 
 
 def _check_job(scenario: Scenario) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     yield from check_kernels(scenario)
     yield from check_dispatcher(scenario)
     yield from _check_graphs(scenario)
@@ -84,7 +85,8 @@ def _check_quantized_shard(job: Job, name: str, degree: int, width: int) -> Iter
 
 
 def _check_tp_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     if s.tp > scenario.cluster.nvlink_domain or scenario.device.topology == "pcie":
         yield "overlap_tp needs the TP group on one NVLink fabric"
     if model.mla:
@@ -124,7 +126,8 @@ def _check_experts(scenario: Scenario, s: Strategy) -> Iterator[str]:
 
 
 def _check_ep_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     if s.ep == 1 or (s.pp > 1 and s.vpp == 1):
         yield "overlap_ep needs ep above 1, and vpp above 1 in a pipeline"
     if is_hybrid(model):
@@ -159,7 +162,8 @@ def _check_sharding(scenario: Scenario, s: Strategy) -> Iterator[str]:
 
 
 def _check_recompute(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     modules = set(s.recompute_modules)
     if job.activation_offload and (s.pp > 1 or modules or recomputes_layers(s)):
         yield "activation offload excludes a pipeline and any recompute"

@@ -94,7 +94,8 @@ def _check_stages(rules: Rules, s: Strategy, layers: tuple[int, ...]) -> Iterato
 
 def check_widths(scenario: Scenario, s: Strategy) -> Iterator[str]:
     """What any tensor- or context-parallel layer needs to split evenly."""
-    model, seq_len = scenario.model, scenario.job.seq_len
+    model = scenario.model
+    seq_len = scenario.job.seq_len
     parts = parts_of(model)
     widths = {f"the {model.heads} heads": model.heads}
     if model.window_attention:

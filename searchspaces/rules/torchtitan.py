@@ -18,7 +18,8 @@ FIRST_WITHOUT_TOML = "0.3"
 
 
 def _check_job(scenario: Scenario) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     yield from check_kernels(scenario)
     yield from check_dispatcher(scenario)
     if not scenario.framework.is_before(FIRST_WITHOUT_TOML):
@@ -61,7 +62,8 @@ def _check_pipeline(scenario: Scenario, s: Strategy) -> Iterator[str]:
 
 
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
-    job, shards = scenario.job, s.zero_group or s.dp * s.cp
+    job = scenario.job
+    shards = s.zero_group or s.dp * s.cp
     if s.pp > 1:
         yield from _check_pipeline(scenario, s)
     if shards % s.cp:

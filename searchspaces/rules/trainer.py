@@ -36,7 +36,8 @@ def loss_needs_logits(job: Job) -> bool:
 def check_sequence_split(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     if strategy.cp == 1:
         return
-    job, model = scenario.job, scenario.model
+    job = scenario.job
+    model = scenario.model
     title = TITLES[job.trainer]
     mode = cp_mode_of(job, scenario.framework.name)
     if mode is None:

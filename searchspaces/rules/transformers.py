@@ -31,7 +31,8 @@ def _check_ddp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
 
 
 def _check_fsdp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
-    job, group = scenario.job, strategy.zero_group
+    job = scenario.job
+    group = strategy.zero_group
     if job.sync_each_batch and micro_batches(scenario, strategy) > 1 and scenario.framework.is_before("5.0"):
         yield "before transformers 5 FSDP keeps whole gradients while they accumulate; give --no-sync-each-batch"
     if strategy.cp > 1 and job.packing and job.trainer in ON_ACCELERATE:

@@ -118,7 +118,7 @@ def counted(runs: list[LayerRun]) -> list[tuple[LayerRun, int]]:
 
 
 def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
-    """For a strategy that `soundness.settle` returned."""
+    """For a strategy that `soundness.checked_strategy` returned."""
     job = scenario.job
     capacity_gib = scenario.device.memory_gib
     step = Step(scenario, strategy)

@@ -9,7 +9,7 @@ from simulator.hardware.host import host_copy_rate
 from simulator.schedules import SCHEDULES
 from simulator.step.entries import Entry, entries
 from simulator.step.estimate import Step
-from simulator.timeline.script import EP_TRAFFIC, FSDP_TRAFFIC, HOST_TRAFFIC, TRAFFIC, Draft, Phase, Script
+from simulator.timeline.script import EP_TRAFFIC, FSDP_TRAFFIC, HOST_TRAFFIC, TRAFFIC, PassDraft, PassScript, Phase
 
 ATTENTION_BACKWARD_FLOPS = 2  # against its forward's, as model FLOPs count it
 
@@ -27,8 +27,8 @@ class LayerScripts:
         bodies = self._forward(), self._backward(), self._weight()
         self.scripts = tuple(map(self._with_waits, bodies, slot_times(run.cost, step.table.shape)))
 
-    def _forward(self) -> Draft:
-        draft = Draft("forward")
+    def _forward(self) -> PassDraft:
+        draft = PassDraft("forward")
         times = self._totals.forward
         ep_share = _ep_share(times, (entry.priced.forward_comm for entry in self._entries))
         for index, entry in enumerate(self._entries):
@@ -40,8 +40,8 @@ class LayerScripts:
         self._add_layer_waits(draft, times)
         return draft
 
-    def _recompute(self) -> Draft:
-        draft = Draft("recompute")
+    def _recompute(self) -> PassDraft:
+        draft = PassDraft("recompute")
         whole = self._step.modules(self._run) is None
         comms = (entry.priced.forward_comm for entry in self._entries)
         ep_share = _ep_share(self._totals.forward, comms) if whole else 1
@@ -57,8 +57,8 @@ class LayerScripts:
         draft.wait("host", self._step.pass_causes(self._run)["recompute"] - draft.now_s)
         return draft
 
-    def _backward(self) -> Draft:
-        draft = Draft("backward")
+    def _backward(self) -> PassDraft:
+        draft = PassDraft("backward")
         times = self._totals.backward
         scale = self._step.scenario.constants.memory_scale
         # What the estimate's workspace holds beyond this layer's own tensors: gathered weights, gradients and the like.
@@ -90,15 +90,15 @@ class LayerScripts:
         self._add_layer_waits(draft, times)
         return draft
 
-    def _weight(self) -> Draft:
-        draft = Draft("weight")
+    def _weight(self) -> PassDraft:
+        draft = PassDraft("weight")
         for index, entry in reversed(list(enumerate(self._entries))) if self._splits else ():
             self._operator(draft, entry, entry.priced.kernel.weight_s, [], 1, _weight_work(entry.priced))
             draft.change(-entry.kept_bytes, "saved", index, entry.priced.op.name)
         return draft
 
     def _operator(
-        self, draft: Draft, entry: Entry, kernel_s: float, transfers: list[Transfer], ep_share: float, work: float
+        self, draft: PassDraft, entry: Entry, kernel_s: float, transfers: list[Transfer], ep_share: float, work: float
     ) -> None:
         """`work` is this kernel's FLOPs and traffic against the operator's forward."""
         op = entry.priced.op
@@ -140,17 +140,17 @@ class LayerScripts:
         for transfer in after:
             block(transfer)
 
-    def _add_layer_waits(self, draft: Draft, times: Times) -> None:
+    def _add_layer_waits(self, draft: PassDraft, times: Times) -> None:
         draft.wait("host", self._scale * times.host)
         draft.wait("imbalance", self._scale * times.imbalance)
 
-    def _with_waits(self, body: Draft, time_s: float) -> Script:
+    def _with_waits(self, body: PassDraft, time_s: float) -> PassScript:
         """What the pass takes beyond its operators goes to sharded weights or to offloading, and to stragglers."""
         step = self._step
         phase = body.phase
         state = step.layer(self._run).state
         host_bytes = self._run.cost.host_bytes
-        draft = Draft(phase)
+        draft = PassDraft(phase)
         own_s = time_s / step.costing.straggling
         if phase != "weight" and body.now_s:
             gather_s = self._scale * state.gather_s

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from simulator.schedules import FORWARD
-from simulator.timeline.script import Change
-from simulator.timeline.step import Timeline, Work
+from simulator.timeline.script import MemoryChange
+from simulator.timeline.step import StagePass, Timeline
 
 
 class Placed(NamedTuple):
     """Changes whose times count from `start_s`."""
 
     start_s: float
-    changes: list[Change]
-    work: Work | None  # None in the optimizer step
+    changes: list[MemoryChange]
+    work: StagePass | None  # None in the optimizer step
     layer: str  # empty for a whole stage
 
 
@@ -26,8 +26,8 @@ def allocations(timeline: Timeline, rank: int, detailed: int) -> Iterator[Placed
             continue
         kept, workspace, op = timeline.outlines[work.direction][work.stage]
         time_s = work.end_s - work.start_s
-        changes = [Change(0, workspace, "temporary", 0, op), Change(time_s, -workspace, "temporary", 0, op)]
-        changes.append(Change(time_s, kept, "saved", 0, "stage"))
+        changes = [MemoryChange(0, workspace, "temporary", 0, op), MemoryChange(time_s, -workspace, "temporary", 0, op)]
+        changes.append(MemoryChange(time_s, kept, "saved", 0, "stage"))
         yield Placed(work.start_s, [change for change in changes if change.size_bytes], work, "")
     yield Placed(0, timeline.around(rank).changes, None, "")
 

@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     details: Mapping[str, object]
 
 
-class Change(NamedTuple):
+class MemoryChange(NamedTuple):
     """An allocation, or with negative bytes the end of one."""
 
     at_s: float
@@ -36,20 +36,20 @@ class Change(NamedTuple):
     op: str
 
 
-class Script(NamedTuple):
+class PassScript(NamedTuple):
     time_s: float
     slices: list[Slice]
-    changes: list[Change]  # in order
+    changes: list[MemoryChange]  # in order
 
 
-class Draft:
+class PassDraft:
     """A script being written from start to end."""
 
     def __init__(self, phase: Phase) -> None:
         self.phase: Phase = phase
         self.now_s = 0.0
         self._slices: list[Slice] = []
-        self._changes: list[Change] = []
+        self._changes: list[MemoryChange] = []
 
     def beside(self, lane: str, name: str, time_s: float, after_s: float = 0, **details: object) -> None:
         """Traffic that may start `after_s` from now. It does not move the clock."""
@@ -66,21 +66,21 @@ class Draft:
 
     def change(self, size_bytes: int, holding: Holding, number: int, op: str) -> None:
         if size_bytes:
-            self._changes.append(Change(self.now_s, size_bytes, holding, number, op))
+            self._changes.append(MemoryChange(self.now_s, size_bytes, holding, number, op))
 
-    def append(self, other: "Draft") -> None:
+    def append(self, other: "PassDraft") -> None:
         self._slices += [piece._replace(start_s=self.now_s + piece.start_s) for piece in other._slices]
         self._changes += [change._replace(at_s=self.now_s + change.at_s) for change in other._changes]
         self.now_s += other.now_s
 
-    def finish(self) -> Script:
+    def finish(self) -> PassScript:
         lanes: dict[str, list[Slice]] = {}
         for piece in self._slices:
             lanes.setdefault(piece.lane, []).append(piece)
         slices = [*lanes.pop(COMPUTE, ()), *lanes.pop(WAIT, ())]
         for stream in lanes.values():
             slices += _queued(sorted(stream, key=lambda piece: piece.start_s), self.now_s)
-        return Script(self.now_s, slices, self._changes)
+        return PassScript(self.now_s, slices, self._changes)
 
 
 def _queued(stream: list[Slice], end_s: float) -> list[Slice]:

@@ -9,12 +9,12 @@ from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT
 from simulator.step.estimate import Step
 from simulator.step.graph import end_times, graph
 from simulator.timeline.layer import LayerScripts
-from simulator.timeline.script import DP_TRAFFIC, Draft, Phase, Script
+from simulator.timeline.script import DP_TRAFFIC, PassDraft, PassScript, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "weight")  # by direction
 
 
-class Work(NamedTuple):
+class StagePass(NamedTuple):
     """One micro-batch's pass through one stage."""
 
     direction: int
@@ -29,7 +29,7 @@ class Hop(NamedTuple):
     """The result of `sent` on its way to another rank."""
 
     number: int
-    sent: Work
+    sent: StagePass
     stage: int  # that receives it
     time_s: float
 
@@ -39,7 +39,7 @@ class Scene(NamedTuple):
 
     offset_s: float
     layer: str  # empty for what belongs to no layer
-    script: Script
+    script: PassScript
 
 
 class Outline(NamedTuple):
@@ -62,8 +62,8 @@ class Timeline:
         splits = SCHEDULES[self.shape.schedule].splits_backward
         self.directions = (FORWARD, BACKWARD, WEIGHT) if splits else (FORWARD, BACKWARD)
         self._durations_s = durations(table, step.stages)
-        self._scripts: dict[tuple[Row, int], tuple[Script, ...]] = {}
-        opening = {direction: Draft(PHASES[direction]) for direction in (FORWARD, BACKWARD)}
+        self._scripts: dict[tuple[Row, int], tuple[PassScript, ...]] = {}
+        opening = {direction: PassDraft(PHASES[direction]) for direction in (FORWARD, BACKWARD)}
         for draft in opening.values():
             draft.wait("host", table.pass_s)
         self._openings = {direction: draft.finish() for direction, draft in opening.items()}
@@ -96,14 +96,14 @@ class Timeline:
         return [[_outline(scenes) for scenes in by_stage] for by_stage in self.scenes]
 
     @cached_property
-    def _replay(self) -> tuple[list[list[Work]], list[list[Hop]]]:
+    def _replay(self) -> tuple[list[list[StagePass]], list[list[Hop]]]:
         nodes = graph(self.shape)
         stages = self.shape.stages
         hops_s = self.step.table.hops_s
         ends = end_times(nodes, self._durations_s, hops_s)
-        works: list[list[Work]] = [[] for _ in self.owned]
+        works: list[list[StagePass]] = [[] for _ in self.owned]
         hops: list[list[Hop]] = [[] for _ in self.owned]
-        done = [Work(FORWARD, 0, 0, 0, 0, 0)]
+        done = [StagePass(FORWARD, 0, 0, 0, 0, 0)]
         for node in range(1, len(ends)):
             direction, stage = divmod(nodes.slot[node], stages)
             rank = self.rank_of[stage]
@@ -111,7 +111,9 @@ class Timeline:
             link = nodes.link[node]
             hop_s = hops_s[link] if link < len(hops_s) else 0
             start_s = max(ends[nodes.previous[node]], source.end_s + hop_s)
-            done.append(Work(direction, stage, stage // self.shape.pp, nodes.micro_batch[node], start_s, ends[node]))
+            done.append(
+                StagePass(direction, stage, stage // self.shape.pp, nodes.micro_batch[node], start_s, ends[node])
+            )
             works[rank].append(done[-1])
             if hop_s:
                 hop = Hop(node, source, stage, hop_s)
@@ -119,7 +121,7 @@ class Timeline:
                 hops[self.rank_of[source.stage]].append(hop)
         return works, hops
 
-    def works(self, rank: int) -> list[Work]:
+    def works(self, rank: int) -> list[StagePass]:
         return self._replay[0][rank]
 
     def hops(self, rank: int) -> list[Hop]:
@@ -148,17 +150,17 @@ class Timeline:
         whole = sum(run.layers * run.row.static_bytes for run in runs) + step.table.buffer_bytes
         return {kind: round(size) for kind, size in {**sizes, "buffers": whole - sum(sizes.values())}.items()}
 
-    def around(self, rank: int) -> Script:
+    def around(self, rank: int) -> PassScript:
         """From the start of the step, all that lies outside the stages' passes: bubbles, sync and the optimizer."""
         step = self.step
-        draft = Draft("forward")
+        draft = PassDraft("forward")
         reduce_s, broadcast_s = self._hidden_sync(rank, draft)
         for work in self.works(rank):
             draft.phase = PHASES[work.direction]
             draft.wait("bubble", work.start_s - draft.now_s)
             draft.now_s = work.end_s
         draft.wait("bubble", self.pipeline_s - draft.now_s)
-        tail = Draft("optimizer")
+        tail = PassDraft("optimizer")
         runs = step.rank_runs(rank)
         update = round(sum(run.layers * run.row.update_bytes for run in runs))
         tail.beside(DP_TRAFFIC, "gradient_sync", reduce_s, group="dp", exposed_us=round(1e6 * reduce_s, 3))
@@ -171,13 +173,13 @@ class Timeline:
         tail.wait("slowest rank", max(step.timing.tails_s) - tail.now_s)
         tail.wait("step overhead", step.table.step_s)
         pipeline = draft.finish()
-        last = Draft("optimizer")
+        last = PassDraft("optimizer")
         last.now_s = self.pipeline_s
         last.append(tail)
         closing = last.finish()
-        return Script(closing.time_s, pipeline.slices + closing.slices, closing.changes)
+        return PassScript(closing.time_s, pipeline.slices + closing.slices, closing.changes)
 
-    def _hidden_sync(self, rank: int, draft: Draft) -> tuple[float, float]:
+    def _hidden_sync(self, rank: int, draft: PassDraft) -> tuple[float, float]:
         """Draws the sync that compute hides, and returns the exposed time of gradients and of weights.
 
         Weights are gathered from the start of the step, and a layer's gradients leave after its last backward.

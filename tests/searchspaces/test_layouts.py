@@ -12,7 +12,7 @@ from searchspaces.layouts import Layouts
 from searchspaces.rules import objections
 from searchspaces.space import Space
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Strategy
 
 DENSE = {"layers": 7, "hidden": 1536, "ffn_hidden": 6144, "heads": 12, "vocab": 32000}
@@ -27,7 +27,7 @@ def layouts_of(model, space, **settings):
 
 def accepted(scenario, strategy):
     try:
-        settle(scenario, strategy)
+        checked_strategy(scenario, strategy)
     except InputError:
         return False
     return not objections(scenario, strategy)

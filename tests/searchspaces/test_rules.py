@@ -6,7 +6,7 @@ from planner import catalog
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from searchspaces.rules import job_objections, objections, without_idle_overlaps
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 
 MOE = "mixtral-8x7b"
 TP_OVERLAP = {"tp": 2, "overlap_tp": True}
@@ -20,7 +20,7 @@ def objected(framework, model, **settings):
     defaults = {"framework": framework, "device": "h100", "gpus": 32, "seq_len": 4096, "global_batch": 128, "tp": 1}
     plan = complete(gather(model, defaults | settings))
     scenario = scenario_of(plan)
-    return "; ".join(objections(scenario, settle(scenario, plan.chosen)))
+    return "; ".join(objections(scenario, checked_strategy(scenario, plan.chosen)))
 
 
 @pytest.mark.parametrize("framework", sorted(set(catalog.names("frameworks")) - WITHOUT_TP))
@@ -129,7 +129,7 @@ def test_recipes_that_really_ran_raise_no_objection(shared, source):
     for run in map(json.loads, (shared / "measured" / f"{source}.jsonl").read_text().splitlines()):
         plan = complete(gather(run, {}))
         scenario = scenario_of(plan)
-        assert objections(scenario, settle(scenario, plan.chosen)) == [], run["id"]
+        assert objections(scenario, checked_strategy(scenario, plan.chosen)) == [], run["id"]
 
 
 @pytest.mark.parametrize(("device", "kept"), [("h100", False), ("b200", True)])

@@ -7,7 +7,7 @@ import pytest
 
 import planner
 from planner.scenarios import scenario_of
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Constants
 from simulator.step.estimate import Step
 
@@ -50,7 +50,7 @@ def ideal():
         settings = {"gpus": 1, "seq_len": 2048, "global_batch": 1, "tp": 1, "zero": 0} | given
         plan = planner.load({"model": MODEL | (model or {})}, device=DEVICE | (device or {}), **settings)
         scenario = replace(scenario_of(plan), constants=Constants(**IDEAL | constants))
-        step = Step(scenario, settle(scenario, plan.strategy))
+        step = Step(scenario, checked_strategy(scenario, plan.strategy))
         layer = step.costing.body[-1]
         passes = step.costing.passes
         priced = [each for part in layer.kind.parts for each in passes.priced_ops(part, step.costing.grid)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from planner.plan import Calibration, Measured, MeasuredJob, MeasuredStrategy, Plan
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import predict
 from simulator.step.prediction import Prediction
 
@@ -20,7 +20,7 @@ class MeasuredRun(NamedTuple):
     is_traced: bool = False  # its peaks are from `planner verify`, on fake tensors
 
     def predicted(self, factors: Mapping[str, float]) -> Prediction:
-        return predict(self.scenario.calibrated(factors), settle(self.scenario, self.plan.chosen))
+        return predict(self.scenario.calibrated(factors), checked_strategy(self.scenario, self.plan.chosen))
 
 
 def jobs_of(runs: Iterable[MeasuredRun]) -> tuple[MeasuredJob, ...]:

@@ -50,7 +50,8 @@ def memory_doubts(runs: list[MeasuredRun], factors: Mapping[str, float]) -> list
 def _impossible_peak(run: MeasuredRun) -> str | None:
     if run.measured.oom:  # its peaks are never used
         return None
-    allocated, reserved = run.measured.peak_allocated_gib, run.measured.peak_reserved_gib
+    allocated = run.measured.peak_allocated_gib
+    reserved = run.measured.peak_reserved_gib
     capacity_gib = run.scenario.device.memory_gib
     for key, peak in (("peak_allocated_gib", allocated), ("peak_reserved_gib", reserved)):
         if peak and peak > ROUNDING * capacity_gib:

@@ -46,6 +46,8 @@ def _used(log: ProcessLog) -> Iterator[tuple[int, Lifetime]]:
             continue
         if joined:
             yield end - start, joined
-        start, end, joined = int(address), int(address) + size_bytes, life
+        start = int(address)
+        end = int(address) + size_bytes
+        joined = life
     if joined:
         yield end - start, joined

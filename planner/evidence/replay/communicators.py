@@ -44,7 +44,8 @@ def join(members: list[Member], calls: list[Call]) -> list[Communicator]:
                 joined |= dict.fromkeys(communicator.members.values(), communicator)
     ordered = list(dict.fromkeys(joined[member] for member in members))
     for number, communicator in enumerate(ordered):
-        communicator.number, communicator.members = number, dict(sorted(communicator.members.items()))
+        communicator.number = number
+        communicator.members = dict(sorted(communicator.members.items()))
     return ordered
 
 

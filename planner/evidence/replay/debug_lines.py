@@ -62,11 +62,14 @@ def _call(process: Process, text: str, call_log: CallLog) -> bool:
     if found is None or (kind := KINDS.get(found[1].lower())) is None:
         return False
     _, launch, source, target, elements, datatype, reduction, root, pointer, ranks, stream, own = found.groups()
-    size, rank = int(ranks), None if own is None else int(own)
+    size = int(ranks)
+    rank = None if own is None else int(own)
     call = checked_call(kind, size, int(elements), int(datatype), int(reduction), int(root))
     if call is None or size > MAX_GPUS or (rank or 0) >= size:
         return False
-    member, log, op_count = call_log.member(process, pointer, size, rank), call_log.log(process), int(launch, 16)
+    member = call_log.member(process, pointer, size, rank)
+    log = call_log.log(process)
+    op_count = int(launch, 16)
     # Grouped calls share an opCount. Some versions leave it at 0, which then says nothing about collectives.
     mark = (member, op_count, kind in PAIRED) if op_count or kind in PAIRED else None
     if mark is None or mark != log.last_mark:
@@ -81,7 +84,10 @@ def _life(process: Process, text: str, call_log: CallLog) -> bool:
     found = _LIFE.search(text)
     if found is None:
         return False
-    pointer, rank, size, device = found[1], int(found[2]), int(found[3]), int(found[4])
+    pointer = found[1]
+    rank = int(found[2])
+    size = int(found[3])
+    device = int(found[4])
     if not rank < size <= MAX_GPUS:
         return False
     call_log.setup_calls += 1

@@ -11,8 +11,8 @@ from planner.evidence.replay.calls import PAIRED
 from planner.evidence.replay.communicators import Communicator
 from planner.evidence.replay.job import Issued, LoggedJob
 from planner.evidence.replay.matching import Matching
-from planner.evidence.replay.script import Benchmark, Script, benchmarks, runnable, script_for
-from planner.evidence.replay.timings import Timing, Timings
+from planner.evidence.replay.script import Benchmark, RankScript, benchmarks, runnable, script_for
+from planner.evidence.replay.timings import SavedTiming, Timings
 from simulator.arithmetic import round_up
 from simulator.errors import InputError
 
@@ -47,11 +47,13 @@ def launched_rank() -> int:
 
 def execute(job: LoggedJob) -> Timings:
     """Every process must call this with the same job. All return the same timings."""
-    rank, world = launched_rank(), int(os.environ["WORLD_SIZE"])
+    rank = launched_rank()
+    world = int(os.environ["WORLD_SIZE"])
     if world != len(job.workers):
         raise InputError(f"the logs are of {len(job.workers)} devices, but torchrun started {world} processes")
     matching = Matching(job)
-    script, usable = script_for(job, matching, job.workers[rank]), runnable(job, matching)
+    script = script_for(job, matching, job.workers[rank])
+    usable = runnable(job, matching)
     if not script.calls:
         raise InputError("no call in the logs is made by all the ranks of its communicator, so none can be executed")
     if left := sum(uses for _, uses in job.issued()) - script.calls:
@@ -71,7 +73,8 @@ def execute(job: LoggedJob) -> Timings:
 
 class _Runner:
     def __init__(self, torch: Any, job: LoggedJob, usable: list[Communicator]) -> None:
-        self._torch, self._dist = torch, torch.distributed
+        self._torch = torch
+        self._dist = torch.distributed
         self._on_gpu = torch.cuda.is_available()
         self._device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if self._on_gpu else "cpu")
         if self._on_gpu:
@@ -86,7 +89,7 @@ class _Runner:
             if self._rank in ranks:  # NCCL connects on first use, and needs every rank for that
                 self._dist.all_reduce(torch.zeros(1, device=self._device), group=group)
 
-    def run(self, script: Script, wanted: list[Benchmark]) -> Timings:
+    def run(self, script: RankScript, wanted: list[Benchmark]) -> Timings:
         own = [self._own_batch(benchmark) for benchmark in wanted]
         needs = [sum(map(_room, batch)) for batch in (*script.batches, *own)]
         self._memory = self._torch.zeros(max(needs, default=0), dtype=self._torch.uint8, device=self._device)
@@ -102,7 +105,7 @@ class _Runner:
         timings = []
         for (kind, communicator, ranks, size_bytes), time_s in zip(wanted, times_s, strict=True):
             nodes = len({hosts[self._globals[communicator][rank]] for rank in ranks})
-            timings.append(Timing(kind=kind, ranks=len(ranks), nodes=nodes, size_bytes=size_bytes, time_s=time_s))
+            timings.append(SavedTiming(kind=kind, ranks=len(ranks), nodes=nodes, size_bytes=size_bytes, time_s=time_s))
         return Timings(
             backend=self._dist.get_backend(),
             device=self._torch.cuda.get_device_name() if self._on_gpu else "cpu",
@@ -139,17 +142,21 @@ class _Runner:
         return [self._memory[start : start + size].view(dtype) for start, size in zip(starts, sizes, strict=True)]
 
     def _prepare(self, batch: tuple[Issued, ...]) -> Callable[[], object]:
-        dist, (communicator, rank, call) = self._dist, batch[0]
-        group, ranks = self._groups[communicator], self._globals[communicator]
+        dist = self._dist
+        (communicator, rank, call) = batch[0]
+        group = self._groups[communicator]
+        ranks = self._globals[communicator]
         if call.kind in PAIRED:
-            posts, offset = [], 0
+            posts = []
+            offset = 0
             for issued in batch:
                 post = dist.isend if issued.call.kind == "send" else dist.irecv
                 posts.append(dist.P2POp(post, self._tensors(issued, offset)[0], ranks[issued.call.root], group))
                 offset += _room(issued)
             return lambda: [request.wait() for request in dist.batch_isend_irecv(posts)]
         source, target = self._tensors(batch[0], 0)
-        root, reduction = ranks[call.root], getattr(dist.ReduceOp, _REDUCTIONS[call.reduction])
+        root = ranks[call.root]
+        reduction = getattr(dist.ReduceOp, _REDUCTIONS[call.reduction])
         at_root = [call.elements] * communicator.size if rank == call.root else None
         order = sorted(range(communicator.size), key=ranks.__getitem__)  # torch numbers a group by global rank
         splits = [[counts[peer] for peer in order] if counts else None for counts in (call.received, call.sent)]

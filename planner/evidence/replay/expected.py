@@ -16,7 +16,8 @@ Key = tuple[str, int | None]  # the kind and the communicator's size, which for 
 SENDS: Key = ("send", None)
 TOLERANCE = 0.1
 # Shares of all the bytes. Logs also hold the loss, gradient norms and set-up, which no plan expects.
-NEGLIGIBLE_EXPECTED, NEGLIGIBLE_UNEXPECTED = 0.001, 0.01
+NEGLIGIBLE_EXPECTED = 0.001
+NEGLIGIBLE_UNEXPECTED = 0.01
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class _Meter(Network):
 
 def expected_bytes(step: Step) -> dict[Key, float]:
     """On the average device, in one step."""
-    shape, model, job = step.table.shape, step.scenario.model, step.scenario.job
+    shape = step.table.shape
+    model = step.scenario.model
+    job = step.scenario.job
     totals: dict[Key, float] = defaultdict(float)
     for run in (run for runs in step.stages for run in runs):
         for key, size_bytes in (*_in_passes(step, run), *_between_replicas(step, run)):
@@ -67,7 +70,8 @@ def expected_bytes(step: Step) -> dict[Key, float]:
 
 
 def _in_passes(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
-    grid, modules = step.costing.grid, step.modules(run)
+    grid = step.costing.grid
+    modules = step.modules(run)
     for part in step.layer(run).kind.parts:
         for op in step.costing.passes.stack.ops(part, step.costing.passes.shard(grid)):
             if modules is None:
@@ -81,7 +85,8 @@ def _in_passes(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
 
 
 def _between_replicas(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
-    totals, meter = step.layer(run).totals, _Meter(step)
+    totals = step.layer(run).totals
+    meter = _Meter(step)
     layer_state(step.scenario, meter, step.costing.replicas, totals.parameters)
     for key in list(meter.seen):
         meter.wanted = key
@@ -92,7 +97,8 @@ def _between_replicas(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
 
 def check(job: LoggedJob, step: Step, steps: int | None) -> PlanCheck:
     """Without `steps`, the logs are taken to hold the number that most of the expected bytes point to."""
-    expected, logged = expected_bytes(step), defaultdict[Key, float](float)
+    expected = expected_bytes(step)
+    logged = defaultdict[Key, float](float)
     devices = sum(bool(worker.program) for worker in job.workers)
     for group, uses in zip(job.groups, job.uses, strict=True):
         for communicator, _, kind, size_bytes, _ in transfers(group):
@@ -102,7 +108,8 @@ def check(job: LoggedJob, step: Step, steps: int | None) -> PlanCheck:
     total = max(sum(expected.values()), sum(logged.values()) / count)
     rows = []
     for key in {**expected, **logged}:
-        seen, wanted = logged.get(key, 0) / count, expected.get(key, 0)
+        seen = logged.get(key, 0) / count
+        wanted = expected.get(key, 0)
         if abs(seen - wanted) <= TOLERANCE * wanted:
             verdict = "agrees"
         elif max(seen, wanted) < total * (NEGLIGIBLE_EXPECTED if wanted else NEGLIGIBLE_UNEXPECTED):

@@ -24,7 +24,7 @@ class Issued(NamedTuple):
     call: Call
 
 
-class Group(NamedTuple):
+class CallGroup(NamedTuple):
     """Calls that one device issues together; most often just one."""
 
     calls: tuple[Issued, ...]
@@ -48,13 +48,14 @@ class Worker:
 class LoggedJob:
     def __init__(self, call_log: CallLog) -> None:
         call_log.close()
-        self.call_log, self.notes = call_log, call_log.notes
+        self.call_log = call_log
+        self.notes = call_log.notes
         self.calls = list(call_log.calls)
         self.communicators = join(call_log.members, self.calls)
         self._seats = {m: (own, rank) for own in self.communicators for rank, m in own.members.items()}
         self.worker_of = self._place_members()
         self.workers = self._numbered(set(self.worker_of.values()))
-        self.groups: list[Group] = []
+        self.groups: list[CallGroup] = []
         shares = [self._by_worker(*launch) for launch in call_log.launches]
         for log in call_log.processes.values():
             for launch in log.launches:
@@ -106,7 +107,7 @@ class LoggedJob:
         for member, call in launch:
             calls[self.worker_of[member]].append(Issued(*self._seats[member], self.calls[call]))
         start = len(self.groups)
-        self.groups += [Group(tuple(own), used) for own in calls.values()]
+        self.groups += [CallGroup(tuple(own), used) for own in calls.values()]
         return [(worker, start + offset) for offset, worker in enumerate(calls)]
 
     def issued(self) -> Iterator[tuple[Issued, int]]:
@@ -140,9 +141,11 @@ def _some(items: Iterable[object]) -> str:
 
 def read_job(paths: Sequence[Path], progress: streams.Progress | None = None) -> LoggedJob:
     """From files, or folders of files, in any mix of formats."""
-    call_log, empty = CallLog(), []
+    call_log = CallLog()
+    empty = []
     for path in log_files(paths):
-        head, skipped = streams.head(path), call_log.skipped_lines
+        head = streams.head(path)
+        skipped = call_log.skipped_lines
         if recorder.is_binary(head):
             with streams.contents(path, call_log.notes, progress) as stream:
                 found = recorder.read_binary(stream, recorder.process_of(path, head), call_log, path)

@@ -13,7 +13,7 @@ MOST_CIRCLES = 8  # that are reported; one fault of order tends to repeat in eve
 
 
 @dataclass(eq=False, slots=True)
-class Launch:
+class KernelLaunch:
     worker: Worker
     position: int  # in its program
     start_s: float  # when its device reached it, and in the end when it ran
@@ -28,7 +28,7 @@ class Launch:
 class Met(NamedTuple):
     """One collective or one message, which all its ranks have now reached."""
 
-    parts: list[tuple[Launch, Issued]]
+    parts: list[tuple[KernelLaunch, Issued]]
 
 
 class _Track(NamedTuple):
@@ -44,19 +44,22 @@ class _Track(NamedTuple):
 class Walk:
     def __init__(self, job: LoggedJob, matching: Matching, costs_s: Sequence[float]) -> None:
         """`costs_s` has the time of each of the job's groups."""
-        self._job, self._matching, self._costs_s = job, matching, costs_s
+        self._job = job
+        self._matching = matching
+        self._costs_s = costs_s
         self._numbers: dict[Hashable, int] = {}
         self._tracks = [[(issued, self._track(issued)) for issued in group.calls] for group in job.groups]
         self._counts = Counter[int]()
-        self._open: dict[Hashable, list[tuple[Launch, Issued]]] = {}
+        self._open: dict[Hashable, list[tuple[KernelLaunch, Issued]]] = {}
         self._positions = dict.fromkeys(job.workers, 0)
-        self._blocked: dict[Worker, Launch] = {}
+        self._blocked: dict[Worker, KernelLaunch] = {}
         self._ready = deque(job.workers)
         self.clocks_s = dict.fromkeys(job.workers, 0.0)
         self.circles: list[Mismatch] = []
 
     def _track(self, issued: Issued) -> _Track:
-        (communicator, rank, call), matching = issued, self._matching
+        (communicator, rank, call) = issued
+        matching = self._matching
         if call.kind in PAIRED:
             pair = pair_of(*issued)
             keys: tuple[Hashable, Hashable] = (pair, call.kind), pair
@@ -71,7 +74,7 @@ class Walk:
         counter, shared = (self._numbers.setdefault(key, len(self._numbers)) for key in keys)
         return _Track(counter, shared, *limits)
 
-    def __iter__(self) -> Iterator[Met | Launch]:
+    def __iter__(self) -> Iterator[Met | KernelLaunch]:
         """Each meeting, and each launch once its start is known. A call without a counterpart runs on its own."""
         while self._ready or self._blocked:
             if not self._ready:
@@ -79,10 +82,10 @@ class Walk:
             worker = self._ready.popleft()
             if (position := self._positions[worker]) < len(worker.program):
                 self._positions[worker] += 1
-                self._blocked[worker] = launch = Launch(worker, position, self.clocks_s[worker])
+                self._blocked[worker] = launch = KernelLaunch(worker, position, self.clocks_s[worker])
                 yield from self._arrive(launch)
 
-    def _arrive(self, launch: Launch) -> Iterator[Met | Launch]:
+    def _arrive(self, launch: KernelLaunch) -> Iterator[Met | KernelLaunch]:
         complete = []
         for issued, (counter, shared, skipped, matched, parties) in self._tracks[launch.group]:
             place = self._counts[counter] - skipped
@@ -106,7 +109,7 @@ class Walk:
                     if not own.awaited:
                         yield self._finish(own)
 
-    def _finish(self, launch: Launch) -> Launch:
+    def _finish(self, launch: KernelLaunch) -> KernelLaunch:
         worker = launch.worker
         launch.start_s = max(launch.met_s, self.clocks_s[worker])
         self.clocks_s[worker] = launch.start_s + self._costs_s[launch.group]
@@ -125,16 +128,17 @@ class Walk:
         del self._blocked[worker]
         self._ready.append(worker)
 
-    def _is_independent(self, launch: Launch) -> bool:
+    def _is_independent(self, launch: KernelLaunch) -> bool:
         if (position := self._positions[launch.worker]) == len(launch.worker.program):
             return True
-        own, following = self._job.groups[launch.group], self._job.groups[launch.worker.program[position]]
+        own = self._job.groups[launch.group]
+        following = self._job.groups[launch.worker.program[position]]
         shared = {issued.communicator for issued in own.calls} & {issued.communicator for issued in following.calls}
         return not shared and not own.streams & following.streams
 
-    def _circle(self) -> list[Launch]:
+    def _circle(self) -> list[KernelLaunch]:
         """Follows who waits for whom until it comes round."""
-        chain = dict[Launch, None]()
+        chain = dict[KernelLaunch, None]()
         launch = next(iter(self._blocked.values()))
         while launch not in chain:
             chain[launch] = None
@@ -144,7 +148,7 @@ class Walk:
             launch = self._blocked.get(self._job.worker_of[communicator.members[absent]], launch)
         return list(chain)[list(chain).index(launch) :]
 
-    def _report(self, circle: list[Launch]) -> None:
+    def _report(self, circle: list[KernelLaunch]) -> None:
         waits = [next(iter(launch.awaited.values())) for launch in circle]
         sides = [self._matching.side(issued.communicator, [issued.rank], issued.call) for issued, _ in waits]
         (first, _, _), place = waits[0]

@@ -83,7 +83,8 @@ def _binary_entries(stream: io.BufferedReader, call_log: CallLog, path: Path) ->
         name = TYPES[kind] if 0 <= kind < len(TYPES) else ""
         # The text form shows no context for a group's marks, so their pid and time may be unset.
         unset = name.startswith("Group") and pid in (0, -1)
-        number, first_pid = number + 1, first_pid or (0 if unset else pid)
+        number = number + 1
+        first_pid = first_pid or (0 if unset else pid)
         joins = name.lower() in KINDS or name == "CommInitDev"
         senseless = {
             "call type": not name or captured not in (-1, 0, 1),
@@ -161,10 +162,13 @@ def _text_entry(name: str, line: str) -> _Entry:
 
 def _apply(entries: Iterable[_Entry], process: Process, call_log: CallLog) -> int:
     """Returns how many entries there were."""
-    log, depth, count = call_log.log(process), 0, 0
+    log = call_log.log(process)
+    depth = 0
+    count = 0
     log.exact = True
     for entry in entries:
-        name, count = entry.name, count + 1
+        name = entry.name
+        count = count + 1
         kind = KINDS.get(name.lower())
         if not _makes_sense(entry, is_call=bool(kind)):
             call_log.skipped_lines += 1
@@ -204,7 +208,8 @@ def _set_up(entry: _Entry, process: Process, call_log: CallLog) -> None:
 
 
 def _add_call(kind: str, entry: _Entry, process: Process, call_log: CallLog) -> None:
-    call, log = checked_call(kind, entry.size, *entry.numbers, *entry.counts), call_log.log(process)
+    call = checked_call(kind, entry.size, *entry.numbers, *entry.counts)
+    log = call_log.log(process)
     if call is None:
         call_log.skipped_lines += 1
     elif entry.captured == 1:  # it runs only when its graph is launched, which is logged again
@@ -214,6 +219,7 @@ def _add_call(kind: str, entry: _Entry, process: Process, call_log: CallLog) -> 
             log.launched[entry.graph] += 1
         member = call_log.member(process, entry.comm, entry.size, entry.rank)
         if not member.from_start:  # the recorder runs from the start of the process
-            member.from_start, member.identity = True, str(entry.identity) if entry.identity else None
+            member.from_start = True
+            member.identity = str(entry.identity) if entry.identity else None
             member.current_device = entry.device
         call_log.add(member, call, entry.op_count, entry.stream, entry.buffers)

@@ -13,11 +13,12 @@ from planner.evidence.replay.traffic import transfers
 from simulator.layers.op import CollectiveKind
 
 MOST_BENCHMARKS = 200
-_BYTE, _HALF = TYPE_BYTES.index(1), 6
+_BYTE = TYPE_BYTES.index(1)
+_HALF = 6
 _TIMED: dict[str, CollectiveKind] = {kind.removesuffix("_recv"): kind for kind in get_args(CollectiveKind)}
 
 
-class Script(NamedTuple):
+class RankScript(NamedTuple):
     batches: list[tuple[Issued, ...]]  # one collective, or messages on one communicator that are posted together
     order: "array[int]"  # indexes of `batches`
     calls: int  # on all devices together
@@ -49,9 +50,12 @@ def runnable(job: LoggedJob, matching: Matching) -> list[Communicator]:
     ]
 
 
-def script_for(job: LoggedJob, matching: Matching, worker: Worker) -> Script:
+def script_for(job: LoggedJob, matching: Matching, worker: Worker) -> RankScript:
     """Only calls that all their ranks make, and in one order for all devices, so that no replay can hang."""
-    usable, numbers, order, calls = set(runnable(job, matching)), dict[tuple[Issued, ...], int](), array("I"), 0
+    usable = set(runnable(job, matching))
+    numbers = dict[tuple[Issued, ...], int]()
+    order = array("I")
+    calls = 0
     batch: list[Issued] = []
     last: object = None
     for met in Walk(job, matching, [0] * len(job.groups)):
@@ -71,23 +75,26 @@ def script_for(job: LoggedJob, matching: Matching, worker: Worker) -> Script:
                 last = together
     if batch:
         order.append(numbers.setdefault(tuple(batch), len(numbers)))
-    return Script(list(numbers), order, calls)
+    return RankScript(list(numbers), order, calls)
 
 
 def benchmarks(job: LoggedJob, matching: Matching) -> list[Benchmark]:
     """Each kind and size that the simulator prices, on each shape of communicator; the most traffic first."""
     hosts = {own: {rank: member.process[0] for rank, member in own.members.items()} for own in runnable(job, matching)}
     spans = {own: len(set(names.values())) for own, names in hosts.items()}
-    chosen, weights = dict[object, Benchmark](), Counter[object]()
+    chosen = dict[object, Benchmark]()
+    weights = Counter[object]()
     for group, uses in zip(job.groups, job.uses, strict=True):
         for communicator, rank, kind, size_bytes, peer in transfers(group):
             if kind not in _TIMED or communicator not in hosts or peer == rank:
                 continue
             if peer is None:
-                ranks, nodes = tuple(communicator.members), spans[communicator]
+                ranks = tuple(communicator.members)
+                nodes = spans[communicator]
                 size_bytes -= size_bytes % (TYPE_BYTES[_HALF] * (1 if kind == "all_reduce" else len(ranks)))
             else:
-                ranks, nodes = (rank, peer), len({hosts[communicator][rank], hosts[communicator][peer]})
+                ranks = (rank, peer)
+                nodes = len({hosts[communicator][rank], hosts[communicator][peer]})
             if size_bytes:
                 key = kind, len(ranks), nodes, size_bytes
                 chosen.setdefault(key, Benchmark(_TIMED[kind], communicator, ranks, size_bytes))

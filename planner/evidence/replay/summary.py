@@ -11,8 +11,8 @@ from planner.evidence.replay.communicators import Communicator
 from planner.evidence.replay.expected import PlanCheck, check
 from planner.evidence.replay.job import LoggedJob
 from planner.evidence.replay.matching import Matching, Mismatch
-from planner.evidence.replay.meetings import Launch, Walk
-from planner.evidence.replay.traffic import Pricing, Transfer, transfers
+from planner.evidence.replay.meetings import KernelLaunch, Walk
+from planner.evidence.replay.traffic import Pricing, ReplayedTransfer, transfers
 from planner.evidence.traces import chrome
 from planner.inputs.loading import complete
 from planner.inputs.reading import Reading
@@ -21,7 +21,7 @@ from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.hardware.network import Network
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import Step
 
 MOST_SLICES = 500_000  # trace viewers stall above this
@@ -29,7 +29,7 @@ _ANY_MODEL = {"layers": 1, "hidden": 1, "ffn_hidden": 1, "heads": 1, "vocab": 1}
 
 
 @dataclass
-class Traffic:
+class CallSummary:
     """One kind of call on one communicator, on its average rank."""
 
     kind: str
@@ -45,7 +45,7 @@ class CommunicatorSummary:
     devices: dict[int, int]  # the logged ranks, each with its index in `Summary.devices`
     nodes: int
     inferred: bool
-    traffic: list[Traffic]
+    traffic: list[CallSummary]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def pricing_for(job: LoggedJob, given: Reading) -> Pricing | None:
 def check_plan(job: LoggedJob, given: Reading, hook: Hook | None, steps: int | None) -> PlanCheck:
     plan = complete(given)
     scenario = scenario_of(plan, hook)
-    step = Step(scenario, settle(scenario, plan.chosen))
+    step = Step(scenario, checked_strategy(scenario, plan.chosen))
     job.notes += plan.notes
     if len(job.workers) > plan.cluster.gpus:
         raise InputError(f"the logs are of {len(job.workers)} devices, but the plan has {plan.cluster.gpus}")
@@ -112,15 +112,18 @@ def check_plan(job: LoggedJob, given: Reading, hook: Hook | None, steps: int | N
 def summarise(
     job: LoggedJob, pricing: Pricing | None, plan_check: PlanCheck | None, trace: Path | None = None
 ) -> Summary:
-    matching, moved = Matching(job), [transfers(group) for group in job.groups]
+    matching = Matching(job)
+    moved = [transfers(group) for group in job.groups]
     costs_s = [pricing.group_s(own) if pricing else 0 for own in moved]
     walk = Walk(job, matching, costs_s)
-    launches = (item for item in walk if isinstance(item, Launch))
+    launches = (item for item in walk if isinstance(item, KernelLaunch))
     if trace:
         chrome.write(trace, _events(job, launches, moved, costs_s), {"displayTimeUnit": "ms"})
     for _ in launches:
         pass
-    peaks, traffic, logs = peak_bytes(job), _traffic(job, moved, pricing), job.call_log.processes.values()
+    peaks = peak_bytes(job)
+    traffic = _traffic(job, moved, pricing)
+    logs = job.call_log.processes.values()
     return Summary(
         calls=sum(uses for _, uses in job.issued()),
         setup_calls=job.call_log.setup_calls,
@@ -149,13 +152,13 @@ def summarise(
 
 
 def _traffic(
-    job: LoggedJob, moved: list[list[Transfer]], pricing: Pricing | None
-) -> dict[Communicator, dict[str, Traffic]]:
-    found: dict[Communicator, dict[str, Traffic]] = defaultdict(dict)
+    job: LoggedJob, moved: list[list[ReplayedTransfer]], pricing: Pricing | None
+) -> dict[Communicator, dict[str, CallSummary]]:
+    found: dict[Communicator, dict[str, CallSummary]] = defaultdict(dict)
     active = {own: sum(bool(job.worker_of[m].program) for m in own.members.values()) for own in job.communicators}
     for own, uses in zip(moved, job.uses, strict=True):
         for transfer in own:
-            row = found[transfer.communicator].setdefault(transfer.kind, Traffic(transfer.kind))
+            row = found[transfer.communicator].setdefault(transfer.kind, CallSummary(transfer.kind))
             share = uses / active[transfer.communicator]
             row.calls += share
             row.size_bytes += share * transfer.size_bytes
@@ -165,7 +168,7 @@ def _traffic(
 
 
 def _events(
-    job: LoggedJob, launches: Iterator[Launch], moved: list[list[Transfer]], costs_s: list[float]
+    job: LoggedJob, launches: Iterator[KernelLaunch], moved: list[list[ReplayedTransfer]], costs_s: list[float]
 ) -> Iterator[chrome.Event]:
     yield from (chrome.lane_name(worker.number, None, worker.name) for worker in job.workers)
     for own in job.communicators:
@@ -177,7 +180,9 @@ def _events(
         if count == MOST_SLICES:
             job.notes.append(f"the trace holds only the first {MOST_SLICES:,} launches")
             return
-        parts, end_s = moved[launch.group], launch.start_s + costs_s[launch.group]
-        name, size_bytes = "+".join(dict.fromkeys(part.kind for part in parts)), sum(part.size_bytes for part in parts)
+        parts = moved[launch.group]
+        end_s = launch.start_s + costs_s[launch.group]
+        name = "+".join(dict.fromkeys(part.kind for part in parts))
+        size_bytes = sum(part.size_bytes for part in parts)
         lane = launch.worker.number, parts[0].communicator.number
         yield chrome.span(name, *lane, launch.start_s, end_s, size_bytes=size_bytes)

@@ -14,7 +14,7 @@ from simulator.spec.record import NonNegative, Numeric, Positive, Ranks
 KEY = "replay_timings"
 
 
-class Timing(Record):
+class SavedTiming(Record):
     kind: CollectiveKind
     ranks: Ranks
     nodes: Ranks
@@ -29,7 +29,7 @@ class Timings(Record):
     world_size: Ranks
     calls: Annotated[int, Field(ge=0), Numeric] = Field(description="Reissued by all ranks together")
     replay_s: NonNegative = Field(description="All the calls in their logged order, on the slowest rank")
-    collectives: tuple[Timing, ...] = Field(description="Each kind and size again, on its own")
+    collectives: tuple[SavedTiming, ...] = Field(description="Each kind and size again, on its own")
 
 
 def as_evidence(path: Path, data: object) -> Evidence:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from planner.evidence.replay.calls import PAIRED
 from planner.evidence.replay.communicators import Communicator
-from planner.evidence.replay.job import Group, Issued, LoggedJob
+from planner.evidence.replay.job import CallGroup, Issued, LoggedJob
 from simulator.hardware.network import Network, Placement
 
 
-class Transfer(NamedTuple):
+class ReplayedTransfer(NamedTuple):
     communicator: Communicator
     rank: int
     kind: str
@@ -17,7 +17,7 @@ class Transfer(NamedTuple):
     peer: int | None = None
 
 
-def transfers(group: Group) -> list[Transfer]:
+def transfers(group: CallGroup) -> list[ReplayedTransfer]:
     """Its calls, with sends to and receives from every rank as the all-to-all that they are."""
     found = []
     paired: dict[Communicator, list[Issued]] = defaultdict(list)
@@ -26,16 +26,20 @@ def transfers(group: Group) -> list[Transfer]:
         if call.kind in PAIRED:
             paired[communicator].append(issued)
         else:
-            found.append(Transfer(communicator, rank, call.kind.removesuffix("_v"), call.size_bytes(communicator.size)))
+            found.append(
+                ReplayedTransfer(communicator, rank, call.kind.removesuffix("_v"), call.size_bytes(communicator.size))
+            )
     for communicator, own in paired.items():
         rank = own[0].rank
-        messages = [Transfer(communicator, rank, call.kind, call.size_bytes(1), call.root) for _, _, call in own]
+        messages = [
+            ReplayedTransfer(communicator, rank, call.kind, call.size_bytes(1), call.root) for _, _, call in own
+        ]
         peers = [{message.peer for message in messages if message.kind == kind} for kind in PAIRED]
         # Among two or three ranks, only the message to itself tells an all-to-all from a pipeline's exchange.
         if all(len(some) >= communicator.size - (communicator.size > 3) for some in peers):
             sent_bytes = sum(message.size_bytes for message in messages if message.kind == "send")
             whole_bytes = sent_bytes * communicator.size // len(peers[0])
-            found.append(Transfer(communicator, rank, "all_to_all", whole_bytes))
+            found.append(ReplayedTransfer(communicator, rank, "all_to_all", whole_bytes))
         else:
             found += messages
     return found
@@ -56,9 +60,10 @@ class Pricing:
         sharing = Counter(self._fabrics[member] for member in communicator.members.values())
         return Placement(communicator.size, min(sharing.values()))
 
-    def time_s(self, transfer: Transfer) -> float:
+    def time_s(self, transfer: ReplayedTransfer) -> float:
         communicator, rank, kind, size_bytes, peer = transfer
-        place, members = self._placements[communicator], communicator.members
+        place = self._placements[communicator]
+        members = communicator.members
         if peer == rank or place.ranks == 1:
             return 0
         if peer is not None:
@@ -68,7 +73,7 @@ class Pricing:
             return self._network.collective_s("all_gather", place, size_bytes * place.ranks / (place.ranks - 1))
         return self._network.collective_s("all_gather" if kind in ("gather", "scatter") else kind, place, size_bytes)
 
-    def group_s(self, moved: list[Transfer]) -> float:
+    def group_s(self, moved: list[ReplayedTransfer]) -> float:
         """Collectives run in turn. Links are full duplex, so a device's sends run beside its receives."""
         times: dict[str, float] = defaultdict(float)
         for transfer in moved:

@@ -46,7 +46,8 @@ def is_array(head: bytes) -> bool:
 
 def events(path: Path, damage: list[str], progress: streams.Progress | None = None) -> Iterator[Event]:
     """The events up to the end of the file, or up to a fault, which is then added to `damage`."""
-    prefix, count = "item" if is_array(streams.head(path)) else "traceEvents.item", 0
+    prefix = "item" if is_array(streams.head(path)) else "traceEvents.item"
+    count = 0
     with streams.contents(path, [], progress) as stream:
         try:
             for event in ijson.items(_Utf8(stream), prefix):
@@ -99,7 +100,8 @@ def lane_name(pid: int, tid: int | None, name: str) -> Event:
 
 
 def span(name: str, pid: int, tid: int, start_s: float, end_s: float, **args: Any) -> Event:
-    start_us, end_us = round(1e6 * start_s, 3), round(1e6 * end_s, 3)
+    start_us = round(1e6 * start_s, 3)
+    end_us = round(1e6 * end_s, 3)
     return {"name": name, "ph": "X", "pid": pid, "tid": tid, "ts": start_us, "dur": end_us - start_us, "args": args}
 
 

@@ -65,12 +65,14 @@ class Comparison:
 
 class Comparer:
     def __init__(self, step: Step, measurement: Measurement) -> None:
-        self._step, self._measurement = step, measurement
+        self._step = step
+        self._measurement = measurement
         self._groups = by_pipeline_rank(measurement, step.strategy, step.table.shape.micro_batches)
         self._predicted: Predicted = predict(step, kernels_only=measurement.format == "profiler")
 
     def comparison(self) -> Comparison:
-        measurement, notes = self._measurement, list(self._measurement.notes)
+        measurement = self._measurement
+        notes = list(self._measurement.notes)
         step = Pair(median(measurement.steps_s.values()), self._step.timing.step_s)
         recorded = [
             activity

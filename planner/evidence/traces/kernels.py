@@ -8,7 +8,7 @@ from typing import Any
 
 from planner.evidence.drivers import shipped_device
 from planner.evidence.traces import chrome, profiler
-from planner.evidence.traces.measurement import MeasuredRank, Measurement, Span, busy_times
+from planner.evidence.traces.measurement import MeasuredRank, Measurement, TimeSpan, busy_times
 from simulator.errors import InputError
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -27,7 +27,8 @@ class _Rank:
         self.steps: dict[int, tuple[float, float]] = {}
 
     def add(self, event: chrome.Event, start_s: float, end_s: float) -> None:
-        category, name = str(event.get("cat")).lower(), str(event.get("name"))
+        category = str(event.get("cat")).lower()
+        name = str(event.get("name"))
         if category in _DEVICE_WORK or category in _LAUNCHES:
             correlation = chrome.number(chrome.arguments(event).get("correlation")) or -1
             if category in _LAUNCHES:
@@ -41,26 +42,28 @@ class _Rank:
         elif profiler.is_step(event) and (number := chrome.index(name.partition("#")[2])) is not None:
             self.steps[number] = start_s, end_s
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[TimeSpan]:
         launched = dict(zip(self.launches[::2], self.launches[1::2], strict=True))
         phases = {activity: _edges(times) for activity, times in self.phases.items()}
         for start_s, end_s, correlation, is_collective in zip(*(self.kernels[n::4] for n in range(4)), strict=True):
             launch_s = launched.get(correlation, start_s) if correlation >= 0 else start_s
             phase = next((name for name, edges in phases.items() if bisect_right(edges, launch_s) % 2), "forward")
             activity = "communication" if is_collective else phase
-            yield Span(start_s, end_s, activity, activity)
+            yield TimeSpan(start_s, end_s, activity, activity)
 
-    def by_step(self) -> dict[int, list[Span]]:
+    def by_step(self) -> dict[int, list[TimeSpan]]:
         """The device's work within each of the host's steps, from the step's start."""
         windows = sorted((start_s, end_s, number) for number, (start_s, end_s) in self.steps.items())
         starts = [window[0] for window in windows]
-        found: dict[int, list[Span]] = {number: [] for number in self.steps}
+        found: dict[int, list[TimeSpan]] = {number: [] for number in self.steps}
         for span in self.spans():
-            first, last = max(0, bisect_right(starts, span.start_s) - 1), bisect_right(starts, span.end_s)
+            first = max(0, bisect_right(starts, span.start_s) - 1)
+            last = bisect_right(starts, span.end_s)
             for begin_s, end_s, number in windows[first:last]:
-                low, high = max(span.start_s, begin_s) - begin_s, min(span.end_s, end_s) - begin_s
+                low = max(span.start_s, begin_s) - begin_s
+                high = min(span.end_s, end_s) - begin_s
                 if high > low:
-                    found[number].append(Span(low, high, span.activity, span.name))
+                    found[number].append(TimeSpan(low, high, span.activity, span.name))
         return found
 
 
@@ -75,12 +78,12 @@ def _edges(times: "array[float]", gap_s: float = 0) -> list[float]:
     return edges
 
 
-def _coarse(spans: list[Span]) -> list[Span]:
+def _coarse(spans: list[TimeSpan]) -> list[TimeSpan]:
     times: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for span in spans:
         times[span.activity].extend(span[:2])
     edges = {activity: _edges(own, SHOWN_GAP_S) for activity, own in times.items()}
-    return [Span(own[n], own[n + 1], name, name) for name, own in edges.items() for n in range(0, len(own), 2)]
+    return [TimeSpan(own[n], own[n + 1], name, name) for name, own in edges.items() for n in range(0, len(own), 2)]
 
 
 def measure(events: Iterable[chrome.Event], top: dict[str, Any], notes: list[str]) -> Measurement:
@@ -90,7 +93,8 @@ def measure(events: Iterable[chrome.Event], top: dict[str, Any], notes: list[str
     for event in events:
         if event.get("ph") == "X":
             pid = chrome.index(event.get("pid"))
-            start_us, length_us = chrome.number(event.get("ts")), chrome.number(event.get("dur"))
+            start_us = chrome.number(event.get("ts"))
+            length_us = chrome.number(event.get("dur"))
             if pid is not None and start_us is not None and length_us is not None and length_us >= 0:
                 origin_us = start_us if origin_us is None else origin_us
                 start_s = (start_us - origin_us) / 1e6
@@ -116,7 +120,8 @@ def measure(events: Iterable[chrome.Event], top: dict[str, Any], notes: list[str
     if not any(rank.phases["backward"] for rank in stepped.values()):
         notes.append("the trace has no autograd events, so every kernel counts as forward")
     steps_s = {step: max(rank.steps[step][1] - rank.steps[step][0] for rank in stepped.values()) for step in common}
-    info, devices = top.get("distributedInfo"), top.get("deviceProperties")
+    info = top.get("distributedInfo")
+    devices = top.get("deviceProperties")
     world_size = chrome.index(info.get("world_size")) if isinstance(info, dict) else None
     device = devices[0] if isinstance(devices, list) and devices and isinstance(devices[0], dict) else {}
     shipped = shipped_device(str(device.get("name")), chrome.number(device.get("totalGlobalMem")))

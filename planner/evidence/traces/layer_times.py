@@ -56,12 +56,14 @@ def _factors(predicted_s: np.ndarray, measured_s: np.ndarray) -> np.ndarray:
     factors = np.ones(shares.shape[1])
     free = np.ones(shares.shape[1], dtype=bool)
     while free.any():
-        own, gaps = shares[:, free], 1 - shares @ np.where(free, 1, factors)
+        own = shares[:, free]
+        gaps = 1 - shares @ np.where(free, 1, factors)
         factors[free] = 1 + np.linalg.solve(own.T @ own + PULL**2 * np.eye(free.sum()), own.T @ gaps)
         if factors.min() >= LEAST_FACTOR:
             break
         lowest = factors.argmin()
-        factors[lowest], free[lowest] = LEAST_FACTOR, False
+        factors[lowest] = LEAST_FACTOR
+        free[lowest] = False
     return np.asarray(overall * factors)
 
 

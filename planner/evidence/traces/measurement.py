@@ -8,7 +8,7 @@ from typing import NamedTuple
 ACTIVITIES = ("forward", "backward", "optimizer", "communication")
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start_s: float
     end_s: float
     activity: str
@@ -24,7 +24,7 @@ class MeasuredRank:
     # The time of each pass, by step, then by (activity, chunk). Chunk None stands for all of them.
     passes_s: dict[int, dict[tuple[str, int | None], Sequence[float]]] = field(default_factory=dict)
     forward_passes: int = 0  # in a step
-    shown: list[Span] = field(default_factory=list)  # one step, from its start
+    shown: list[TimeSpan] = field(default_factory=list)  # one step, from its start
 
 
 @dataclass
@@ -37,10 +37,12 @@ class Measurement:
     notes: list[str] = field(default_factory=list)
 
 
-def busy_times(spans: Iterable[Span]) -> dict[str, float]:
+def busy_times(spans: Iterable[TimeSpan]) -> dict[str, float]:
     """The time of each activity, with no moment counted twice."""
     edges = sorted(edge for s in spans for edge in ((s.start_s, 1, s.activity), (s.end_s, -1, s.activity)))
-    running, totals, before_s = dict.fromkeys(ACTIVITIES, 0), dict.fromkeys(ACTIVITIES, 0.0), 0.0
+    running = dict.fromkeys(ACTIVITIES, 0)
+    totals = dict.fromkeys(ACTIVITIES, 0.0)
+    before_s = 0.0
     for time_s, change, activity in edges:
         if first := _first(running):
             totals[first] += time_s - before_s

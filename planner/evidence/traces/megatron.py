@@ -56,7 +56,8 @@ class MegatronRanks:
     top = None  # the merged file is a bare array
 
     def __init__(self, paths: list[Path], notes: list[str]) -> None:
-        self._notes, self._files = notes, dict[Place, Path]()
+        self._notes = notes
+        self._files = dict[Place, Path]()
         self.durations_s: list[float] = []  # of each iteration on its slowest rank, once `events` has run
         for path in paths:
             place = _coordinates(path.name)
@@ -115,11 +116,15 @@ def _some(places: list[Place]) -> str:
 def _iterations(path: Path, notes: list[str], progress: Progress | None) -> Iterator[_Iteration]:
     """The whole ones. Records outside an iteration are dropped, as the tracer's own merge does."""
     records: list[tuple[int, Event]] | None = None
-    pad_ns, skipped, noted = 0, 0, len(notes)
+    pad_ns = 0
+    skipped = 0
+    noted = len(notes)
     for record in chrome.events(path, notes, progress):
-        name, phase = record.get("name"), record.get("ph")
+        name = record.get("name")
+        phase = record.get("ph")
         if name == "iteration" and phase == "B" and records is None:
-            records, pad_ns = [], _nanoseconds(record.get("pad_before")) or 0
+            records = []
+            pad_ns = _nanoseconds(record.get("pad_before")) or 0
         elif name == "iteration":
             duration_ns = _nanoseconds(record.get("duration_wall"))
             if records is None or phase != "E" or duration_ns is None:  # later ones would get the wrong numbers
@@ -145,7 +150,8 @@ def _nanoseconds(value: object) -> int | None:
 
 
 def _event(record: Event, time_us: int, pid: int, tid: int, iteration: int) -> Event:
-    name, phase = record.pop("name"), record.pop("ph")
+    name = record.pop("name")
+    phase = record.pop("ph")
     colour = _COLOURS.get(name) or _COLOURS_BY_PREFIX.get(name[:5], "thread_state_unknown")
     event = {"name": name, "cname": colour, "ph": phase, "ts": time_us, "pid": pid, "tid": tid}
     if "cat" in record:

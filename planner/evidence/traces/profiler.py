@@ -27,11 +27,14 @@ class ProfilerRanks:
     format = "profiler"
 
     def __init__(self, headers: dict[Path, dict[str, Any]], notes: list[str]) -> None:
-        self._notes, self._files = notes, list[_File]()
+        self._notes = notes
+        self._files = list[_File]()
         self.durations_s: list[float] = []  # the steps are among the events
-        world, sizes = 0, dict[int, Path]()
+        world = 0
+        sizes = dict[int, Path]()
         for path, header in headers.items():
-            tail, info = _tail(path), header.get("distributedInfo")
+            tail = _tail(path)
+            info = header.get("distributedInfo")
             info = info if isinstance(info, dict) else {}
             rank = chrome.index(info.get("rank"))
             if rank is None:
@@ -73,7 +76,8 @@ class ProfilerRanks:
         pids: dict[int, dict[str, int]] = {}
         steps: dict[int, int] = dict.fromkeys((file.rank for file in self._files), 0)
         for path, rank, base_ns in self._files:
-            own, shift_us = pids.setdefault(rank, {}), 0 if base_ns is None else (base_ns - self._base_ns) / 1000
+            own = pids.setdefault(rank, {})
+            shift_us = 0 if base_ns is None else (base_ns - self._base_ns) / 1000
             for event in chrome.events(path, self._notes, progress):
                 if (process := str(event.get("pid"))) not in own:
                     own[process] = rank * PIDS_PER_RANK + min(len(own), PIDS_PER_RANK - 1)

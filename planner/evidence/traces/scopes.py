@@ -7,7 +7,7 @@ from typing import Any
 
 from planner.evidence.records import WARM_UP_STEPS
 from planner.evidence.traces import chrome
-from planner.evidence.traces.measurement import MeasuredRank, Measurement, Span, busy_times
+from planner.evidence.traces.measurement import MeasuredRank, Measurement, TimeSpan, busy_times
 from simulator.errors import InputError
 
 _ACTIVITY_OF = {"forward": "forward", "loss": "forward", "backward": "backward", "optimizer": "optimizer"}
@@ -21,8 +21,9 @@ class _Rank:
 
     def __init__(self, pid: int, tid: int) -> None:
         self.result = MeasuredRank(f"pid {pid}, tid {tid}", pid)
-        self.iteration, self.opened = -1, list[tuple[str, float]]()
-        self._spans: list[Span] = []
+        self.iteration = -1
+        self.opened = list[tuple[str, float]]()
+        self._spans: list[TimeSpan] = []
         self._passes: dict[tuple[str, int | None], list[float]] = defaultdict(list)
 
     def close(self, end_s: float, args: dict[str, Any]) -> None:
@@ -32,7 +33,7 @@ class _Rank:
         activity = _ACTIVITY_OF.get(name.partition("-")[0])
         if activity is None or end_s < start_s:
             return
-        self._spans.append(Span(start_s, end_s, activity, name))
+        self._spans.append(TimeSpan(start_s, end_s, activity, name))
         is_inner = any(outer.startswith(activity) for outer, _ in self.opened)
         if activity in ("forward", "backward") and name != "loss" and not is_inner:
             for chunk in {None, chrome.index(args.get("model_chunk"))}:
@@ -46,7 +47,9 @@ class _Rank:
             if len(result.busy_s) <= WARM_UP_STEPS + 1:
                 result.forward_passes = len(self._passes["forward", None])
                 result.shown = [s._replace(start_s=s.start_s - start_s, end_s=s.end_s - start_s) for s in self._spans]
-        self.opened, self._spans, self._passes = [], [], defaultdict(list)
+        self.opened = []
+        self._spans = []
+        self._passes = defaultdict(list)
 
 
 def measure(events: Iterable[chrome.Event], durations_s: Sequence[float], notes: list[str]) -> Measurement:
@@ -58,12 +61,14 @@ def measure(events: Iterable[chrome.Event], durations_s: Sequence[float], notes:
     for event in events:
         if (phase := event.get("ph")) not in ("B", "E"):
             continue
-        args, time_us = chrome.arguments(event), chrome.number(event.get("ts"))
+        args = chrome.arguments(event)
+        time_us = chrome.number(event.get("ts"))
         pid, tid, iteration = map(chrome.index, (event.get("pid"), event.get("tid"), args.get("iteration")))
         if pid is None or tid is None or iteration is None or time_us is None:
             skipped += 1
             continue
-        time_s, rank = time_us / 1e6, ranks.get((pid, tid)) or ranks.setdefault((pid, tid), _Rank(pid, tid))
+        time_s = time_us / 1e6
+        rank = ranks.get((pid, tid)) or ranks.setdefault((pid, tid), _Rank(pid, tid))
         if iteration != rank.iteration:
             rank.finish(starts.get(rank.iteration, 0))
             rank.iteration = iteration

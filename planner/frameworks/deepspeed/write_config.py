@@ -20,7 +20,8 @@ _LOSSES = {
 
 
 def _config(run: Run) -> dict[str, Any]:
-    s, job = run.strategy, run.job
+    s = run.strategy
+    job = run.job
     zero: dict[str, Any] = {"stage": s.zero, "overlap_comm": s.overlap_dp}
     config: dict[str, Any] = {
         "train_batch_size": job.global_batch,

@@ -11,7 +11,7 @@ from planner.frameworks.writing.target import Run
 from planner.plan import Plan
 from searchspaces.rules import objections
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import predict
 
 # A file must read back with the plan's strategy and these. Any other key is one that its format may not hold.
@@ -32,7 +32,7 @@ def check_allowed(wanted: Run, own: Run, formats: list[str | None]) -> None:
     framework = wanted.scenario.framework.name
     formats = [name for name in formats if name and FORMATS[name].framework == framework]
     try:
-        settle(own.scenario, own.strategy)
+        checked_strategy(own.scenario, own.strategy)
     except InputError:  # the rules judge only what adds up
         usual = [reason for name in formats if name for reason in FORMATS[name].refusals(own.scenario)]
     else:

@@ -94,7 +94,8 @@ def _numerics(model: Model) -> dict[str, Any]:
 
 
 def _router(model: Model) -> dict[str, Any]:
-    moe, numerics = model.moe, model.numerics
+    moe = model.moe
+    numerics = model.numerics
     if not moe:
         return {}
     values: dict[str, Any] = {
@@ -130,7 +131,8 @@ def _unwritten_numerics(model: Model) -> list[str]:
 
 def _kernels(run: Run) -> dict[str, Any]:
     """The stock configs leave off some that the figures assume."""
-    job, model = run.job, run.model
+    job = run.job
+    model = run.model
     kernels: dict[str, Any] = {
         "use_flash_attention": job.attention == "flash",
         "use_attn_mask_compression": compresses_mask(run.scenario, run.strategy),
@@ -145,7 +147,8 @@ def _kernels(run: Run) -> dict[str, Any]:
 
 
 def _recompute(run: Run) -> dict[str, Any]:
-    full, parts = run.recomputed, parts_of(run.model)
+    full = run.recomputed
+    parts = parts_of(run.model)
     modules = [name for name in run.strategy.recompute_modules if name not in {"mlp", "moe"} - parts]
     return {
         "recompute": run.recomputes_all or (any(full) and _by_chunk(run, list(full))),
@@ -157,7 +160,9 @@ def _recompute(run: Run) -> dict[str, Any]:
 
 
 def _config(run: Run) -> dict[str, Any]:
-    s, job, floor = run.strategy, run.job, run.model.layers // run.strategy.stages
+    s = run.strategy
+    job = run.job
+    floor = run.model.layers // run.strategy.stages
     pipelined = s.pp > 1  # without a pipeline, micro-batches are steps of gradient accumulation
     degrees: dict[str, Any] = {
         "data_parallel": s.dp,
@@ -200,7 +205,8 @@ def _config(run: Run) -> dict[str, Any]:
 
 
 def _notes(run: Run) -> Iterator[str]:
-    job, dp = run.job, run.strategy.dp
+    job = run.job
+    dp = run.strategy.dp
     yield source_note(run.model, "the base config, but for the sizes and numerics given here")
     if unwritten := _unwritten_numerics(run.model):
         yield f"this export has no key for the model's {', '.join(unwritten)}, so the base config must have them"

@@ -79,7 +79,8 @@ def _scaling_flags(scaling: RotaryScaling | None) -> Flags:
 
 
 def _stage_flags(run: Run) -> Flags:
-    s, layers = run.strategy, run.layers
+    s = run.strategy
+    layers = run.layers
     if megatron_choices.is_even(run):
         return {"--num-layers-per-virtual-pipeline-stage": s.vpp > 1 and layers[0]}
     if s.vpp == 1:
@@ -101,7 +102,8 @@ def _recompute_flags(run: Run) -> Flags:
 
 
 def _kernel_flags(run: Run) -> Flags:
-    model, routed = run.model, run.model.moe is not None
+    model = run.model
+    routed = run.model.moe is not None
     return {
         "--use-mcore-models": True,
         "--transformer-impl": "local",
@@ -134,7 +136,8 @@ def _limits(scenario: Scenario) -> Iterator[str]:
 
 def _numerics_limits(model: Model) -> Iterator[str]:
     """What came to Megatron after 0.12.1, and the scalings that are not exported."""
-    own, scaling = model.numerics, model.numerics.rotary_scaling
+    own = model.numerics
+    scaling = model.numerics.rotary_scaling
     for key in ("attention_softcap", "activation_limit", "gate_offset", "no_rotary_period"):
         if getattr(own, key):
             yield f"model.numerics.{key}: Megatron 0.12.1 has no flag for it"

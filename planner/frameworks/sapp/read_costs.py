@@ -113,7 +113,8 @@ def read_problem(
 ) -> tuple[Problem, list[str]]:
     """The problem, and warnings. `settings` may hold pp, vpp, schedule and micro_batches, which override the file's."""
     stated = Pipeline.parse(data.get("planner") or {}, "planner")
-    shape, notes = _shape(stated, Pipeline.parse(settings), memory_bytes), list[str]()
+    shape = _shape(stated, Pipeline.parse(settings), memory_bytes)
+    notes = list[str]()
     unit = MS if stated.time_unit else 1
     entries = data["layers_description"]
     if not isinstance(entries, list) or len(entries) > MAX_LAYERS + 2:
@@ -126,10 +127,12 @@ def read_problem(
     rows, layers, options = _body(parts["BODY"])
     if len(options) > 2 and not {stated.recompute, stated.finest_recompute} <= {"stage", "none"}:
         raise InputError("planner.recompute: with several recompute options, it should be 'stage'")
-    hops, limits = stated.hop_times, tuple(MB * limit for limit in stated.memory_limits)
+    hops = stated.hop_times
+    limits = tuple(MB * limit for limit in stated.memory_limits)
     if stated.pp and (stated.pp, stated.vpp or 1) != (shape.pp, shape.vpp):
         notes.append(f"the costs were written for pp {stated.pp} x vpp {stated.vpp or 1}, and depend a little on it")
-        hops, limits = (max(hops),) if hops else (), (min(limits),) if limits else ()
+        hops = (max(hops),) if hops else ()
+        limits = (min(limits),) if limits else ()
     limits = _each("memory_limits", limits if memory_bytes is None else (memory_bytes,), shape.pp, "rank")
     table = Table(
         shape,
@@ -150,7 +153,8 @@ def read_problem(
 def _check_scale(table: Table, limit_bytes: float) -> None:
     """The solver works in whole numbers, which hold only so wide a range."""
     for row in (table.first, *table.rows, table.last):
-        costs, plain = list(filter(None, row.options)), row.under(-1)
+        costs = list(filter(None, row.options))
+        plain = row.under(-1)
         sizes = [row.static_bytes, row.update_bytes, *(size for cost in costs for size in cost[2:4])]
         if max(map(abs, sizes)) > WIDEST_RATIO * limit_bytes > 0:
             raise InputError(f"{row.name!r} takes over {WIDEST_RATIO:,} times a device's memory; both are in MB")
@@ -167,7 +171,8 @@ def _each(key: str, values: tuple[float, ...], count: int, owner: str) -> tuple[
 
 
 def _shape(stated: Pipeline, given: Pipeline, memory_bytes: float | None) -> Shape:
-    pp, count = given.pp or stated.pp, given.micro_batches or stated.micro_batches
+    pp = given.pp or stated.pp
+    count = given.micro_batches or stated.micro_batches
     needed = {"--pp": pp, "--micro-batches": count, "--memory": memory_bytes or stated.memory_limits}
     if not (pp and count and needed["--memory"]):
         raise InputError(f"a layer description needs {', '.join(flag for flag, value in needed.items() if not value)}")
@@ -202,7 +207,8 @@ def _row(given: Any, where: str, unit: float, notes: list[str]) -> tuple[_Entry,
         raise InputError(f"{where}.time: is missing")
     if entry.type == "BODY" and "memory_activation" not in costs:
         raise InputError(f"{where}.memory_activation: is missing")
-    backward, options = costs.get("backward_time", 2 * forward), list[Pass | None]()
+    backward = costs.get("backward_time", 2 * forward)
+    options = list[Pass | None]()
     for name, keys in KEYS.items():
         own = entry.planner.options.get(name, OptionExtras())
         cost = Pass(
@@ -215,7 +221,8 @@ def _row(given: Any, where: str, unit: float, notes: list[str]) -> tuple[_Entry,
         weight = own.weight_time if name in entry.planner.options else backward / 2
         cost = cost._replace(weight_s=min(unit * weight, cost.backward_s))
         options.append(cost if cost.saved_bytes or name == "none" else None)
-    static, extras = MB * entry.memory_parameter, entry.planner
+    static = MB * entry.memory_parameter
+    extras = entry.planner
     return entry, Row(entry.name, tuple(options), static, MB * extras.memory_update, unit * extras.update_time)
 
 
@@ -226,7 +233,8 @@ def _body(entries: list[tuple[Row, int]]) -> tuple[tuple[Row, ...], tuple[int, .
     if not any(row.under(-1).forward_s for row, _ in entries):
         raise InputError("every BODY layer's time is 0; fill in the measured times")
     kinds: dict[Row, int] = {}
-    rows, layers = list[Row](), list[int]()
+    rows = list[Row]()
+    layers = list[int]()
     for row, count in entries:
         if (kind := kinds.setdefault(row._replace(name=""), len(rows))) == len(rows):
             rows.append(row)

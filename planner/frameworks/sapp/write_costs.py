@@ -27,7 +27,8 @@ def describe_plan(plan: Plan, hook: Hook | None = None) -> dict[str, Any]:
 def layer_description(table: Table, name: str = "model") -> dict[str, Any]:
     """For a table of the simulator's, whose options are full recompute and the plain pass. In ms and MB."""
     body = [(table.rows[kind], "BODY", len(list(same))) for kind, same in groupby(table.layers)]
-    entries, seen = [], Counter[str]()
+    entries = []
+    seen = Counter[str]()
     for row, role, count in ((table.first, "HEAD", 1), *body, (table.last, "TAIL", 1)):
         seen[row.name] += 1
         own = row.name if seen[row.name] == 1 else f"{row.name}_{seen[row.name]}"  # SAPP tells layers apart by name

@@ -21,7 +21,7 @@ class Varies(Unknown):
     """A value on which the script's branches, or its several launches, disagree."""
 
 
-class Parts(NamedTuple):
+class TrainingCall(NamedTuple):
     arguments: dict[str, Any]
     overrides: dict[str, Any]
     launcher: dict[str, Any]
@@ -43,7 +43,7 @@ def is_from_branches(why: str) -> bool:
     return "depends on `" in why or SEVERAL_RUNS in why
 
 
-def parts_of(launch: Launch) -> Parts:
+def parts_of(launch: Launch) -> TrainingCall:
     words = launch.chars
     start = program_index(words)
     flags = []
@@ -56,7 +56,9 @@ def parts_of(launch: Launch) -> Parts:
             flags.append(word)
     environment = {name: known(value.chars) for name, value in launch.environment.items()}
     arguments = arguments_of(flags) | launch_size(launch, environment) | {"program": program_name(words[start:])}
-    return Parts(arguments, overrides, launcher_options(words[:start]), environment, _config_names(words, arguments))
+    return TrainingCall(
+        arguments, overrides, launcher_options(words[:start]), environment, _config_names(words, arguments)
+    )
 
 
 def _config_names(words: list[str], arguments: dict[str, Any]) -> list[str]:
@@ -68,7 +70,7 @@ def _config_names(words: list[str], arguments: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def agreed(ways: Sequence[Way]) -> Parts:
+def agreed(ways: Sequence[Way]) -> TrainingCall:
     """The values that all the launches on all the ways share. The others are unknown."""
     shared = parts_of(ways[0].launches[0])
     for way in ways:

@@ -73,8 +73,11 @@ class _LoggedRun:
 
 class TorchtitanLog:
     def __init__(self, path: Path, context: Reading) -> None:
-        self._path, self._context = path, context
-        self._runs, self._model_lines, self._skipped = [_LoggedRun()], 0, 0
+        self._path = path
+        self._context = context
+        self._runs = [_LoggedRun()]
+        self._model_lines = 0
+        self._skipped = 0
 
     @property
     def found(self) -> bool:
@@ -87,7 +90,8 @@ class TorchtitanLog:
             self._skipped += not steps
             for step, reserved, rate in steps:
                 run.tokens_per_s.setdefault(_whole(step), _whole(rate))
-                run.reserved_gib, run.step_lines = max(run.reserved_gib, float(reserved)), run.step_lines + 1
+                run.reserved_gib = max(run.reserved_gib, float(reserved))
+                run.step_lines = run.step_lines + 1
         elif "device mesh with" in line and (mesh := _mesh(line)):
             if run.tokens_per_s or run.oom:  # a restart appends a new run to the same file
                 self._runs.append(run := _LoggedRun())
@@ -132,7 +136,8 @@ class TorchtitanLog:
             found.values["model"] = model
         if "fused_cross_entropy" not in given.get("job", {}):
             found.values["job"]["fused_cross_entropy"] = False
-        strategy, known = found.values["strategy"], given.get("strategy", {})
+        strategy = found.values["strategy"]
+        known = given.get("strategy", {})
         if (strategy or known) and "zero" not in known:
             strategy.setdefault("zero", 3)
         if run.saves_no_region:
@@ -174,7 +179,10 @@ def _layout(run: _LoggedRun, given: dict[str, Any]) -> dict[str, dict[str, Any]]
     sections: dict[str, dict[str, Any]] = {"cluster": {}, "job": {}, "strategy": {}}
     if not run.mesh:
         return sections
-    mesh, sizes, job, strategy = run.mesh, run.sizes, sections["job"], sections["strategy"]
+    mesh = run.mesh
+    sizes = run.sizes
+    job = sections["job"]
+    strategy = sections["strategy"]
     strategy |= {name: mesh.get(name, 1) for name in ("tp", "pp", "cp")}
     strategy |= {name: mesh[name] for name in ("ep", "etp") if name in mesh}
     strategy["dp"] = dp = math.prod(size for name, size in mesh.items() if name.startswith("dp"))

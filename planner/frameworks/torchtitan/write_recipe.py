@@ -143,7 +143,8 @@ def _model(run: Run, flavor: Flavor | None) -> str:
 
 
 def _transforms(run: Run) -> Iterator[str]:
-    s, job = run.strategy, run.job
+    s = run.strategy
+    job = run.job
     if s.cp > 1:
         kinds = ["latent"] if run.model.mla else sorted(parts_of(run.model) & _CP_KERNELS.keys())
         pairs = (f"{plain}: {by_mode[s.cp_mode]}" for plain, by_mode in map(_CP_KERNELS.__getitem__, kinds))
@@ -191,7 +192,8 @@ def _adam(job: Job) -> str:
 
 
 def _body(run: Run, flavor: Flavor | None) -> str:
-    s, job = run.strategy, run.job
+    s = run.strategy
+    job = run.job
     parallelism = _parallelism(run)
     if s.cp > 1 and s.cp_mode == "all_gather":
         parallelism["context_parallel_load_balancer"] = _Code("HeadTailCPLoadBalancer.Config()")
@@ -245,7 +247,8 @@ def _start(run: Run) -> Start:
 
 
 def _limits(scenario: Scenario) -> Iterator[str]:
-    model, job = scenario.model, scenario.job
+    model = scenario.model
+    job = scenario.job
     flavor = choices.flavor_of(model)
     yield from choices.limits(scenario)
     if job.precision == "fp8" and job.fp8_recipe != "mxfp8":

@@ -23,7 +23,9 @@ def _flavor(model: Model) -> Flavor | None:
 
 
 def _config(run: Run) -> dict[str, Any]:
-    s, job, flavor = run.strategy, run.job, _flavor(run.model)
+    s = run.strategy
+    job = run.job
+    flavor = _flavor(run.model)
     model: dict[str, Any] = {"name": "your_model", "flavor": "your_flavor"}
     if flavor:
         model = {"name": flavor.family, "flavor": flavor.name, "hf_assets_path": f"./assets/hf/{flavor.assets}"}

@@ -59,7 +59,9 @@ def obstacles(plan: Plan) -> Iterator[str]:
     if plan.framework not in DRY_RUNS:
         yield f"the layers of {plan.framework} run only on an accelerator"
         return
-    model, job, strategy = plan.model, plan.job, plan.chosen
+    model = plan.model
+    job = plan.job
+    strategy = plan.chosen
     is_torchtitan = plan.framework == "torchtitan"
     parts = {
         f"{job.precision} kernels": job.precision in ("fp8", "nvfp4"),

@@ -17,7 +17,8 @@ srun --kill-on-bad-exit=1 bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' node \
 def torchrun(run: Run, start: Start) -> Export:
     nodes, per_node = _shape(run)
     if nodes == 1:
-        usage, meeting = "Run: bash THIS_FILE ARGUMENTS", ["--standalone"]
+        usage = "Run: bash THIS_FILE ARGUMENTS"
+        meeting = ["--standalone"]
     else:
         usage = f"Run on each of the {nodes} nodes: MASTER_ADDR=first-node NODE_RANK=n bash THIS_FILE ARGUMENTS"
         meeting = [

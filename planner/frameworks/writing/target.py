@@ -96,7 +96,8 @@ class Target:
 
     def refusals(self, scenario: Scenario) -> list[str]:
         """Why this format cannot express the model or the job, whatever the strategy."""
-        model, job = scenario.model, effective_job(scenario)
+        model = scenario.model
+        job = effective_job(scenario)
         lost = [f"job.{key}" for key in changed_keys(job) if key not in self.job_keys | DESCRIPTIVE_KEYS]
         if self.model_keys is not None:
             lost += [f"model.{key}" for key in changed_keys(model) if key not in self.model_keys]

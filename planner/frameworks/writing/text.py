@@ -25,7 +25,8 @@ def routing_notes(run: Run) -> list[str]:
 
 
 def uneven_nodes(run: Run) -> str | None:
-    gpus, per_node = run.scenario.cluster.gpus, run.scenario.cluster.gpus_per_node
+    gpus = run.scenario.cluster.gpus
+    per_node = run.scenario.cluster.gpus_per_node
     if gpus <= per_node or gpus % per_node == 0:
         return None
     return (

@@ -86,10 +86,8 @@ def _routed(config: Settings, rule: str | None, layers: int) -> set[int]:
         step = config.count("interleave_moe_layer_step", default=1)
         return set(config.counts("moe_layers") if config.states("moe_layers") else range(step - 1, layers, step))
     if rule == "between_indexes":
-        step, last = (
-            config.count("moe_layer_interval", default=1),
-            config.typed("moe_layer_end_index", "a whole number", -1),
-        )
+        step = config.count("moe_layer_interval", default=1)
+        last = config.typed("moe_layer_end_index", "a whole number", -1)
         within = range(config.count_or_zero("moe_layer_start_index"), layers if last == -1 else min(layers, last + 1))
         return {index for index in within if (index + 1) % step == 0}
     if rule == "switched":

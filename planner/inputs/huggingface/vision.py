@@ -67,11 +67,10 @@ def _llava(config: Settings, hidden: int) -> list[Values]:
 
 
 def _mistral3(config: Settings, hidden: int) -> list[Values]:
-    tower, merged = (
-        _vit(config, "pixtral", (24, 1024, 4096, 16, 1540, 14)),
-        config.count("spatial_merge_size", default=2) ** 2,
-    )
-    tokens, bias = tower["tokens"] // merged, config.on("multimodal_projector_bias")
+    tower = _vit(config, "pixtral", (24, 1024, 4096, 16, 1540, 14))
+    merged = config.count("spatial_merge_size", default=2) ** 2
+    tokens = tower["tokens"] // merged
+    bias = config.on("multimodal_projector_bias")
     merger = projector(tower["hidden"] * merged, 0, tower["hidden"], tokens, bias=False, name="merger")
     return [tower, merger, projector(_feature_width(config, tower), hidden, hidden, tokens, bias=bias)]
 
@@ -104,12 +103,11 @@ def _paligemma(config: Settings, hidden: int) -> list[Values]:
 
 
 def _llama4(config: Settings, hidden: int) -> list[Values]:
-    tower, vision = _vit(config, "llama4_vision_model"), config.section("vision_config")
+    tower = _vit(config, "llama4_vision_model")
+    vision = config.section("vision_config")
     tokens = int(tower["tokens"] * vision.number("pixel_shuffle_ratio", default=0.5) ** 2)
-    middle, outputs = (
-        vision.count("projector_input_dim", default=4096),
-        vision.count("projector_output_dim", default=4096),
-    )
+    middle = vision.count("projector_input_dim", default=4096)
+    outputs = vision.count("projector_output_dim", default=4096)
     adapter = projector(tower["ffn_hidden"], middle, outputs, tokens, bias=False, name="adapter")
     return [tower, adapter, projector(vision.count("vision_output_dim", default=7680), 0, hidden, tokens, bias=False)]
 
@@ -122,10 +120,8 @@ def _qwen(generation: str, config: Settings, hidden: int) -> list[Values]:
     vision = config.section("vision_config").with_defaults(
         {"fullatt_block_indexes": [7, 15, 23, 31], "deepstack_visual_indexes": [8, 16, 24]}
     )
-    patch, merged = (
-        vision.count("patch_size", default=16 if generation >= "3" else 14),
-        vision.count("spatial_merge_size", default=2) ** 2,
-    )
+    patch = vision.count("patch_size", default=16 if generation >= "3" else 14)
+    merged = vision.count("spatial_merge_size", default=2) ** 2
     tower: Values = {
         "name": "vision",
         "layers": vision.count("depth", default=27 if generation >= "3" else 32, most=MAX_LAYERS),

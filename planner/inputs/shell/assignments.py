@@ -3,7 +3,7 @@
 import re
 from itertools import zip_longest
 
-from planner.inputs.shell.budget import Budget
+from planner.inputs.shell.budget import ScriptBudget
 from planner.inputs.shell.fields import Chunk, as_arguments
 from planner.inputs.shell.lexing import ASSIGNMENT, Lexer, bare
 from planner.inputs.shell.text import Text
@@ -17,7 +17,7 @@ _READ_OPTIONS_WITH_VALUES = "adinNptu"
 
 
 class Assignments(Words):
-    def __init__(self, variables: Variables, budget: Budget) -> None:
+    def __init__(self, variables: Variables, budget: ScriptBudget) -> None:
         super().__init__(variables, budget)
         self.notes: list[str] = []
         self.names_of_unknowns: dict[str, str] = {}  # after `TP=$3`, "$3" is called TP

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planner.inputs.caller import Caller
-from planner.inputs.shell.budget import Budget
+from planner.inputs.shell.budget import ScriptBudget
 from planner.inputs.shell.interpreter import Launch, Scheduler, Shell
 from planner.inputs.shell.text import Text
 from simulator.errors import InputError
@@ -30,7 +30,7 @@ class Script:
         self.text = text
         self.caller = caller
         self.scheduler = scheduler
-        self._budget = Budget()
+        self._budget = ScriptBudget()
         self._followed: dict[frozenset[tuple[str, bool]], Shell] = {}
 
     def follow(self, answers: Mapping[str, bool]) -> Shell:

@@ -16,7 +16,7 @@ _PIECES_A_STEP = 8
 
 
 @dataclass
-class Budget:
+class ScriptBudget:
     """The work left for a whole script, over all its branches."""
 
     steps: int = MAX_STEPS

@@ -11,7 +11,7 @@ from pathlib import Path
 from planner.files import naming, read_text
 from planner.inputs.caller import Caller
 from planner.inputs.reading import LAUNCH_FLAG
-from planner.inputs.shell.budget import Budget
+from planner.inputs.shell.budget import ScriptBudget
 from planner.inputs.shell.commands import Commands
 from planner.inputs.shell.conditions import Verdict
 from planner.inputs.shell.lexing import ASSIGNMENT, Unparsed
@@ -58,7 +58,7 @@ class Shell(Commands):
         path: Path,
         caller: Caller,
         answers: Mapping[str, bool],
-        budget: Budget,
+        budget: ScriptBudget,
         scheduler: Scheduler = lambda *_: {},
     ) -> None:
         variables = Variables(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tree_sitter import Node
 
 from planner.inputs.shell.assignments import Assignments
-from planner.inputs.shell.budget import MAX_ROUNDS, Budget
+from planner.inputs.shell.budget import MAX_ROUNDS, ScriptBudget
 from planner.inputs.shell.conditions import Verdict, matches, negated
 from planner.inputs.shell.fields import as_text
 from planner.inputs.shell.lexing import Token, Unparsed
@@ -53,7 +53,7 @@ class Question:
 class Statements(Assignments):
     """One way through a script. A condition that it cannot decide takes its answer from `answers`, or is false."""
 
-    def __init__(self, variables: Variables, answers: Mapping[str, bool], budget: Budget) -> None:
+    def __init__(self, variables: Variables, answers: Mapping[str, bool], budget: ScriptBudget) -> None:
         super().__init__(variables, budget)
         self.answers = answers
         self.asked: dict[str, Question] = {}  # by their text, in order

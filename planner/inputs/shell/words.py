@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from planner.inputs.shell import string_operators
 from planner.inputs.shell.arithmetic import calculate
-from planner.inputs.shell.budget import MAX_EXPRESSION, MAX_WORDS, Budget
+from planner.inputs.shell.budget import MAX_EXPRESSION, MAX_WORDS, ScriptBudget
 from planner.inputs.shell.fields import GAP, Chunk, as_arguments, as_pattern, as_text, brace_expansion
 from planner.inputs.shell.lexing import CONTINUATION, bare, end_of_arithmetic, parts
 from planner.inputs.shell.programs import unescaped
@@ -26,7 +26,7 @@ _WHOLE_NUMBER = re.compile(r"-?\d+")
 
 
 class Words(ABC):
-    def __init__(self, variables: Variables, budget: Budget) -> None:
+    def __init__(self, variables: Variables, budget: ScriptBudget) -> None:
         self.variables = variables
         self.budget = budget
         self.defaults: dict[str, str] = {}  # what the caller may set, and was taken at the script's default

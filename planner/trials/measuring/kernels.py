@@ -22,7 +22,7 @@ from simulator.hardware.kernels import Kernels, memory_rate
 from simulator.layers.hook import Hook
 from simulator.layers.op import Op
 from simulator.scenario import Scenario
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import GIB, Constants, Device, Job, Strategy
 from simulator.step.estimate import Step
 
@@ -195,7 +195,7 @@ def _launch_benchmark(machine: Machine, plan: Plan) -> _Benchmark:
 
     def predict(device: Device, constants: Constants) -> float:
         scenarios = [replace(scenario_of(one), device=device, constants=constants) for one in tiny]
-        fewer_s, more_s = (Step(own, settle(own, tiny[0].chosen)).timing.step_s for own in scenarios)
+        fewer_s, more_s = (Step(own, checked_strategy(own, tiny[0].chosen)).timing.step_s for own in scenarios)
         return more_s - fewer_s
 
     def make() -> Work:

@@ -25,7 +25,7 @@ from planner.report.replay import summary_lines
 from planner.report.trace_comparison import comparison_lines
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import Step
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
@@ -90,7 +90,7 @@ def test_traces(synthetic, tmp_path, kind, merged):
     names = "run/benchmark-data-0-pipeline-{}-tensor-0.json" if kind == "rank_records" else "run/{}.json"
     paths = [synthetic.write(names.format(rank), by_line(getattr(synthetic, kind)(rank))) for rank in range(2)]
     plan, output = complete(gather([synthetic.PLAN], {})), tmp_path / "merged.json"
-    step = Step(scenario_of(plan), settle(scenario_of(plan), plan.chosen))
+    step = Step(scenario_of(plan), checked_strategy(scenario_of(plan), plan.chosen))
     merge(tmp_path / "run", output)
 
     def action():

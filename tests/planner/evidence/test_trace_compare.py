@@ -11,7 +11,7 @@ from planner.evidence.traces.reading import measure
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from simulator.cost.table import durations, split_of, stage_runs
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import Step
 
 SAMPLE_RUN = ["--device", "rtx-4090", "--gpus", 4, "--pp", 4, "--vpp", 4, "--micro-batch", 2, "--global-batch", 16]
@@ -26,7 +26,7 @@ def traced(synthetic, **by_rank):
 
 def step_of(path, **settings):
     plan = complete(gather([str(path)], settings))
-    return Step(scenario_of(plan), settle(scenario_of(plan), plan.chosen))
+    return Step(scenario_of(plan), checked_strategy(scenario_of(plan), plan.chosen))
 
 
 def measured(row):

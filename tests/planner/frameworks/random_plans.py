@@ -7,7 +7,7 @@ from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from searchspaces.rules import objections, rules_of
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 
 DENSE = {"layers": 12, "hidden": 2048, "ffn_hidden": 6144, "heads": 16, "kv_heads": 4, "vocab": 50257}
 MOE = {"experts": 8, "top_k": 2, "expert_ffn_hidden": 1024}
@@ -146,7 +146,7 @@ def legal_plans(framework, count, seed=0, models=None, version=None):
         pp = rng.choice([1, 1, 2, 3, 4]) if "pp" in rules_of(framework).degrees else 1
         for _ in range(200):
             try:
-                strategy = settle(
+                strategy = checked_strategy(
                     scenario, plan.strategy.parse(_strategy(rng, rules_of(framework), plan.model, 96, pp))
                 )
             except InputError:

@@ -12,7 +12,7 @@ from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
 from searchspaces.rules.deepspeed import has_bf16_optimizer
 from simulator.errors import InputError
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 
 MODELS = ["llama3-8b", "qwen2.5-7b", "qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v2-lite", "deepseek-v3"]
 MEGATRON_MODELS = [*MODELS, "gpt2", "gpt-oss-20b", "qwen3-next-80b-a3b", "nemotron-h-56b", "glm-4.5"]
@@ -116,7 +116,7 @@ def draw(rng, framework):
 
 def effective(plan):
     """The strategy, without the choices that have no effect in it."""
-    s = settle(scenario_of(plan), plan.strategy)
+    s = checked_strategy(scenario_of(plan), plan.strategy)
     values = s.to_dict() | {"recompute_layers": s.recomputed(s.layers_per_stage)}
     values["zero_group"] = (s.zero and s.zero_group) or s.dp * s.cp
     idle = ["sequence_parallel", "overlap_tp"] * (s.tp == 1) + ["cp_mode"] * (s.cp == 1)

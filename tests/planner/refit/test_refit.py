@@ -13,7 +13,7 @@ from planner import catalog, load
 from planner.refit.benchmarks import dispatch_timings
 from planner.refit.scoring import Scored, Source, range_factors
 from planner.scenarios import scenario_of
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Constants
 from simulator.step.estimate import predict
 
@@ -33,7 +33,7 @@ UNFITTED = catalog.Fitted([], [], {})
 def step_s(run, fitted, factors=None):
     plan = load(run)
     scenario = scenario_of(plan, fitted=fitted).calibrated(factors or {})
-    return predict(scenario, settle(scenario, plan.strategy)).step_time_s
+    return predict(scenario, checked_strategy(scenario, plan.strategy)).step_time_s
 
 
 def made_up_runs(source, tier, device, tps):

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from planner.inputs.loading import complete, gather
-from planner.report import simulation
-from planner.report.simulation import FILES, write_simulation
-from planner.report.torch_snapshot import Heap
+from planner.report.views import simulation
+from planner.report.views.simulation import FILES, write_simulation
+from planner.report.views.torch_snapshot import Heap
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.layers.op import Op

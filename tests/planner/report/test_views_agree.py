@@ -11,7 +11,7 @@ import pytest
 from planner.inputs.loading import complete, gather
 from planner.plan import Calibration
 from planner.report.explanation import explain, explanation_text
-from planner.report.simulation import write_simulation
+from planner.report.views.simulation import write_simulation
 from planner.scenarios import priced
 from simulator.spec import GIB
 

@@ -26,7 +26,8 @@ class Heap:
         return start
 
     def give_back(self, start: int, size: int) -> None:
-        holes, end = self._holes, start + size
+        holes = self._holes
+        end = start + size
         low = high = bisect_left(holes, (start, end))
         if low and holes[low - 1][1] == start:
             low -= 1
@@ -42,11 +43,12 @@ def frames(*stack: str) -> Frames:
     return [{"filename": "simulated", "line": 0, "name": name} for name in stack]
 
 
-class Device:
+class RankHistory:
     """One rank's history. Its static blocks are all that is left at the end."""
 
     def __init__(self, rank: str, static_bytes: dict[str, int]) -> None:
-        self._heap, self._frames = Heap(), frames(rank)
+        self._heap = Heap()
+        self._frames = frames(rank)
         self._events: list[dict[str, Any]] = []
         self._static = []
         for kind, size in static_bytes.items():
@@ -72,7 +74,8 @@ class Device:
         return [_event("segment_alloc", BASE_ADDRESS, self._heap.size_bytes, 0, "unknown", self._frames), *self._events]
 
     def segment(self, device: int) -> dict[str, Any]:
-        total, held = self._heap.size_bytes, sum(block["size"] for block in self._static)
+        total = self._heap.size_bytes
+        held = sum(block["size"] for block in self._static)
         rest = [_block(BASE_ADDRESS + held, total - held, "inactive", [])] if total > held else []
         return {
             "device": device,
@@ -105,7 +108,7 @@ def _block(address: int, size: int, state: str, stack: Frames) -> dict[str, Any]
     return {"address": address, "size": size, "requested_size": requested, "state": state, "frames": stack}
 
 
-def write_snapshot(file: IO[bytes], devices: list[Device]) -> None:
+def write_snapshot(file: IO[bytes], devices: list[RankHistory]) -> None:
     segments = [device.segment(index) for index, device in enumerate(devices)]
     # The viewer reads no later protocol.
     pickle.dump({"segments": segments, "device_traces": [device.trace() for device in devices]}, file, protocol=4)

@@ -7,8 +7,8 @@ from pathlib import Path
 from planner.evidence.fitting.appraisal import Appraisal, Outlier
 from planner.evidence.learning import Learnt
 from planner.report import words
-from planner.report.measured import signed_error
 from planner.report.terminal import table
+from planner.report.trials.measured import signed_error
 
 LABELS = {
     "step_time_s": "step time",

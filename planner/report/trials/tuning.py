@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from planner.plan import Plan
 from planner.report import terminal, words
-from planner.report.measured import signed_error
+from planner.report.trials.measured import signed_error
 from planner.trials.tuning.folder import TrialFolder
 from planner.trials.tuning.request import CALIBRATION_FILE, PLAN_FILE, Trial, TuneResult
 

@@ -3,12 +3,12 @@
 from functools import cache
 from typing import IO, Any
 
-from planner.report import torch_snapshot
-from planner.report.chrome_trace import TraceWriter, compact, microseconds
+from planner.report.views import torch_snapshot
+from planner.report.views.chrome_trace import TraceWriter, compact, microseconds
 from simulator.schedules import FORWARD
 from simulator.spec import GIB, Record
 from simulator.timeline.memory import allocations
-from simulator.timeline.step import Timeline, Work
+from simulator.timeline.step import StagePass, Timeline
 
 _CATEGORIES = {"saved": "activations", "rebuilt": "rebuilt activations", "temporary": "temporary"}
 
@@ -31,17 +31,24 @@ class MemoryWriter:
     """Streams `simu_memory_snapshot.json` and the counters, and gathers what the other two files hold."""
 
     def __init__(self, file: IO[str], trace: TraceWriter, timeline: Timeline, detailed: int) -> None:
-        self._file, self._trace, self._timeline, self._detailed = file, trace, timeline, detailed
+        self._file = file
+        self._trace = trace
+        self._timeline = timeline
+        self._detailed = detailed
         self._tokens: list[str] = []
         self._static: dict[str, dict[str, int]] = {}
         self._peaks: dict[str, int] = {}
-        self.devices: list[torch_snapshot.Device] = []
+        self.devices: list[torch_snapshot.RankHistory] = []
         file.write('{"schema":"simumax_memory_snapshot_v1","events":[\n')
 
     def rank(self, rank: int, pipeline_rank: int) -> RankPeak:
-        name, by_kind = f"rank{rank}", self._timeline.static_bytes(pipeline_rank)
-        static, cached, temp = sum(by_kind.values()), 0, 0
-        device, quoted = torch_snapshot.Device(name, by_kind), cache(compact)
+        name = f"rank{rank}"
+        by_kind = self._timeline.static_bytes(pipeline_rank)
+        static = sum(by_kind.values())
+        cached = 0
+        temp = 0
+        device = torch_snapshot.RankHistory(name, by_kind)
+        quoted = cache(compact)
 
         def sample(at_us: float, what: str) -> tuple[str, str]:
             """The rank's memory now, as a row of the snapshot and as a counter of the trace."""
@@ -55,9 +62,11 @@ class MemoryWriter:
         self._trace.write([counter])
         live: dict[tuple[object, ...], tuple[dict[str, Any], str]] = {}
         most = 0
-        peak: tuple[float, str, str, Work | None] = 0, "init", "", None
+        peak: tuple[float, str, str, StagePass | None] = 0, "init", "", None
         for start_s, changes, work, layer in allocations(self._timeline, pipeline_rank, self._detailed):
-            start_us, rows, counters = microseconds(start_s), [], []
+            start_us = microseconds(start_s)
+            rows = []
+            counters = []
             place = (work.stage, work.micro_batch) if work else ()
             batch = (
                 f'"microbatch":{work.micro_batch},"chunk":{work.chunk}' if work else '"microbatch":null,"chunk":null'
@@ -67,7 +76,8 @@ class MemoryWriter:
             levels = [layer, f"stage {work.stage}", f"microbatch {work.micro_batch}"] if work else []
             outer = torch_snapshot.frames(*filter(None, levels), name)
             for at_s, size, holding, number, op in changes:
-                at_us, key = start_us + microseconds(at_s), (place, layer, holding, number)
+                at_us = start_us + microseconds(at_s)
+                key = (place, layer, holding, number)
                 what = f'"op_name":{quoted(op)},{where}'
                 if holding == "temporary":
                     temp += size
@@ -82,7 +92,8 @@ class MemoryWriter:
                     stack = torch_snapshot.frames(op) + outer
                     live[key] = device.allocate(size, at_us, _CATEGORIES[holding], stack), token
                     if cached + temp > most:
-                        most, peak = cached + temp, (start_s + at_s, op, layer, work)
+                        most = cached + temp
+                        peak = (start_s + at_s, op, layer, work)
                 else:
                     allocation, token = live.pop(key)
                     device.free(allocation, at_us)
@@ -94,7 +105,8 @@ class MemoryWriter:
             self._file.write("".join(rows))
             self._trace.write(counters)
         self.devices.append(device)
-        self._static[name], self._peaks[name] = by_kind, static + most
+        self._static[name] = by_kind
+        self._peaks[name] = static + most
         time_s, op, layer, work = peak
         return RankPeak(
             rank=rank,

@@ -10,13 +10,13 @@ from pydantic import Field
 from planner.files import make_folder, replacing, write_data
 from planner.plan import Plan
 from planner.report import terminal, words
-from planner.report.chrome_trace import TraceWriter
-from planner.report.memory_files import MemoryWriter, RankPeak
-from planner.report.torch_snapshot import write_snapshot
+from planner.report.views.chrome_trace import TraceWriter
+from planner.report.views.memory_files import MemoryWriter, RankPeak
+from planner.report.views.torch_snapshot import write_snapshot
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
-from simulator.soundness import settle
+from simulator.soundness import checked_strategy
 from simulator.spec import Record
 from simulator.step.estimate import Step
 from simulator.timeline.step import Timeline
@@ -55,8 +55,9 @@ def write_simulation(
     rank. The first `micro_batches` are drawn operator by operator; the default is as many as a viewer opens quickly.
     """
     scenario = scenario_of(plan, hook)
-    timeline = Timeline(Step(scenario, settle(scenario, plan.chosen)))
-    width, count = plan.cluster.gpus // timeline.shape.pp, timeline.shape.micro_batches
+    timeline = Timeline(Step(scenario, checked_strategy(scenario, plan.chosen)))
+    width = plan.cluster.gpus // timeline.shape.pp
+    count = timeline.shape.micro_batches
     chosen = _ranks(range(0, plan.cluster.gpus, width) if ranks is None else ranks, plan.cluster.gpus)
     detailed = _detail(timeline, Counter(rank // width for rank in chosen), micro_batches)
     notes = []
@@ -70,7 +71,9 @@ def write_simulation(
     about = {"model": plan.model.name, "layout": words.layout(plan.chosen), "detailed_micro_batches": detailed}
     with replacing(paths[0]) as slices, replacing(paths[1]) as events, replacing(paths[2], binary=True) as snapshot:
         trace = TraceWriter(slices, timeline, detailed, about)
-        memory, peaks, written = MemoryWriter(events, trace, timeline, detailed), [], set(chosen)
+        memory = MemoryWriter(events, trace, timeline, detailed)
+        peaks = []
+        written = set(chosen)
         for rank in chosen:
             trace.rank(rank, written)
             peaks.append(memory.rank(rank, rank // width))
@@ -98,7 +101,8 @@ def _ranks(given: str | Iterable[int], gpus: int) -> list[int]:
             return list(range(gpus))
         if not (match := re.fullmatch(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?", text)):
             raise InputError(f"ranks: expected numbers and ranges such as 0,8-11, or all, not {text[:40]!r}")
-        low, high = int(match[1]), int(match[2] or match[1])
+        low = int(match[1])
+        high = int(match[2] or match[1])
         if not low <= high < gpus:
             raise InputError(f"ranks: {text} is not a rank or a rising range within 0-{gpus - 1}")
         spans.append((low, high))
@@ -114,7 +118,9 @@ def _detail(timeline: Timeline, copies: Counter[int], wanted: int | None) -> int
     """How many micro-batches to draw in full. It counts events before any is made, so that a refusal is immediate."""
     if wanted is not None and (isinstance(wanted, bool) or not isinstance(wanted, int) or wanted < 0):
         raise InputError(f"micro-batches should be a whole number from 0 up, not {wanted!r}")
-    count, fixed, each = timeline.shape.micro_batches, 0, 0
+    count = timeline.shape.micro_batches
+    fixed = 0
+    each = 0
     for rank, times in copies.items():
         passes = [by_stage[stage] for by_stage in timeline.scenes for stage in timeline.owned[rank]]
         fixed += times * sum(EVENTS_OF_A_PASS * count + len(scenes) for scenes in passes)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from simulator.schedules import FORWARD
-from simulator.timeline.script import COMPUTE, WAIT, Phase, Script, Slice
-from simulator.timeline.step import PHASES, Hop, Timeline, Work
+from simulator.timeline.script import COMPUTE, WAIT, PassScript, Phase, Slice
+from simulator.timeline.step import PHASES, Hop, StagePass, Timeline
 
 RECEIVE_US = 1.0  # a receive marks the arrival; the send has the transfer's time
 _LANES: dict[Phase, str] = {"forward": "forward", "optimizer": "optimizer"}  # the other phases are on "backward"
@@ -47,7 +47,9 @@ class TraceWriter:
     """Streams events into a file. A layer's events are formatted once, however often it runs."""
 
     def __init__(self, file: IO[str], timeline: Timeline, detailed: int, about: dict[str, object]) -> None:
-        self._file, self._timeline, self._detailed = file, timeline, detailed
+        self._file = file
+        self._timeline = timeline
+        self._detailed = detailed
         self._width = timeline.step.scenario.cluster.gpus // timeline.shape.pp
         self._templates: dict[tuple[int, str], list[tuple[float, str, str]]] = {}
         self._comma = ""
@@ -64,7 +66,8 @@ class TraceWriter:
 
     def rank(self, rank: int, written: set[int]) -> None:
         """All slices of a global rank. Arrows join it to those of its neighbours that are `written` too."""
-        timeline, own = self._timeline, rank // self._width
+        timeline = self._timeline
+        own = rank // self._width
         named = {"process_name": {"name": f"rank{rank}"}, "process_sort_index": {"sort_index": rank}}
         named["process_labels"] = {"labels": f"pipeline rank {own}"}
         self.write([compact({"ph": "M", "name": key, "pid": f"rank{rank}", "args": named[key]}) for key in named])
@@ -74,7 +77,12 @@ class TraceWriter:
         self._hops(rank, written)
 
     def _place(
-        self, templates: list[tuple[float, str, str]], rank: int, start_us: float, work: Work | None, stack: list[str]
+        self,
+        templates: list[tuple[float, str, str]],
+        rank: int,
+        start_us: float,
+        work: StagePass | None,
+        stack: list[str],
     ) -> None:
         where = f'"microbatch":{work.micro_batch},"chunk":{work.chunk},"stage":{work.stage},' if work else ""
         outer = "".join(compact(level) + "," for level in stack)
@@ -82,8 +90,9 @@ class TraceWriter:
         self.write([f'{head},"ts":{start_us + at_us}{middle}{rest}}}' for at_us, head, rest in templates])
         self.slices += len(templates)
 
-    def _work(self, rank: int, work: Work) -> None:
-        phase, detailed = PHASES[work.direction], work.micro_batch < self._detailed
+    def _work(self, rank: int, work: StagePass) -> None:
+        phase = PHASES[work.direction]
+        detailed = work.micro_batch < self._detailed
         stack = [f"microbatch {work.micro_batch}", f"stage {work.stage}"]
         time_s = (microseconds(work.end_s) - microseconds(work.start_s)) / 1e6
         if not time_s:  # the weight gradients of a stage that trains nothing
@@ -98,18 +107,20 @@ class TraceWriter:
                 self._templates[key] = list(map(_template, script.slices))
             self._place(self._templates[key], rank, start_us, work, [*stack, layer] if layer else stack)
 
-    def _scope(self, script: Script, layer: str, phase: Phase) -> list[tuple[float, str, str]]:
+    def _scope(self, script: PassScript, layer: str, phase: Phase) -> list[tuple[float, str, str]]:
         if (key := (id(script), layer)) not in self._templates:
             self._templates[key] = [_template(Slice(0, script.time_s, COMPUTE, phase, layer, {}), stream="scope")]
         return self._templates[key]
 
     def _hops(self, rank: int, written: set[int]) -> None:
-        timeline, size = self._timeline, round(self._timeline.step.costing.hop_bytes())
+        timeline = self._timeline
+        size = round(self._timeline.step.costing.hop_bytes())
         free_us: list[float] = []  # transfers may overlap, and slices of one lane may not
         for start_us, time_us, name, hop, other in sorted(self._ends(rank // self._width)):
             index = next((index for index, end_us in enumerate(free_us) if end_us <= start_us), len(free_us))
             free_us[index : index + 1] = [start_us + time_us]
-            lane, peer = f"pipeline {index + 1}" if index else "pipeline", other * self._width + rank % self._width
+            lane = f"pipeline {index + 1}" if index else "pipeline"
+            peer = other * self._width + rank % self._width
             phase: Phase = "forward" if hop.sent.direction == FORWARD else "backward"
             piece = Slice(0, time_us / 1e6, lane, phase, name, {"group": "pp", "bytes": size, "peer": f"rank{peer}"})
             stage = hop.sent.stage if name == "send" else hop.stage
@@ -124,7 +135,8 @@ class TraceWriter:
         """This pipeline rank's end of each transfer, and the pipeline rank at the other."""
         rank_of = self._timeline.rank_of
         for hop in self._timeline.hops(own):
-            left_us, arrived_us = microseconds(hop.sent.end_s), microseconds(hop.sent.end_s + hop.time_s)
+            left_us = microseconds(hop.sent.end_s)
+            arrived_us = microseconds(hop.sent.end_s + hop.time_s)
             if rank_of[hop.stage] == own:
                 yield arrived_us, RECEIVE_US, "recv", hop, rank_of[hop.sent.stage]
             else:

@@ -1,0 +1,1 @@
+"""What real runs and dry runs showed, as text for the terminal."""

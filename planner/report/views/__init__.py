@@ -1,0 +1,1 @@
+"""A simulated step as files for other viewers: a trace, a memory timeline and a PyTorch snapshot."""
