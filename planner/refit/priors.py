@@ -1,7 +1,7 @@
 """How far the fit may move each constant: the standard deviation of its log factor, by kind of scope."""
 
-# `pass_launch_s` and `blocking_launch_factor` stay as set. Pairs of runs on one host show them, but across operators
-# they are confused with the speed of the host, and a fit that drops them picks too many chunks.
+# `pass_s`, `pass_launch_s` and `blocking_launch_factor` stay as set. Pairs of runs on one host show them. Across
+# operators they are confused with the speed of the host, and a fit that drops them picks too many chunks.
 SHARED = {
     "matmul_efficiency": 0.1,
     "sustained_share": 0.07,
@@ -62,7 +62,6 @@ SHARED = {
     "sharded_update_s": 0.5,
     "graph_share": 0.4,
     "expert_launch_s": 0.4,
-    "pass_s": 0.7,
     "step_s": 0.7,
     "routing_imbalance": 0.12,
     "bias_imbalance_share": 0.2,
@@ -105,7 +104,6 @@ FRAMEWORK = {
     "fsdp_exposed": 0.4,
     "p2p_efficiency": 0.3,
     "launch_s": 0.25,
-    "pass_s": 0.7,
     "step_s": 0.5,
     "cache_slack": 0.4,
     "margin_share": 0.6,

@@ -108,6 +108,8 @@ class Network:
         wire_bytes = rounds * size_bytes * (group.ranks - 1) / group.ranks
         inside_s = wire_bytes / self._link_rate(group.local) if group.local > 1 else 0
         if group.nodes == 1:
+            if kind == "all_to_all":  # in a rack, NCCL visits more peers than it has channels for at once
+                inside_s += constants.peer_latency_s * max(0, group.ranks - SMALL_RING_RANKS)
             return constants.link_latency_s * math.sqrt(rounds) + inside_s
 
         if kind == "all_to_all":

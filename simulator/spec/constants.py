@@ -42,7 +42,7 @@ class Constants(NamedTuple):
     pcie_share: float = 0.7  # of that efficiency, where devices share bridges and copy through the host
     network_efficiency: float = 0.8
     network_latency_s: float = 20e-6  # grows with the root of the nodes, between a tree and a ring
-    peer_latency_s: float = 3e-6  # for each remote node that a small message must visit in turn
+    peer_latency_s: float = 3e-6  # for each remote node, or rank of a rack, that a small message must visit in turn
     ring_step_s: float = 10e-6  # for each rank of a ring that leaves the fabric
     p2p_efficiency: float = 0.6
     all_to_all_share: float = 0.95  # of a ring's efficiency between nodes
@@ -69,7 +69,7 @@ class Constants(NamedTuple):
     module_hooks_s: float = 8e-3  # in each pass of a layer, for DeepSpeed's ZeRO-3 to fetch weights module by module
     host_sharpness: float = 6  # see `overlap.with_launches_s`
     synced_host_sharpness: float = 3  # the same, where the host waits for the router's token counts in each layer
-    pass_s: float = 2e-4  # for each stage's forward or backward, during which the device stands still
+    pass_s: float = 4e-4  # for each stage's forward or backward, during which the device stands still
     pass_launch_s: float = 1e-3  # and the host's work for it, which a busy device hides: data, sends and autograd
     step_s: float = 0.02
     sharded_update_s: float = 4e-3  # a layer, for the Hugging Face Trainer to clip and update shards tensor by tensor
