@@ -27,7 +27,7 @@ def on_fewer_gpus(objective: Objective, options: Options, step_s: float, deadlin
             smaller = objective_of(given.replace(cluster=given.cluster.replace(gpus=gpus)), options, objective.hook)
         except InputError:  # the pinned values do not suit it
             continue
-        if solved := _one_below(smaller, step_s, deadline):
+        if solved := one_below(smaller, step_s, deadline):
             return smaller.plan_of(solved)
     return None
 
@@ -51,7 +51,7 @@ def rounder_counts(plan: Plan) -> list[int]:
     return counts[-MOST_COUNTS:]
 
 
-def _one_below(objective: Objective, cutoff_s: float, deadline: float) -> Solved | None:
+def one_below(objective: Objective, cutoff_s: float, deadline: float) -> Solved | None:
     """With the cut-off known from the start, the bounds rule out nearly everything."""
     frontier = Frontier(objective)
     frontier.peek(cutoff_s, deadline, MOST_EXPANSIONS)

@@ -76,6 +76,7 @@ class Suggestion(NamedTuple):
     gain: float  # in throughput, on the winner's layout
     changes_numerics: bool
     library: str | None = None
+    keeps_layout: bool = True  # or else the gain is that of the best plan that a short search found
 
 
 class Reversal(NamedTuple):

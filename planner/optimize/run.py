@@ -20,6 +20,7 @@ from planner.optimize.study.runners_up import best_within, distinct, find_runner
 from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
 from planner.optimize.winner import best_plan
+from planner.optimize.without_offload import offload_suggestions
 from planner.plan import Plan
 from planner.scenarios import priced
 from searchspaces.knobs import Choices, job_settings
@@ -138,10 +139,11 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
     if stopped or plan is not simulated[0]:
         return result
     try:
+        resident = offload_suggestions(given, study.options, objective.hook, winner_s, study.deadline)
         return replace(
             result,
             per_stage_gain=outlook.per_stage_gain(objective, winner),
-            suggestions=tuple(outlook.suggestions(objective, winner)),
+            suggestions=(*resident, *outlook.suggestions(objective, winner)),
             fewer_gpus=on_fewer_gpus(objective, study.options, winner_s, study.deadline),
             reversals=tuple(outlook.reversals(objective, plan, alternatives)),
         )

@@ -100,6 +100,8 @@ def tip_lines(result: SearchResult) -> list[str]:
         lines.append(f"On a {reversal.cause} half as fast, a runner-up would be {reversal.gain:.0%} faster: {other}.")
     for suggestion in result.suggestions:
         line = f"{suggestion.flags} would make this layout {suggestion.gain:.0%} faster"
+        if not suggestion.keeps_layout:
+            line = f"With {suggestion.flags}, a search finds a safe plan that is {suggestion.gain:.0%} faster"
         if suggestion.changes_numerics:
             line += ", but changes the numerics"
         lines.append(f"{line}; it needs {suggestion.library}." if suggestion.library else f"{line}.")

@@ -119,3 +119,18 @@ def test_the_gap_covers_what_graphs_gain_outside_the_layers():
     found = planner.search("llama3.2-1b", **job, alternatives=0)
     graphed = planner.search("llama3.2-1b", **job, alternatives=0, cuda_graphs=True, gap=0)
     assert step_s(found.plan) <= (1 + found.gap + 2e-5) * step_s(graphed.plan)
+
+
+def test_a_tip_says_what_the_inputs_offload_costs_if_the_plan_is_safe_without_it():
+    job = {"framework": "transformers-deepspeed", "device": "a100", "seq_len": 1024, "global_batch": 8, "cp": 1}
+    found = planner.search("llama3.2-1b", **job, gpus=2, optimizer_offload=True, alternatives=0)
+    tip = next(some for some in found.suggestions if some.flags == "--no-optimizer-offload")
+    free = planner.search("llama3.2-1b", **job, gpus=2, optimizer_offload=False, alternatives=0, gap=0)
+    assert 0.01 < tip.gain <= step_s(found.plan) / step_s(free.plan) - 1 + 1e-3
+    assert "With --no-optimizer-offload, a search finds" in search_text(found)
+    job |= {"gpus": 4, "objective": "dpo", "seq_len": 2048, "global_batch": 128}
+    resharded = planner.search("qwen2.5-7b", **job, optimizer_offload=True, alternatives=0)
+    assert any(some.flags == "--no-optimizer-offload" for some in resharded.suggestions)
+    job |= {"gpus": 1, "objective": "sft", "global_batch": 8}
+    needed = planner.search("llama3-8b", **job, optimizer_offload=True, alternatives=0)
+    assert not any("offload" in some.flags for some in needed.suggestions)
