@@ -9,12 +9,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from planner.optimize.savers import Alters
+from planner.frameworks.export import job_refusals
+from planner.optimize.savers import STATE_OFFLOADS, Alters, with_savers
 from planner.plan import Plan
+from planner.questions.least_state import least_state_gib
 from planner.questions.remedies import ALTERING, MORE_GPUS, OFFLOADS, PLAIN, Remedy, changed, within_rules
 from planner.scenarios import scenario_of
 from searchspaces.rules import objections
 from simulator.errors import InputError
+from simulator.layers.counts import count_parameters
 from simulator.layers.hook import Hook
 from simulator.schedules import stages_by_rank
 from simulator.soundness import checked_strategy
@@ -73,7 +76,7 @@ def advise(plan: Plan, hook: Hook | None = None, accepts: Callable[[Plan], bool]
     `accepts` may rule out plans that the framework's rules allow.
     """
     assert plan.predicted
-    adviser = _Adviser(hook, accepts)
+    adviser = _Adviser(hook, accepts, count_parameters(plan.model, hook).parameters)
     start = Fix(plan, plan.predicted)
     if objections(scenario_of(plan, hook), plan.chosen) and (legal := adviser.tried(start, WITHIN_RULES)):
         start = legal[0]
@@ -117,10 +120,22 @@ def _shortlist(found: list[Fix]) -> list[Fix]:
 
 
 class _Adviser:
-    def __init__(self, hook: Hook | None, accepts: Callable[[Plan], bool]) -> None:
+    def __init__(self, hook: Hook | None, accepts: Callable[[Plan], bool], parameters: int) -> None:
         self.hook = hook
         self.accepts = accepts
+        self.parameters = parameters
         self.work_left = float(SINGLES_WORK)
+
+    def may_fit(self, base: Fix, remedies: Sequence[Remedy] = ()) -> bool:
+        """False if the state overflows however it is sharded, even with any offloading among `remedies`."""
+        plans = [base.plan]
+        names = {remedy.name for remedy in remedies}
+        if offloads := [saver for saver in STATE_OFFLOADS if saver.name in names]:
+            refused = set(job_refusals(scenario_of(base.plan, self.hook)))
+            offloading = (with_savers(base.plan, [saver]) for saver in offloads)
+            plans += [plan for plan in offloading if refused.issuperset(job_refusals(scenario_of(plan, self.hook)))]
+        least_gib = min(least_state_gib(scenario_of(plan, self.hook), self.parameters) for plan in plans)
+        return least_gib <= base.predicted.capacity_gib
 
     def price(self, base: Fix, remedy: Remedy, plan: Plan) -> Fix | None:
         """None if the plan is illegal, or the work is spent."""
@@ -207,7 +222,7 @@ class _Adviser:
         remedies = list(short)
         found = []
         for first in firsts:
-            bases = _helpful(start, short[first])
+            bases = [base for base in _helpful(start, short[first]) if self.may_fit(base)]
             for second in remedies[remedies.index(first) + 1 :]:
                 # A change that is illegal alone may become legal; one that saves nothing stays useless.
                 saves_nothing = short[second] and not _helpful(start, short[second])
@@ -234,6 +249,10 @@ class _Adviser:
     def chain(self, base: Fix, remedies: Sequence[Remedy]) -> list[Fix]:
         """Keep taking the step that saves the most memory for its cost, until the plan is safe."""
         self.work_left = CHAIN_WORK
+        if MORE_GPUS in remedies:
+            base = self._with_enough_gpus(base)
+        elif not self.may_fit(base, remedies):
+            return []
         for _ in range(MOST_STEPS):
             steps = [fix for remedy in remedies for fix in _helpful(base, self.tried(base, remedy))]
             if safe := [fix for fix in steps if fix.predicted.safe]:
@@ -242,6 +261,16 @@ class _Adviser:
                 break
             base = _best_value(base, steps)
         return []
+
+    def _with_enough_gpus(self, base: Fix) -> Fix:
+        """Twice the replicas, until the state could fit. Until then no other change is worth pricing."""
+        while not self.may_fit(base):
+            doubled = next(MORE_GPUS.variants(base.plan), None)
+            larger = doubled and self.price(base, MORE_GPUS, doubled)
+            if not larger:
+                break
+            base = larger
+        return base
 
 
 def _helpful(base: Fix, tried: Sequence[Fix]) -> list[Fix]:
