@@ -1,5 +1,6 @@
 """One micro-batch's passes through one layer, operator by operator."""
 
+import math
 from collections.abc import Iterable
 
 from simulator.cost.operators import PricedOp, Transfer
@@ -120,8 +121,9 @@ class LayerScripts:
 
         def block(transfer: Transfer) -> None:
             group = transfer.collective.group
-            hidden = group == "ep" and ep_share < 1
-            draft.wait(_cause(group), send(transfer, EP_TRAFFIC, ep_share) if hidden else send(transfer))
+            share = ep_share if group == "ep" else 1
+            lane = EP_TRAFFIC if share < 1 else TRAFFIC
+            draft.wait(_cause(group), send(transfer, lane, share))
 
         # A gather feeds the kernel and a reduction takes its result; tokens are sorted before they are sent.
         for transfer in transfers:
@@ -180,6 +182,8 @@ def _weight_work(priced: PricedOp) -> int:
 
 
 def _ep_share(times: Times, comms: Iterable[list[Transfer]]) -> float:
-    """How much of the operators' expert traffic is still exposed in the layer's pass."""
+    """How much of the operators' expert traffic the layer waits for: less with overlap, more with uneven routing."""
     whole_s = sum(transfer.exposed_s for comm in comms for transfer in comm if transfer.collective.group == "ep")
-    return times.ep / whole_s if times.ep < whole_s * (1 - 1e-9) else 1
+    if not whole_s or math.isclose(times.ep, whole_s):
+        return 1
+    return times.ep / whole_s

@@ -211,7 +211,7 @@ class Families:
             "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),
             "has_chunks": schedule.chunks != 1,
             "splits_backward": schedule.splits_backward,
-            "is_plain_1f1b": option.schedule == "1f1b" and pp > 1,
+            "has_1f1b_order": option.schedule in ("1f1b", "zb-h1") and pp > 1,
         }
 
     def _with_ep_limits(self, dense: DenseGrid, options: OptionArrays, has_ep: list[bool]) -> OptionArrays:

@@ -38,7 +38,7 @@ class OptionArrays(NamedTuple):
     sync_share: Array
     has_chunks: Array  # these three are 1 or 0
     splits_backward: Array
-    is_plain_1f1b: Array
+    has_1f1b_order: Array
 
 
 class StateArrays(NamedTuple):
@@ -172,9 +172,11 @@ def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest
     along_busiest_s = micro_batches * busiest_s
     one_round_trip_s = whole_s - put_off_s  # weight gradients that are put off are not on the way back
     # 1F1B makes a round trip at each end of the step; whole.py derives these two forms.
+    # ZB-H1 without its weight gradients is 1F1B, and leaving work out only shortens a path.
+    pace_s = np.where(options.splits_backward, one_round_trip_s / pp, busiest_s)
     with np.errstate(invalid="ignore"):  # 0 x infinity where nothing fits, which `fmax` then passes over
-        long_step_s = 2 * whole_s + (micro_batches - pp - 1) * busiest_s
-    short_step_s = 2 * whole_s * micro_batches / (pp + 1)
-    two_round_trips_s = np.where(options.is_plain_1f1b, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
+        long_step_s = 2 * one_round_trip_s + (micro_batches - pp - 1) * pace_s
+    short_step_s = 2 * one_round_trip_s * micro_batches / (pp + 1)
+    two_round_trips_s = np.where(options.has_1f1b_order, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
     longest_s: Array = np.fmax(np.maximum(along_busiest_s, one_round_trip_s), two_round_trips_s)
     return longest_s
