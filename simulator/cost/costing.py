@@ -306,7 +306,8 @@ class Costing:
     def _pass_start_s(self, shape: Shape) -> float:
         layers = self.passes.stack.layers
         usual_kind = self.body[layers[-1]].kind
-        return waits.pass_start_s(self.passes, self.grid, usual_kind, len(layers) / shape.stages)
+        layers_per_stage = len(layers) / shape.stages
+        return waits.pass_start_s(self.passes, self.grid, usual_kind, layers_per_stage, sends_block=self._sends_block)
 
     def _shared_embedding_sync_s(self) -> float:
         """The two ends of the pipeline add up their gradients of an embedding that both hold."""

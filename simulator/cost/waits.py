@@ -45,7 +45,7 @@ def with_blocking_sends(passes: Passes, grid: Grid, kind: LayerKind, totals: Tot
     return totals._replace(forward=slowed(totals.forward, forward_s), backward=slowed(totals.backward, backward_s))
 
 
-def pass_start_s(passes: Passes, grid: Grid, kind: LayerKind, layers_per_stage: float) -> float:
+def pass_start_s(passes: Passes, grid: Grid, kind: LayerKind, layers_per_stage: float, *, sends_block: bool) -> float:
     """What it costs a stage to start a forward or a backward, for layers of this kind.
 
     The host's part of that adds to the launches of the stage's layers. Many heavy layers hide it, and one light layer
@@ -55,6 +55,8 @@ def pass_start_s(passes: Passes, grid: Grid, kind: LayerKind, layers_per_stage: 
     totals = passes.layer(kind, grid)
     device_s = layers_per_stage * (totals.forward.device_s + totals.backward.device_s) / 2
     launches_s = layers_per_stage * sum(passes.launches_s(kind, grid)) / 2
+    if sends_block:  # the pace that `with_blocking_sends` gave the layers
+        launches_s *= max(1, constants.blocking_launch_factor)
     own_s = constants.pass_launch_s * launch_share(passes.scenario, routed=False)
     sharpness = passes.host_sharpness(kind)
     waited_s = with_launches_s(device_s, launches_s + own_s, sharpness) - with_launches_s(

@@ -31,7 +31,7 @@ planner.export(planner.search("llama3-8b", **job).plan)
 planner.estimate(planner.load("qwen2.5-7b", tp=8, **job))
 for settings, expected in (({"gpus": 1}, planner.NothingFitsError), ({"gpus": 0}, planner.InputError)):
     try:
-        planner.search("llama3-8b", **job | settings)
+        planner.search("llama3-70b", **job | settings)
         raise AssertionError(settings)
     except expected:
         pass

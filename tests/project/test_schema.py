@@ -18,6 +18,7 @@ def test_the_shipped_schema_is_current():
 
 def test_it_accepts_the_examples_and_presets():
     paths = [*(catalog.ROOT / "examples").glob("*.yaml"), *(catalog.ROOT / "models").glob("*.yaml")]
+    paths.remove(catalog.ROOT / "examples/fine-tune.yaml")  # LLaMA-Factory's format, not ours
     assert paths
     for path in paths:
         SCHEMA.validate(read_data(path))

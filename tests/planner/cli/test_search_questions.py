@@ -10,6 +10,7 @@ import pytest
 import planner
 from planner.inputs.quantities import DAYS, TOKENS, counts, quantity
 from planner.optimize import winner
+from searchspaces.knobs import KNOBS
 from simulator.errors import NothingFitsError
 
 MODEL = {"layers": 4, "hidden": 1536, "ffn_hidden": 4096, "heads": 12, "vocab": 32000}
@@ -67,7 +68,11 @@ def test_a_missed_deadline_saves_no_plan(search, tmp_path):
 
 def test_every_point_trains_the_same_job(search):
     points = search("--gpus", "8,24,2048", "--tp", 1, "--cp", 1, "--json").json()["sizing"]["points"]
-    assert len({json.dumps(point["plan"]["job"]) for point in points}) == 1
+    chosen_for_speed = {key for knob in KNOBS for key in knob.keys}
+    jobs = [
+        {key: value for key, value in point["plan"]["job"].items() if key not in chosen_for_speed} for point in points
+    ]
+    assert len({json.dumps(job) for job in jobs}) == 1
 
 
 def test_the_fewest_gpus_that_fit(search):

@@ -58,7 +58,8 @@ def test_an_unknown_stage_or_operator_is_refused(narrowed, cause):
 
 def test_each_switch_is_priced_as_the_estimate_prices_it_alone():
     switches = {row["switch"]: row for row in explain(plan_of(recompute_modules="mlp,layernorm"))["recompute"]}
-    assert set(switches) == {"none", "core_attn", "layernorm", "mlp", "per_op", "full"}
+    # Megatron fuses a dense layer's norms into its matmuls, so `layernorm` is no switch here.
+    assert set(switches) == {"none", "core_attn", "mlp", "per_op", "full"}
     plain = priced(plan_of()).predicted
     for name, settings in {"mlp": {"recompute_modules": "mlp"}, "full": {"recompute_layers": "all"}}.items():
         alone = priced(plan_of(**settings)).predicted
