@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from planner import catalog
 from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
@@ -20,7 +21,7 @@ DEFAULT_SAMPLES = 100_000  # a data set of middling size, for sizing a run whose
 
 
 def is_hugging_face(framework: str) -> bool:
-    return framework in ("transformers", "transformers-deepspeed")
+    return framework in catalog.names("frameworks") and catalog.framework(framework).hugging_face
 
 
 def is_fine_tuning(framework: str, job: Job) -> bool:

@@ -64,7 +64,7 @@ def verdict(plan: Plan) -> str:
     return f"fits with {spare_gib:.1f} GiB to spare"
 
 
-def _host_memory(plan: Plan, predicted: Prediction) -> str:
+def host_memory(plan: Plan, predicted: Prediction) -> str:
     if not predicted.host_memory_gib:
         return ""
     needed = f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"
@@ -98,7 +98,7 @@ def plan_lines(plan: Plan) -> str:
         ("", ", ".join(shares[4:])),
         ("Memory", verdict(plan) + words.printable(plan.doubt())),
         *measured_rows(plan),
-        ("Host", _host_memory(plan, predicted)),
+        ("Host", host_memory(plan, predicted)),
         (
             "Unvalidated",
             ", ".join(predicted.unvalidated) and f"no real run has tested: {', '.join(predicted.unvalidated)}",

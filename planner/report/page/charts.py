@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any, NamedTuple
 
+from planner.plan import Plan
 from planner.questions.verdict import Advice
 from planner.report import words
 from simulator.arithmetic import ceil_div
@@ -183,7 +184,7 @@ def _against_limit(
     return _figure(traces, 320, x, y, **_limit("y", judged.limit_gib, f"{name} {judged.limit_gib:.1f} GiB"), **more)
 
 
-def time_by_cause(predicted: Prediction) -> Figure:
+def time_by_cause(plan: Plan, predicted: Prediction) -> Figure:
     times = predicted.time_by_cause_s
     traces = []
     for name, (colour, causes) in _KINDS_OF_TIME.items():
@@ -193,7 +194,7 @@ def time_by_cause(predicted: Prediction) -> Figure:
                     "type": "bar",
                     "orientation": "h",
                     "name": f"{name} {sum(times[cause] for cause in own) / predicted.step_time_s:.0%}",
-                    "y": [words.CAUSES[cause] for cause in own],
+                    "y": [words.cause(cause, plan) for cause in own],
                     "x": [times[cause] for cause in own],
                     "text": [f"{times[cause] / predicted.step_time_s:.1%}" for cause in own],
                     "textposition": "outside",

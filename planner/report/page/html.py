@@ -51,7 +51,7 @@ def write_report(
         "schedule": charts.schedule(timeline),
         "memory-by-rank": charts.memory_by_rank(predicted, judged),
         "memory-over-time": charts.memory_over_time(timeline, predicted, judged),
-        "time-by-cause": charts.time_by_cause(predicted),
+        "time-by-cause": charts.time_by_cause(plan, predicted),
     }
     job_lines = [tag("p", line) for line in terminal.job_lines(plan).splitlines()]
     body = [tag("header", tag("h1", title), *job_lines)]
@@ -130,7 +130,7 @@ def _cautions(plan: Plan, predicted: Prediction) -> Html:
     if predicted.unvalidated:
         lines.append(f"No real run has tested: {', '.join(predicted.unvalidated)}")
     if predicted.host_memory_gib:
-        lines.append(f"Offloading takes {predicted.host_memory_gib:,.0f} GiB of each node's memory")
+        lines.append(f"Offloading takes {terminal.host_memory(plan, predicted)}")
     items = tag("ul", *(tag("li", line) for line in lines))
     return tag("section", tag("h2", "Before you rely on it"), items, css="cautions") if lines else Html()
 

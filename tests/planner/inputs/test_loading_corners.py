@@ -105,7 +105,7 @@ def test_search_saves_before_it_prints(cli, tmp_path, monkeypatch):
     assert planner.load(tmp_path / "plan.yaml").strategy
 
 
-@pytest.mark.parametrize("keys", itertools.permutations(["layers_per_stage", "pp", "gpus", "dp"]))
+@pytest.mark.parametrize("keys", list(itertools.permutations(["layers_per_stage", "pp", "gpus", "dp"])))
 def test_the_order_of_overrides_does_not_matter(keys):
     given = {"model": "llama3-8b", "cluster": {"device": "h100", "gpus": 8}, "strategy": {"pp": 4}}
     overrides = {"layers_per_stage": "15,17", "pp": 2, "gpus": 16, "dp": 8}

@@ -95,6 +95,12 @@ def test_a_plan_that_does_not_fit_leads_with_the_terminal_s_verdict_and_remedies
     assert highest - chart["layout"]["shapes"][0]["y0"] == pytest.approx(advice["over_gib"], abs=1e-3)
 
 
+def test_the_page_says_when_offloading_overfills_a_node(report):
+    # 170 million parameters, each with a master weight and two moments, are 1.9 GiB.
+    page = report("--optimizer-offload", "--host-memory-gib", 1)
+    assert "does not fit: a node has 1 GiB" in page.text
+
+
 def test_the_page_words_things_as_a_user_would(report):
     text = report("--framework", "generic", "--pp", 1, "--zero", 3, "--micro-batch", 2).text
     assert "once a step" in text and "ZeRO-3 (FSDP)" in text and "and any." not in text
