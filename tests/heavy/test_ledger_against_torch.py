@@ -193,8 +193,8 @@ def test_frozen_block_behind_a_trained_projector():
     measured, ledger = real(LLAMA, "sdpa", prepare=freeze), listed(LLAMA, "flash", changes=changes)
     assert measured[:2] == ledger[:2] and ledger.trainable == 0
     assert measured.all_flops == layer_flops(LLAMA, changes)
-    # A frozen eager norm drops the 16-bit copy that only its weight's gradient needs.
-    assert measured.saved_bytes - ledger.saved_bytes == 2 * (RMS - ROW)
+    # Both drop the 16-bit copy that only a norm's weight gradient needs. The ledger leaves out its one statistic.
+    assert measured.saved_bytes - ledger.saved_bytes == 2 * RMS
 
 
 def test_lora_block():
@@ -210,7 +210,7 @@ def test_lora_block():
     assert measured.all_flops == layer_flops(config, {}, lora_rank=8)
     # The values are a view that holds the unrotated queries and keys alive, and attention's output is copied.
     views = 2 * (HEADS + KV_HEADS) * HEAD_DIM + ROW
-    assert measured.saved_bytes - listed(config, "flash", lora_rank=8).saved_bytes == views + 2 * (RMS - ROW)
+    assert measured.saved_bytes - listed(config, "flash", lora_rank=8).saved_bytes == views + 2 * RMS
 
 
 # The CPU runs reference scans in fp32, so their saved tensors say nothing of the fused kernels that training uses.
