@@ -49,8 +49,8 @@ def test_the_lowest_versions_work(tmp_path):
     assert done.returncode == 0, done.stderr[-2000:]
     (tmp_path / "train.sh").write_text(SCRIPT)
     (tmp_path / "measured.yaml").write_text(
-        "{model: gpt2, cluster: {device: h100, gpus: 1}, job: {global_batch: 64}, strategy: {micro_batch: 8},\n"
-        " measured: {step_time_s: 0.5}}"
+        "{model: gpt2, cluster: {device: h100, gpus: 1}, job: {seq_len: 1024, global_batch: 64},\n"
+        " strategy: {micro_batch: 8}, measured: {step_time_s: 0.5}}"
     )
     for command in COMMANDS:
         done = subprocess.run([programs / "planner", *command.split()], cwd=tmp_path, capture_output=True, text=True)
