@@ -28,8 +28,12 @@ def require_a_legal_layout(objective: Objective) -> None:
 def nearest_miss(objective: Objective) -> Miss:
     """Raises an InputError if there is no legal layout at all."""
     require_a_legal_layout(objective)
-    lean = sorted(_lean_layouts(objective), key=lambda layout: _rough_bytes(objective, layout))
-    return min((_miss(objective, layout) for layout in lean[:MOST_EXAMINED]), key=lambda miss: miss.over_gib)
+    return min((_miss(objective, layout) for layout in leanest_layouts(objective)), key=lambda miss: miss.over_gib)
+
+
+def leanest_layouts(objective: Objective) -> list[Layout]:
+    """The few that seem to need the least memory, the least first."""
+    return sorted(_lean_layouts(objective), key=lambda layout: _rough_bytes(objective, layout))[:MOST_EXAMINED]
 
 
 def _lean_layouts(objective: Objective) -> Iterator[Layout]:

@@ -1,12 +1,15 @@
 """What to say when nothing fits: how near the search came, and what would make the job fit.
 
 Each way out is proved by a search of its own, which stops at the first plan that fits, and whose plan can be exported.
+Those searches share a limit of effort. One that reaches it proves nothing, and the message then claims nothing.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from planner.optimize.nearest import Miss
 from planner.optimize.problem import last_resorts
+from planner.optimize.result import Options
 from planner.optimize.savers import (
     ADAPTERS,
     CHUNKED_LOSS,
@@ -19,6 +22,7 @@ from planner.optimize.savers import (
     flag_words,
     with_savers,
 )
+from planner.optimize.winner import best_plan
 from planner.plan import Plan
 from planner.scenarios import priced, scenario_of
 from searchspaces.knobs import job_settings
@@ -29,22 +33,28 @@ from simulator.layers.hook import Hook
 from simulator.spec import Strategy
 from simulator.spec.record import MAX_GPUS
 
-AnyPlan = Callable[[Plan], Plan | None]  # a plan of this job that fits, if there is one; it may raise an InputError
+ANY_PLAN_GAP = 10
+# In CPU seconds, counted alike on every machine: for all searches, and for any one.
+MOST_WORK_S = 6
+MOST_WORK_S_EACH = 1.5
 MOST_DOUBLINGS = 10
 MOST_DIVISORS = 4  # of the batch, tried as GPU counts
 _LOSSLESS = (*KERNELS, CHUNKED_LOSS, *OFFLOADS)
 
 
-def nothing_fits(
-    plan: Plan, over_gib: float, nearest: Strategy, any_plan: AnyPlan, hook: Hook | None
-) -> NothingFitsError:
+def nothing_fits(miss: Miss, options: Options, hook: Hook | None, *, is_proven: bool) -> NothingFitsError:
+    plan = miss.plan
+    nearest = plan.chosen
     degrees = [f"{name} {getattr(nearest, name)}" for name in ("tp", "pp", "cp", "ep") if getattr(nearest, name) > 1]
     layout = ", ".join([*degrees, f"zero {nearest.zero}"])
-    finder = _WayFinder(plan, nearest, any_plan, hook)
+    finder = _WayFinder(plan, nearest, options, hook)
+    cluster = f"{plan.cluster.gpus:,} x {plan.cluster.device_name}"
+    verdict = f"nothing fits on {cluster}."
+    if not is_proven:
+        verdict = f"no plan that fits on {cluster} was found within the limit of effort; --time-limit SECONDS lifts it."
     lines = [
-        f"nothing fits on {plan.cluster.gpus:,} x {plan.cluster.device_name}. "
-        f"The nearest plan ({layout}) is {max(over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin. "
-        f"{finder.more_gpus()}"
+        f"{verdict} The nearest plan ({layout}) is {max(miss.over_gib, 0.1):,.1f} GiB a GPU over, "
+        f"with the safety margin. {finder.more_gpus()}"
     ]
     if lossless := finder.fewest_savers((), _LOSSLESS):
         lines.append(f"On these GPUs it fits with {finder.flags(lossless)}.")
@@ -57,9 +67,11 @@ def nothing_fits(
 
 
 class _WayFinder:
-    def __init__(self, plan: Plan, nearest: Strategy, any_plan: AnyPlan, hook: Hook | None) -> None:
+    def __init__(self, plan: Plan, nearest: Strategy, options: Options, hook: Hook | None) -> None:
         self.plan = plan.replace(strategy=None)
-        self.any_plan = any_plan
+        self.options = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=ANY_PLAN_GAP)
+        self.work_left_s: float = MOST_WORK_S
+        self.gave_up = False  # in some search
         self.hook = hook
         self.nearest = nearest
         # Such as a model that the launcher cannot build, which no flag changes.
@@ -74,11 +86,19 @@ class _WayFinder:
         key = (plan.job, plan.cluster.gpus)
         if key not in self._fits:
             try:
-                found = self._nearest_if_it_does(plan) or self.any_plan(plan)
+                found = self._nearest_if_it_does(plan) or self._any_plan(plan)
             except InputError:
                 found = None
             self._fits[key] = found is not None and export_objections(found, self.hook) <= self.known_objections
         return self._fits[key]
+
+    def _any_plan(self, plan: Plan) -> Plan | None:
+        """With no work left, a search still tries its leanest layouts."""
+        attempt = best_plan(plan, self.options, self.hook, min(self.work_left_s, MOST_WORK_S_EACH))
+        self.work_left_s -= attempt.work_s
+        if attempt.gave_up:
+            self.gave_up = True
+        return attempt.plan
 
     def _nearest_if_it_does(self, plan: Plan) -> Plan | None:
         """Pricing one layout is far quicker than a search, and often proof enough."""
@@ -108,8 +128,9 @@ class _WayFinder:
                 return f"It fits with --gpus {count} --global-batch {batch}."
         if not counts:
             return "Shorten the sequence, or free the pinned values."
+        verdict = "A short search found no plan" if self.gave_up else "Nor does it fit"
         return (
-            f"Nor does it fit on the {len(counts)} larger counts that were tried, up to {counts[-1]:,} GPUs: "
+            f"{verdict} on the {len(counts)} larger counts that were tried, up to {counts[-1]:,} GPUs: "
             "shorten the sequence, or free the pinned values."
         )
 

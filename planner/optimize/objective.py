@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from planner.optimize.balance.as_strategy import with_split
 from planner.optimize.balance.balancer import Balanced, Balancer, Budget
+from planner.optimize.balance.listing import longest_stage
 from planner.optimize.balance.splits import Range, SplitRules
-from planner.optimize.balance.tidy import with_split, without_idle_recompute
+from planner.optimize.balance.tidy import without_idle_recompute
 from planner.optimize.bounds.depths import depth_bounds_s
 from planner.optimize.bounds.layouts import layout_bounds
 from planner.optimize.caution import Caution
@@ -247,11 +249,17 @@ class Objective:
 
         best = Balanced(None, math.inf, math.inf)
         bound_s = math.inf
+        most_tried = -1  # of the counts of recomputed layers
         for known_bound_s, case in self._cases(layout, rules) if use_bounds else [(0, rules)]:
             target_s = min(cutoff_s, best.step_s / (1 + gap))
             if known_bound_s >= min(target_s, sufficient_bound_s):
                 bound_s = min(bound_s, known_bound_s)
                 break
+            count = min(case.recompute_counts or [0])
+            if min(count, most_tried) >= longest_stage(table, limits_bytes, target_s / factor):
+                bound_s = min(bound_s, target_s)  # both counts recompute every layer of any split that matters
+                continue
+            most_tried = max(most_tried, count)
             found = self._balancer.balance(
                 table,
                 limits_bytes,

@@ -19,7 +19,6 @@ from planner.optimize.study.preference import prefer_the_sure_plan
 from planner.optimize.study.runners_up import best_within, distinct, find_runners_up, shortlist, simplified
 from planner.optimize.study.search import LayoutSearch
 from planner.optimize.study.storage import quiet
-from planner.optimize.winner import best_plan
 from planner.optimize.without_offload import offload_suggestions
 from planner.plan import Plan
 from planner.scenarios import priced
@@ -28,7 +27,6 @@ from searchspaces.refusal import refusal
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
 
-ANY_PLAN_GAP = 10
 LAST_RESORT_WORK_S = 2  # to prove that it does not help either would often take far longer
 
 
@@ -44,14 +42,18 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
         if study.out_of_trials:
             raise NothingFitsError(f"no plan that fits was found in {study.trials} trials; allow more with --trials")
 
+        is_proven = study.nothing_fits
+        patience_s = math.inf if options.time_limit_s else LAST_RESORT_WORK_S
         for choice in last_resorts(plan, hook):
             offloading = plan.replace(job=plan.job.replace(**job_settings([choice])))
             own_options = replace(options, study=f"{options.study}-{choice.name}")
             with suppress(InputError):  # no layout is legal with it
-                other, interrupted = _run_study(offloading, own_options, hook, progress, LAST_RESORT_WORK_S)
+                other, interrupted = _run_study(offloading, own_options, hook, progress, patience_s)
                 if other.findings.best and _fits_the_host(other.objective.plan_of(other.findings.best)):
                     return _finish(plan, other, (choice,), interrupted=interrupted)
-        raise _nothing_fits(study.objective, options)
+                if other.findings.best is None and not other.nothing_fits:
+                    is_proven = False
+        raise _nothing_fits(study.objective, options, is_proven=is_proven)
 
 
 def _run_study(
@@ -210,10 +212,7 @@ def _candidates(study: LayoutSearch, winner: Solved) -> tuple[Candidate, ...]:
     return tuple(candidates)
 
 
-def _nothing_fits(objective: Objective, options: Options) -> PlannerError:
+def _nothing_fits(objective: Objective, options: Options, *, is_proven: bool) -> PlannerError:
     from planner.optimize.nothing_fits import nothing_fits
 
-    miss = nearest_miss(objective)
-    hook = objective.hook
-    unpinned = Options(options.space.narrowed({"dp": "auto"}), options.per_stage_recompute, gap=ANY_PLAN_GAP)
-    return nothing_fits(miss.plan, miss.over_gib, miss.plan.chosen, lambda job: best_plan(job, unpinned, hook), hook)
+    return nothing_fits(nearest_miss(objective), options, objective.hook, is_proven=is_proven)

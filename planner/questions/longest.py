@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from planner.inputs.loading import complete, gather
 from planner.optimize.result import Options
-from planner.optimize.winner import best_plan, find_winner
+from planner.optimize.winner import GAVE_UP, best_plan, find_winner
 from planner.plan import Plan
 from simulator.errors import InputError, NothingFitsError
 from simulator.layers.hook import Hook
@@ -19,7 +19,7 @@ HOPELESS_TOKENS_A_GPU = 1024  # if nothing up to this length fits, nothing longe
 
 class Longest(NamedTuple):
     job: Plan  # at that length, without a strategy
-    limited_by: Literal["memory", "positions", "size limit", "time limit", "interrupt"]
+    limited_by: Literal["memory", "positions", "size limit", "time limit", "effort limit", "interrupt"]
 
 
 def at_length(plan: Plan, seq_len: int) -> Plan:
@@ -38,12 +38,13 @@ def longest_sequence(
     plan: Plan, options: Options, hook: Hook | None = None, progress: Callable[[int], None] | None = None
 ) -> Longest:
     """`progress` hears each length before it is tried."""
-    any_plan = Options(options.space, options.per_stage_recompute, gap=10)
+    any_plan = Options(options.space, options.per_stage_recompute, gap=10, time_limit_s=options.time_limit_s)
     gpus = plan.cluster.gpus
     most = plan.model.learned_positions or MAX_SIZE
     deadline = time.monotonic() + (options.time_limit_s or math.inf)
     best = 0
     legal = list[int]()
+    undecided = list[int]()
 
     def fits(seq_len: int) -> bool:
         nonlocal best
@@ -58,8 +59,10 @@ def longest_sequence(
         except InputError:
             return False
         legal.append(seq_len)
-        best = max(best, seq_len) if found else best
-        return found is not None
+        if found.gave_up:
+            undecided.append(seq_len)
+        best = max(best, seq_len) if found.plan else best
+        return found.plan is not None
 
     try:
         if not (plan.model.learned_positions and fits(most)):
@@ -76,12 +79,16 @@ def longest_sequence(
     if not best:
         shortest = min(legal, default=min(most, RESOLUTION))
         miss = find_winner(at_length(plan, shortest), any_plan, hook)
+        if undecided:
+            raise NothingFitsError(f"at {min(undecided):,} tokens, {GAVE_UP}")
         if miss.over_gib is None:
             raise InputError(miss.reason)
         raise NothingFitsError(
             f"no sequence fits on {gpus:,} x {plan.cluster.device_name}: at {shortest:,} tokens the nearest plan is "
             f"{max(miss.over_gib, 0.1):,.1f} GiB a GPU over. It needs more GPUs, or more sharding."
         )
+    if any(seq_len > best for seq_len in undecided):
+        return Longest(at_length(plan, best), "effort limit")
     if best < most:
         return Longest(at_length(plan, best), "memory")
     return Longest(at_length(plan, best), "positions" if plan.model.learned_positions else "size limit")

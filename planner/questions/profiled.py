@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from planner.balancing import OptionName, Problem
 from planner.frameworks.sapp.read_costs import MB
+from planner.optimize.balance.as_strategy import with_split
 from planner.optimize.balance.balancer import ROUNDING, Balancer, Budget
 from planner.optimize.balance.splits import SplitRules
-from planner.optimize.balance.tidy import with_split, without_idle_recompute
+from planner.optimize.balance.tidy import without_idle_recompute
 from planner.optimize.result import Options
 from planner.plan import Plan
 from planner.scenarios import priced

@@ -320,8 +320,8 @@ def _nothing_fits(points: Sequence[Point]) -> PlannerError:
     if all(point.outcome == "illegal" for point in points):
         return InputError(f"on {points[-1].gpus:,} x {points[-1].device}, {points[-1].reason}")
     near = min(points, key=lambda point: math.inf if point.over_gib is None else point.over_gib)
-    if near.over_gib is None:
-        return NothingFitsError("no plan that fits was found; allow more with --trials")
+    if near.over_gib is None or any(point.outcome == "not searched" for point in points):
+        return NothingFitsError("no plan that fits was found; allow more with --trials or --time-limit")
     return NothingFitsError(
         f"nothing fits at any of these sizes. The nearest plan, on {near.gpus:,} x {near.device}, "
         f"is {max(near.over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin."

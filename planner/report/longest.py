@@ -7,6 +7,7 @@ LIMITS = {
     "positions": " The model has no more learned positions.",
     "size limit": " No longer one is tried.",
     "time limit": " The time limit ended the search, so a longer one may fit.",
+    "effort limit": " A longer one may fit: its search reached the limit of effort, which --time-limit lifts.",
     "interrupt": " The search was interrupted, so a longer one may fit.",
 }
 

@@ -70,6 +70,8 @@ def single_chunks(
     bounds_s = _stretch_bounds_s(table, stretches, limits_bytes, sizes, recomputes=recomputes)
     bounds_s[bounds_s >= ceiling_s] = np.inf
     stages, positions, lengths = bounds_s.shape
+    if np.isinf(bounds_s).all(axis=(1, 2)).any():  # some stage can be no stretch at all
+        return Candidates(np.zeros((0, stages), dtype=np.intp))
     nowhere = positions + 1
     ends = np.minimum(np.arange(positions)[:, None] + np.arange(lengths), nowhere)
     unevenness = _unevenness(stretches, stages)

@@ -52,6 +52,8 @@ class Listing:
         self._lengths, self.unlisted_bound_s = self._candidates(limits_bytes, rules, sizes, ceiling_s)
         self._cells = self._cells_of(self._lengths)
         self.cells_listed = self._cells.size
+        if table.shape.vpp == 1:  # each stage has tried every stretch
+            self.cells_listed += table.shape.stages * self._stretches.forward_s.size
 
         stretches = self._stretches
         slots = (stretches.forward_s, stretches.backward_s, stretches.weight_s)
@@ -147,6 +149,12 @@ def _within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules
     sizes = rules.size_ranges(table.shape, len(table.layers))
     if table.shape.vpp > 1:
         return sizes
+    most = longest_stage(table, limits_bytes, ceiling_s)
+    return [Range(size.least, min(size.most, most)) for size in sizes]
+
+
+def longest_stage(table: Table, limits_bytes: Sequence[float], ceiling_s: float) -> int:
+    """No split that fits and is below the ceiling has more layers in a stage."""
     layer_s = min(cost.forward_s + cost.backward_s for row in table.rows for cost in row.options if cost)
     layer_bytes = min(row.static_bytes for row in table.rows)
     most = float(len(table.layers))
@@ -154,7 +162,7 @@ def _within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules
         most = min(most, ceiling_s / (table.shape.micro_batches * layer_s))
     if layer_bytes:
         most = min(most, max(limits_bytes) / layer_bytes)
-    return [Range(size.least, min(size.most, int(most))) for size in sizes]
+    return int(most)
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,6 @@ from planner.optimize.balance.balancer import overfull_ranks
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.stretches import PLAIN
 from simulator.cost.table import Row, Split, Table, stage_runs
-from simulator.spec import Model, Strategy
 
 
 def without_idle_recompute(table: Table, limits_bytes: Sequence[float], rules: SplitRules, split: Split) -> Split:
@@ -44,29 +43,3 @@ def _with_one_layer_less(split: Split, group: list[int], option: int) -> Split:
             lighter[stage][option] -= 1
             lighter[stage][PLAIN] += 1
     return tuple(map(tuple, lighter))
-
-
-def with_split(strategy: Strategy, split: Split, model: Model) -> Strategy:
-    """The strategy with the balancer's answer written into it, in its shortest form."""
-    sizes = [sum(segments) for segments in split]
-    recomputed = [segments[0] for segments in split]
-
-    # A sub-model's layers come first.
-    encoder_sizes = []
-    encoder_layers_left = model.encoder_layers
-    for size in sizes:
-        encoder_sizes.append(min(size, encoder_layers_left))
-        encoder_layers_left -= encoder_sizes[-1]
-    strategy = strategy.replace(
-        layers_per_stage=tuple(size - other for size, other in zip(sizes, encoder_sizes, strict=True)),
-        encoder_layers_per_stage=tuple(encoder_sizes) if model.encoders else None,
-    )
-
-    if recomputed == sizes:
-        # No layer is left for the modules, unless the head has MTP layers.
-        modules = strategy.recompute_modules if model.mtp_layers else ()
-        return strategy.replace(recompute_layers="all", recompute_modules=modules)
-    most = max(recomputed)
-    if recomputed == [min(most, size) for size in sizes]:
-        return strategy.replace(recompute_layers=most)
-    return strategy.replace(recompute_layers=tuple(recomputed))

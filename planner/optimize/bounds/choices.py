@@ -30,6 +30,7 @@ class RecomputeChoices(NamedTuple):
     rerun_s: Array  # the least that recomputing a layer whole adds to `layer_s`
     least_saved_bytes: Array  # by any layer
     least_workspace_bytes: Array
+    least_peak_bytes: Array  # what any layer saves, and its workspace on top
     head_s: Array
     head_saved_bytes: Array
     head_workspace_bytes: Array
@@ -49,6 +50,9 @@ def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]
     full = np.array([pass_columns(row.under(FULL)) for row in table.rows])
     # Recompute can be the faster way, as when it spares a copy to the host.
     least = np.where(full_layers > 0, np.minimum(plain, full), plain)
+    plain_peak_bytes = plain[..., SAVED] + plain[..., WORKSPACE]
+    either_peak_bytes = np.minimum(plain_peak_bytes, full[:, SAVED] + full[:, WORKSPACE])
+    peak_bytes = np.where(full_layers[:, 0] > 0, either_peak_bytes, plain_peak_bytes)
     return RecomputeChoices(
         layer_s=least[..., TIME],
         plain_saved_bytes=plain[..., SAVED],
@@ -56,6 +60,7 @@ def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]
         rerun_s=(full[:, TIME] - least[..., TIME]).min(1)[:, None, None],
         least_saved_bytes=least[..., SAVED].min(1)[:, None, None],
         least_workspace_bytes=least[..., WORKSPACE].min(1)[:, None, None],
+        least_peak_bytes=peak_bytes.min(1)[:, None, None],
         head_s=head[:, TIME, None, None],
         head_saved_bytes=head[:, SAVED, None, None],
         head_workspace_bytes=head[:, WORKSPACE, None, None],

@@ -125,6 +125,9 @@ def least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts:
         most_recomputed = choices.full_layers * counts.chunk_passes
     plain_passes = (counts.least_in_flight - most_recomputed).clip(0)
     beyond_least = least_sum(choices.sparable_bytes, plain_passes, counts.most_by_kind * counts.most_chunk_passes)
+    # Recompute does not shrink the layer whose backward runs: what it does not save, it rebuilds in its workspace.
+    rebuilt_bytes = choices.least_peak_bytes - choices.least_saved_bytes - choices.least_workspace_bytes
+    beyond_least = np.maximum(beyond_least, counts.starts_on_layer * rebuilt_bytes)
     return counts.least_in_flight * choices.least_saved_bytes + beyond_least
 
 

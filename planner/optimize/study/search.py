@@ -12,6 +12,7 @@ import optuna
 
 from planner.optimize.balance.balancer import ROUNDING, Budget
 from planner.optimize.bounds.frontier import Frontier
+from planner.optimize.nearest import leanest_layouts
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import OnProgress, Options, Progress
 from planner.optimize.study.findings import Findings
@@ -90,6 +91,15 @@ class LayoutSearch:
         run_trials(self._study, self._parameters.distributions, self._evaluate, self._should_stop, self._after_trial)
         if not self.branches_and_bounds and self.bound_s < self.findings.cutoff_s:
             self._bound_from_frontier()
+        if self.findings.best is None and not self.nothing_fits and not self.out_of_trials:
+            self._try_the_leanest()
+
+    def _try_the_leanest(self) -> None:
+        """Where only slow layouts fit, their turn may never come."""
+        for layout in leanest_layouts(self.objective):
+            self.findings.record(self.objective.solve(layout, self.findings.trial_gap, budget=self._budget(0)))
+            if self.findings.best:
+                return
 
     @property
     def branches_and_bounds(self) -> bool:
@@ -163,6 +173,11 @@ class LayoutSearch:
         answer = self.findings.answer
         return answer is not None and answer.step_s <= self.bound_s * (1 + self.options.gap + 2 * ROUNDING)
 
+    @property
+    def nothing_fits(self) -> bool:
+        """Whether that is proven. A search that was stopped may have no plan, although one exists."""
+        return self.findings.best is None and self.bound_s == math.inf
+
     def _should_stop(self) -> bool:
         return self.out_of_time or self.out_of_trials or self._out_of_work or self._also_stop()
 
@@ -189,4 +204,4 @@ class LayoutSearch:
         has_own_limit = options.time_limit_s or options.trials or options.gap < Options.gap
         if has_own_limit or not self.branches_and_bounds:
             return False
-        return self.findings.best is not None and self.work_s > USUAL_WORK_S
+        return self.work_s > USUAL_WORK_S

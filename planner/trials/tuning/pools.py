@@ -138,5 +138,6 @@ class Searched:
             if name in space.values and value not in space.values[name]:
                 continue
             with suppress(PlannerError):  # no such layout is legal
-                if found := best_plan(plan, Options(space.narrowed({name: value}), gap=PROBE_GAP), self._hook):
-                    yield found
+                found = best_plan(plan, Options(space.narrowed({name: value}), gap=PROBE_GAP), self._hook)
+                if found.plan:
+                    yield found.plan
