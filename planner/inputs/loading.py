@@ -1,8 +1,10 @@
 """From files, names and overrides to one complete plan."""
 
+import marshal
 import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -144,7 +146,17 @@ def derived_keys(reading: Reading) -> list[str]:
 
 def read_model(reading: Reading) -> Model:
     _refuse(_lacking(reading, ("model",)))
-    return Model.parse(reading.values["model"], "model")
+    values = reading.values["model"]
+    try:
+        return _parsed_model(marshal.dumps(values))
+    except ValueError:  # it holds more than plain data
+        return Model.parse(values, "model")
+
+
+@lru_cache(maxsize=256)
+def _parsed_model(marshalled: bytes) -> Model:
+    """A file of runs repeats a few models many times. As a key, their bytes tell 1 from 1.0 and from true."""
+    return Model.parse(marshal.loads(marshalled), "model")
 
 
 def _lacking(reading: Reading, sections: Sequence[str]) -> list[str]:

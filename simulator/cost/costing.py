@@ -24,7 +24,7 @@ from simulator.layers import ends
 from simulator.layers.shard import WORD
 from simulator.layers.stack import LayerKind
 from simulator.schedules import SCHEDULES, Shape
-from simulator.spec import GIB, Strategy
+from simulator.spec import GIB, Job, Strategy
 
 FULL, PLAIN = range(2)  # the options of a row: the whole layer recomputed, or only the strategy's modules
 LIBRARY_WORKSPACE_BYTES = 0.06 * GIB  # cuBLAS and cuDNN; inferred from Megatron's allocated memory on B200
@@ -48,6 +48,11 @@ class Tail(NamedTuple):
 
     sync_s: float
     optimizer_s: float
+
+
+def graph_buffer_bytes(job: Job, input_bytes: float) -> float:
+    """For each layer and micro-batch in flight."""
+    return GRAPH_BUFFERS * input_bytes if job.cuda_graphs and job.cuda_graph_scope == "layers" else 0.0
 
 
 class Costing:
@@ -198,9 +203,7 @@ class Costing:
             rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
             if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
                 rebuilt_bytes += totals.input_bytes
-        job = self._scenario.job
-        if job.cuda_graphs and job.cuda_graph_scope == "layers":
-            added_bytes += GRAPH_BUFFERS * totals.input_bytes
+        added_bytes += graph_buffer_bytes(self._scenario.job, totals.input_bytes)
         saved_bytes = kept_bytes + added_bytes
         return saved_bytes, rebuilt_bytes + self.transients.layer_workspace_bytes(layer, saved_bytes)
 

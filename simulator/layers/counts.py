@@ -57,12 +57,12 @@ def stored_parameters(model: Model) -> int:
 
 def sequence_flops(model: Model, job: Job, hook: Hook) -> float:
     """Forward and backward FLOPs for one sequence: no recompute, and half of causal attention."""
-    plain = Job(seq_len=real_tokens(job), global_batch=1, lora_rank=job.lora_rank, document_tokens=job.document_tokens)
-    return _sequence_flops(model, plain, hook)
+    return _sequence_flops(model, real_tokens(job), job.lora_rank, job.document_tokens, hook)
 
 
 @lru_cache(maxsize=256)
-def _sequence_flops(model: Model, job: Job, hook: Hook) -> float:
+def _sequence_flops(model: Model, tokens: int, lora_rank: int, document_tokens: int | None, hook: Hook) -> float:
+    job = Job(seq_len=tokens, global_batch=1, lora_rank=lora_rank, document_tokens=document_tokens)
     total = 0.0
     for count, part, op in _unsharded(model, job, hook):
         # A matmul has a weight gradient only for what it trains: nothing, its adapters or all of it.

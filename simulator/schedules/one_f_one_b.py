@@ -1,6 +1,7 @@
 """Megatron's schedules: after a warm-up, one forward and one backward in turn."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from simulator.arithmetic import round_up
 from simulator.schedules.schedule import BACKWARD, FORWARD, Schedule, Shape, Work
@@ -16,14 +17,19 @@ def _order(shape: Shape, rank: int) -> Iterator[Work]:
             yield BACKWARD, 0, step - warm_up
 
 
+@lru_cache(maxsize=16)
+def _places(pp: int, vpp: int, slots: int) -> list[tuple[int, int]]:
+    """For each slot: how many chunks its group has already passed, and its micro-batch. All ranks share the list."""
+    return [(slot // pp % vpp, slot // (pp * vpp) * pp + slot % pp) for slot in range(slots)]
+
+
 def _interleaved_order(shape: Shape, rank: int) -> Iterator[Work]:
     """Groups of pp micro-batches pass through each chunk in turn. A short last group leaves gaps."""
     pp = shape.pp
     vpp = shape.vpp
     slots = round_up(shape.micro_batches, pp) * vpp  # in each direction
     warm_up = min(2 * (pp - rank - 1) + (vpp - 1) * pp + shape.extra_warm_up, slots)
-    # For each slot: how many chunks its group has already passed, and its micro-batch.
-    places = [(slot // pp % vpp, slot // (pp * vpp) * pp + slot % pp) for slot in range(slots)]
+    places = _places(pp, vpp, slots)
     for step in range(slots + warm_up):
         if step < slots:
             passed, micro_batch = places[step]

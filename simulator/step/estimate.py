@@ -1,12 +1,11 @@
 """Step time and memory of one strategy."""
 
-from collections import Counter
 from functools import lru_cache
 
 from simulator.cost import recompute
 from simulator.cost.costing import FULL, PLAIN, Costing, Layer
 from simulator.cost.passes import Passes
-from simulator.cost.table import LayerRun, Row, shape_of, split_of, stage_runs
+from simulator.cost.table import LayerRun, shape_of, split_of, stage_runs
 from simulator.cost.totals import CAUSES
 from simulator.layers.counts import sequence_flops
 from simulator.samples import real_tokens
@@ -34,12 +33,14 @@ class Step:
         self.table = self.costing.table(shape_of(strategy, scenario.job.global_batch), strategy.recompute_modules)
         self.stages = stage_runs(self.table, split_of(strategy))
         self.timing = time_step(self.table, self.stages)
-        self._layers: dict[Row, Layer] = dict(zip(self.table.rows, self.costing.body, strict=True))
-        self._layers[self.table.first] = self.costing.first
-        self._layers[self.table.last] = self.costing.last
+        rows = (*self.table.rows, self.table.first, self.table.last)
+        layers = (*self.costing.body, self.costing.first, self.costing.last)
+        # By identity, as hashing a row would read all its figures.
+        self._layers = {id(row): layer for row, layer in zip(rows, layers, strict=True)}
+        self._rank_runs = [[run for stage in own for run in self.stages[stage]] for own in self.table.stages_by_rank]
 
     def layer(self, run: LayerRun) -> Layer:
-        return self._layers[run.row]
+        return self._layers[id(run.row)]
 
     def modules(self, run: LayerRun) -> tuple[str, ...] | None:
         """What these layers recompute; None for everything."""
@@ -51,7 +52,7 @@ class Step:
         return ()
 
     def rank_runs(self, rank: int) -> list[LayerRun]:
-        return [run for stage in self.table.stages_by_rank[rank] for run in self.stages[stage]]
+        return self._rank_runs[rank]
 
     def idle_bytes(self, rank: int, peak: Peak) -> float:
         """What the allocator has cached, and cannot use, at a rank's peak."""
@@ -109,12 +110,10 @@ class Step:
 
 def counted(runs: list[LayerRun]) -> list[tuple[LayerRun, int]]:
     """One run of each kind and option, with the number of layers that are like it."""
-    examples: dict[tuple[Row, int], LayerRun] = {}
-    layers = Counter[tuple[Row, int]]()
+    alike: dict[tuple[int, int], list[LayerRun]] = {}
     for run in runs:
-        examples[run.key] = run
-        layers[run.key] += run.layers
-    return [(run, layers[key]) for key, run in examples.items()]
+        alike.setdefault((id(run.row), run.option), []).append(run)
+    return [(own[-1], sum(run.layers for run in own)) for own in alike.values()]
 
 
 def predict(scenario: Scenario, strategy: Strategy) -> Prediction:

@@ -4,8 +4,7 @@ A piece of work is one micro-batch's forward, backward or weight gradient on one
 rank to finish the work before it, and for the result that it needs to arrive from a neighbouring stage.
 """
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from simulator.schedules import BACKWARD, DIRECTIONS, FORWARD, SCHEDULES, Shape,
 MAX_OPERATIONS = 4_000_000
 START = 0  # the node that stands for the start of the step
 _NOT_YET = -1  # in place of a node that has not been added
+_DONE = object()
 
 
 class Graph(NamedTuple):
@@ -47,7 +47,7 @@ def _needs(stages: int) -> list[_Need]:
 
 @lru_cache(maxsize=64)
 def graph(shape: Shape) -> Graph:
-    """Lets each rank go through its order until it needs a result that is not there yet, then wakes its neighbours."""
+    """Lets each rank in turn go through its order, until it needs a result that is not there yet."""
     stages = shape.stages
     slots = len(DIRECTIONS) * stages
     if slots * shape.micro_batches > MAX_OPERATIONS:
@@ -57,40 +57,42 @@ def graph(shape: Shape) -> Graph:
         )
     owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
     order = SCHEDULES[shape.schedule].order
-    to_do = [list(order(shape, rank))[::-1] for rank in range(shape.pp)]  # the next piece of work is the last
     needs = _needs(stages)
     node_of = [[_NOT_YET] * shape.micro_batches for _ in range(slots)]  # by slot and micro-batch
     node_of.append([START] * shape.micro_batches)
+    previous = [START]
+    sources = [START]
+    node_slots = [0]
+    micro_batches = [0]
 
-    nodes = [(START, START, stages, 0, 0)]  # each has the first five fields of `Graph`
-    latest = [START] * shape.pp
-    awake = deque(range(shape.pp))
-    while awake:
-        rank = awake.popleft()
-        queue = to_do[rank]
-        own_stages = owned[rank]
-        node = latest[rank]
-        while queue:
-            direction, chunk, micro_batch = queue[-1]
-            slot = direction * stages + own_stages[chunk]
-            needed_slot, link = needs[slot]
-            source = node_of[needed_slot][micro_batch]
-            if source == _NOT_YET:
-                break
-            queue.pop()
-            nodes.append((node, source, link, slot, micro_batch))
-            node = len(nodes) - 1
+    def work_of(rank: int) -> Iterator[None]:
+        """Adds the rank's nodes, and pauses whenever it has to wait."""
+        slot_of = [[direction * stages + stage for stage in owned[rank]] for direction in DIRECTIONS]
+        node = START
+        for direction, chunk, micro_batch in order(shape, rank):
+            slot = slot_of[direction][chunk]
+            results = node_of[needs[slot].slot]
+            while results[micro_batch] == _NOT_YET:
+                yield
+            previous.append(node)
+            sources.append(results[micro_batch])
+            micro_batches.append(micro_batch)
+            node = len(node_slots)
+            node_slots.append(slot)
             node_of[slot][micro_batch] = node
-        if node != latest[rank]:
-            latest[rank] = node
-            awake.append((rank - 1) % shape.pp)
-            awake.append((rank + 1) % shape.pp)
-    assert not any(to_do), f"{shape} deadlocks"
+
+    # Forwards go down the ranks and backwards come up, so the turns alternate in direction.
+    unfinished = [work_of(rank) for rank in range(shape.pp)]
+    while unfinished:
+        nodes_before = len(node_slots)
+        unfinished = [work for work in unfinished if next(work, _DONE) is not _DONE][::-1]
+        assert len(node_slots) > nodes_before, f"{shape} deadlocks"
 
     last_period = []
     if shape.micro_batches > shape.pp:
         last_period = [(forwards[-1], forwards[-1 - shape.pp]) for forwards in node_of[:stages]]
-    previous, sources, links, node_slots, micro_batches = map(list, zip(*nodes, strict=True))
+    link_of = [need.link for need in needs]
+    links = [link_of[slot] for slot in node_slots]
     return Graph(previous, sources, links, node_slots, micro_batches, last_period)
 
 

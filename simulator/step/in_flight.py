@@ -56,6 +56,8 @@ def _extremes(history: list[Counts]) -> list[Counts]:
 
     Counts that lie midway between their neighbours cannot be, and neither can counts that others exceed in every chunk.
     """
+    if len(history[0]) == 1:
+        return [max(history)]
     history = [counts for counts, _ in groupby(history)]  # a steady state repeats itself
     moves = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(history)]
     turns = {history[0], history[-1]}

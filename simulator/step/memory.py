@@ -51,13 +51,22 @@ def peaks(table: Table, stages: list[list[LayerRun]]) -> list[Peak]:
 
 
 def _rank_peak(table: Table, chunks: list[list[LayerRun]], moments: tuple[Moment, ...]) -> Peak:
-    static_bytes = sum(run.layers * run.row.static_bytes for runs in chunks for run in runs)
-    saved_by_chunk = [sum(run.layers * run.cost.saved_bytes for run in runs) for runs in chunks]
+    static_bytes = 0.0
+    update_bytes = 0.0
+    saved_by_chunk = [0.0] * len(chunks)
+    offloaded_by_chunk = [0.0] * len(chunks)
+    for index, runs in enumerate(chunks):
+        for run in runs:
+            cost = run.cost
+            static_bytes += run.layers * run.row.static_bytes
+            update_bytes += run.layers * run.row.update_bytes
+            saved_by_chunk[index] += run.layers * cost.saved_bytes
+            offloaded_by_chunk[index] += run.layers * cost.host_bytes
     workspace_by_chunk = [stage_workspace(table, runs)[0] for runs in chunks]
 
     # Start from the optimizer step, in which nothing is in flight.
     peak_saved_bytes = 0.0
-    peak_temporary_bytes = sum(run.layers * run.row.update_bytes for runs in chunks for run in runs)
+    peak_temporary_bytes = update_bytes
     peak_held = (0,) * len(chunks)
     in_backward_bytes = 0.0
     for held, chunk in moments:
@@ -70,7 +79,6 @@ def _rank_peak(table: Table, chunks: list[list[LayerRun]], moments: tuple[Moment
             peak_held = held
 
     host_bytes = 0.0
-    offloaded_by_chunk = [sum(run.layers * run.cost.host_bytes for run in runs) for runs in chunks]
     if any(offloaded_by_chunk):
         host_bytes = max(sum(map(mul, moment.held, offloaded_by_chunk)) for moment in moments)
     temporary_bytes = peak_temporary_bytes + table.buffer_bytes

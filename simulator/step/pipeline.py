@@ -6,6 +6,7 @@ is a real path of the whole schedule, so it can only fall short of the true time
 slowest stage's pace shows that it might fall short by more than `TOLERANCE`.
 """
 
+import math
 from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
@@ -49,11 +50,15 @@ def shortened(shape: Shape, periods: int = STEADY_PERIODS) -> Shape:
     return shape._replace(micro_batches=min(enough, shape.micro_batches))
 
 
-def critical_path(shape: Shape, durations_s: Sequence[float], hops_s: Sequence[float]) -> Path:
+def critical_path(
+    shape: Shape, durations_s: Sequence[float], hops_s: Sequence[float], enough_s: float = math.inf
+) -> Path:
+    """Or else any path of at least `enough_s`, for a caller who only asks whether the pipeline is faster than that."""
     periods = STEADY_PERIODS
     while periods <= MOST_PERIODS:
         path, ceiling_s = _extrapolate(shape, shortened(shape, periods), durations_s, hops_s)
-        if ceiling_s <= (1 + TOLERANCE) * path.length_s(durations_s, hops_s):
+        length_s = path.length_s(durations_s, hops_s)
+        if ceiling_s <= (1 + TOLERANCE) * length_s or length_s >= enough_s:
             return path
         periods *= 2  # a cycle that is only slightly slower may not be critical yet in a short replay
     busiest = _busiest_path(shape, durations_s, hops_s)
@@ -108,19 +113,21 @@ def _slowest_cycle(shape: Shape, work: Graph, ends_s: list[float], chain: Chain)
     period = shape.pp if schedule.chunks is None else 1  # interleaving works in groups of pp micro-batches
     ramp = (schedule.ramp or 0) * shape.pp
     steady = range(ramp, shape.micro_batches - ramp)
-    met_at: dict[tuple[int, int], int] = {}  # where the chain last met a slot, at the same place in the period
+    micro_batch_of = work.micro_batch
+    slot_of = work.slot
+    met_at: dict[int, int] = {}  # where the chain last met a slot, at the same place in the period
     slowest = _Cycle(pace_s=-1.0, start=0, end=0, micro_batches=1)
     for index, (node, _) in enumerate(chain):
-        micro_batch = work.micro_batch[node]
+        micro_batch = micro_batch_of[node]
         if micro_batch not in steady:
             continue
-        place = (work.slot[node], micro_batch % period)
+        place = slot_of[node] * period + micro_batch % period
         if place in met_at:
             later_node, _ = chain[met_at[place]]
-            advance = work.micro_batch[later_node] - micro_batch
+            advance = micro_batch_of[later_node] - micro_batch
             pace_s = (ends_s[later_node] - ends_s[node]) / advance
-            if pace_s >= slowest.pace_s:
-                slowest = max(slowest, _Cycle(pace_s, met_at[place], index, advance))
+            if pace_s > slowest.pace_s or (pace_s == slowest.pace_s and met_at[place] > slowest.start):
+                slowest = _Cycle(pace_s, met_at[place], index, advance)
         met_at[place] = index
     return slowest
 
