@@ -57,6 +57,8 @@ class Layouts:
         self._stand_ins: set[DenseGrid] = set()
         self._dense_shardings = cache(self._list_shardings)
         self._schedules = cache(self._list_schedules)
+        self._vpps_by_schedule = cache(self._group_by_schedule)
+        self.refuses_overlap_ep = cache(self._refuses_overlap_ep)
         self._is_idle = cache(self._overlap_is_idle)
         self.expert_grids_of = cache(self._expert_grids_of)
         self.module_sets = module_sets_of(scenario, space)
@@ -150,6 +152,13 @@ class Layouts:
             return not self._is_idle("overlap_tp", zero, overlap_ep)
         return True
 
+    def _refuses_overlap_ep(self, choices: Choices, zero: int, schedule: str, *, has_pipeline: bool) -> bool:
+        """What a framework refuses of the plainest such strategy with EP overlap, it refuses of all."""
+        scenario = self.variants.scenario_of(choices)
+        vpp = SCHEDULES[schedule].chunks or 2
+        probe = BLANK.replace(ep=2, zero=zero, schedule=schedule, vpp=vpp, pp=2 if has_pipeline else 1)
+        return not set(objections(scenario, probe.replace(overlap_ep=True))) <= set(objections(scenario, probe))
+
     @cached_property
     def expert_grids(self) -> list[ExpertGrid]:
         moe = self.scenario.model.moe
@@ -212,9 +221,20 @@ class Layouts:
 
     def schedules(self, dense: DenseGrid, pp: int) -> list[tuple[str, int]]:
         """Each with its vpp, rising."""
+        return self._schedules(pp, *self._room_for_schedules(dense, pp))
+
+    def vpps_by_schedule(self, dense: DenseGrid, pp: int) -> dict[str, tuple[int, ...]]:
+        return self._vpps_by_schedule(pp, *self._room_for_schedules(dense, pp))
+
+    def _room_for_schedules(self, dense: DenseGrid, pp: int) -> tuple[bool, bool]:
+        """Whether the micro-batches allow interleaving, and whether they fill a V."""
         micro_batches = self.micro_batches(dense, pp)
         can_interleave = micro_batches % pp == 0 or not self._interleaves_whole_groups
-        return self._schedules(pp, can_interleave, micro_batches >= 2 * pp)
+        return can_interleave, micro_batches >= 2 * pp
+
+    def _group_by_schedule(self, pp: int, can_interleave: bool, fills_a_v: bool) -> dict[str, tuple[int, ...]]:
+        pairs = self._schedules(pp, can_interleave, fills_a_v)
+        return {name: tuple(vpp for own, vpp in pairs if own == name) for name, _ in pairs}
 
     @cached_property
     def _interleaves_whole_groups(self) -> bool:

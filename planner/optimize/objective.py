@@ -23,6 +23,7 @@ from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
 from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
+from simulator.cost.table import Table
 from simulator.layers.hook import Hook
 from simulator.schedules import Shape
 from simulator.spec import GIB, Strategy
@@ -56,6 +57,7 @@ class Objective:
         self.granularity = granularity
         self.tables = tables or Tables(layouts)
         self.bounds = lru_cache(KEPT_BOUNDS)(self._bounds)
+        self.split_rules = lru_cache(KEPT_BOUNDS)(self._split_rules)
         self.least_chunk = cache(self._least_chunk)
         self.measurements = cache(self._measurements)
         self._rules = split_rules_of(layouts, granularity)
@@ -104,7 +106,7 @@ class Objective:
         ranges = self._rules.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
         return min((size.least for size in ranges[1:-1]), default=0)
 
-    def split_rules(self, layout: Layout) -> SplitRules | None:
+    def _split_rules(self, layout: Layout) -> SplitRules | None:
         """None if the framework refuses the layout with any recompute that the space allows."""
         rules = self._rules
         counts = rules.recompute_counts
@@ -162,7 +164,7 @@ class Objective:
         mixes = self.layouts.rules.mixes_recompute
         return module_sets, [counts if mixes or not modules else [0] for modules in module_sets]
 
-    def depth_bounds_s(self, family: Layout, vpps: list[int]) -> list[float]:
+    def depth_bounds_s(self, family: Layout, vpps: Sequence[int]) -> list[float]:
         """For each vpp, rising: a bound on the pipeline's time, before any correction. It may be 0."""
         if family not in self._depth_bounds_s:
             layout = family._replace(vpp=vpps[0])
@@ -213,16 +215,18 @@ class Objective:
             return 0
         if plain not in self._roomy_bounds_s:
             factor = self._time_factor(layout)
-            found = self._balancer.balance(
-                self.tables.table(plain),
-                [BOUNDLESS_BYTES] * layout.sharding.pp,
-                self._rules._replace(recompute_counts=(0,)),
-                gap=ROOMY_GAP,
-                cutoff_s=cutoff_s / factor,
-                budget=ROOMY_BUDGET,
-            )
-            self._roomy_bounds_s[plain] = _scaled(found.bound_s, factor, cutoff_s)
+            bound_s = self.roomy_step_s(self.tables.table(plain), cutoff_s / factor)
+            self._roomy_bounds_s[plain] = _scaled(bound_s, factor, cutoff_s)
         return self._roomy_bounds_s[plain]
+
+    def roomy_step_s(self, table: Table, cutoff_s: float) -> float:
+        """A bound on every split without recompute, whether it fits or not."""
+        limits_bytes = [BOUNDLESS_BYTES] * table.shape.pp
+        rules = self._rules._replace(recompute_counts=(0,))
+        found = self._balancer.balance(
+            table, limits_bytes, rules, gap=ROOMY_GAP, cutoff_s=cutoff_s, budget=ROOMY_BUDGET
+        )
+        return found.bound_s
 
     def solve(
         self,

@@ -18,7 +18,6 @@ from planner.optimize.result import Candidate, OnProgress, Options, SearchResult
 from planner.optimize.study.preference import prefer_the_sure_plan
 from planner.optimize.study.runners_up import best_within, distinct, find_runners_up, shortlist, simplified
 from planner.optimize.study.search import LayoutSearch
-from planner.optimize.study.storage import quiet
 from planner.optimize.without_offload import offload_suggestions
 from planner.plan import Plan
 from planner.scenarios import priced
@@ -32,7 +31,7 @@ LAST_RESORT_WORK_S = 2  # to prove that it does not help either would often take
 
 def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnProgress | None = None) -> SearchResult:
     """The plan's own strategy, if it has one, is only the baseline."""
-    with quiet(), ExitStack() as stack:
+    with ExitStack() as stack:
         if options.jobs > 1 and options.storage is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             options = replace(options, storage=str(Path(folder, "study.log")))

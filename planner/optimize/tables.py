@@ -8,6 +8,7 @@ import numpy as np
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.stretches import Array
 from planner.optimize.bounds.choices import pass_columns
+from planner.optimize.variant_passes import VariantPasses
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
@@ -39,7 +40,10 @@ class Tables:
         variants = self.layouts.variants
         without_offload = variants.without(choices, "activations") if variants.options else choices
         if without_offload == choices:
-            return Passes(variants.scenario_of(choices))
+            scenario = variants.scenario_of(choices)
+            if not variants.options or scenario.hook.name:  # a user's formula may read any key of the job
+                return Passes(scenario)
+            return VariantPasses(variants, choices, self.passes)
         passes = copy(self.passes(without_offload))  # it shares what has been priced, which offloading leaves as it is
         passes.scenario = variants.scenario_of(choices)
         return passes
@@ -62,8 +66,12 @@ class Tables:
         return self._module_costs(self.costing(layout), module_sets)
 
     def _new_module_costs(self, costing: Costing, module_sets: tuple[Modules, ...]) -> Array:
-        layers = (*costing.body, costing.last)
-        return np.array([[pass_columns(costing.cost(layer, modules)) for layer in layers] for modules in module_sets])
+        by_kind = []
+        for layer in (*costing.body, costing.last):
+            own = frozenset(name for rerun in layer.totals.reruns for name in rerun.modules)
+            distinct_sets, places = _distinct_parts(module_sets, own)
+            by_kind.append(np.array([pass_columns(costing.cost(layer, modules)) for modules in distinct_sets])[places])
+        return np.stack(by_kind, axis=1)
 
     def host_bytes(self, layout: Layout, full_layers: int) -> float:
         """Without a pipeline: what one GPU keeps on the host, if it recomputes so many layers whole."""
@@ -92,6 +100,16 @@ class Tables:
         """By rank."""
         table = self.table(layout)
         return [peak.allocated_bytes for peak in peaks(table, stage_runs(table, split_of(strategy)))]
+
+
+@lru_cache(maxsize=256)
+def _distinct_parts(module_sets: tuple[Modules, ...], own: frozenset[str]) -> tuple[list[Modules], list[int]]:
+    """A layer costs the same under sets that differ only in modules that it lacks. One of each, and their places."""
+    examples: dict[frozenset[str], Modules] = {}
+    for modules in module_sets:
+        examples.setdefault(own.intersection(modules), modules)
+    parts = list(examples)
+    return list(examples.values()), [parts.index(own.intersection(modules)) for modules in module_sets]
 
 
 def split_rules_of(layouts: Layouts, granularity: Granularity) -> SplitRules:

@@ -8,7 +8,6 @@ from planner.optimize.problem import objective_of
 from planner.optimize.result import Options
 from planner.optimize.study.preference import prefer_the_sure_plan
 from planner.optimize.study.search import LayoutSearch
-from planner.optimize.study.storage import quiet
 from planner.plan import Plan
 from planner.scenarios import priced
 from simulator.errors import InputError
@@ -31,11 +30,10 @@ def find_winner(plan: Plan, options: Options, hook: Hook | None) -> Winner:
         require_a_legal_layout(objective)
     except InputError as error:
         return Winner("illegal", reason=str(error))
-    with quiet():
-        search = LayoutSearch(objective, options)
-        search.run()
-        if search.is_proven and options.gap <= Options.gap:
-            prefer_the_sure_plan(search)
+    search = LayoutSearch(objective, options)
+    search.run()
+    if search.is_proven and options.gap <= Options.gap:
+        prefer_the_sure_plan(search)
     if answer := search.findings.answer:
         return Winner("fits", objective.plan_of(answer), search.gap_of(answer.step_s))
     if search.out_of_trials:
@@ -55,9 +53,8 @@ class Attempt(NamedTuple):
 def best_plan(plan: Plan, options: Options, hook: Hook | None = None, most_work_s: float = math.inf) -> Attempt:
     """The fastest plan that is found with so much work. An InputError says that no layout is legal."""
     objective = objective_of(plan, options, hook)
-    with quiet():
-        search = LayoutSearch(objective, options)
-        search.run(lambda: search.work_s > most_work_s)
+    search = LayoutSearch(objective, options)
+    search.run(lambda: search.work_s > most_work_s)
     if search.findings.best is None:
         require_a_legal_layout(objective)
         return Attempt(None, gave_up=not search.nothing_fits, work_s=search.work_s)

@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
-from simulator.cost.table import END_OPTION, LayerRun, Split, Table, stage_runs
+from simulator.cost.table import END_OPTION, LayerRun, Split, Table, durations, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
-from simulator.step.pipeline import MOST_PERIODS, Path, busy_path, shortened
+from simulator.step.pipeline import MOST_PERIODS, Path, busy_path, critical_path, shortened
 from simulator.step.timing import time_step
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ class _Rounds:
     def _replay(self, split: Split) -> Path:
         """Keeps the split if it fits and is the fastest yet. Returns its critical path."""
         stages = stage_runs(self.table, split)
-        timing = time_step(self.table, stages)
+        # A split that is slower than the best needs no exact time.
+        path = critical_path(self.table.shape, durations(self.table, stages), self.table.hops_s, enough_s=self.best_s)
+        timing = time_step(self.table, stages, path)
         self.work_s += (
             WORK_S_PER_REPLAYED_PASS * len(stages) * shortened(self.table.shape, MOST_PERIODS // 2).micro_batches
         )

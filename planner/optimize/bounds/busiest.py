@@ -11,11 +11,19 @@ can only lower the bound. Arrays are by option (a sharding with a schedule) and 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.optimize.balance.stretches import Array
 
 # The layers of the fullest late rank, against an even split, at which one case ends and the next begins.
 LATE_LOADS = np.array([1, 1.1, 1.25, 1.6])[:, None, None]
+
+
+class Ways(NamedTuple):
+    """Of recomputing, which the framework accepts."""
+
+    module_sets: NDArray[np.bool_]  # by set of modules and expert grid
+    whole_layers: NDArray[np.bool_]  # by expert grid
 
 
 class MainLayer(NamedTuple):
@@ -27,9 +35,10 @@ class MainLayer(NamedTuple):
     static_bytes: Array
     saved_bytes: Array  # by expert grid
     rerun_s: Array  # by set of modules and expert grid
-    spared_bytes: Array  # likewise
-    full_rerun_s: Array | None  # by expert grid; None if whole layers cannot be recomputed
+    spared_bytes: Array  # likewise; minus infinity for a set that is refused
+    full_rerun_s: Array  # by expert grid
     full_spared_bytes: Array
+    whole_layers: NDArray[np.bool_]  # by expert grid: they can be recomputed
     all_or_none: bool  # of the layers are recomputed whole
     mixes: bool  # modules and whole layers can be recomputed together
 
@@ -50,7 +59,7 @@ def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Ar
     most_late = np.ceil(even_share * LATE_LOADS)  # from here on the first axis is the case
 
     least_early = np.ceil((layer.layers - late_ranks * most_late) / early_ranks)
-    early_s = np.where(least_early < 1, 0, _rank_s(layer, least_early.clip(min=1), room_bytes, in_flight))
+    early_s = np.where(least_early < 1, 0, _rank_s(layer, np.maximum(least_early, 1), room_bytes, in_flight))
 
     # In the first case no late rank need be full, but some rank holds an even share.
     least_late = np.concatenate([even_share[None], most_late + 1])
@@ -64,7 +73,7 @@ def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Ar
 def _rank_s(layer: MainLayer, layers: Array, room_bytes: Array, in_flight: Array) -> Array:
     """A rank's time with so many layers, and with the least recompute that makes them fit."""
     pass_room_bytes = (room_bytes / layers - layer.static_bytes) / in_flight
-    added_s = (_least_rerun_s(layer, pass_room_bytes) - layer.idle_s).clip(min=0)
+    added_s = np.maximum(_least_rerun_s(layer, pass_room_bytes) - layer.idle_s, 0)
     rank_s: Array = layers * (layer.time_s + added_s)
     return rank_s
 
@@ -78,12 +87,13 @@ def _least_rerun_s(layer: MainLayer, room_bytes: Array) -> Array:
     excess_bytes = layer.saved_bytes - room_bytes
     rerun_s = layer.rerun_s[:, None, None, :]  # by set, case, option and expert grid
     left_bytes = excess_bytes - layer.spared_bytes[:, None, None, :]
-    least_s = np.where(left_bytes <= 0, rerun_s, np.inf).min(axis=0, initial=np.inf)
-    if layer.full_rerun_s is not None:
-        full_share = excess_bytes.clip(min=0) / layer.full_spared_bytes
-        least_s = np.minimum(least_s, layer.full_rerun_s * (np.sign(full_share) if layer.all_or_none else full_share))
-    if layer.full_rerun_s is not None and layer.mixes:
+    with_modules_s = np.where(left_bytes <= 0, rerun_s, np.inf).min(axis=0, initial=np.inf)
+
+    full_share = np.maximum(excess_bytes, 0) / layer.full_spared_bytes
+    with_layers_s = layer.full_rerun_s * (np.sign(full_share) if layer.all_or_none else full_share)
+    if layer.mixes:
         full_share = (left_bytes / layer.full_spared_bytes).clip(0, 1)
         mixed_s = np.minimum(rerun_s + full_share * (layer.full_rerun_s - rerun_s), layer.full_rerun_s)
-        least_s = np.minimum(least_s, mixed_s.min(axis=0, initial=np.inf))
+        with_layers_s = np.minimum(with_layers_s, mixed_s.min(axis=0, initial=np.inf))
+    least_s = np.where(layer.whole_layers, np.minimum(with_modules_s, with_layers_s), with_modules_s)
     return np.where(room_bytes < 0, np.inf, least_s)

@@ -36,7 +36,7 @@ def depth_bounds_s(
     layers = len(table.layers) - skipped
     kinds = sorted(set(table.layers[skipped:]))
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
-    choices = _as_one_kind(choices_of(counted, module_costs[:, [*kinds, -1]], counts))
+    choices = _undominated(_as_one_kind(choices_of(counted, module_costs[:, [*kinds, -1]], counts)))
     shapes = tuple(warm_up_shape(table.shape._replace(vpp=vpp)) for vpp in vpps)
     stacked = _stacked_geometry(shapes, len(table.layers), rules._replace(recompute_counts=None), skipped)
 
@@ -65,6 +65,33 @@ def _as_one_kind(choices: RecomputeChoices) -> RecomputeChoices:
         layer_s=choices.layer_s.min(axis=1, keepdims=True),
         plain_saved_bytes=choices.plain_saved_bytes.min(axis=1, keepdims=True),
     )
+
+
+def _undominated(choices: RecomputeChoices) -> RecomputeChoices:
+    """Without each choice that another with the same count matches or beats in all its times and bytes.
+
+    Only the least bound of all choices is asked for. Every figure is taken in the form in which it adds to the bound.
+    """
+    layer_s = choices.layer_s[:, :, None]
+    figures = [
+        choices.full_layers,
+        -choices.full_layers,
+        layer_s,
+        np.where(choices.full_layers > 0, layer_s + choices.rerun_s, 0),
+        choices.plain_saved_bytes[:, :, None],
+        choices.least_saved_bytes,
+        choices.plain_saved_bytes[:, :, None] + choices.least_workspace_bytes,
+        np.where(choices.full_layers > 0, choices.least_workspace_bytes, 0),
+        choices.least_peak_bytes,
+        choices.head_s,
+        choices.head_saved_bytes,
+        choices.head_saved_bytes + choices.head_workspace_bytes,
+    ]
+    by_choice = np.array(figures)[..., 0]
+    is_as_good = (by_choice <= by_choice.transpose(0, 2, 1)).all(axis=0)  # by choice, and by the one that it matches
+    is_earlier = np.tri(len(layer_s), k=-1, dtype=bool).T
+    is_beaten = (is_as_good & (is_earlier | ~is_as_good.T)).any(axis=0)
+    return RecomputeChoices._make(field[~is_beaten] for field in choices)
 
 
 @lru_cache(maxsize=256)

@@ -12,88 +12,89 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from planner.optimize.balance.stretches import Array
-from planner.optimize.bounds.family_times import OptionArrays, Stacking, StateArrays, family_times
-from planner.optimize.bounds.geometry import warm_up_shape
-from planner.optimize.bounds.ranked import PipelineOption, RankedFamilies
+from planner.optimize.bounds.busiest import Ways
+from planner.optimize.bounds.family_times import Stacking, StateArrays, family_times
+from planner.optimize.bounds.options import Mask, PipelineOption, PipelineOptions
+from planner.optimize.bounds.ranked import RankedFamilies
 from planner.optimize.bounds.work import ExpertOption, Work, WorkArrays
-from planner.optimize.tables import Tables
-from searchspaces.knobs import Choices, host_room_bytes
+from planner.optimize.objective import Objective
+from searchspaces.knobs import Choices
 from searchspaces.layout import Sharding
-from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
-from simulator.cost.overlap import exposed_share
+from searchspaces.recompute import Modules
+from simulator.cost.grid import DenseGrid
 from simulator.cost.sharding import State
-from simulator.schedules import SCHEDULES, Shape
 from simulator.spec import GIB
-from simulator.step.headroom import headroom
-from simulator.step.in_flight import first_backward
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
 BATCH_SPREAD = 1.04  # groups of expert grids whose bounds are this close are priced together
-Mask = NDArray[np.bool_]
 
 
 class Group(NamedTuple):
-    """Expert grids that shard the experts alike. Those with expert TP are seldom good, so they stand apart."""
+    """Expert grids that shard the experts alike.
+
+    Those with expert TP are seldom good, so they stand apart. So do those that need a library: they are often much
+    faster than the rest, and one search leaves them out.
+    """
 
     ranks: int
     has_etp: bool
+    needs_library: bool
 
     @classmethod
-    def of(cls, grid: ExpertGrid) -> "Group":
-        return cls(grid.ranks, grid.etp > 1)
+    def of(cls, option: ExpertOption) -> "Group":
+        return cls(option.grid.ranks, option.grid.etp > 1, any(choice.library for choice in option.choices))
 
 
 Batch = frozenset[Group] | None  # None: all
 
 
 class Families:
-    def __init__(
-        self, tables: Tables, common: Choices, variants: list[Choices], ungraphed: "Families | None" = None
-    ) -> None:
-        """For variants of the job that differ only in their routed experts.
-
-        `ungraphed` has the same variants without the choices that only save the host's time, such as CUDA graphs. The
-        first two steps leave out the host, so its results for them serve here too.
-        """
+    def __init__(self, objective: Objective, common: Choices, variants: list[Choices]) -> None:
+        """For variants of the job that differ only in their routed experts, and in the host's launches."""
+        tables = objective.tables
         self._layouts = tables.layouts
         self._passes = tables.passes(common)
         self._scenario = self._passes.scenario
         self._arrays = WorkArrays(tables, common, variants)
+        self._options = PipelineOptions(objective, common, variants)
+        module_sets = sorted(self._layouts.module_sets)
+        self._stacking = self._new_stacking(tables.kind_counts, module_sets)
+
+        # By expert grid.
         self._experts = self._arrays.experts
-        self._may_offload = any(len(self._layouts.ladders[choices]) > 1 for choices in variants)
-        self._stacking = self._new_stacking(tables.kind_counts, variants)
+        self._group_of = [Group.of(option) for option in self._experts]
+        self._ways = self._new_ways(module_sets)
+        self._ranks = np.array([option.grid.ranks for option in self._experts])
+        self._overlaps_ep = np.array([option.grid.overlap_ep for option in self._experts])
+        place_of = {grid: place for place, grid in enumerate(self._layouts.expert_grids)}
+        self._grid_places = np.array([place_of[option.grid] for option in self._experts], dtype=np.intp)
 
-        self._group_of = [Group.of(option.grid) for option in self._experts]
-        self._groups = sorted(set(self._group_of))
-        by_group = sorted(range(len(self._experts)), key=self._group_of.__getitem__)
-        self._by_group = np.array(by_group, dtype=np.intp)
-        self._group_starts = [[self._group_of[index] for index in by_group].index(group) for group in self._groups]
-        self._uses_ideal_work = len(self._groups) > 1 and self._arrays.has_ideal_work
-
-        self._ungraphed = ungraphed if ungraphed and ungraphed._covers(self._experts) else None
+        # The eager expert grids, in the order of their groups.
+        eager = self._arrays.eager_experts
+        self._groups = sorted({Group.of(option) for option in eager})
+        self._by_group = sorted(range(len(eager)), key=lambda index: Group.of(eager[index]))
+        in_order = [Group.of(eager[index]) for index in self._by_group]
+        self._group_starts = [in_order.index(group) for group in self._groups]
+        self._eager_grid_places = [place_of[option.grid] for option in eager]
+        self._any_way = Ways._make(accepted.any(axis=-1, keepdims=True) for accepted in self._ways)
 
         self.dense_bound_s = cache(self._dense_bound_s)
         self.batches = cache(self._batches)
         self.of = cache(self._of)
-        self._options = cache(self._list_options)
         self._group_states = cache(self._new_group_states)
-        self._limit_bytes = cache(self._new_limit_bytes)
+        self._accepted = cache(self._new_accepted)
 
-    def _new_stacking(self, kind_counts: list[int], variants: list[Choices]) -> Stacking:
+    def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules]) -> Stacking:
         sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
         usual_size = sizes[np.argmax(sizes * kind_counts)]
-        layouts = self._layouts
-        ways = [layouts.recompute_ways(choices) for first in variants for choices in layouts.ladders[first]]
-        module_sets = sorted({modules for way in ways for modules in way.module_sets})
+        rules = self._layouts.rules
         in_set = np.array([[name in modules for name in self._arrays.modules] for modules in module_sets], dtype=float)
         return Stacking(
             in_set=in_set.reshape(len(module_sets), len(self._arrays.modules)),
-            whole_layers=any(way.whole_layers for way in ways),
-            all_or_none=layouts.rules.finest_recompute == "all",
-            mixes=layouts.rules.mixes_recompute,
+            all_or_none=rules.finest_recompute == "all",
+            mixes=rules.mixes_recompute,
             counts=np.array([*kind_counts, 1, 1], dtype=float),
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
             slowdown=self._passes.slowdown,
@@ -101,31 +102,56 @@ class Families:
             framework=self._scenario.framework,
         )
 
-    def _covers(self, options: list[ExpertOption]) -> bool:
-        """Whether it has all of these, but for their choices that save the host's time."""
-        without = self._layouts.variants.without
-        return set(self._experts) >= {ExpertOption(grid, without(own, "launches")) for grid, own in options}
+    def _new_ways(self, module_sets: list[Modules]) -> Ways:
+        layouts = self._layouts
+        ways = Ways(
+            np.zeros((len(module_sets), len(self._experts)), dtype=bool), np.zeros(len(self._experts), dtype=bool)
+        )
+        for first, ladder in layouts.ladders.items():
+            is_own = np.array([option.choices == first for option in self._experts], dtype=bool)
+            if not is_own.any():
+                continue
+            for way in map(layouts.recompute_ways, ladder):
+                ways.module_sets[np.outer([modules in way.module_sets for modules in module_sets], is_own)] = True
+                if way.whole_layers:
+                    ways.whole_layers[is_own] = True
+        return ways
 
     def _dense_bound_s(self, dense: DenseGrid) -> float:
         """The least work, spread over all GPUs. It is infinite if one layer's activations alone fill a device."""
-        if self._ungraphed:
-            return self._ungraphed.dense_bound_s(dense)
+        if not self._experts:
+            return math.inf
         if self._layouts.is_stand_in(dense):  # it lacks only TP overlap, which never costs anything
             return self.dense_bound_s(dense._replace(overlap_tp=True))
-        layer_s, saved_bytes = self._arrays.least_device_work(dense, ideal=self._uses_ideal_work)
-        if saved_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
+        _, held_bytes = self._arrays.least_device_work(dense)
+        if held_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
             return math.inf
+        return self._work_s(dense)
+
+    def more_cp_bound_s(self, dense: DenseGrid) -> float:
+        """For the grids like this one with twice its cp or more, at any micro-batch. It may be 0.
+
+        If keys and values travel, every token's share of that traffic doubles with cp, and its work stays the same.
+        That decides only among groups of several whole fabrics: a smaller group may gain links by growing.
+        """
+        fabrics, rest = divmod(dense.tp * dense.cp, self._scenario.cluster.nvlink_domain)
+        if fabrics < 2 or rest or dense.cp == 1 or dense.cp_mode == "a2a":
+            return 0
+        if not self._experts or not self._arrays.has_ideal_work:
+            return 0
+        return self._work_s(dense._replace(overlap_tp=True) if self._layouts.is_stand_in(dense) else dense)
+
+    def _work_s(self, dense: DenseGrid) -> float:
+        layer_s, _ = self._arrays.least_device_work(dense)
         micro_batches = self._scenario.job.global_batch / dense.micro_batch
         at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
         return self._passes.slowdown * float(layer_s @ self._stacking.counts) * micro_batches / at_once
 
     def _batches(self, dense: DenseGrid) -> list[tuple[float, Batch]]:
         """The groups of expert grids that may fit, in batches, each under a bound."""
-        if self._ungraphed:
-            return self._ungraphed.batches(dense)
-        if not self._uses_ideal_work:
+        if not self._arrays.has_ideal_work:
             return [(0, None)]
-        listed, options = self._options(dense)
+        listed, _ = self._options.of(dense)
         if not listed:
             return []
         work = self._arrays.ideal_work(dense)
@@ -135,95 +161,75 @@ class Families:
             module_spared_bytes=self._by_groups(work.module_spared_bytes, np.maximum),
         )
         states = _state_arrays(np.array([self._group_states(dense.tp, option.sharding) for option in listed]))
-        options = self._with_ep_limits(
-            dense, options, [group.ranks > 1 and not group.has_etp for group in self._groups]
-        )
-        times = family_times(self._stacking, options, best, states, self._arrays.logit_bytes(dense, ideal=True))
+        has_ep = np.array([group.ranks > 1 and not group.has_etp for group in self._groups])
+        options = self._options.with_ep_limits(dense, has_ep)
+        logit_bytes = self._arrays.logit_bytes(dense, ideal=True)
+        times, _ = family_times(self._stacking, options, best, states, self._any_way, logit_bytes)
         divides = self._layouts.gpus // options.pp % np.array([group.ranks for group in self._groups]) == 0
         bounds_s = np.where(divides, times.bound_s, np.inf).min(axis=0).tolist()
 
         batches: list[tuple[float, set[Group]]] = []
+        latest: dict[bool, tuple[float, set[Group]]] = {}  # with a library, and without
         for bound_s, group in sorted(zip(bounds_s, self._groups, strict=True)):
-            if batches and bound_s <= BATCH_SPREAD * batches[-1][0]:
-                batches[-1][1].add(group)
-            elif bound_s < math.inf:
-                batches.append((bound_s, {group}))
+            if bound_s == math.inf:
+                break
+            if group.needs_library not in latest or bound_s > BATCH_SPREAD * latest[group.needs_library][0]:
+                latest[group.needs_library] = (bound_s, set())
+                batches.append(latest[group.needs_library])
+            latest[group.needs_library][1].add(group)
         return [(bound_s, frozenset(groups)) for bound_s, groups in batches]
 
     def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:
-        by_group: Array = best.reduceat(by_expert_grid[self._by_group], self._group_starts)
+        by_group: Array = best.reduceat(by_expert_grid.take(self._by_group, axis=0), self._group_starts)
         return by_group
 
     def _new_group_states(self, tp: int, sharding: Sharding) -> Array:
-        return self._by_groups(self._arrays.state_rows(tp, sharding), np.minimum)
+        return self._by_groups(self._arrays.state_rows(tp, sharding)[self._eager_grid_places], np.minimum)
 
     def _of(self, dense: DenseGrid, batch: Batch) -> RankedFamilies | None:
         """The families that may fit in memory."""
-        listed, options = self._options(dense)
+        listed, _ = self._options.of(dense)
         places = [index for index, group in enumerate(self._group_of) if batch is None or group in batch]
         if not listed or not places:
             return None
         work = self._arrays.work(dense, places)
+        grid_places = self._grid_places[places]
+        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[grid_places] for option in listed])
         experts = [self._experts[index] for index in places]
-        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[places] for option in listed])
-        options = self._with_ep_limits(dense, options, [option.grid.ep > 1 for option in experts])
-        times = family_times(self._stacking, options, work, _state_arrays(rows), self._arrays.logit_bytes(dense))
+        options = self._options.with_own_limits(dense, experts)
+        ways = Ways._make(accepted[..., places] for accepted in self._ways)
+        logit_bytes = self._arrays.logit_bytes(dense)
+        times, slots = family_times(self._stacking, options, work, _state_arrays(rows), ways, logit_bytes)
 
-        divides = self._layouts.gpus // options.pp % np.array([option.grid.ranks for option in experts]) == 0
-        possible = np.isfinite(times.bound_s) & divides & self._suits(dense, listed, experts)
+        divides = self._layouts.gpus // options.pp % self._ranks[places] == 0
+        possible = np.isfinite(times.bound_s) & divides & self._suits(dense, listed)[:, places]
         positions = np.flatnonzero(possible)
         positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
-        return RankedFamilies(dense, listed, experts, positions, np.array(times).reshape(len(times), -1).T[positions])
+        figures = np.array(times).reshape(len(times), -1).T[positions]
+        return RankedFamilies(dense, listed, experts, positions, figures, slots)
 
-    def _suits(self, dense: DenseGrid, listed: list[PipelineOption], experts: list[ExpertOption]) -> Mask:
-        """`Layouts.overlap_suits`, by option and expert grid."""
+    def _suits(self, dense: DenseGrid, listed: list[PipelineOption]) -> Mask:
+        """By option and expert grid: whether they go together."""
         suits = self._layouts.overlap_suits
         by_overlap = [[suits(dense, option.sharding.zero, overlap_ep=on) for on in (False, True)] for option in listed]
-        return np.array(by_overlap)[:, [int(option.grid.overlap_ep) for option in experts]]
+        accepted = np.array([self._accepted(option) for option in listed])
+        both: Mask = np.array(by_overlap)[:, self._overlaps_ep.astype(int)] & accepted
+        return both
 
-    def _list_options(self, dense: DenseGrid) -> tuple[list[PipelineOption], OptionArrays]:
-        overlaps = {grid.overlap_ep for grid in self._layouts.expert_grids}
-        listed = []
-        for sharding in self._layouts.shardings(Grid(dense)):
-            if any(self._layouts.overlap_suits(dense, sharding.zero, overlap_ep=on) for on in overlaps):
-                # The pairs rise in vpp, so in reverse each schedule is left with its smallest.
-                fewest_chunks = dict(reversed(self._layouts.schedules(dense, sharding.pp)))
-                listed += [PipelineOption(sharding, schedule, chunks) for schedule, chunks in fewest_chunks.items()]
-        rows = [self._option_row(dense, option) for option in listed]
-        columns = np.array([[row[name] for row in rows] for name in OptionArrays._fields], dtype=float)
-        return listed, OptionArrays._make(columns[..., None])
-
-    def _option_row(self, dense: DenseGrid, option: PipelineOption) -> dict[str, float]:
-        constants = self._scenario.constants
-        pp = option.sharding.pp
-        schedule = SCHEDULES[option.schedule]
-        micro_batches = self._layouts.micro_batches(dense, pp)
-        shape = warm_up_shape(Shape(option.schedule, pp, option.fewest_chunks, micro_batches))
-        last_early_rank = (pp - 1) // 2
-        in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
-        return {
-            "pp": pp,
-            "micro_batches": micro_batches,
-            "in_flight": max(1, in_flight),
-            "spill_bytes": host_room_bytes(self._scenario) if self._may_offload and pp == 1 else 0,
-            "limit_bytes": self._limit_bytes(dense, pp, ExpertGrid()),
-            "fsdp_share": exposed_share(constants.fsdp_exposed, overlapped=option.sharding.overlap_dp),
-            "sync_share": exposed_share(constants.dp_exposed, overlapped=option.sharding.overlap_dp),
-            "has_chunks": schedule.chunks != 1,
-            "splits_backward": schedule.splits_backward,
-            "has_1f1b_order": option.schedule in ("1f1b", "zb-h1") and pp > 1,
-        }
-
-    def _with_ep_limits(self, dense: DenseGrid, options: OptionArrays, has_ep: list[bool]) -> OptionArrays:
-        """Expert parallelism has communicators and a margin of its own. They are least at ep 2."""
-        if not any(has_ep):
-            return options
-        with_ep = [[self._limit_bytes(dense, int(pp), ExpertGrid(ep=2))] for pp in options.pp.flat]
-        return options._replace(limit_bytes=np.where(has_ep, with_ep, options.limit_bytes))
-
-    def _new_limit_bytes(self, dense: DenseGrid, pp: int, experts: ExpertGrid) -> float:
-        room = headroom(self._scenario, Grid(dense, experts), pp)
-        return room.safe_limit_bytes(has_head=pp == 1) / self._scenario.constants.memory_scale
+    def _new_accepted(self, option: PipelineOption) -> Mask:
+        """By expert grid. An option that offloads needs a variant that can, and EP overlap has rules of its own."""
+        layouts = self._layouts
+        sharding = option.sharding
+        by_variant = {}
+        for choices in {experts.choices for experts in self._experts}:
+            has_variant = not option.offloads or len(layouts.ladders[choices]) > 1
+            by_variant[choices, False] = has_variant
+            if self._overlaps_ep.any():
+                is_refused = layouts.refuses_overlap_ep(
+                    choices, sharding.zero, option.schedule, has_pipeline=sharding.pp > 1
+                )
+                by_variant[choices, True] = has_variant and not is_refused
+        return np.array([by_variant[experts.choices, experts.grid.overlap_ep] for experts in self._experts])
 
 
 def _state_arrays(rows: Array) -> StateArrays:

@@ -5,7 +5,7 @@ A large search has millions of layouts, so this first sieve works on arrays, and
 1. The work. Each layer's time comes from the simulator's own formulas in `simulator.cost.overlap`. Some small costs
    are left out, and by the rule stated there, that can only lower the result.
 2. The busiest rank, with the recompute that memory forces on it (`busiest.py`).
-3. The part of the pipeline's bubble that no split of the layers avoids.
+3. The part of the pipeline's bubble that no split of the layers avoids (`bubble.py`, and the paths below).
 
 An option is a sharding with a schedule. Arrays are by option, expert grid and layer kind, as far as they have those.
 """
@@ -15,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
-from planner.optimize.bounds.busiest import MainLayer, busiest_rank_s
+from planner.optimize.bounds.bubble import Filling, mean_wait_s, slowest_rank_s
+from planner.optimize.bounds.busiest import MainLayer, Ways, busiest_rank_s
+from planner.optimize.bounds.options import OptionArrays
 from planner.optimize.bounds.work import Work
 from simulator.cost.overlap import fsdp_backward_wait_s, fsdp_forward_wait_s, sync_wait_s
 from simulator.cost.state import sharding_buffer_bytes
@@ -24,21 +26,7 @@ from simulator.spec import Framework
 # On the axis of kinds, the embedding and the head follow the kinds of the model's layers.
 BODY = slice(0, -2)
 ENDS = slice(-2, None)
-
-
-class OptionArrays(NamedTuple):
-    """What the bounds need of each option. Each array has one row for each, and one column."""
-
-    pp: Array
-    micro_batches: Array
-    in_flight: Array  # passes of each layer that every early rank holds, at least
-    limit_bytes: Array  # of allocated memory; it may have a column for each expert grid
-    spill_bytes: Array  # of activations that may wait on the host
-    fsdp_share: Array  # of that traffic, which is exposed however much compute there is
-    sync_share: Array
-    has_chunks: Array  # these three are 1 or 0
-    splits_backward: Array
-    has_1f1b_order: Array
+HEAD = -1
 
 
 class StateArrays(NamedTuple):
@@ -62,8 +50,7 @@ class Stacking(NamedTuple):
     slowdown: float
     offloads_activations: bool
     in_set: Array  # by set of recompute modules and module: 1 or 0
-    whole_layers: bool  # they can be recomputed
-    all_or_none: bool
+    all_or_none: bool  # of the layers are recomputed whole
     mixes: bool  # with modules
     framework: Framework
 
@@ -71,7 +58,7 @@ class Stacking(NamedTuple):
 class FamilyTimes(NamedTuple):
     """The fields of `ranked.Family`, by option and expert grid."""
 
-    bound_s: Array  # infinite where nothing fits
+    bound_s: Array  # with the handicap; infinite where nothing fits
     pipeline_s: Array
     work_s: Array
     layer_s: Array
@@ -79,90 +66,121 @@ class FamilyTimes(NamedTuple):
     deep_tail_s: Array
 
 
+class Slots(NamedTuple):
+    """A layer's passes without recompute, before the slowdown."""
+
+    forward_s: Array
+    backward_s: Array
+    weight_s: Array  # by expert grid and kind alone
+    slowdown: float
+
+    def of(self, option: int, experts: int) -> Array:
+        """By direction and kind. The backward includes the weights' gradients."""
+        own = (self.forward_s[option, experts], self.backward_s[option, experts], self.weight_s[experts])
+        return np.multiply(self.slowdown, own)
+
+
 def family_times(
-    stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, logit_bytes: float
-) -> FamilyTimes:
+    stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, ways: Ways, logit_bytes: float
+) -> tuple[FamilyTimes, Slots]:
     counts = stacking.counts
     slowdown = stacking.slowdown
-    layer_s, idle_s = _sharded_layer_s(options, work, states)
+    forward_s, backward_s, idle_s = _sharded_passes_s(options, work, states)
+    layer_s = forward_s + backward_s
     whole_s = layer_s @ counts  # one micro-batch through the whole model
-    main_layer = _main_layer(stacking, work, states, layer_s, idle_s)
-    busiest_s = busiest_rank_s(
-        main_layer, options.pp, _room_bytes(stacking.framework, options, states, logit_bytes), options.in_flight
+    main_layer = _main_layer(stacking, work, states, ways, layer_s, idle_s)
+    free_bytes = options.limit_bytes - sharding_buffer_bytes(
+        stacking.framework, states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1)
     )
+    room_bytes = _room_bytes(options, states, free_bytes, logit_bytes)
+    busiest_s = np.maximum(busiest_rank_s(main_layer, options.pp, room_bytes, options.in_flight), whole_s / options.pp)
     put_off_s = options.splits_backward * (work.weight_s @ counts)
-    pipeline_s = slowdown * _pipeline_s(options, whole_s, put_off_s, np.maximum(busiest_s, whole_s / options.pp))
 
-    tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=np.ones_like(options.pp))
-    deep_tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=options.pp)
-    bound_s = pipeline_s + np.where(options.has_chunks, deep_tail_s, tail_s)
+    # With a split backward, the way back overlaps the weights' gradients.
+    passing_s = np.where(options.splits_backward[..., None], forward_s, layer_s)[..., BODY].min(axis=-1)
+    filling = Filling(options.pp, options.micro_batches, options.least_chunk * passing_s, options.head_rank)
+    work_s = options.micro_batches * whole_s / options.pp
+    filled_s = slowest_rank_s(filling, main_layer.layers, main_layer.time_s, layer_s[..., HEAD])
+    filled_s = np.maximum(filled_s, work_s + mean_wait_s(filling))
+    pipeline_s = slowdown * np.maximum(filled_s, _pipeline_s(options, whole_s, put_off_s, busiest_s))
+
+    tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=1.0)
+    deep_tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=options.pp[..., None])
+    bound_s = options.handicap * (pipeline_s + np.where(options.has_chunks, deep_tail_s, tail_s))
     state_fits = states.static_bytes @ counts <= options.pp * options.limit_bytes
-    return FamilyTimes(
-        bound_s=np.where(state_fits, bound_s, np.inf),
+    fullest_bytes = np.ceil(main_layer.layers / options.pp) * main_layer.static_bytes
+    backward_fits = fullest_bytes + work.peak_bytes[:, stacking.main_kinds].min(axis=1) <= free_bytes
+    times = FamilyTimes(
+        bound_s=np.where(state_fits & backward_fits, bound_s, np.inf),
         pipeline_s=pipeline_s,
-        work_s=slowdown * options.micro_batches * whole_s / options.pp,
-        layer_s=np.where(options.splits_backward, 0, slowdown * layer_s[..., BODY].min(axis=-1)),
+        work_s=slowdown * work_s,
+        layer_s=slowdown * passing_s,
         tail_s=tail_s,
         deep_tail_s=deep_tail_s,
     )
+    return times, Slots(forward_s, backward_s, work.weight_s, slowdown)
 
 
 def _mean_tail_s(
-    stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, micro_batches: Array
+    stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, micro_batches: Array | float
 ) -> Array:
     """The mean rank's gradient sync, behind so many micro-batches, and its optimizer step."""
-    cover = micro_batches[..., None]
-    share = options.sync_share[..., None]
-    sync_s = sync_wait_s(states.reduce_s, states.broadcast_s, cover * work.forward_s, cover * work.backward_s, share)
-    tail_s: Array = stacking.slowdown * (sync_s + states.optimizer_s) @ stacking.counts / options.pp
+    forward_s = micro_batches * work.forward_s
+    backward_s = micro_batches * work.backward_s
+    sync_s = sync_wait_s(states.reduce_s, states.broadcast_s, forward_s, backward_s, options.sync_share[..., None])
+    tail_s: Array = (sync_s + states.optimizer_s) @ stacking.counts * (stacking.slowdown / options.pp)
     return tail_s
 
 
-def _main_layer(stacking: Stacking, work: Work, states: StateArrays, layer_s: Array, idle_s: Array) -> MainLayer:
+def _main_layer(
+    stacking: Stacking, work: Work, states: StateArrays, ways: Ways, layer_s: Array, idle_s: Array
+) -> MainLayer:
     main = stacking.main_kinds
     saved_bytes = work.saved_bytes[:, main]
     least_saved_bytes = saved_bytes.min(axis=1)
     if stacking.offloads_activations:
         least_saved_bytes = np.zeros_like(least_saved_bytes)
     # Modules may share operators. So a set takes at least its dearest module's time, and spares at most their sum.
-    in_set = stacking.in_set[:, None, :]
     module_rerun_s = work.module_rerun_s[:, main].min(axis=1)
-    module_spared_bytes = work.module_spared_bytes[:, main].max(axis=1)
+    set_rerun_s = (stacking.in_set[:, None, :] * module_rerun_s).max(axis=-1, initial=0)
+    set_spared_bytes = stacking.in_set @ work.module_spared_bytes[:, main].max(axis=1).T
+    # Then a set's time is none or some module's. For each of those, only the set that spares most matters.
+    rerun_s = np.vstack([np.zeros(len(module_rerun_s)), module_rerun_s.T])
+    is_as_quick = ways.module_sets & (set_rerun_s <= rerun_s[:, None])
+    spared_bytes = np.where(is_as_quick, set_spared_bytes, -np.inf).max(axis=1, initial=-np.inf)
     return MainLayer(
         layers=stacking.counts[main].sum(),
         time_s=layer_s[..., main].min(axis=-1),
         idle_s=idle_s[..., main].max(axis=-1),
         static_bytes=states.static_bytes[..., main].min(axis=-1),
         saved_bytes=least_saved_bytes,
-        rerun_s=(in_set * module_rerun_s).max(axis=-1, initial=0),
-        spared_bytes=stacking.in_set @ module_spared_bytes.T,
-        full_rerun_s=work.forward_s[:, main].min(axis=1) if stacking.whole_layers else None,
-        full_spared_bytes=saved_bytes.max(axis=1).clip(min=1),
+        rerun_s=rerun_s,
+        spared_bytes=spared_bytes,
+        full_rerun_s=work.forward_s[:, main].min(axis=1),
+        full_spared_bytes=saved_bytes.max(axis=1, initial=1),
+        whole_layers=ways.whole_layers,
         all_or_none=stacking.all_or_none,
         mixes=stacking.mixes,
     )
 
 
-def _room_bytes(framework: Framework, options: OptionArrays, states: StateArrays, logit_bytes: float) -> Array:
+def _room_bytes(options: OptionArrays, states: StateArrays, free_bytes: Array, logit_bytes: float) -> Array:
     """What an early rank has left for its layers. It is negative if the last rank cannot even hold the logits."""
-    buffer_bytes = sharding_buffer_bytes(
-        framework, states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1)
-    )
     # Without a pipeline, the one rank also holds both ends of the model.
     end_bytes = np.where(options.pp == 1, states.static_bytes[..., ENDS].sum(axis=-1) + logit_bytes, 0)
-    room_bytes = options.limit_bytes + options.spill_bytes - buffer_bytes - end_bytes
+    room_bytes = free_bytes + options.spill_bytes - end_bytes
     return np.where(logit_bytes > options.limit_bytes, -1, room_bytes)
 
 
-def _sharded_layer_s(options: OptionArrays, work: Work, states: StateArrays) -> tuple[Array, Array]:
+def _sharded_passes_s(options: OptionArrays, work: Work, states: StateArrays) -> tuple[Array, Array, Array]:
     """A layer's forward and backward with its waits for sharded weights, and how much of that recompute could fill."""
     share = options.fsdp_share[..., None]
     forward_wait_s = fsdp_forward_wait_s(states.gather_s, work.forward_s, share)
     backward_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, work.backward_s, share)
     least_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, np.array(np.inf), share)
     has_backward = work.backward_s > 0
-    layer_s = work.forward_s + forward_wait_s + np.where(has_backward, work.backward_s + backward_wait_s, 0)
-    return layer_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
+    backward_s = np.where(has_backward, work.backward_s + backward_wait_s, 0)
+    return work.forward_s + forward_wait_s, backward_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
 
 
 def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:

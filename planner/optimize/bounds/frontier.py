@@ -8,12 +8,13 @@ first node is ever expanded into its children, so a node whose bound is above th
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import count, groupby
+from itertools import count
 from typing import NamedTuple
 
 from planner.optimize.bounds.families import Batch, Families
+from planner.optimize.bounds.likeness import Likenesses
 from planner.optimize.bounds.ranked import Family, Restriction
 from planner.optimize.objective import Objective
 from searchspaces.knobs import Choices
@@ -22,6 +23,7 @@ from simulator.cost.grid import DenseGrid
 from simulator.schedules import SCHEDULES
 
 WORK_S_PER_ARRAY_PASS = 1.2e-3
+Lines = dict[DenseGrid, list[DenseGrid]]  # grids that differ only in their micro-batch, under the one with 1
 Wanted = Callable[[Layout], bool]
 
 
@@ -46,6 +48,7 @@ class Frontier:
         self._cutoff_s = math.inf  # of the latest `peek`
         self._parent_s = 0.0  # the bound of the node that was looked at last
         self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective)
+        self._likenesses: Likenesses = whole._likenesses if whole else Likenesses(objective)
         self.expanded = 0
         self._push(0, expand=self._push_dense_grids)
 
@@ -128,19 +131,32 @@ class Frontier:
 
     def _push_dense_grids(self) -> None:
         restriction = self._restriction or Restriction()
-        grids = list(filter(restriction.allows_values, self._layouts.dense_grids))
+        lines: Lines = {}
+        for dense in filter(restriction.allows_values, self._layouts.dense_grids):
+            lines.setdefault(dense._replace(micro_batch=1), []).append(dense)
+        following = {_with_twice_the_cp(line) for line in lines}
         for common, families in self._families.items():
-            if not restriction.allows_choices(common):
-                continue
-            for _, by_micro_batch in groupby(grids, key=lambda grid: grid._replace(micro_batch=1)):
-                for dense in by_micro_batch:
-                    bound_s = families.dense_bound_s(dense)
-                    if bound_s == math.inf:
-                        break  # a larger micro-batch does not fit either
-                    self._push(self._time_factor * bound_s, expand=partial(self._push_batches, families, dense))
+            if restriction.allows_choices(common):
+                for line in lines:
+                    if line not in following:
+                        self._push_line(families, lines, line)
+
+    def _push_line(self, families: Families, lines: Lines, line: DenseGrid) -> None:
+        """A line's grids, and the next line. Most of a large cluster's lines have far too much CP to be priced."""
+        for dense in lines[line]:
+            bound_s = families.dense_bound_s(dense)
+            if bound_s == math.inf:
+                break  # a larger micro-batch does not fit either
+            self._push(self._time_factor * bound_s, expand=partial(self._push_batches, families, dense))
+        if (following := _with_twice_the_cp(line)) in lines:
+            bound_s = families.more_cp_bound_s(lines[line][0])
+            self._push(self._time_factor * bound_s, expand=partial(self._push_line, families, lines, following))
 
     def _push_batches(self, families: Families, dense: DenseGrid) -> None:
+        allows_libraries = self._restriction is None or self._restriction.libraries
         for bound_s, batch in families.batches(dense):
+            if batch and not allows_libraries and all(group.needs_library for group in batch):
+                continue
             self._push(self._time_factor * bound_s, expand=partial(self._push_families, families, dense, batch))
 
     def _push_families(self, families: Families, dense: DenseGrid, batch: Batch) -> None:
@@ -160,35 +176,54 @@ class Frontier:
 
     def _push_family(self, family: Family, later: Iterator[Family]) -> None:
         self._push_next_family(later)
-        layout = family.layout
-        pp = layout.sharding.pp
-        vpps = [vpp for name, vpp in self._layouts.schedules(layout.grid.dense, pp) if name == layout.schedule]
-        least_s = min(family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp)) for vpp in vpps)
-        self._push(self._factor(layout) * least_s, layout, partial(self._push_layouts, family, vpps))
+        self._push(self._family_bound_s(family), family.layout, partial(self._push_layouts, family))
 
-    def _push_layouts(self, family: Family, vpps: list[int]) -> None:
+    def _family_bound_s(self, family: Family) -> float:
+        return self._factor(family.layout) * min(self._bounds_by_vpp_s(family, self._likenesses.pipelines_s(family)))
+
+    def _bounds_by_vpp_s(self, family: Family, pipelines_s: Iterable[float]) -> list[float]:
+        pp = family.layout.sharding.pp
+        return [
+            family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp), pipeline_s)
+            for vpp, pipeline_s in zip(family.option.vpps, pipelines_s, strict=True)
+        ]
+
+    def _push_layouts(self, family: Family) -> None:
+        if (bound_s := self._family_bound_s(family)) > self._parent_s:  # a reference has been made meanwhile
+            self._push(bound_s, family.layout, partial(self._push_layouts, family))
+            return
+        self._likenesses.note_opening(family, self._parent_s)
         common = family.layout
-        pp = common.sharding.pp
-        ladder = self._layouts.ladder(self._layouts.ladders[common.choices], pp)
-        for vpp, pipeline_s in zip(vpps, self._objective.depth_bounds_s(common, vpps), strict=True):
+        vpps = family.option.vpps
+        by_depth_s = self._objective.depth_bounds_s(common, vpps)
+        pipelines_s = map(max, by_depth_s, self._likenesses.pipelines_s(family))
+        for vpp, bound_s in zip(vpps, self._bounds_by_vpp_s(family, pipelines_s), strict=True):
             layout = common._replace(vpp=vpp)
-            bound_s = self._factor(layout) * family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp), pipeline_s)
-            self._push(bound_s, layout, partial(self._push_leaves, layout, ladder[1:]))
+            if family.option.offloads:
+                self._push_saver(bound_s, layout, self._layouts.ladders[layout.choices][1:])
+            else:
+                self._push(self._factor(layout) * bound_s, layout, partial(self._push_leaves, layout))
 
-    def _push_leaves(self, layout: Layout, savers: list[Choices]) -> None:
-        """`savers` are the variants that save more activations. They can help only where memory is short."""
+    def _push_saver(self, bound_s: float, layout: Layout, savers: list[Choices]) -> None:
+        """`savers` are the variants that save ever more activations. They can help only where memory is short."""
+        if savers and not self._objective.fits_without_recompute(layout):
+            leaner = layout._replace(choices=savers[0])
+
+            def expand() -> None:
+                self._push_leaves(leaner)
+                self._push_saver(bound_s, leaner, savers[1:])
+
+            self._push(self._factor(leaner) * bound_s, leaner, expand)
+
+    def _push_leaves(self, layout: Layout) -> None:
         if SCHEDULES[layout.schedule].splits_backward and self._objective.split_rules(layout):
             # With few micro-batches these schedules have a bubble that only a replay shows.
             roomy_s = self._objective.roomy_bound_s(layout, self._cutoff_s)
             if roomy_s >= self._cutoff_s:
-                self._push(roomy_s, layout, partial(self._push_leaves, layout, savers))
+                self._push(roomy_s, layout, partial(self._push_leaves, layout))
                 return
         for bound_s, leaf in self._objective.leaves(layout):
             self._push(bound_s, leaf)
-        if savers and not self._objective.fits_without_recompute(layout):
-            leaner = layout._replace(choices=savers[0])
-            bound_s = self._parent_s * self._factor(leaner) / self._factor(layout)
-            self._push(bound_s, leaner, partial(self._push_leaves, leaner, savers[1:]))
 
     def _factor(self, layout: Layout) -> float:
         """From the simulator's time to the objective's, at least."""
@@ -196,14 +231,14 @@ class Frontier:
 
 
 def _families_of(objective: Objective) -> dict[Choices, Families]:
-    """Variants that differ only in their routed experts are bounded together."""
+    """Variants that differ only in their routed experts and in the host's launches are bounded together."""
     layouts = objective.layouts
-    variants = layouts.variants
-    by_variant: dict[Choices, Families] = {}
-    for common, members in variants.grouped(list(layouts.ladders), "experts").items():
-        ungraphed = by_variant.get(variants.without(common, "launches"))
-        by_variant[common] = Families(objective.tables, common, members, ungraphed)
-    return by_variant
+    groups = layouts.variants.grouped(list(layouts.ladders), "experts", "launches")
+    return {common: Families(objective, common, members) for common, members in groups.items()}
+
+
+def _with_twice_the_cp(dense: DenseGrid) -> DenseGrid:
+    return dense._replace(cp=2 * dense.cp)
 
 
 def _is_leaf(node: Node) -> bool:

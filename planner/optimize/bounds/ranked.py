@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
+from planner.optimize.bounds.family_times import Slots
+from planner.optimize.bounds.options import PipelineOption
 from planner.optimize.bounds.work import ExpertOption
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout, Sharding
@@ -20,6 +22,8 @@ from simulator.cost.overlap import interleaved_wait_s
 
 class Family(NamedTuple):
     layout: Layout  # with one chunk a rank, and no modules
+    option: PipelineOption
+    passes_s: Array  # `Slots.of`
     bound_s: float
     pipeline_s: float  # a bound without the tail, which is the gradient sync and the optimizer step
     work_s: float  # the same without any bubble
@@ -35,14 +39,6 @@ class Family(NamedTuple):
         lead_s = chunks_ahead * least_chunk * self.layer_s
         pipeline_s = max(self.pipeline_s, self.work_s + lead_s, known_pipeline_s)
         return pipeline_s + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
-
-
-class PipelineOption(NamedTuple):
-    """A sharding with a schedule."""
-
-    sharding: Sharding
-    schedule: str
-    fewest_chunks: int
 
 
 class Restriction(NamedTuple):
@@ -70,7 +66,8 @@ class RankedFamilies:
     options: list[PipelineOption]
     experts: list[ExpertOption]
     positions: Indices  # of each family, among all pairs of an option and an expert grid
-    figures: Array  # by family: the fields of `Family` after its layout
+    figures: Array  # by family: the fields of `FamilyTimes`
+    slots: Slots
 
     def __iter__(self) -> Iterator[Family]:
         return map(self._family, range(len(self.positions)))
@@ -82,7 +79,7 @@ class RankedFamilies:
         return replace(self, positions=self.positions[allowed], figures=self.figures[allowed])
 
     def first_without_pipeline(self) -> Family | None:
-        has_pipeline = np.array([option.sharding.pp > 1 for option in self.options], dtype=bool)
+        has_pipeline = np.array([option.sharding.pp > 1 or option.offloads for option in self.options], dtype=bool)
         ranks = np.flatnonzero(~has_pipeline[self.positions // len(self.experts)])
         return self._family(int(ranks[0])) if len(ranks) else None
 
@@ -91,4 +88,4 @@ class RankedFamilies:
         option = self.options[option_index]
         experts = self.experts[experts_index]
         layout = Layout(Grid(self.dense, experts.grid), option.sharding, option.schedule, choices=experts.choices)
-        return Family(layout, *self.figures[rank].tolist())
+        return Family(layout, option, self.slots.of(option_index, experts_index), *self.figures[rank].tolist())

@@ -15,6 +15,7 @@ from planner.optimize.balance.stretches import Array
 from planner.optimize.tables import Tables
 from searchspaces.knobs import Choices
 from searchspaces.layout import Sharding
+from simulator.cost.costing import graph_buffer_bytes
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import ep_hidden_share, with_launches_s
 from simulator.cost.passes import Passes
@@ -35,6 +36,7 @@ class Work(NamedTuple):
     backward_s: Array
     weight_s: Array  # the part of the backward that a schedule may put off
     saved_bytes: Array
+    peak_bytes: Array  # alive in the backward, with any recompute or offloading
     module_rerun_s: Array  # with a last axis for each recompute module
     module_spared_bytes: Array
 
@@ -52,6 +54,12 @@ class _Sums(NamedTuple):
     backward_launches_s: float
     weight_s: float
     saved_bytes: float
+    peak_bytes: float  # no sum: the most of any dense part
+
+
+_SAVED = _Sums._fields.index("saved_bytes")
+_LAUNCHES = [_Sums._fields.index(f"{direction}_launches_s") for direction in ("forward", "backward")]
+_PEAK = _Sums._fields.index("peak_bytes")
 
 
 class ExpertOption(NamedTuple):
@@ -65,7 +73,7 @@ class WorkArrays:
     """`kinds` has the kinds of the model's layers, then the embedding and the head."""
 
     def __init__(self, tables: Tables, common: Choices, variants: list[Choices]) -> None:
-        """The `variants` add to the `common` choices only what changes the routed experts alone."""
+        """The `variants` add to the `common` choices only what changes the routed experts, or the host's launches."""
         layouts = tables.layouts
         passes = tables.passes(common)
         self._tables = tables
@@ -76,21 +84,30 @@ class WorkArrays:
         self.modules = sorted({name for modules in layouts.module_sets for name in modules})
         self._sharpness = np.array([passes.host_sharpness(kind) for kind in self.kinds])
         self._overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.experts])
+        self._common = common
+        self._without = cache(layouts.variants.without)
+        # Those without the choices that only save launches. For ideal work, they stand for all.
+        eager = (ExpertOption(option.grid, self._without(option.choices, "launches")) for option in self.experts)
+        self.eager_experts = list(dict.fromkeys(eager))
+        self._eager_overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.eager_experts])
         self._routed_rows: dict[Hashable, Array] = {}
-        self._dense_rows = cache(lambda dense: self._rows_by_kind(passes, Grid(dense), routed=False))
+        self._dense_rows = cache(self._new_dense_rows)
         self._own_tokens = cache(lambda dense: passes.shard(Grid(dense)).own_tokens)
         self._expert_grids = layouts.expert_grids
-        self._grid_of_option = [self._expert_grids.index(option.grid) for option in self.experts]
+        self._least_huge_work = cache(lambda huge: _least_work(self._huge_rows(huge)))
         self.parameters = cache(self._parameters)
         self._state_row = cache(self._new_state_row)
+        self._routed_state_rows = cache(self._new_routed_state_rows)
         self.state_rows = cache(self._state_rows)
 
     def work(self, dense: DenseGrid, places: list[int]) -> Work:
         """For the expert grids at these places of `experts`."""
-        routed = np.array([self._routed_row(dense, self.experts[index]) for index in places])
-        return self._work_of(dense, self._dense_rows(dense) + routed, self._overlaps_ep[places])
+        options = [self.experts[index] for index in places]
+        routed = np.array([self._routed_row(dense, option) for option in options])
+        rest = np.array([self._dense_rows(dense, self._without(option.choices, "experts")) for option in options])
+        return self._work_of(dense, rest + routed, self._overlaps_ep[places])
 
-    @property
+    @cached_property
     def has_ideal_work(self) -> bool:
         """A user's own costs may follow any law, and the padding of samples grows with the micro-batch."""
         job = self._scenario.job
@@ -98,50 +115,65 @@ class WorkArrays:
         return not (has_own_costs or job.sample_tokens or job.document_tokens)
 
     def ideal_work(self, dense: DenseGrid) -> Work:
-        """For all expert grids: as if each token cost as little as it does in a huge micro-batch."""
-        return self._work_of(dense, self._ideal_rows(dense), self._overlaps_ep)
+        """For `eager_experts`: as if each token cost as little as it does in a huge micro-batch.
 
-    def _ideal_rows(self, dense: DenseGrid) -> Array:
-        dense_share = IDEAL_SAFETY * dense.micro_batch / HUGE_MICRO_BATCH
-        routed_share = IDEAL_SAFETY * self._own_tokens(dense) / self._own_tokens(HUGE_GRID)
-        return dense_share * self._dense_rows(_huge(dense)) + routed_share * self._huge_routed_rows
+        The routed experts' launches are not shared out like that, since every micro-batch makes them all.
+        """
+        rows = _ideal_share(dense) * self._huge_rows(_huge(dense))
+        rows[..., _LAUNCHES] = self._routed_launches_s
+        return self._work_of(dense, rows, self._eager_overlaps_ep)
+
+    @cached_property
+    def _routed_launches_s(self) -> Array:
+        """By eager expert grid, kind and direction: the least of the variants that it stands for."""
+        least_s: dict[ExpertOption, Array] = {}
+        for option in self.experts:
+            eager = ExpertOption(option.grid, self._without(option.choices, "launches"))
+            launches_s = self._routed_row(HUGE_GRID, option)[:, _LAUNCHES]
+            least_s[eager] = np.minimum(least_s.get(eager, launches_s), launches_s)
+        return np.array([least_s[option] for option in self.eager_experts])
+
+    def _huge_rows(self, huge: DenseGrid) -> Array:
+        routed_share: float = self._own_tokens(huge) / self._own_tokens(HUGE_GRID)
+        return self._dense_rows(huge, self._common) + routed_share * self._huge_routed_rows
 
     @cached_property
     def _huge_routed_rows(self) -> Array:
-        return np.array([self._routed_row(HUGE_GRID, option) for option in self.experts])
+        return np.array([self._routed_row(HUGE_GRID, option) for option in self.eager_experts])
 
-    def least_device_work(self, dense: DenseGrid, *, ideal: bool) -> tuple[Array, float]:
-        """A layer's time on the device, by kind, and the most bytes that any layer must save.
+    def least_device_work(self, dense: DenseGrid) -> tuple[Array, float]:
+        """A layer's time on the device, by kind, and the most bytes that any layer must hold.
 
         Ideal figures have the routed experts at their best, without their traffic. Exact ones leave them out.
         """
-        rows = self._ideal_rows(dense) if ideal else self._dense_rows(dense)[None]
-        sums = _Sums._make(np.moveaxis(rows[..., : len(_Sums._fields)], -1, 0))
-        layer_s = np.asarray(sums.forward_device_s + sums.backward_device_s - sums.forward_ep_s - sums.backward_ep_s)
-        return layer_s.min(axis=0), float(np.min(sums.saved_bytes, axis=0).max())
+        if not self.has_ideal_work:
+            return _least_work(self._dense_rows(dense, self._common)[None])
+        layer_s, peak_bytes = self._least_huge_work(_huge(dense))
+        return _ideal_share(dense) * layer_s, _ideal_share(dense) * peak_bytes
 
     def logit_bytes(self, dense: DenseGrid, *, ideal: bool = False) -> float:
         """What the head holds during its backward."""
         if ideal:
-            return IDEAL_SAFETY * dense.micro_batch / HUGE_MICRO_BATCH * self.logit_bytes(_huge(dense))
+            return _ideal_share(dense) * self.logit_bytes(_huge(dense))
         head = self._passes.part(self._passes.stack.last.parts[-1], Grid(dense))
         return head.saved_bytes + head.workspace_bytes
 
     def _work_of(self, dense: DenseGrid, rows: Array, overlaps_ep: NDArray[np.bool_]) -> Work:
-        sums = dict(zip(_Sums._fields, np.moveaxis(rows, -1, 0), strict=False))
+        sums = dict(zip(_Sums._fields, rows.transpose(2, 0, 1), strict=False))
         by_module = rows[..., len(_Sums._fields) :]
+        forward_s, backward_s = self._passes_s(dense, sums, overlaps_ep)
         return Work(
-            forward_s=self._pass_s(dense, sums, overlaps_ep, "forward"),
-            backward_s=self._pass_s(dense, sums, overlaps_ep, "backward"),
+            forward_s=forward_s,
+            backward_s=backward_s,
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
+            peak_bytes=np.maximum(sums["saved_bytes"], sums["peak_bytes"]),
             module_rerun_s=by_module[..., : len(self.modules)],
             module_spared_bytes=by_module[..., len(self.modules) :],
         )
 
-    def _pass_s(
-        self, dense: DenseGrid, sums: dict[str, Array], overlaps_ep: NDArray[np.bool_], direction: str
-    ) -> Array:
+    def _passes_s(self, dense: DenseGrid, sums: dict[str, Array], overlaps_ep: NDArray[np.bool_]) -> list[Array]:
+        """The forward and the backward."""
         overlap = self._passes.ep_overlap(Grid(dense, ExpertGrid(overlap_ep=True)))
         hidden_share = ep_hidden_share(
             traffic_s=sums["forward_ep_s"] + sums["backward_ep_s"],
@@ -149,9 +181,12 @@ class WorkArrays:
             share=np.array(self._passes.ep_exposed_share),
             paired_share=np.where(overlaps_ep, overlap.paired_share, 0),
         )
-        device_s = sums[f"{direction}_device_s"] - hidden_share * sums[f"{direction}_ep_s"]
-        launches_s = np.where(overlaps_ep, overlap.launch_factor, 1) * sums[f"{direction}_launches_s"]
-        return with_launches_s(device_s, launches_s, self._sharpness)
+        launch_factor = np.where(overlaps_ep, overlap.launch_factor, 1)
+        passes_s = []
+        for direction in ("forward", "backward"):
+            device_s = sums[f"{direction}_device_s"] - hidden_share * sums[f"{direction}_ep_s"]
+            passes_s.append(with_launches_s(device_s, launch_factor * sums[f"{direction}_launches_s"], self._sharpness))
+        return passes_s
 
     def _row(self, totals: Totals) -> Array:
         sums = _Sums(
@@ -165,6 +200,7 @@ class WorkArrays:
             backward_launches_s=totals.backward.host,
             weight_s=totals.weight_s,
             saved_bytes=totals.saved_bytes,
+            peak_bytes=0,
         )
         # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
         without_input = totals._replace(input_bytes=0)
@@ -186,6 +222,18 @@ class WorkArrays:
                 rows[index] += row_of[part]
         return rows
 
+    def _new_dense_rows(self, dense: DenseGrid, choices: Choices) -> Array:
+        passes = self._tables.passes(choices)
+        grid = Grid(dense)
+        rows = self._rows_by_kind(passes, grid, routed=False)
+        for index, kind in enumerate(self.kinds):
+            parts = (passes.part(part, grid) for part in kind.parts if not part.routed)
+            rows[index, _PEAK] = max((part.saved_bytes + part.workspace_bytes for part in parts), default=0)
+        for index, kind in enumerate(passes.stack.kinds):
+            entry = passes.part(kind.parts[0], grid)
+            rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, min(entry.input_bytes, rows[index, _SAVED]))
+        return rows
+
     def _routed_row(self, dense: DenseGrid, option: ExpertOption) -> Array:
         """By kind. Routed experts see only a rank's own tokens, unless a hook or padding says otherwise."""
         tokens = dense if self._scenario.hook.name or self._scenario.job.sample_tokens else self._own_tokens(dense)
@@ -203,7 +251,7 @@ class WorkArrays:
         return np.array(layer_state(self._scenario, self._passes.network, replicas, parameters))
 
     def _state_rows(self, tp: int, sharding: Sharding) -> Array:
-        """By expert grid, kind and field of `State`."""
+        """By expert grid of the space, whatever the variant, and by kind and field of `State`."""
         replicas = Replicas(tp=tp, expert_ranks=1, pp=sharding.pp, zero=sharding.zero, zero_group=sharding.zero_group)
         rows = np.zeros((len(self._expert_grids), len(self.kinds), len(State._fields)))
         for index, kind in enumerate(self.kinds):
@@ -212,14 +260,28 @@ class WorkArrays:
                 dense = self.parameters(kind, tp)._replace(routed=0, routed_trained=0)
                 rows[:, index] = self._state_row(replicas, dense)
             if any(part.routed for part in kind.parts):
-                rows[:, index] += [self._routed_state_row(kind, replicas, experts) for experts in self._expert_grids]
-        return rows[self._grid_of_option]
+                # TP matters to the experts only as the unit of `zero_group`, so often all TP degrees share these.
+                rows[:, index] += self._routed_state_rows(kind, replicas._replace(tp=tp if sharding.zero_group else 1))
+        return rows
 
-    def _routed_state_row(self, kind: LayerKind, replicas: Replicas, experts: ExpertGrid) -> Array:
-        # TP matters to the experts only as the unit of `zero_group`. Leaving it out lets all TP degrees share a row.
-        tp = replicas.tp if replicas.zero_group else 1
-        routed = self.parameters(kind, 1, experts.ep, experts.etp)._replace(dense=0, dense_trained=0)
-        return self._state_row(replicas._replace(tp=tp, expert_ranks=experts.ranks), routed)
+    def _new_routed_state_rows(self, kind: LayerKind, replicas: Replicas) -> Array:
+        rows = []
+        for experts in self._expert_grids:
+            whole = self.parameters(kind, 1, experts.ep, experts.etp)
+            routed = Parameters.of(whole.routed, whole.routed_trained, routed=True)
+            rows.append(self._state_row(replicas._replace(expert_ranks=experts.ranks), routed))
+        return np.array(rows)
+
+
+def _least_work(rows: Array) -> tuple[Array, float]:
+    sums = _Sums._make(rows[..., : len(_Sums._fields)].transpose(2, 0, 1))
+    layer_s = np.asarray(sums.forward_device_s + sums.backward_device_s - sums.forward_ep_s - sums.backward_ep_s)
+    held_bytes = np.maximum(sums.saved_bytes, sums.peak_bytes)
+    return layer_s.min(axis=0), float(held_bytes.min(axis=0).max())
+
+
+def _ideal_share(dense: DenseGrid) -> float:
+    return IDEAL_SAFETY * dense.micro_batch / HUGE_MICRO_BATCH
 
 
 def _huge(dense: DenseGrid) -> DenseGrid:

@@ -17,6 +17,8 @@ from searchspaces.layouts import Layouts
 EXPANSIONS = 50
 TRIES = 3
 TRIES_A_SIGNATURE = 2
+CHEAP_TRIES = 20  # more, that end at once because no split fits or comes near the bound
+CHEAP_WORK_S = 0.003
 NEAR_THE_WINNER = 1.03  # a plan within this factor of the winner needs no improving
 NEAR_ITS_BOUND = 1.06  # the balancer looks only within this factor of a layout's bound
 GOOD_FOR_ITS_BOUND = 1.1
@@ -78,13 +80,18 @@ def find_runners_up(search: LayoutSearch, wanted: int) -> None:
         yield from (leaf for leaf in frontier.leaves() if is_wanted(leaf[1]))
 
     leaves = next_leaves()
+    cheap_tries = 0
     while len(settled) <= wanted and tries.total() < TRIES * wanted and time.monotonic() < search.deadline:
         if (leaf := next(leaves, None)) is None:
             break
         bound_s, layout = leaf
-        tries[Signature.of(layout)] += 1
+        work_before_s = search.objective.work_s
         solved = search.objective.solve(layout, ROUGH_GAP, NEAR_ITS_BOUND * bound_s, ROUGH_BUDGET)
         search.findings.record(solved)
+        if search.objective.work_s - work_before_s < CHEAP_WORK_S and cheap_tries < CHEAP_TRIES * wanted:
+            cheap_tries += 1
+        else:
+            tries[Signature.of(layout)] += 1
         if solved.step_s < GOOD_FOR_ITS_BOUND * bound_s:
             settled.add(Signature.of(layout))
     search.frontier.restore()

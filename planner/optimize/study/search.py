@@ -1,27 +1,20 @@
-"""One search of one space, as an Optuna study.
+"""One search of one space. A trial is one layout, whose best split the balancer finds.
 
-A trial is one layout. The sampler proposes it, the objective reads it from the trial's parameters, and the balancer
-finds its best split. The trial's value is that split's step time. It is pruned if no split fits or none can win.
+Trials go through an Optuna study if that has a use: to keep them, to share them, or for one of its samplers.
 """
 
 import math
 import time
 from collections.abc import Callable
 
-import optuna
-
 from planner.optimize.balance.balancer import ROUNDING, Budget
 from planner.optimize.bounds.frontier import Frontier
 from planner.optimize.nearest import leanest_layouts
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import OnProgress, Options, Progress
+from planner.optimize.study.best_bound import BestBound
 from planner.optimize.study.findings import Findings
-from planner.optimize.study.loop import run_trials
-from planner.optimize.study.parameters import LayoutParameters, nearest_layout
-from planner.optimize.study.records import TrialRecords, claim
-from planner.optimize.study.samplers import BestBoundSampler, ExhaustiveSampler
-from planner.optimize.study.storage import open_study, opening
-from simulator.errors import InputError
+from searchspaces.layout import Layout
 
 GAP_SAFETY = 0.999  # the search aims a little inside the gap, so that rounding never puts it outside
 SMALLEST_GAP = 1.5 * ROUNDING
@@ -37,7 +30,6 @@ THOROUGH_BUDGET = Budget(rounds=1000, solver_s=20, replays=100_000)  # a last on
 THOROUGH_GAP = 0.002
 TPE_TRIALS = 300
 MOST_EXPANSIONS_FOR_A_GAP = 2000  # of the frontier, when the sampler itself proves nothing
-MOST_EXHAUSTIVE = 200_000
 
 
 class LayoutSearch:
@@ -56,43 +48,34 @@ class LayoutSearch:
         self._budgets = (*BUDGETS, THOROUGH_BUDGET) if gap <= THOROUGH_GAP else BUDGETS
         self._tried_bound_s = math.inf  # of the layouts that `_bound_from_frontier` took out of the frontier
 
-        with opening(options.storage):
-            self._study = open_study(options.storage, options.study, optuna.samplers.RandomSampler())
-            claim(self._study, objective, options)
-        self._parameters = LayoutParameters(objective.layouts, self._study.get_trials(deepcopy=False))
-        self._records = TrialRecords(objective, self._parameters, self.findings, shared=options.storage is not None)
-        self._study.sampler = self._new_sampler(seed)
+        self._order = None
+        if options.sampler == "bound" and not options.exhaustive:
+            most_failures = len(self._budgets) - 1
+            self._order = BestBound(objective, self.frontier, self.findings, self._should_stop, most_failures)
+        self._study = None
+        if options.storage is not None or self._order is None:
+            from planner.optimize.study.layout_study import LayoutStudy  # Optuna takes long to import
 
-    def _new_sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        layouts = self.objective.layouts
-        if self.options.exhaustive:
-            if layouts.size > MOST_EXHAUSTIVE:
-                raise InputError(
-                    f"--exhaustive takes at most {MOST_EXHAUSTIVE:,} layouts, not {layouts.size:,}; pin some dimensions"
-                )
-            return ExhaustiveSampler(self._parameters, layouts)
-        if self.options.sampler == "tpe":
-            return optuna.samplers.TPESampler(seed=seed)
-        return BestBoundSampler(
-            self._parameters,
-            self.objective,
-            self.frontier,
-            self.findings,
-            self._records,
-            self._should_stop,
-            most_failures=len(self._budgets) - 1,
-        )
+            self._study = LayoutStudy(objective, options, self.findings, self._order, seed)
 
     def run(self, also_stop: Callable[[], bool] = lambda: False) -> None:
         """It may be called again, and then goes on."""
-
         self._also_stop = also_stop
-        self._records.catch_up(self._study)
-        run_trials(self._study, self._parameters.distributions, self._evaluate, self._should_stop, self._after_trial)
+        if self._study:
+            self._study.run(self._solve, self._should_stop, self._after_trial)
+        elif self._order:
+            self._run_in_order(self._order)
         if not self.branches_and_bounds and self.bound_s < self.findings.cutoff_s:
             self._bound_from_frontier()
         if self.findings.best is None and not self.nothing_fits and not self.out_of_trials:
             self._try_the_leanest()
+
+    def _run_in_order(self, order: BestBound) -> None:
+        while not self._should_stop() and (layout := order.propose()):
+            solved = self._solve(layout)
+            self.findings.record(solved)
+            order.report(solved.bound_s)
+            self._after_trial()
 
     def _try_the_leanest(self) -> None:
         """Where only slow layouts fit, their turn may never come."""
@@ -103,37 +86,22 @@ class LayoutSearch:
 
     @property
     def branches_and_bounds(self) -> bool:
-        return isinstance(self._study.sampler, BestBoundSampler)
+        return self._order is not None
 
-    def _evaluate(self, trial: optuna.Trial) -> float | None:
-        """The objective of every sampler."""
-        solved = self._solve(trial)
-        if solved is None:
-            return None
-        self._records.write(trial, solved)
-        return solved.step_s if solved.strategy else None
-
-    def _solve(self, trial: optuna.Trial) -> Solved | None:
+    def _solve(self, layout: Layout) -> Solved:
         objective = self.objective
         findings = self.findings
-        sampler = self._study.sampler
-        layout = self._parameters.layout_in(trial.params)
-        if isinstance(sampler, BestBoundSampler):
-            proposal = sampler.proposal
+        if self._order:
+            proposal = self._order.proposal
             budget = self._budget(proposal.failures)
             return objective.solve(
                 layout, findings.trial_gap, findings.cutoff_s, budget, sufficient_bound_s=proposal.sufficient_bound_s
             )
-        if isinstance(sampler, ExhaustiveSampler):
+        if self.options.exhaustive:
             return objective.solve(layout, findings.trial_gap, findings.cutoff_s, self._budget(-1), use_bounds=False)
-
-        self._records.catch_up(self._study)
-        nearest = nearest_layout(objective.layouts, layout)
-        if nearest is None:
-            return None
-        if nearest in findings.by_layout:
-            return findings.by_layout[nearest]
-        return objective.solve(nearest, findings.trial_gap, findings.cutoff_s, self._budget(1))
+        if layout in findings.by_layout:
+            return findings.by_layout[layout]
+        return objective.solve(layout, findings.trial_gap, findings.cutoff_s, self._budget(1))
 
     def _budget(self, level: int) -> Budget:
         return self._budgets[level]._replace(deadline=self._deadline_now())
@@ -154,15 +122,11 @@ class LayoutSearch:
     @property
     def bound_s(self) -> float:
         """No plan in the space is faster."""
-        sampler = self._study.sampler
-        if isinstance(sampler, BestBoundSampler):
-            open_s = sampler.bound_s
-        else:
-            open_s = min(self.frontier.first_bound_s, self._tried_bound_s)
-        bound_s = min(self.findings.best_s, open_s)
-        if isinstance(sampler, ExhaustiveSampler):
-            return max(bound_s, min(self.findings.best_s, sampler.bound_s))
-        return bound_s
+        if self._order:
+            return min(self.findings.best_s, self._order.bound_s)
+        assert self._study
+        open_s = min(self.frontier.first_bound_s, self._tried_bound_s)
+        return min(self.findings.best_s, max(open_s, self._study.bound_s))
 
     def gap_of(self, step_s: float, bound_s: float | None = None) -> float:
         """By what share a plan in the space may be faster than this time."""

@@ -142,17 +142,23 @@ def test_the_search_is_within_its_gap_of_an_exhaustive_one(seed):
 
 @pytest.mark.parametrize(
     ("model", "device"),
-    [("deepseek-v3", "a100"), ("qwen3-30b-a3b", "gb200"), ("mixtral-8x7b", "h100"), ("gpt-oss-20b", "mi355x")],
+    [
+        *[("deepseek-v3", "a100"), ("qwen3-30b-a3b", "gb200"), ("mixtral-8x7b", "h100"), ("gpt-oss-20b", "mi355x")],
+        *[("llama3-70b", "l40s"), ("gpt3-175b", "a100"), ("nemotron-h-56b", "h100")],
+    ],
 )
 def test_a_huge_micro_batch_scaled_down_is_never_dearer_than_a_real_one(model, device):
     """The bounds lean on this to skip pricing most expert grids."""
     objective = objective_of(planner.load(model, device=device, gpus=256, global_batch=3072), Options(), None)
     layouts = objective.layouts
-    groups = layouts.variants.grouped(list(layouts.ladders), "experts")
-    plain = WorkArrays(objective.tables, (), groups[()])
+    arrays = WorkArrays(
+        objective.tables, (), layouts.variants.grouped(list(layouts.ladders), "experts", "launches")[()]
+    )
+    places = list(range(len(arrays.experts)))  # with CUDA graphs too
+    eager = [(grid, layouts.variants.without(choices, "launches")) for grid, choices in arrays.experts]
+    stand_ins = [arrays.eager_experts.index(option) for option in eager]
     for dense in random.Random(0).sample(layouts.dense_grids, 8):
-        ideal = plain.ideal_work(dense)
-        for common, variants in groups.items():  # with CUDA graphs too
-            real = WorkArrays(objective.tables, common, variants).work(dense, list(range(len(plain.experts))))
-            for name in ("forward_s", "backward_s", "saved_bytes", "module_rerun_s"):
-                assert (getattr(ideal, name) <= getattr(real, name) * ROUNDING).all(), (name, dense)
+        ideal = arrays.ideal_work(dense)
+        real = arrays.work(dense, places)
+        for name in ("forward_s", "backward_s", "saved_bytes", "peak_bytes", "module_rerun_s"):
+            assert (getattr(ideal, name)[stand_ins] <= getattr(real, name) * ROUNDING).all(), (name, dense)
