@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner.optimize.balance.loops import least_with_loops
 from planner.optimize.balance.splits import Range
 from planner.optimize.balance.stretches import FULL, PLAIN, Array, Indices, Stretches, lengths_of, position_costs
 from simulator.cost.table import Table
@@ -21,6 +22,7 @@ SAMPLE = 64  # splits that are listed when there are too many to list them all
 class Candidates(NamedTuple):
     lengths: Indices  # by split and stage
     unlisted_bound_s: float = math.inf  # no split that was left out for want of room is faster
+    cells_tried: int = 0  # stretches, for each stage and each pass through them
 
 
 @lru_cache(maxsize=64)
@@ -65,13 +67,14 @@ def single_chunks(
     stretch gets a bound, and a split is a route through the row of layers, one allowed stretch for each stage. A pass
     from the last stage to the first counts the routes from each position, and finds the least bound that they can have.
     A pass forwards then extends only the routes that can be completed. If there are too many, it keeps those with the
-    lowest bounds, and of those the most even.
+    lowest bounds, and of those the most even. For 1F1B, `loops.py` then finds a better one.
     """
     bounds_s = _stretch_bounds_s(table, stretches, limits_bytes, sizes, recomputes=recomputes)
     bounds_s[bounds_s >= ceiling_s] = np.inf
     stages, positions, lengths = bounds_s.shape
+    nothing = Candidates(np.zeros((0, stages), dtype=np.intp), cells_tried=bounds_s.size)
     if np.isinf(bounds_s).all(axis=(1, 2)).any():  # some stage can be no stretch at all
-        return Candidates(np.zeros((0, stages), dtype=np.intp))
+        return nothing
     nowhere = positions + 1
     ends = np.minimum(np.arange(positions)[:, None] + np.arange(lengths), nowhere)
     unevenness = _unevenness(stretches, stages)
@@ -90,9 +93,16 @@ def single_chunks(
         onward = unevenness[stage] + least_uneven[stage + 1, ends]
         least_uneven[stage, :positions] = onward.min(1, where=allowed, initial=np.inf)
     if routes[0, 0] == 0:
-        return Candidates(np.zeros((0, stages), dtype=np.intp))
+        return nothing
 
     most_routes = math.inf if routes[0, 0] * stages <= MOST_CELLS else SAMPLE
+    if most_routes < math.inf and table.shape.schedule == "1f1b":
+        completable_s = np.where(routes[1:, ends] > 0, bounds_s, np.inf)
+        loops = least_with_loops(table, completable_s, stretches.load_s, least_s[0, 0], ceiling_s)
+        if loops.lengths is None:
+            return nothing
+        return Candidates(loops.lengths[None], loops.bound_s, (1 + loops.passes) * bounds_s.size)
+
     unlisted_bound_s = math.inf
     position = np.zeros(1, dtype=np.intp)
     bound_s = np.zeros(1)
@@ -114,7 +124,7 @@ def single_chunks(
             bound_s = bound_s[kept]
             uneven = uneven[kept]
         steps.append((parent, length))
-    return Candidates(_traced_back(steps), unlisted_bound_s)
+    return Candidates(_traced_back(steps), unlisted_bound_s, bounds_s.size)
 
 
 def _unevenness(stretches: Stretches, stages: int) -> Array:
@@ -153,8 +163,11 @@ def _stretch_bounds_s(
         passing_s = passing_s + layer.backward_s
         crossing_s = 2 * crossing_s
     earlier_layers_s = np.cumsum(passing_s) - passing_s
-    own_s = shape.micro_batches * stretches.load_s + stretches.tail_s + table.step_s + earlier_layers_s[:, None]
+    tail_s = np.maximum(stretches.tail_s, layer.tail_s.sum() / shape.pp)  # the slowest rank's is at least the mean
+    own_s = shape.micro_batches * stretches.load_s + tail_s + table.step_s + earlier_layers_s[:, None]
     bounds_s: Array = own_s + np.cumsum([0, *crossing_s])[:, None, None]
+    if shape.schedule == "1f1b":
+        bounds_s += _round_trip_waits_s(table, stretches, passing_s, crossing_s)
 
     lengths = np.arange(own_s.shape[1])
     static_bytes = stretches.static_bytes + table.buffer_bytes
@@ -166,3 +179,21 @@ def _stretch_bounds_s(
         overfull = static_bytes + temporary_bytes > limits_bytes[stage]
         bounds_s[stage, overfull | (lengths < allowed.least) | (lengths > allowed.most)] = np.inf
     return bounds_s
+
+
+def _round_trip_waits_s(table: Table, stretches: Stretches, passing_s: Array, crossing_s: Array) -> Array:
+    """By stage, start and length: the rank's idle time at both ends of a 1F1B step, beyond its filling and draining.
+
+    The first gradient comes only after a round trip through the later stages, and until then the rank has one more
+    forward to do for each of them. After its last forward it waits for that round trip again, with as many backwards.
+    """
+    shape = table.shape
+    starts, lengths = np.indices(stretches.load_s.shape)
+    from_position_s = np.append(np.cumsum(passing_s[::-1])[::-1], 0)
+    from_stage_s = np.append(np.cumsum(crossing_s[::-1])[::-1], 0)
+    round_trip_s = from_position_s[np.minimum(starts + lengths, len(passing_s))] + from_stage_s[:, None, None]
+    later_stages = np.arange(shape.pp)[::-1, None, None]
+    first_wait_s = np.maximum(round_trip_s - later_stages * stretches.forward_s, 0)
+    last_wait_s = np.maximum(round_trip_s - later_stages * stretches.backward_s, 0)
+    # With so few micro-batches that its last forward comes before its first gradient, the two waits are one.
+    return np.where(shape.micro_batches > later_stages + 1, first_wait_s + last_wait_s, 0)

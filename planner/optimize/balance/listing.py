@@ -49,11 +49,11 @@ class Listing:
         self._owners = _owners(table.shape)
         sizes = _within_reach(table, limits_bytes, rules, ceiling_s)
         self._stretches = stretches_of(table, self._full_layers, max(length.most for length in lengths_of(sizes)))
-        self._lengths, self.unlisted_bound_s = self._candidates(limits_bytes, rules, sizes, ceiling_s)
+        candidates = self._candidates(limits_bytes, rules, sizes, ceiling_s)
+        self._lengths = candidates.lengths
+        self.unlisted_bound_s = candidates.unlisted_bound_s
         self._cells = self._cells_of(self._lengths)
-        self.cells_listed = self._cells.size
-        if table.shape.vpp == 1:  # each stage has tried every stretch
-            self.cells_listed += table.shape.stages * self._stretches.forward_s.size
+        self.cells_listed = self._cells.size + candidates.cells_tried
 
         stretches = self._stretches
         slots = (stretches.forward_s, stretches.backward_s, stretches.weight_s)

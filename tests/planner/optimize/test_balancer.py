@@ -123,3 +123,36 @@ def test_a_list_without_room_for_all_splits_still_gives_a_true_bound(schedule, m
         assert Balancer().balance(table, limits, rules, gap=0, budget=THOROUGH).step_s == pytest.approx(
             best_s, rel=2e-5
         )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_loops_of_a_deep_pipeline_give_a_true_and_close_bound(seed, monkeypatch):
+    draw = random.Random(2000 + seed)
+    table = random_table(draw, "1f1b")
+    pp = draw.choice([4, 6])
+    micro_batches = draw.choice([2, 5, 7, 13, 60])
+    table = table._replace(
+        shape=Shape("1f1b", pp, 1, micro_batches),
+        layers=(*table.layers, *draw.choices(table.layers, k=9 - len(table.layers))),
+        hops_s=tuple(draw.choice([0.2, 1]) for _ in range(pp - 1)),
+    )
+    rules = SplitRules("shared", (draw.choice([0, 0, 1]),))
+    best_s = min(time_step(table, stage_runs(table, split)).step_s for split in every_split(table, rules))
+
+    monkeypatch.setattr(candidates, "MOST_CELLS", 0)
+    for cutoff_s in (math.inf, 1.01 * best_s):
+        found = Balancer().balance(table, [1e9] * pp, rules, gap=0, cutoff_s=cutoff_s, budget=Budget(solver_s=0))
+        assert found.bound_s <= best_s * (1 + 2e-5)
+        if micro_batches == 60:
+            assert found.bound_s > 0.97 * best_s
+
+
+def test_fifty_stages_with_slow_transfers_are_proven_without_the_solver():
+    """Two layers on each of k stages in a row make a loop of 2 + 0.2 (k - 1) / k for each micro-batch."""
+    cost = Pass(forward_s=1 / 3, backward_s=2 / 3, saved_bytes=0)
+    end = Row("end", (Pass(0, 0, 0),), 0)
+    table = Table(Shape("1f1b", 50, 1, 5000), (Row("layer", (cost, cost), 1),), (0,) * 82, end, end, (0.1,) * 49)
+    found = Balancer().balance(table, [1e9] * 50, SplitRules("shared", (0,)), gap=0.005, budget=Budget(solver_s=0))
+    # Only 25 stages can hold two layers with none beside another, and 33 can in pairs.
+    assert found.step_s == pytest.approx(5000 * 2.1, rel=0.02)
+    assert found.step_s <= 1.005 * found.bound_s
