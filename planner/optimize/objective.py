@@ -10,7 +10,7 @@ import numpy as np
 from planner.optimize.balance.as_strategy import with_split
 from planner.optimize.balance.balancer import Balanced, Balancer, Budget
 from planner.optimize.balance.listing import longest_stage
-from planner.optimize.balance.splits import Range, SplitRules
+from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive
 from planner.optimize.balance.tidy import without_idle_recompute
 from planner.optimize.bounds.depths import depth_bounds_s
 from planner.optimize.bounds.layouts import layout_bounds
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 KEPT_BOUNDS = 4096
 WORK_S_PER_BOUND = 1.2e-3
 BOUNDLESS_BYTES = 1e6 * GIB
+FEW_STAGES = 10
 ROOMY_GAP = 0.002
 ROOMY_BUDGET = Budget(solver_s=0, replays=4)
 
@@ -206,6 +207,14 @@ class Objective:
         strategy = layout.strategy(self.layouts.gpus)
         strategy = with_split(strategy, ((0, self.layouts.layers),), self.plan.model)
         return self.tables.allocated_bytes(layout, strategy) <= self.tables.limits_bytes(layout)
+
+    def has_few_splits(self, layout: Layout) -> bool:
+        """Chunks in any order make twice as many with each further stage."""
+        if layout.vpp == 1 or layout.sharding.pp * layout.vpp <= FEW_STAGES:
+            return True
+        return larger_chunks_are_consecutive(
+            self.tables.passes(()).stack.layers, self.tables.shape(layout), self._rules
+        )
 
     def roomy_bound_s(self, layout: Layout, cutoff_s: float) -> float:
         """Recompute only adds time. So one bound without it, and without a limit on memory, serves all its choices."""

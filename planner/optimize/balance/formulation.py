@@ -40,7 +40,7 @@ class Formulation:
         self.solver_s = 0.0  # deterministic seconds spent
 
         # Consecutive larger chunks and one recompute count leave few splits, and fractional blends of them say little.
-        few_splits = larger_chunks_are_consecutive(table, rules) and rules.ranks_recompute_alike
+        few_splits = larger_chunks_are_consecutive(table.layers, table.shape, rules) and rules.ranks_recompute_alike
         self._program = Program(use_relaxation=not few_splits)
         self._split = SplitVariables(self._program, table, rules)
         self._workspaces = [self._add_workspace(stage) for stage in range(table.shape.stages)]

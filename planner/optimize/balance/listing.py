@@ -52,13 +52,13 @@ class Listing:
         candidates = self._candidates(limits_bytes, rules, sizes, ceiling_s)
         self._lengths = candidates.lengths
         self.unlisted_bound_s = candidates.unlisted_bound_s
-        self._cells = self._cells_of(self._lengths)
+        self._cells = _cells_of(self._lengths, self._stretches.forward_s.shape[1])
         self.cells_listed = self._cells.size + candidates.cells_tried
 
         stretches = self._stretches
         slots = (stretches.forward_s, stretches.backward_s, stretches.weight_s)
         self._durations_s = np.hstack([self._by_stage(times_s) for times_s in slots])
-        self._after_pipeline_s = (self._by_stage(stretches.tail_s) @ self._owners).max(1) + table.step_s
+        self._after_pipeline_s = (self._owners.T @ self._by_stage(stretches.tail_s).T).max(0) + table.step_s
         self._bounds_s = self._longest_s(paths)
         self._keep(self._bounds_s < ceiling_s)
         self._keep(self._fits(limits_bytes))
@@ -94,23 +94,18 @@ class Listing:
                 table, self._stretches, limits_bytes, sizes, recomputes=recomputes, ceiling_s=ceiling_s
             )
 
-        consecutive = larger_chunks_are_consecutive(table, rules)
+        consecutive = larger_chunks_are_consecutive(table.layers, shape, rules)
         lengths = even_chunks(tuple(sizes), len(table.layers), consecutive=consecutive)
         # A first sieve: the busiest rank's own work.
-        loads_s = self._stretches.load_s.take(self._cells_of(lengths)) @ self._owners
-        bounds_s = shape.micro_batches * loads_s.max(1) + table.step_s
+        load_s = self._stretches.load_s
+        cells = _even_cells(tuple(sizes), len(table.layers), load_s.shape[1], consecutive=consecutive)
+        bounds_s = shape.micro_batches * (self._owners.T @ load_s.take(cells)).max(0) + table.step_s
         kept = np.flatnonzero(bounds_s < ceiling_s)
         most = MOST_CELLS // shape.stages
         if len(kept) <= most:
             return Candidates(lengths[kept])
         order = np.argpartition(bounds_s, most)
         return Candidates(lengths[order[:most]], float(bounds_s[order[most]]))
-
-    def _cells_of(self, lengths: Indices) -> Indices:
-        """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`."""
-        starts = np.cumsum(lengths, axis=1) - lengths
-        cells: Indices = starts * self._stretches.forward_s.shape[1] + lengths
-        return cells
 
     def _by_stage(self, costs: Array) -> Array:
         return costs.take(self._cells)
@@ -119,7 +114,7 @@ class Listing:
         """By split: the step, if the longest of these paths were critical."""
         visits = np.array([path.slots for path in paths])
         hops_s = np.array([path.links for path in paths]) @ np.array(self._table.hops_s)
-        longest_s: Array = (self._durations_s @ visits.T + hops_s).max(1) + self._after_pipeline_s
+        longest_s: Array = (visits @ self._durations_s.T + hops_s[:, None]).max(0) + self._after_pipeline_s
         return longest_s
 
     def _fits(self, limits_bytes: Sequence[float]) -> Indices:
@@ -142,6 +137,19 @@ class Listing:
         self._durations_s = self._durations_s[splits]
         self._after_pipeline_s = self._after_pipeline_s[splits]
         self._bounds_s = self._bounds_s[splits]
+
+
+def _cells_of(lengths: Indices, width: int) -> Indices:
+    """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`, which are so wide."""
+    starts = np.cumsum(lengths, axis=1) - lengths
+    cells: Indices = starts * width + lengths
+    return cells
+
+
+@lru_cache(maxsize=16)
+def _even_cells(sizes: tuple[Range, ...], layers: int, width: int, *, consecutive: bool) -> Indices:
+    """Those of `even_chunks`, by stage and split."""
+    return np.ascontiguousarray(_cells_of(even_chunks(sizes, layers, consecutive=consecutive), width).T)
 
 
 def _within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules, ceiling_s: float) -> list[Range]:

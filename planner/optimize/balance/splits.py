@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from searchspaces.rules.rules import Granularity
 from simulator.arithmetic import ceil_div
-from simulator.cost.table import Table
 from simulator.schedules import Shape, stages_by_rank
 
 # With more stages than this, inner chunks are the even share rounded down or up, and the larger ones are consecutive.
@@ -93,11 +92,11 @@ class SplitRules(NamedTuple):
         return ranges
 
 
-def larger_chunks_are_consecutive(table: Table, rules: SplitRules) -> bool:
+def larger_chunks_are_consecutive(kinds: tuple[int, ...], shape: Shape, rules: SplitRules) -> bool:
     """See `MOST_FREELY_ORDERED`."""
-    kind_changes = sum(1 for before, after in pairwise(table.layers) if before != after)
+    kind_changes = sum(1 for before, after in pairwise(kinds) if before != after)
     most_stages = MOST_FREELY_ORDERED // 2 if kind_changes > MOST_KIND_CHANGES else MOST_FREELY_ORDERED
-    return rules.has_even_chunks(table.shape) and table.shape.stages > most_stages
+    return rules.has_even_chunks(shape) and shape.stages > most_stages
 
 
 def start_ranges(sizes: Sequence[Range], layers: int) -> list[Range]:

@@ -70,7 +70,8 @@ class SplitVariables:
                 if 0 < stage < len(sizes) - 1:
                     program.at_most(smaller, size)
 
-        if larger_chunks_are_consecutive(self._table, self._rules) and not is_fixed(inner_sizes[0]):
+        table = self._table
+        if larger_chunks_are_consecutive(table.layers, table.shape, self._rules) and not is_fixed(inner_sizes[0]):
             # The larger stages are consecutive if the size rises at most once along the pipeline.
             rises = [program.integer(0, 1) for _ in inner_sizes]
             for rise, (before, size) in zip(rises, pairwise([smaller, *inner_sizes]), strict=True):

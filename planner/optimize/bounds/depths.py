@@ -2,7 +2,7 @@
 
 Where memory is short, most of a family's layouts fail for it, or must recompute far more than the family's bound knows.
 This is the bound of `ranks.py` with one more axis, for vpp, so that a family costs little more than one layout does.
-To keep it small, every layer counts as the cheapest kind, and the waits are left out but for the pipeline's filling.
+To keep it small, a rank's layers count as the cheapest kind, and the waits are left out but for the filling.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.stretches import Array
@@ -30,22 +31,30 @@ def depth_bounds_s(
 ) -> list[float]:
     """For each vpp, the pipeline's time without its tail. All ranks must share one count of recomputed layers.
 
-    `table` is that of any of the layouts. The other arguments are those of `layout_bounds`.
+    `table` is that of the layout with the fewest chunks. The other arguments are those of `layout_bounds`.
     """
     skipped = opening_layers(table.layers)
     layers = len(table.layers) - skipped
     kinds = sorted(set(table.layers[skipped:]))
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
-    choices = _undominated(_as_one_kind(choices_of(counted, module_costs[:, [*kinds, -1]], counts)))
+    whole = choices_of(table, module_costs, counts)
+    choices = _as_one_kind(choices_of(counted, module_costs[:, [*kinds, -1]], counts) if skipped else whole)
+    model_s = (whole.layer_s @ np.bincount(table.layers))[:, None, None] + whole.head_s  # without reruns
+    all_rerun_s = model_s + len(table.layers) * whole.rerun_s
+    kept = _undominated(choices, model_s, np.where(whole.full_layers > 0, all_rerun_s, 0))
+    choices = RecomputeChoices._make(field[kept] for field in choices)
     shapes = tuple(warm_up_shape(table.shape._replace(vpp=vpp)) for vpp in vpps)
     stacked = _stacked_geometry(shapes, len(table.layers), rules._replace(recompute_counts=None), skipped)
 
     # By vpp, choice, rank and layers held.
     layer_s = choices.layer_s[:, :, None]
-    recomputed = least_recomputed(np.array(vpps)[:, None, None, None], choices, stacked)
+    chunks = np.array(vpps)[:, None, None, None]
+    starts_s = 2 * chunks * table.pass_s  # fewer layers in a chunk hide no more of its start
+    recomputed = least_recomputed(chunks, choices, stacked)
     recomputed = (recomputed - stacked.most_skipped).clip(0)
     load_s = stacked.layers * layer_s + recomputed * choices.rerun_s + stacked.has_head * choices.head_s
-    step_s = table.shape.micro_batches * (load_s + stacked.impossible_s) + stacked.earlier_layers * layer_s
+    wait_s = stacked.earlier_layers * layer_s
+    step_s = table.shape.micro_batches * (load_s + (starts_s + stacked.impossible_s)) + wait_s
     static_bytes = stacked.layers * min(row.static_bytes for row in counted.rows)
     needed_bytes = least_activation_bytes(choices, rules, stacked) + static_bytes
     overfull = needed_bytes > room_for_layers_bytes(table, choices, limits_bytes, stacked)
@@ -56,7 +65,12 @@ def depth_bounds_s(
     prices_s = step_s[..., 1:].reshape(len(vpps), len(layer_s), -1)
     shared_out_s = np.minimum(np.partition(prices_s, layers - 1)[..., layers - 1], step_s[..., -1].min(axis=-1))
     with_fewest_s = np.take_along_axis(step_s, fewest_layers, axis=-1).max(axis=(-2, -1))
-    bounds_s: list[float] = np.maximum(shared_out_s, with_fewest_s).min(axis=1).tolist()
+
+    # As in `mean_rank_bound_s`, with each kind at its own cost.
+    reruns_s = len(table.layers) * np.minimum(choices.full_layers / stacked.largest_chunk, 1) * whole.rerun_s[kept]
+    mean_load_s = (model_s[kept] + reruns_s) / table.shape.pp + starts_s
+    mean_s = (table.shape.micro_batches * mean_load_s + wait_s).mean(axis=(-2, -1))
+    bounds_s: list[float] = np.maximum(np.maximum(shared_out_s, with_fewest_s), mean_s).min(axis=1).tolist()
     return bounds_s
 
 
@@ -67,13 +81,14 @@ def _as_one_kind(choices: RecomputeChoices) -> RecomputeChoices:
     )
 
 
-def _undominated(choices: RecomputeChoices) -> RecomputeChoices:
-    """Without each choice that another with the same count matches or beats in all its times and bytes.
+def _undominated(choices: RecomputeChoices, *more_figures: Array) -> NDArray[np.bool_]:
+    """The choices that no other with the same count beats in all its times and bytes, and one of those that tie.
 
     Only the least bound of all choices is asked for. Every figure is taken in the form in which it adds to the bound.
     """
     layer_s = choices.layer_s[:, :, None]
     figures = [
+        *more_figures,
         choices.full_layers,
         -choices.full_layers,
         layer_s,
@@ -90,8 +105,8 @@ def _undominated(choices: RecomputeChoices) -> RecomputeChoices:
     by_choice = np.array(figures)[..., 0]
     is_as_good = (by_choice <= by_choice.transpose(0, 2, 1)).all(axis=0)  # by choice, and by the one that it matches
     is_earlier = np.tri(len(layer_s), k=-1, dtype=bool).T
-    is_beaten = (is_as_good & (is_earlier | ~is_as_good.T)).any(axis=0)
-    return RecomputeChoices._make(field[~is_beaten] for field in choices)
+    is_beaten: NDArray[np.bool_] = np.any(is_as_good & (is_earlier | ~is_as_good.T), axis=0)
+    return ~is_beaten
 
 
 @lru_cache(maxsize=256)

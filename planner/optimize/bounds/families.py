@@ -1,14 +1,15 @@
-"""Bounds the families of a dense grid, in up to three steps that each cost more and say more.
+"""Bounds the families of a dense grid, in up to four steps that each cost more and say more.
 
 1. `dense_bound_s` counts only the work.
-2. `batches` is for models with experts, whose many expert grids and dispatchers are too dear to price for each dense
-   grid. It takes *ideal* work: priced once at a huge micro-batch, and scaled down. No kernel and no collective is more
-   efficient on less data, so that is a lower bound. Expert grids of one size are bounded as one, by the best of each.
-3. `of` has the simulator's exact costs, for one batch of expert grids.
+2. `batches` spares pricing every micro-batch, expert grid and dispatcher. It takes *ideal* work, as the first step
+   does: priced once at a huge micro-batch, and scaled down. No kernel and no collective is more efficient on less
+   data, so that is a lower bound. Expert grids of one size are bounded as one, by the best of each.
+3. `batch_bound_s` counts only the work again, but at its exact cost, for one batch of expert grids.
+4. `of` has all the simulator's exact costs for that batch.
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from simulator.cost.sharding import State
 from simulator.spec import GIB
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
+KEPT_STATES = 64
 BATCH_SPREAD = 1.04  # groups of expert grids whose bounds are this close are priced together
 
 
@@ -64,7 +66,7 @@ class Families:
 
         # By expert grid.
         self._experts = self._arrays.experts
-        self._group_of = [Group.of(option) for option in self._experts]
+        self._places = _places_by_group(self._experts)
         self._ways = self._new_ways(module_sets)
         self._ranks = np.array([option.grid.ranks for option in self._experts])
         self._overlaps_ep = np.array([option.grid.overlap_ep for option in self._experts])
@@ -74,16 +76,20 @@ class Families:
         # The eager expert grids, in the order of their groups.
         eager = self._arrays.eager_experts
         self._groups = sorted({Group.of(option) for option in eager})
-        self._by_group = sorted(range(len(eager)), key=lambda index: Group.of(eager[index]))
-        in_order = [Group.of(eager[index]) for index in self._by_group]
-        self._group_starts = [in_order.index(group) for group in self._groups]
+        self._eager_places = _places_by_group(eager)
+        self._by_group = np.array(
+            [place for group in self._groups for place in self._eager_places[group]], dtype=np.intp
+        )
+        self._group_starts = np.cumsum([0, *(len(self._eager_places[group]) for group in self._groups)])[:-1]
         self._eager_grid_places = [place_of[option.grid] for option in eager]
         self._any_way = Ways._make(accepted.any(axis=-1, keepdims=True) for accepted in self._ways)
 
         self.dense_bound_s = cache(self._dense_bound_s)
         self.batches = cache(self._batches)
+        self.batch_bound_s = cache(self._batch_bound_s)
         self.of = cache(self._of)
         self._group_states = cache(self._new_group_states)
+        self._states = lru_cache(KEPT_STATES)(self._new_states)
         self._accepted = cache(self._new_accepted)
 
     def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules]) -> Stacking:
@@ -143,9 +149,19 @@ class Families:
 
     def _work_s(self, dense: DenseGrid) -> float:
         layer_s, _ = self._arrays.least_device_work(dense)
+        return self._spread_s(dense, float(layer_s @ self._stacking.counts))
+
+    def _spread_s(self, dense: DenseGrid, micro_batch_s: float) -> float:
+        """The step, if no rank were ever idle."""
         micro_batches = self._scenario.job.global_batch / dense.micro_batch
         at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
-        return self._passes.slowdown * float(layer_s @ self._stacking.counts) * micro_batches / at_once
+        return self._passes.slowdown * micro_batch_s * micro_batches / at_once
+
+    def _batch_bound_s(self, dense: DenseGrid, batch: Batch) -> float:
+        if batch is None:
+            return 0
+        places = [place for group in batch for place in self._eager_places[group]]
+        return self._spread_s(dense, self._arrays.least_eager_work_s(dense, places, self._stacking.counts))
 
     def _batches(self, dense: DenseGrid) -> list[tuple[float, Batch]]:
         """The groups of expert grids that may fit, in batches, each under a bound."""
@@ -156,11 +172,9 @@ class Families:
             return []
         work = self._arrays.ideal_work(dense)
         # Less time and memory lower the bound, and so does more that recompute spares or that is put off.
-        best = Work._make(self._by_groups(each, np.minimum) for each in work)._replace(
-            weight_s=self._by_groups(work.weight_s, np.maximum),
-            module_spared_bytes=self._by_groups(work.module_spared_bytes, np.maximum),
-        )
-        states = _state_arrays(np.array([self._group_states(dense.tp, option.sharding) for option in listed]))
+        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(("weight_s", "module_spared_bytes"), np.maximum)
+        best = Work._make(self._by_groups(getattr(work, name).T, bests[name]).T for name in Work._fields)
+        states = self._group_states(dense.tp, tuple(option.sharding for option in listed))
         has_ep = np.array([group.ranks > 1 and not group.has_etp for group in self._groups])
         options = self._options.with_ep_limits(dense, has_ep)
         logit_bytes = self._arrays.logit_bytes(dense, ideal=True)
@@ -180,26 +194,36 @@ class Families:
         return [(bound_s, frozenset(groups)) for bound_s, groups in batches]
 
     def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:
-        by_group: Array = best.reduceat(by_expert_grid.take(self._by_group, axis=0), self._group_starts)
+        """The last axis is that of the eager expert grids."""
+        by_group: Array = best.reduceat(by_expert_grid.take(self._by_group, axis=-1), self._group_starts, axis=-1)
         return by_group
 
-    def _new_group_states(self, tp: int, sharding: Sharding) -> Array:
-        return self._by_groups(self._arrays.state_rows(tp, sharding)[self._eager_grid_places], np.minimum)
+    def _new_states(self, tp: int, shardings: tuple[Sharding, ...]) -> Array:
+        """By field of `StateArrays`, kind, sharding and expert grid of the space."""
+        rows = np.array([self._arrays.state_rows(tp, sharding) for sharding in shardings])
+        state = State._make(rows.transpose(3, 2, 0, 1))
+        return np.array([getattr(state, name) for name in StateArrays._fields], order="C")
+
+    def _new_group_states(self, tp: int, shardings: tuple[Sharding, ...]) -> StateArrays:
+        by_group = self._by_groups(self._states(tp, shardings).take(self._eager_grid_places, axis=-1), np.minimum)
+        return StateArrays._make(by_group.transpose(0, 2, 3, 1))
 
     def _of(self, dense: DenseGrid, batch: Batch) -> RankedFamilies | None:
         """The families that may fit in memory."""
         listed, _ = self._options.of(dense)
-        places = [index for index, group in enumerate(self._group_of) if batch is None or group in batch]
+        places = sorted(place for group in batch or self._groups for place in self._places[group])
         if not listed or not places:
             return None
         work = self._arrays.work(dense, places)
         grid_places = self._grid_places[places]
-        rows = np.array([self._arrays.state_rows(dense.tp, option.sharding)[grid_places] for option in listed])
+        states = self._states(dense.tp, tuple(option.sharding for option in listed)).take(grid_places, axis=-1)
         experts = [self._experts[index] for index in places]
         options = self._options.with_own_limits(dense, experts)
         ways = Ways._make(accepted[..., places] for accepted in self._ways)
         logit_bytes = self._arrays.logit_bytes(dense)
-        times, slots = family_times(self._stacking, options, work, _state_arrays(rows), ways, logit_bytes)
+        times, slots = family_times(
+            self._stacking, options, work, StateArrays._make(states.transpose(0, 2, 3, 1)), ways, logit_bytes
+        )
 
         divides = self._layouts.gpus // options.pp % self._ranks[places] == 0
         possible = np.isfinite(times.bound_s) & divides & self._suits(dense, listed)[:, places]
@@ -232,7 +256,8 @@ class Families:
         return np.array([by_variant[experts.choices, experts.grid.overlap_ep] for experts in self._experts])
 
 
-def _state_arrays(rows: Array) -> StateArrays:
-    """`rows` has the fields of `State` on its last axis."""
-    state = State._make(rows.transpose(-1, 0, 1, 2))
-    return StateArrays._make(getattr(state, name) for name in StateArrays._fields)
+def _places_by_group(experts: list[ExpertOption]) -> dict[Group, list[int]]:
+    places: dict[Group, list[int]] = {}
+    for place, option in enumerate(experts):
+        places.setdefault(Group.of(option), []).append(place)
+    return places

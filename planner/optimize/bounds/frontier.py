@@ -157,7 +157,14 @@ class Frontier:
         for bound_s, batch in families.batches(dense):
             if batch and not allows_libraries and all(group.needs_library for group in batch):
                 continue
-            self._push(self._time_factor * bound_s, expand=partial(self._push_families, families, dense, batch))
+            self._push(self._time_factor * bound_s, expand=partial(self._push_batch, families, dense, batch))
+
+    def _push_batch(self, families: Families, dense: DenseGrid, batch: Batch) -> None:
+        bound_s = self._time_factor * families.batch_bound_s(dense, batch)
+        if bound_s > self._parent_s:
+            self._push(bound_s, expand=partial(self._push_families, families, dense, batch))
+        else:
+            self._push_families(families, dense, batch)
 
     def _push_families(self, families: Families, dense: DenseGrid, batch: Batch) -> None:
         ranked = families.of(dense, batch)
@@ -216,9 +223,11 @@ class Frontier:
             self._push(self._factor(leaner) * bound_s, leaner, expand)
 
     def _push_leaves(self, layout: Layout) -> None:
-        if SCHEDULES[layout.schedule].splits_backward and self._objective.split_rules(layout):
-            # With few micro-batches these schedules have a bubble that only a replay shows.
-            roomy_s = self._objective.roomy_bound_s(layout, self._cutoff_s)
+        objective = self._objective
+        splits_backward = SCHEDULES[layout.schedule].splits_backward
+        if splits_backward and objective.split_rules(layout) and objective.has_few_splits(layout):
+            # Then this bound, which sees the bubble, is both quicker and closer than the leaves' own.
+            roomy_s = objective.roomy_bound_s(layout, self._cutoff_s)
             if roomy_s >= self._cutoff_s:
                 self._push(roomy_s, layout, partial(self._push_leaves, layout))
                 return

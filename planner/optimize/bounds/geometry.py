@@ -126,6 +126,7 @@ def usual_width(layers: int, pp: int) -> int:
     return min(layers, int(USUAL_SHARES * layers / pp) + SPARE_LAYERS)
 
 
+@lru_cache(maxsize=4096)
 def warm_up_shape(shape: Shape) -> Shape:
     """No warm-up is longer than this shape's, so more micro-batches change nothing that is counted here."""
     return shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))

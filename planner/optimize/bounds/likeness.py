@@ -54,6 +54,8 @@ class Likenesses:
         """The family may become a reference. Each further one of a shape waits twice as long."""
         shapes = self._shapes(family)
         pp = family.layout.sharding.pp
+        if family.layout.schedule == "1f1b":  # `family_times.py` knows its bubble
+            return
         if pp == 1 or len(shapes) > MOST_VPPS or shapes[0].micro_batches > MOST_ROUNDS * pp:
             return
         references = self._references.setdefault(shapes, [])

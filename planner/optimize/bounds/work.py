@@ -107,6 +107,15 @@ class WorkArrays:
         rest = np.array([self._dense_rows(dense, self._without(option.choices, "experts")) for option in options])
         return self._work_of(dense, rest + routed, self._overlaps_ep[places])
 
+    def least_eager_work_s(self, dense: DenseGrid, places: list[int], counts: Array) -> float:
+        """One micro-batch through the whole model, on the best of these `eager_experts`. It prices no other variant."""
+        routed = np.array([self._routed_row(dense, self.eager_experts[index]) for index in places])
+        rows = self._dense_rows(dense, self._common) + routed
+        rows[..., _LAUNCHES] = self._routed_launches_s[places]
+        sums = dict(zip(_Sums._fields, rows.transpose(2, 0, 1), strict=False))
+        forward_s, backward_s = self._passes_s(dense, sums, self._eager_overlaps_ep[places])
+        return float(((forward_s + backward_s) @ counts).min())
+
     @cached_property
     def has_ideal_work(self) -> bool:
         """A user's own costs may follow any law, and the padding of samples grows with the micro-batch."""
@@ -159,8 +168,10 @@ class WorkArrays:
         return head.saved_bytes + head.workspace_bytes
 
     def _work_of(self, dense: DenseGrid, rows: Array, overlaps_ep: NDArray[np.bool_]) -> Work:
-        sums = dict(zip(_Sums._fields, rows.transpose(2, 0, 1), strict=False))
-        by_module = rows[..., len(_Sums._fields) :]
+        # NumPy's inner loop follows the memory, and is slow over a short axis. So the few kinds lie far apart.
+        columns = np.ascontiguousarray(rows.T).transpose(0, 2, 1)
+        sums = dict(zip(_Sums._fields, columns, strict=False))
+        by_module = columns[len(_Sums._fields) :].transpose(1, 2, 0)
         forward_s, backward_s = self._passes_s(dense, sums, overlaps_ep)
         return Work(
             forward_s=forward_s,

@@ -114,6 +114,7 @@ class BestBound:
             return expansions > 0 and frontier.first_bound_s < limit_s
         running = catch_up()
         known_bound_s = findings.by_layout[layout].bound_s if layout in findings.by_layout else 0
+        # With few micro-batches, a schedule that splits its backward has a bubble that only a replay shows.
         if layout.recompute_modules or SCHEDULES[layout.schedule].splits_backward:
             known_bound_s = max(known_bound_s, self._objective.roomy_bound_s(layout, findings.cutoff_s))
         if known_bound_s > frontier.first_bound_s:
