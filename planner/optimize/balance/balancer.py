@@ -6,7 +6,8 @@ chain that is depends on the split, and there are far too many chains to list.
 The method is constraint generation. The length of any one path is linear in the stages' numbers of layers. So CP-SAT
 minimises the longest of a few known paths, under each rank's memory limit (`formulation.py`). The simulator replays
 the answer, which gives its true time and its critical path. That path joins the known ones, and the solver runs again.
-Where few splits are worth a look, arrays that try them all stand in for CP-SAT (`listing.py`).
+Where few splits are worth a look, arrays that try them all stand in for CP-SAT (`listing.py`), or
+narrow its task (`free_listing.py`, `free_stages.py`).
 
 Why it is right. No step is shorter than any path through it, so the solver's optimum is a lower bound on every split.
 Every time that is reported comes from the replay, and so does the check of memory. An answer that the solver took for
@@ -16,10 +17,12 @@ faster than it is cannot return, since its own critical path is now known. So th
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from planner.optimize.balance.free_listing import FreeListing, can_be_listed_freely
+from planner.optimize.balance.free_stages import best_route, has_free_stages
 from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import END_OPTION, LayerRun, Split, Table, durations, stage_runs
@@ -96,6 +99,12 @@ class Balancer:
         if use_listing and can_be_listed(table, rules):
             was_complete = rounds.with_listings(sufficient_bound_s)
             needs_solver = not was_complete and rounds.budget.solves_after_listing
+        elif use_listing and can_be_listed_freely(table, rules):
+            rounds.with_free_listing(sufficient_bound_s)
+            needs_solver = False
+        elif use_listing and has_free_stages(table, rules):
+            rounds.with_free_stages()
+            needs_solver = rounds.budget.solves_after_listing
         if needs_solver:
             rounds.with_solver(sufficient_bound_s)
         self.work_s += rounds.work_s
@@ -153,6 +162,41 @@ class _Rounds:
             if is_complete:
                 return True
         return False
+
+    def with_free_listing(self, sufficient_bound_s: float) -> None:
+        listing = FreeListing(self.table, self.limits_bytes, self.rules, self.known_paths(PATHS_FOR_LISTING))
+        self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
+        self.bound_s = max(self.bound_s, listing.bound_s)
+        for replays in range(self.budget.replays):
+            split = listing.take_best(self.target_s)
+            if split is None or (replays and self.is_done(sufficient_bound_s)):
+                break
+            listing.add_path(self._replay(split))
+            self.bound_s = max(self.bound_s, listing.bound_s)
+
+        solved = set()
+        while self.budget.solves_after_listing and not self.is_done(sufficient_bound_s):
+            candidate, sizes = listing.lowest()
+            if candidate in solved:  # the solver's budget did not suffice for it
+                break
+            solved.add(candidate)
+            known = len(self.paths)
+            sized = replace(self, rules=self.rules._replace(sizes=sizes))
+            sized.with_solver(math.inf)
+            self.best = sized.best
+            self.best_s = sized.best_s
+            self.work_s = sized.work_s
+            listing.raise_bound(candidate, sized.bound_s)
+            for path in self.paths[known:]:
+                listing.add_path(path)
+            self.bound_s = max(self.bound_s, listing.bound_s)
+
+    def with_free_stages(self) -> None:
+        route = best_route(self.table, self.limits_bytes, self.rules, self.target_s)
+        self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * route.cells_tried
+        self.bound_s = max(self.bound_s, route.bound_s)
+        if route.split:
+            self._replay(route.split)
 
     def with_solver(self, sufficient_bound_s: float) -> None:
         if self.is_done(sufficient_bound_s) or not self.budget.solver_s:

@@ -9,10 +9,9 @@ import numpy as np
 
 from planner.optimize.balance.loops import least_with_loops
 from planner.optimize.balance.splits import Range
-from planner.optimize.balance.stretches import FULL, PLAIN, Array, Indices, Stretches, lengths_of, position_costs
+from planner.optimize.balance.stretch_bounds import stretch_bounds_s, way_there_s
+from planner.optimize.balance.stretches import Array, Indices, Stretches
 from simulator.cost.table import Table
-from simulator.schedules import SCHEDULES
-from simulator.step.in_flight import peak_moments
 
 MOST_CELLS = 500_000  # splits x stages in one list; beyond this, CP-SAT is the faster way
 BOUND_RESOLUTION = 0.005  # in choosing among too many splits, bounds this close count as equal
@@ -69,7 +68,7 @@ def single_chunks(
     A pass forwards then extends only the routes that can be completed. If there are too many, it keeps those with the
     lowest bounds, and of those the most even. For 1F1B, `loops.py` then finds a better one.
     """
-    bounds_s = _stretch_bounds_s(table, stretches, limits_bytes, sizes, recomputes=recomputes)
+    bounds_s = stretch_bounds_s(table, stretches, limits_bytes, sizes, recomputes=recomputes)
     bounds_s[bounds_s >= ceiling_s] = np.inf
     stages, positions, lengths = bounds_s.shape
     nothing = Candidates(np.zeros((0, stages), dtype=np.intp), cells_tried=bounds_s.size)
@@ -98,7 +97,9 @@ def single_chunks(
     most_routes = math.inf if routes[0, 0] * stages <= MOST_CELLS else SAMPLE
     if most_routes < math.inf and table.shape.schedule == "1f1b":
         completable_s = np.where(routes[1:, ends] > 0, bounds_s, np.inf)
-        loops = least_with_loops(table, completable_s, stretches.load_s, least_s[0, 0], ceiling_s)
+        load_s = np.broadcast_to(stretches.load_s, bounds_s.shape)
+        way_s = way_there_s(table, recomputes=recomputes)
+        loops = least_with_loops(table, completable_s, load_s, way_s, least_s[0, 0], ceiling_s)
         if loops.lengths is None:
             return nothing
         return Candidates(loops.lengths[None], loops.bound_s, (1 + loops.passes) * bounds_s.size)
@@ -146,54 +147,3 @@ def _traced_back(steps: list[tuple[Indices, Indices]]) -> Indices:
         lengths[:, stage] = length[route]
         route = parent[route]
     return lengths
-
-
-def _stretch_bounds_s(
-    table: Table, stretches: Stretches, limits_bytes: Sequence[float], sizes: Sequence[Range], *, recomputes: bool
-) -> Array:
-    """By stage, start and length: the rank's `busy_path` and tail, or infinity if the stage cannot be that stretch."""
-    shape = table.shape
-    each = position_costs(table, PLAIN)
-    if recomputes:  # which of the earlier layers are recomputed depends on the earlier stages
-        each = np.minimum(each, position_costs(table, FULL))
-    layer = Stretches(*each)
-    passing_s = layer.forward_s
-    crossing_s = np.array(table.hops_s) + table.pass_s
-    if not SCHEDULES[shape.schedule].splits_backward:  # then the last gradient goes back too
-        passing_s = passing_s + layer.backward_s
-        crossing_s = 2 * crossing_s
-    earlier_layers_s = np.cumsum(passing_s) - passing_s
-    tail_s = np.maximum(stretches.tail_s, layer.tail_s.sum() / shape.pp)  # the slowest rank's is at least the mean
-    own_s = shape.micro_batches * stretches.load_s + tail_s + table.step_s + earlier_layers_s[:, None]
-    bounds_s: Array = own_s + np.cumsum([0, *crossing_s])[:, None, None]
-    if shape.schedule == "1f1b":
-        bounds_s += _round_trip_waits_s(table, stretches, passing_s, crossing_s)
-
-    lengths = np.arange(own_s.shape[1])
-    static_bytes = stretches.static_bytes + table.buffer_bytes
-    for stage, (moments, allowed) in enumerate(zip(peak_moments(shape), lengths_of(sizes), strict=True)):
-        temporary_bytes = stretches.update_bytes
-        for (in_flight,), chunk in moments:
-            workspace_bytes = 0 if chunk is None else stretches.workspace_bytes
-            temporary_bytes = np.maximum(temporary_bytes, in_flight * stretches.saved_bytes + workspace_bytes)
-        overfull = static_bytes + temporary_bytes > limits_bytes[stage]
-        bounds_s[stage, overfull | (lengths < allowed.least) | (lengths > allowed.most)] = np.inf
-    return bounds_s
-
-
-def _round_trip_waits_s(table: Table, stretches: Stretches, passing_s: Array, crossing_s: Array) -> Array:
-    """By stage, start and length: the rank's idle time at both ends of a 1F1B step, beyond its filling and draining.
-
-    The first gradient comes only after a round trip through the later stages, and until then the rank has one more
-    forward to do for each of them. After its last forward it waits for that round trip again, with as many backwards.
-    """
-    shape = table.shape
-    starts, lengths = np.indices(stretches.load_s.shape)
-    from_position_s = np.append(np.cumsum(passing_s[::-1])[::-1], 0)
-    from_stage_s = np.append(np.cumsum(crossing_s[::-1])[::-1], 0)
-    round_trip_s = from_position_s[np.minimum(starts + lengths, len(passing_s))] + from_stage_s[:, None, None]
-    later_stages = np.arange(shape.pp)[::-1, None, None]
-    first_wait_s = np.maximum(round_trip_s - later_stages * stretches.forward_s, 0)
-    last_wait_s = np.maximum(round_trip_s - later_stages * stretches.backward_s, 0)
-    # With so few micro-batches that its last forward comes before its first gradient, the two waits are one.
-    return np.where(shape.micro_batches > later_stages + 1, first_wait_s + last_wait_s, 0)

@@ -24,12 +24,15 @@ from simulator.step.pipeline import Path
 MOST_LAYERS = 256  # the table of stretches grows with the square of this
 
 
+def has_two_options(table: Table) -> bool:
+    return all(len(row.options) == 2 and None not in row.options for row in table.rows)
+
+
 def can_be_listed(table: Table, rules: SplitRules) -> bool:
     shape = table.shape
-    has_two_options = all(len(row.options) == 2 and None not in row.options for row in table.rows)
     has_one_count = len(rules.recompute_counts or ()) == 1
     has_few_splits = shape.vpp == 1 or rules.sizes is not None or rules.has_even_chunks(shape)
-    return has_two_options and has_one_count and has_few_splits and len(table.layers) <= MOST_LAYERS
+    return has_two_options(table) and has_one_count and has_few_splits and len(table.layers) <= MOST_LAYERS
 
 
 class Listing:
@@ -46,13 +49,13 @@ class Listing:
         self._table = table
         assert rules.recompute_counts
         (self._full_layers,) = rules.recompute_counts
-        self._owners = _owners(table.shape)
-        sizes = _within_reach(table, limits_bytes, rules, ceiling_s)
+        self._owners = owners_of(table.shape)
+        sizes = within_reach(table, limits_bytes, rules, ceiling_s)
         self._stretches = stretches_of(table, self._full_layers, max(length.most for length in lengths_of(sizes)))
         candidates = self._candidates(limits_bytes, rules, sizes, ceiling_s)
         self._lengths = candidates.lengths
         self.unlisted_bound_s = candidates.unlisted_bound_s
-        self._cells = _cells_of(self._lengths, self._stretches.forward_s.shape[1])
+        self._cells = cells_of(self._lengths, self._stretches.forward_s.shape[1])
         self.cells_listed = self._cells.size + candidates.cells_tried
 
         stretches = self._stretches
@@ -122,7 +125,7 @@ class Listing:
         if not len(self._cells):
             return np.zeros(0, dtype=np.intp)
         stretches = self._stretches
-        moments = _moments(self._table.shape)
+        moments = moments_of(self._table.shape)
         static_bytes = self._by_stage(stretches.static_bytes) @ self._owners + self._table.buffer_bytes
         room_bytes = np.array(limits_bytes) - static_bytes
         in_update_bytes = self._by_stage(stretches.update_bytes) @ self._owners
@@ -139,7 +142,7 @@ class Listing:
         self._bounds_s = self._bounds_s[splits]
 
 
-def _cells_of(lengths: Indices, width: int) -> Indices:
+def cells_of(lengths: Indices, width: int) -> Indices:
     """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`, which are so wide."""
     starts = np.cumsum(lengths, axis=1) - lengths
     cells: Indices = starts * width + lengths
@@ -149,10 +152,10 @@ def _cells_of(lengths: Indices, width: int) -> Indices:
 @lru_cache(maxsize=16)
 def _even_cells(sizes: tuple[Range, ...], layers: int, width: int, *, consecutive: bool) -> Indices:
     """Those of `even_chunks`, by stage and split."""
-    return np.ascontiguousarray(_cells_of(even_chunks(sizes, layers, consecutive=consecutive), width).T)
+    return np.ascontiguousarray(cells_of(even_chunks(sizes, layers, consecutive=consecutive), width).T)
 
 
-def _within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules, ceiling_s: float) -> list[Range]:
+def within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules, ceiling_s: float) -> list[Range]:
     """With one chunk a rank, the stages' sizes are cut to what the cheapest layers allow. That keeps arrays small."""
     sizes = rules.size_ranges(table.shape, len(table.layers))
     if table.shape.vpp > 1:
@@ -174,7 +177,7 @@ def longest_stage(table: Table, limits_bytes: Sequence[float], ceiling_s: float)
 
 
 @lru_cache(maxsize=256)
-def _owners(shape: Shape) -> Array:
+def owners_of(shape: Shape) -> Array:
     """By stage and rank: 1 if the rank holds the stage."""
     owners = np.zeros((shape.stages, shape.pp))
     for rank, stages in enumerate(stages_by_rank(shape.schedule, shape.pp, shape.vpp)):
@@ -182,7 +185,7 @@ def _owners(shape: Shape) -> Array:
     return owners
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """Those at which some rank's memory may peak."""
 
     rank: Indices  # by moment
@@ -191,7 +194,7 @@ class _Moments(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _moments(shape: Shape) -> _Moments:
+def moments_of(shape: Shape) -> Moments:
     owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
     moments = [(rank, moment) for rank, own in enumerate(peak_moments(shape)) for moment in own]
     in_flight = np.zeros((shape.stages, len(moments)))
@@ -200,4 +203,4 @@ def _moments(shape: Shape) -> _Moments:
         in_flight[owned[rank], index] = moment.held
         if moment.chunk is not None:
             starts_backward[owned[rank][moment.chunk], index] = 1
-    return _Moments(np.array([rank for rank, _ in moments]), in_flight, starts_backward)
+    return Moments(np.array([rank for rank, _ in moments]), in_flight, starts_backward)

@@ -32,12 +32,15 @@ class Loops(NamedTuple):
     passes: int  # through the stages
 
 
-def least_with_loops(table: Table, own_s: Array, load_s: Array, floor_s: float, ceiling_s: float) -> Loops:
+def least_with_loops(
+    table: Table, own_s: Array, load_s: Array, way_s: Array, floor_s: float, ceiling_s: float
+) -> Loops:
     """`own_s` is each stage's own path by stage, start and length, and `load_s` its work on one micro-batch.
 
-    No split is faster than `floor_s`. The ceiling may be infinite.
+    `way_s` is the part of that path in the earlier stages, by stage and start. No split is faster than `floor_s`.
+    The ceiling may be infinite.
     """
-    found = _route_below(table, own_s, load_s, ceiling_s)
+    found = _route_below(table, own_s, load_s, way_s, ceiling_s)
     if found is None:
         return Loops(ceiling_s, None, passes=1)
     lengths, reached_s = found
@@ -45,14 +48,16 @@ def least_with_loops(table: Table, own_s: Array, load_s: Array, floor_s: float, 
     while reached_s > (1 + RESOLUTION) * floor_s:
         middle_s = (floor_s + reached_s) / 2
         passes += 1
-        if found := _route_below(table, own_s, load_s, middle_s):
+        if found := _route_below(table, own_s, load_s, way_s, middle_s):
             lengths, reached_s = found
         else:
             floor_s = middle_s
     return Loops(float(floor_s), lengths, passes)
 
 
-def _route_below(table: Table, own_s: Array, load_s: Array, ceiling_s: float) -> tuple[Indices, float] | None:
+def _route_below(
+    table: Table, own_s: Array, load_s: Array, way_s: Array, ceiling_s: float
+) -> tuple[Indices, float] | None:
     """The stages' lengths, and the highest bound that the route has met. None if no route stays below the ceiling."""
     shape = table.shape
     positions = own_s.shape[1]
@@ -63,14 +68,17 @@ def _route_below(table: Table, own_s: Array, load_s: Array, ceiling_s: float) ->
     for stage in range(shape.pp):
         parent, length = np.nonzero(own_s[stage, starts] < ceiling_s)
         start = starts[parent]
-        work_s = load_s[start, length][:, None]
+        work_s = load_s[stage, start, length][:, None]
         earlier_stages = np.arange(stage + 1)
         steady_micro_batches = max(0, shape.micro_batches - (shape.pp - stage))
         repeats = steady_micro_batches // (earlier_stages + 1)
-        bound_s = own_s[stage, start, length] + (repeats * (recent_s[parent] - earlier_stages * work_s)).max(axis=1)
+        loops_s = (repeats * (recent_s[parent] - earlier_stages * work_s)).max(axis=1)
+        longer_way_s = recent_s[parent, stage] - way_s[stage, start]  # by what the earlier stages must recompute
+        bound_s = own_s[stage, start, length] + loops_s + longer_way_s
 
         end = start + length
-        kept = np.flatnonzero((bound_s < ceiling_s) & (end <= positions))
+        later_stages = shape.pp - 1 - stage  # each needs a position
+        kept = np.flatnonzero((bound_s < ceiling_s) & (end + later_stages <= positions))
         if not len(kept):
             return None
         kept = kept[np.lexsort((length[kept], end[kept]))]  # for each end, the shortest stretch comes first

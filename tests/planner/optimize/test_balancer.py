@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement, product
 
 import pytest
 
-from planner.optimize.balance import candidates, listing
+from planner.optimize.balance import candidates, free_listing, free_stages, listing, splits
 from planner.optimize.balance.balancer import Balancer, Budget
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import Pass, Row, Table, stage_runs
@@ -156,3 +156,37 @@ def test_fifty_stages_with_slow_transfers_are_proven_without_the_solver():
     # Only 25 stages can hold two layers with none beside another, and 33 can in pairs.
     assert found.step_s == pytest.approx(5000 * 2.1, rel=0.02)
     assert found.step_s <= 1.005 * found.bound_s
+
+
+def costs_of(table, every):
+    for split in every:
+        runs = stage_runs(table, split)
+        yield time_step(table, runs).step_s, max(peak.allocated_bytes for peak in peaks(table, runs))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zbv"])
+@pytest.mark.parametrize("seed", range(6))
+def test_free_recompute_in_a_deep_pipeline_equals_brute_force(schedule, seed, monkeypatch):
+    """Here every pipeline counts as deep."""
+    monkeypatch.setattr(free_stages, "FEWEST_STAGES", 2)
+    monkeypatch.setattr(splits, "MOST_FREELY_ORDERED", 2)
+    draw = random.Random(3000 + seed)
+    while (table := random_table(draw, schedule)).shape.pp == 1:
+        pass
+    rules = SplitRules("stage")
+    assert free_stages.has_free_stages(table, rules) or free_listing.can_be_listed_freely(table, rules)
+    ranges = rules.size_ranges(table.shape, len(table.layers))
+
+    def is_covered(split):
+        return all(size.least <= sum(own) <= size.most for own, size in zip(split, ranges, strict=True))
+
+    costs = list(costs_of(table, filter(is_covered, every_split(table, rules))))
+    least = min(need for _, need in costs)
+    for limit in (0.999 * least, 1.001 * least, 1.1 * least, 1.3 * least, 9 * least):
+        best_s = min((step_s for step_s, need in costs if need <= limit), default=math.inf)
+        limits = [limit] * table.shape.pp
+        alone = Balancer().balance(table, limits, rules, gap=0, budget=Budget(solves_after_listing=False))
+        assert alone.bound_s <= best_s * (1 + 2e-5) and best_s <= alone.step_s * (1 + 2e-5)
+        assert best_s == math.inf or alone.bound_s > 0.7 * best_s
+        found = Balancer().balance(table, limits, rules, gap=0, budget=THOROUGH)
+        assert (found.step_s, found.bound_s) == pytest.approx((best_s, best_s), rel=2e-5)

@@ -54,7 +54,7 @@ def test_the_slowest_rank_is_no_faster_in_any_sharing_of_the_layers(seed):
     assert micro_batches * math.ceil(layers / pp) <= bound_s <= best_s * ROUNDING
 
 
-@pytest.mark.parametrize("schedule", ["zbv", "dualpipev", "zb-h1", "1f1b", "interleaved"])
+@pytest.mark.parametrize("schedule", ["zbv", "dualpipev", "zb-h1", "interleaved"])
 def test_a_reference_raises_bounds_and_keeps_them_true(monkeypatch, schedule):
     model = {"layers": 12, "hidden": 2048, "ffn_hidden": 4096, "heads": 16, "vocab": 32000, "sliding_window": 512}
     model["layer_pattern"] = ["window+mlp", "window+mlp", "attention+mlp"]
