@@ -1,6 +1,8 @@
-"""A search that finds no plan ends after a counted amount of work, and claims only what it has proven."""
+"""What a search spends, counted in work and never in time. One that gives up claims only what it has proven."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +58,13 @@ def test_a_search_that_gives_up_does_not_say_that_nothing_fits(monkeypatch):
         planner.search("llama3-70b", space="3d", time_limit_s=600, **SMALL)
     assert winner.find_winner(planner.load("llama3-70b", **SMALL), Options(), None).outcome == "not searched"
     assert longest_sequence(planner.load("llama3-8b", **SMALL), Options()).limited_by == "effort limit"
+
+
+def test_a_plain_search_imports_neither_optuna_nor_the_solver():
+    search_alone = "import planner, sys; planner.search('llama3-8b', device='a100', gpus=8); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", search_alone], capture_output=True, text=True, check=True).stdout
+    assert "numpy" in loaded.split()
+    assert {"optuna", "ortools", "scipy"}.isdisjoint(loaded.split())
 
 
 def test_a_search_with_no_work_left_still_finds_a_lean_plan():
