@@ -61,7 +61,7 @@ def main() -> None:
     if sys.argv[1:2] not in (["launch"], ["tune"]):  # which hand their environment on
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
-    gc.set_threshold(1_000_000)  # imports and searches make many objects and few cycles
+    gc.set_threshold(2_000_000)  # imports and searches make many objects and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):  # as the files are, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     status = run(sys.argv[1:])

@@ -30,7 +30,7 @@ from simulator.spec import GIB
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
 KEPT_STATES = 64
-BATCH_SPREAD = 1.04  # groups of expert grids whose bounds are this close are priced together
+BATCH_SPREAD = 1.15  # groups of expert grids whose bounds are this close are priced together
 
 
 class Group(NamedTuple):
@@ -76,6 +76,8 @@ class Families:
         # The eager expert grids, in the order of their groups.
         eager = self._arrays.eager_experts
         self._groups = sorted({Group.of(option) for option in eager})
+        self._group_ranks = np.array([group.ranks for group in self._groups])
+        self._group_has_ep = np.array([group.ranks > 1 and not group.has_etp for group in self._groups])
         self._eager_places = _places_by_group(eager)
         self._by_group = np.array(
             [place for group in self._groups for place in self._eager_places[group]], dtype=np.intp
@@ -90,6 +92,7 @@ class Families:
         self.of = cache(self._of)
         self._group_states = cache(self._new_group_states)
         self._states = lru_cache(KEPT_STATES)(self._new_states)
+        self._group_work_of_one = cache(self._new_group_work_of_one)
         self._accepted = cache(self._new_accepted)
 
     def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules]) -> Stacking:
@@ -170,16 +173,12 @@ class Families:
         listed, _ = self._options.of(dense)
         if not listed:
             return []
-        work = self._arrays.ideal_work(dense)
-        # Less time and memory lower the bound, and so does more that recompute spares or that is put off.
-        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(("weight_s", "module_spared_bytes"), np.maximum)
-        best = Work._make(self._by_groups(getattr(work, name).T, bests[name]).T for name in Work._fields)
+        best = self._ideal_group_work(dense)
         states = self._group_states(dense.tp, tuple(option.sharding for option in listed))
-        has_ep = np.array([group.ranks > 1 and not group.has_etp for group in self._groups])
-        options = self._options.with_ep_limits(dense, has_ep)
+        options = self._options.with_ep_limits(dense, self._group_has_ep)
         logit_bytes = self._arrays.logit_bytes(dense, ideal=True)
         times, _ = family_times(self._stacking, options, best, states, self._any_way, logit_bytes)
-        divides = self._layouts.gpus // options.pp % np.array([group.ranks for group in self._groups]) == 0
+        divides = self._layouts.gpus // options.pp % self._group_ranks == 0
         bounds_s = np.where(divides, times.bound_s, np.inf).min(axis=0).tolist()
 
         batches: list[tuple[float, set[Group]]] = []
@@ -192,6 +191,20 @@ class Families:
                 batches.append(latest[group.needs_library])
             latest[group.needs_library][1].add(group)
         return [(bound_s, frozenset(groups)) for bound_s, groups in batches]
+
+    def _ideal_group_work(self, dense: DenseGrid) -> Work:
+        """Only the passes' times are not in proportion to the micro-batch, because of the launches."""
+        of_one = self._group_work_of_one(dense._replace(micro_batch=1))
+        forward_s, backward_s = (self._by_groups(own.T, np.minimum).T for own in self._arrays.ideal_passes_s(dense))
+        return Work._make(dense.micro_batch * own for own in of_one)._replace(
+            forward_s=forward_s, backward_s=backward_s
+        )
+
+    def _new_group_work_of_one(self, dense: DenseGrid) -> Work:
+        """Less time and memory lower the bound, and so does more that recompute spares or that is put off."""
+        work = self._arrays.ideal_work(dense)
+        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(("weight_s", "module_spared_bytes"), np.maximum)
+        return Work._make(self._by_groups(getattr(work, name).T, bests[name]).T for name in Work._fields)
 
     def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:
         """The last axis is that of the eager expert grids."""

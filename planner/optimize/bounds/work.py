@@ -95,6 +95,7 @@ class WorkArrays:
         self._own_tokens = cache(lambda dense: passes.shard(Grid(dense)).own_tokens)
         self._expert_grids = layouts.expert_grids
         self._least_huge_work = cache(lambda huge: _least_work(self._huge_rows(huge)))
+        self._huge_columns = cache(lambda huge: self._huge_rows(huge).T[: len(_Sums._fields)].copy())
         self.parameters = cache(self._parameters)
         self._state_row = cache(self._new_state_row)
         self._routed_state_rows = cache(self._new_routed_state_rows)
@@ -131,6 +132,13 @@ class WorkArrays:
         rows = _ideal_share(dense) * self._huge_rows(_huge(dense))
         rows[..., _LAUNCHES] = self._routed_launches_s
         return self._work_of(dense, rows, self._eager_overlaps_ep)
+
+    def ideal_passes_s(self, dense: DenseGrid) -> list[Array]:
+        """The forward and the backward of `ideal_work` alone."""
+        columns = _ideal_share(dense) * self._huge_columns(_huge(dense))
+        columns[_LAUNCHES] = self._routed_launches_s.T
+        sums = dict(zip(_Sums._fields, columns.transpose(0, 2, 1), strict=True))
+        return self._passes_s(dense, sums, self._eager_overlaps_ep)
 
     @cached_property
     def _routed_launches_s(self) -> Array:

@@ -159,6 +159,7 @@ def test_a_huge_micro_batch_scaled_down_is_never_dearer_than_a_real_one(model, d
     stand_ins = [arrays.eager_experts.index(option) for option in eager]
     for dense in random.Random(0).sample(layouts.dense_grids, 8):
         ideal = arrays.ideal_work(dense)
+        assert arrays.ideal_passes_s(dense)[1] == pytest.approx(ideal.backward_s)
         real = arrays.work(dense, places)
         for name in ("forward_s", "backward_s", "saved_bytes", "peak_bytes", "module_rerun_s"):
             assert (getattr(ideal, name)[stand_ins] <= getattr(real, name) * ROUNDING).all(), (name, dense)
