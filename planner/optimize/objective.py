@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from planner.measurements import Measurements
 
 KEPT_BOUNDS = 4096
-WORK_S_PER_BOUND = 1.2e-3
+WORK_S_PER_BOUND = 1e-3
+WORK_S_PER_BOUND_CELL = 1.5e-7  # for each recompute choice, layer and kind
+WORK_S_PER_REFUSAL = 2e-4
 BOUNDLESS_BYTES = 1e6 * GIB
 FEW_STAGES = 10
 ROOMY_GAP = 0.002
@@ -65,12 +67,13 @@ class Objective:
         self.caution = Caution(plan, layouts)
         self._balancer = Balancer()
         self._depth_bounds_s: dict[Layout, list[float]] = {}
+        self._bounds_work_s = 0.0
         self._roomy_bounds_s: dict[Layout, float] = {}
 
     @property
     def work_s(self) -> float:
         """Roughly the CPU seconds spent so far, but the same in every run."""
-        return self._balancer.work_s + WORK_S_PER_BOUND * (self.bounds.cache_info().misses + len(self._depth_bounds_s))
+        return self._balancer.work_s + self._bounds_work_s
 
     def job_with(self, choices: Choices) -> Plan:
         """The input, without its strategy and its record of a run, and with a variant's choices."""
@@ -137,9 +140,11 @@ class Objective:
         rules = self.split_rules(layout)
         module_sets = self.layouts.recompute_ways(layout.choices).module_sets
         if rules is None or not module_sets or (self._has_own_offload(layout) and () not in module_sets):
+            self._bounds_work_s += WORK_S_PER_REFUSAL
             return {}
         table = self.tables.table(layout)
-        module_sets, counts = self._recompute_choices(layout, rules, table.shape)
+        module_sets, counts = self._recompute_choices(layout, rules, table)
+        self._count_work(table, counts)
         limits_bytes = np.array(self.tables.limits_bytes(layout))
         factor = self._time_factor(layout)
         bounds_s = layout_bounds(
@@ -150,14 +155,19 @@ class Objective:
             for modules, own_counts, own_bounds_s in zip(module_sets, counts, bounds_s, strict=True)
         }
 
+    def _count_work(self, table: Table, counts: list[Sequence[int]]) -> None:
+        cells = sum(map(len, counts)) * len(table.layers) * len(table.rows)
+        self._bounds_work_s += WORK_S_PER_BOUND + WORK_S_PER_BOUND_CELL * cells
+
     def _recompute_choices(
-        self, layout: Layout, rules: SplitRules, shape: Shape
+        self, layout: Layout, rules: SplitRules, table: Table
     ) -> tuple[tuple[Modules, ...], list[Sequence[int]]]:
         """The sets of modules, and for each the counts of recomputed layers that go with it."""
         layers = self.layouts.layers
-        largest = max(size.most for size in rules.size_ranges(shape, layers))
+        largest = max(size.most for size in rules.size_ranges(table.shape, layers))
         if rules.recomputes_freely:  # then a count is a rank's total
             largest = min(layers, largest * layout.vpp)
+        largest = min(largest, longest_stage(table, self.tables.limits_bytes(layout), math.inf))
         counts: Sequence[int] = rules.recompute_counts or range(largest + 1)
         module_sets = self.layouts.recompute_ways(layout.choices).module_sets
         if self._has_own_offload(layout):  # it takes the place of recomputing modules
@@ -173,7 +183,8 @@ class Objective:
             if rules is None or self.plan.job.activation_offload or family.sharding.pp == 1:
                 return [0] * len(vpps)
             table = self.tables.table(layout)
-            module_sets, counts = self._recompute_choices(layout, rules, table.shape)
+            module_sets, counts = self._recompute_choices(layout, rules, table)
+            self._count_work(table, counts)
             if not module_sets:
                 return [math.inf] * len(vpps)
             module_costs = self.tables.module_costs(layout, module_sets)

@@ -173,7 +173,7 @@ def longest_stage(table: Table, limits_bytes: Sequence[float], ceiling_s: float)
         most = min(most, ceiling_s / (table.shape.micro_batches * layer_s))
     if layer_bytes:
         most = min(most, max(limits_bytes) / layer_bytes)
-    return int(most)
+    return max(0, int(most))
 
 
 @lru_cache(maxsize=256)
