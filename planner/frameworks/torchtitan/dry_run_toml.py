@@ -24,7 +24,7 @@ from planner.frameworks.writing.target import Run
 from simulator.spec import Model
 
 
-def _family_and_shape(model: Model) -> tuple[Any, Any]:
+def family_and_shape(model: Model) -> tuple[Any, Any]:
     """Its Qwen3 and Llama 3 can take any sizes. A Llama's FFN width is given as a multiple to round up to."""
     sizes = {"dim": model.hidden, "n_layers": model.layers, "n_heads": model.heads, "n_kv_heads": model.kv_heads}
     sizes["vocab_size"] = model.vocab
@@ -88,7 +88,7 @@ def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
         tracer.stand_ins.add("the compiled loss")
     with tracer.real_tensors():
         world = _world(config, run.strategy.gpus)
-    family, shape = _family_and_shape(run.model)
+    family, shape = family_and_shape(run.model)
     shape.update_from_config(config)
     model = family.model_cls(shape)
     require_same_parameters(model, run.model, f"torchtitan's {type(model).__name__}")

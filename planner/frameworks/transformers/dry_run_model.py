@@ -64,7 +64,7 @@ def _expert_settings(model: Model) -> dict[str, Any]:
     }
 
 
-def _config(model: Model) -> Any:
+def config_of(model: Model) -> Any:
     """A plan keeps no class name, so the family is the one with the plan's features."""
     settings: dict[str, Any] = {
         "model_type": _dense_family(model),
@@ -135,7 +135,7 @@ def build(run: Run, tracer: Tracer, dtype: Any) -> tuple[Any, list[Any]]:
         tracer.stand_ins.add("flash attention")
     if run.model.moe:
         options["experts_implementation"] = "grouped_mm"
-    config = _config(run.model)
+    config = config_of(run.model)
     with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     model.tie_weights()
