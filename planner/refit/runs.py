@@ -17,7 +17,7 @@ from simulator.arithmetic import ceil_div
 from simulator.spec import Constants
 
 # Of one kind from one source. Its weight is capped, so a sample says as much in less time.
-MOST_READINGS = {"main": 40, "extra": 20}
+MOST_READINGS = {"main": 80, "extra": 20}
 # Most verdicts are far from the limit and say nothing, so the few near it keep their weight however many there are.
 VERDICT_WEIGHT = {"main": 1.0, "extra": 0.375}
 
