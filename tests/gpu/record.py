@@ -19,6 +19,7 @@ import torch
 from meter import Enough, Meter
 
 import planner
+from planner.evidence.drivers import shipped_device
 from planner.frameworks.writing.target import Run
 from planner.scenarios import scenario_of
 
@@ -67,6 +68,8 @@ def train(row, folder, details):
     except torch.OutOfMemoryError:
         traceback.print_exc()
         result = {"measured": {"oom": True}, "meta": {}}
+    card = torch.cuda.get_device_properties(0)
+    result["device"] = shipped_device(card.name, card.total_memory) or card.name
     Path("result.json").write_text(json.dumps(result))
 
 
@@ -83,7 +86,11 @@ def measured(row, details):
             return None
         result = json.loads(result_file.read_text())
     software = {name: metadata.version(name) for name in PACKAGES[row["framework"]]}
-    return row | {"measured": result["measured"], "meta": row.get("meta", {}) | result["meta"] | {"software": software}}
+    return row | {
+        "cluster": row["cluster"] | {"device": result["device"]},
+        "measured": result["measured"],
+        "meta": row.get("meta", {}) | result["meta"] | {"software": software},
+    }
 
 
 def main():
