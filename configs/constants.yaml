@@ -3,82 +3,83 @@ measured_devices: [a100-sxm-40gb, a100-sxm-80gb, ascend-910b, b200, b300, gb200,
   h800, mi300x, mi325x, mi355x, t4, v100]
 measured_frameworks: [deepspeed, fsdp, generic, megatron, mindspeed, nanotron, torchtitan, transformers, transformers-deepspeed]
 factors:
-  shared: {matmul_efficiency: 0.944, sustained_share: 0.9499, fp8_sustained_share: 1.074, power_exponent: 0.9543, permute_factor: 1.654,
-    fp8_share: 0.9879, block_fp8_share: 1.007, fp4_share: 1.025, grouped_share: 1.124, expert_ramp_rows: 1.043, matmul_ramp_depth: 0.8156,
-    idle_tile_weight: 0.9793, vendor_attention_efficiency: 0.9909, flash2_efficiency: 0.9425, flash1_efficiency: 1.114, attention_ramp_tokens: 0.7781,
-    attention_backward_factor: 1.064, narrow_head_power: 0.5845, fp8_attention_speedup: 1.074, attention_dropout_factor: 1.126,
-    memory_efficiency: 1.089, elementwise_factor: 1.337, compile_share: 1.152, score_bytes: 0.7396, loss_factor: 1.376, fp8_cast_factor: 1.118,
-    optimizer_factor: 0.9461, link_efficiency: 0.9849, link_latency_s: 3.094, pcie_share: 0.4207, network_efficiency: 1.06,
-    network_latency_s: 1.688, ring_step_s: 1.018, p2p_efficiency: 0.9879, all_to_all_share: 1.05, ethernet_all_to_all_share: 0.9312,
-    dispatcher_share: 0.9017, proxy_latency_s: 2.504, proxy_message_s: 1.438, tp_exposed: 1.067, cp_exposed: 1.555, ep_exposed: 0.9581,
-    dp_exposed: 1.02, fsdp_exposed: 0.957, launch_s: 1.062, backward_launch_factor: 1.18, collective_launch_factor: 1.188,
-    dropout_launches: 0.6888, plain_launch_share: 0.9854, tp_stall_s: 1.038, module_hooks_s: 0.6791, host_sharpness: 1.385,
-    synced_host_sharpness: 1.215, scan_factor: 2.05, offload_exposed: 1.366, sharded_update_s: 2.528, graph_share: 1.146,
-    expert_launch_s: 0.7472, step_s: 1.412, routing_imbalance: 1.249, bias_imbalance_share: 1.072, straggler_share: 0.773,
-    cache_slack: 1.017, time_spread: 1.416, time_lopsidedness: 2.043}
-  generation ampere: {matmul_efficiency: 1.167, vendor_attention_efficiency: 0.8971, flash2_efficiency: 1.414, flash1_efficiency: 1.09,
-    link_efficiency: 1.094, permute_factor: 1.02}
-  device a100-sxm-80gb: {matmul_efficiency: 0.9878, sustained_share: 1.024, vendor_attention_efficiency: 1.009, permute_factor: 1.005,
-    link_efficiency: 1.01}
-  kernels flash2: {flash2_efficiency: 0.8823, elementwise_factor: 1.36, loss_factor: 1.123, tp_exposed: 1.254}
-  framework generic: {elementwise_factor: 1.227, loss_factor: 0.7593, dp_exposed: 1.028, p2p_efficiency: 0.9508, step_s: 1.02,
-    margin_share: 1.989}
-  generation volta: {matmul_efficiency: 0.9369, link_efficiency: 0.7938}
-  device t4: {matmul_efficiency: 0.982, sustained_share: 0.9458, link_efficiency: 0.9083}
-  framework deepspeed: {elementwise_factor: 0.737, loss_factor: 1.489, p2p_efficiency: 0.8552, launch_s: 0.5808, step_s: 0.6301,
+  shared: {matmul_efficiency: 0.945, sustained_share: 0.9397, fp8_sustained_share: 1.072, power_exponent: 0.9603, permute_factor: 1.683,
+    fp8_share: 0.9898, block_fp8_share: 1.004, fp4_share: 1.019, grouped_share: 1.125, expert_ramp_rows: 1.035, matmul_ramp_depth: 0.8094,
+    idle_tile_weight: 0.9738, vendor_attention_efficiency: 0.9937, flash2_efficiency: 0.9438, flash1_efficiency: 1.121, attention_ramp_tokens: 0.8092,
+    attention_backward_factor: 1.047, narrow_head_power: 0.6022, fp8_attention_speedup: 1.078, attention_dropout_factor: 1.108,
+    memory_efficiency: 1.077, elementwise_factor: 1.291, compile_share: 1.325, score_bytes: 0.7495, unaligned_factor: 1.043,
+    loss_factor: 1.376, fp8_cast_factor: 1.185, optimizer_factor: 0.8945, link_efficiency: 0.9909, link_latency_s: 3.162,
+    pcie_share: 0.3742, network_efficiency: 1.064, network_latency_s: 1.247, ring_step_s: 0.9043, p2p_efficiency: 1.015, all_to_all_share: 1.055,
+    ethernet_all_to_all_share: 0.9859, dispatcher_share: 0.8906, proxy_latency_s: 2.991, proxy_message_s: 1.357, tp_exposed: 1.08,
+    cp_exposed: 1.745, ep_exposed: 0.9663, ep_cover_share: 0.9566, dp_exposed: 1.017, fsdp_exposed: 1.078, launch_s: 1.05,
+    backward_launch_factor: 1.152, collective_launch_factor: 1.168, dropout_launches: 0.6962, cast_launches: 0.4626, plain_launch_share: 0.9539,
+    tp_stall_s: 0.9971, module_hooks_s: 1.025, host_sharpness: 1.358, synced_host_sharpness: 1.172, scan_factor: 2.051, offload_exposed: 1.454,
+    unit_hooks_s: 0.6952, split_hooks_s: 1.999, graph_share: 1.149, expert_launch_s: 0.7425, step_s: 1.221, routing_imbalance: 1.281,
+    bias_imbalance_share: 1.065, straggler_share: 0.7739, cache_slack: 1.017, time_spread: 1.431, time_lopsidedness: 1.766}
+  generation ampere: {matmul_efficiency: 1.173, vendor_attention_efficiency: 0.903, flash2_efficiency: 1.378, flash1_efficiency: 1.102,
+    link_efficiency: 1.116, permute_factor: 1.02}
+  device a100-sxm-80gb: {matmul_efficiency: 0.9923, sustained_share: 1.02, vendor_attention_efficiency: 1.009, permute_factor: 1.005,
+    link_efficiency: 0.99}
+  kernels flash2: {flash2_efficiency: 0.88, elementwise_factor: 1.327, loss_factor: 1.122, tp_exposed: 1.323}
+  framework generic: {elementwise_factor: 1.196, loss_factor: 0.751, flash2_efficiency: 1.03, dp_exposed: 1.029, p2p_efficiency: 0.9552,
+    step_s: 1.014, margin_share: 1.989}
+  generation volta: {matmul_efficiency: 0.9411, link_efficiency: 0.7705}
+  device t4: {matmul_efficiency: 0.9825, sustained_share: 0.9473, link_efficiency: 0.8965}
+  framework deepspeed: {elementwise_factor: 0.693, loss_factor: 1.471, p2p_efficiency: 0.848, launch_s: 0.7136, step_s: 0.6299,
     margin_share: 1.362}
-  generation hopper: {matmul_efficiency: 1.114, fp8_share: 1.035, fp8_cast_factor: 0.9744, vendor_attention_efficiency: 1.147,
-    flash2_efficiency: 1.268, flash1_efficiency: 1.022, proxy_message_s: 1.604, proxy_latency_s: 1.165, link_efficiency: 1.16,
-    permute_factor: 0.7564, expert_launch_s: 1.378}
-  device h100-sxm: {matmul_efficiency: 0.9794, sustained_share: 1.052, fp8_sustained_share: 0.9847, fp8_share: 0.965, vendor_attention_efficiency: 0.8973,
-    permute_factor: 0.9919, link_efficiency: 1.035, launch_s: 0.9065}
-  framework fsdp: {elementwise_factor: 1.042, loss_factor: 0.9175, flash2_efficiency: 1.032, tp_exposed: 1.173, dp_exposed: 0.851,
-    fsdp_exposed: 1.074, p2p_efficiency: 1.011, launch_s: 1.007, step_s: 1.333}
-  generation blackwell: {matmul_efficiency: 0.9407, fp8_share: 1.047, fp8_cast_factor: 0.96, vendor_attention_efficiency: 1.084,
-    flash2_efficiency: 0.896, proxy_message_s: 0.8967, proxy_latency_s: 1.159, permute_factor: 1.909, expert_launch_s: 0.4914}
-  device b300: {matmul_efficiency: 1.012, sustained_share: 0.9972, fp8_sustained_share: 0.9835, fp8_share: 0.9972, vendor_attention_efficiency: 0.9913,
-    permute_factor: 0.9927, launch_s: 0.8527}
-  kernels vendor: {elementwise_factor: 0.9829, loss_factor: 1.066, tp_exposed: 0.8507}
-  framework megatron: {elementwise_factor: 1.043, loss_factor: 0.8814, tp_exposed: 0.9517, dp_exposed: 1.164, fsdp_exposed: 0.9194,
-    p2p_efficiency: 1.191, launch_s: 1.032, step_s: 1.184, cache_slack: 1.03, margin_share: 2.011}
-  device v100: {matmul_efficiency: 1.008, sustained_share: 1.024, link_efficiency: 0.9936, launch_s: 1.001}
-  device gb300: {matmul_efficiency: 1.06, sustained_share: 1.012, fp8_sustained_share: 1.05, fp8_share: 1.018, vendor_attention_efficiency: 1.11,
-    permute_factor: 0.9429, link_efficiency: 0.9961, launch_s: 0.9634}
-  device gb200: {matmul_efficiency: 0.9689, sustained_share: 1.018, fp8_sustained_share: 0.9895, fp8_share: 0.9762, vendor_attention_efficiency: 1.009,
-    permute_factor: 1.162, link_efficiency: 0.9738, launch_s: 1.028}
-  device b200: {matmul_efficiency: 0.9529, sustained_share: 0.8672, fp8_sustained_share: 1.065, fp8_share: 1.016, vendor_attention_efficiency: 0.9274,
-    permute_factor: 1.08, link_efficiency: 1.031, launch_s: 0.8825}
-  generation cdna: {matmul_efficiency: 0.8535, fp8_share: 0.9086, fp8_cast_factor: 1.148, vendor_attention_efficiency: 0.9058,
-    flash2_efficiency: 0.5281, link_efficiency: 1.021, permute_factor: 1.085, expert_launch_s: 1.103}
-  device mi300x: {matmul_efficiency: 0.9688, sustained_share: 0.889, fp8_sustained_share: 0.9787, fp8_share: 0.9905, link_efficiency: 1.027}
-  framework transformers-deepspeed: {elementwise_factor: 1.402, loss_factor: 1.136, flash2_efficiency: 1.027, fsdp_exposed: 1.01,
-    launch_s: 1.002, step_s: 1.154}
-  framework transformers: {elementwise_factor: 0.8185, loss_factor: 0.964, flash2_efficiency: 0.975, fsdp_exposed: 1.014,
-    launch_s: 1.001, margin_share: 1.238}
-  device a100-sxm-40gb: {matmul_efficiency: 1.032, sustained_share: 1.056, vendor_attention_efficiency: 0.8877, link_efficiency: 1.031,
-    launch_s: 1.237, ring_margin_gib: 5.878}
-  device gh200: {matmul_efficiency: 0.9733, sustained_share: 0.9142, vendor_attention_efficiency: 0.9801, link_efficiency: 1.006,
-    launch_s: 1.054}
-  generation ascend: {matmul_efficiency: 1.143, vendor_attention_efficiency: 0.9738, link_efficiency: 0.958, permute_factor: 1.035}
-  device ascend-910b: {matmul_efficiency: 1.022, sustained_share: 1.064, vendor_attention_efficiency: 0.9905, permute_factor: 1.009,
-    link_efficiency: 0.9811}
-  framework mindspeed: {elementwise_factor: 0.9423, loss_factor: 1.27, tp_exposed: 0.8938, dp_exposed: 0.9934, p2p_efficiency: 1.01,
-    launch_s: 1.002, step_s: 1.01}
-  device h200: {matmul_efficiency: 0.9552, sustained_share: 1.024, fp8_sustained_share: 1.003, fp8_share: 0.9578, vendor_attention_efficiency: 0.9413,
+  generation hopper: {matmul_efficiency: 1.104, fp8_share: 1.041, fp8_cast_factor: 1.022, vendor_attention_efficiency: 1.15,
+    flash2_efficiency: 1.303, flash1_efficiency: 1.017, proxy_message_s: 1.456, proxy_latency_s: 1.496, link_efficiency: 1.167,
+    permute_factor: 0.7675, expert_launch_s: 1.407}
+  device h100-sxm: {matmul_efficiency: 0.9748, sustained_share: 1.06, fp8_sustained_share: 0.9844, fp8_share: 0.9667, vendor_attention_efficiency: 0.9008,
+    link_efficiency: 1.035, launch_s: 0.9319}
+  framework fsdp: {elementwise_factor: 1.24, loss_factor: 0.8159, flash2_efficiency: 1.055, tp_exposed: 1.177, dp_exposed: 0.8307,
+    fsdp_exposed: 1.046, p2p_efficiency: 1.011, launch_s: 0.9836, step_s: 1.223}
+  generation blackwell: {matmul_efficiency: 0.9375, fp8_share: 1.046, fp8_cast_factor: 0.937, vendor_attention_efficiency: 1.078,
+    flash2_efficiency: 0.889, proxy_message_s: 0.9317, proxy_latency_s: 0.956, link_efficiency: 1.013, permute_factor: 1.906,
+    expert_launch_s: 0.4778}
+  device b300: {matmul_efficiency: 1.008, sustained_share: 0.9712, fp8_sustained_share: 0.9897, vendor_attention_efficiency: 0.9989,
+    permute_factor: 0.9897, link_efficiency: 1.004, launch_s: 0.8618}
+  kernels vendor: {elementwise_factor: 0.9734, loss_factor: 1.066, tp_exposed: 0.8163}
+  framework megatron: {elementwise_factor: 1.033, loss_factor: 0.8826, tp_exposed: 0.9068, dp_exposed: 1.18, fsdp_exposed: 0.908,
+    p2p_efficiency: 1.231, launch_s: 1.05, step_s: 1.345, cache_slack: 1.03, margin_share: 2.011}
+  device v100: {matmul_efficiency: 1.008, sustained_share: 1.025, link_efficiency: 0.9934, launch_s: 1.002}
+  device gb300: {matmul_efficiency: 1.061, sustained_share: 1.015, fp8_sustained_share: 1.048, fp8_share: 1.018, vendor_attention_efficiency: 1.106,
+    permute_factor: 0.938, link_efficiency: 0.9883, launch_s: 1.001}
+  device gb200: {matmul_efficiency: 0.9698, sustained_share: 1.019, fp8_sustained_share: 0.9877, fp8_share: 0.9757, vendor_attention_efficiency: 1.007,
+    permute_factor: 1.168, link_efficiency: 0.9903, launch_s: 1.018}
+  device b200: {matmul_efficiency: 0.9538, sustained_share: 0.8734, fp8_sustained_share: 1.059, fp8_share: 1.014, vendor_attention_efficiency: 0.9238,
+    permute_factor: 1.083, link_efficiency: 1.023, launch_s: 0.8909}
+  generation cdna: {matmul_efficiency: 0.8568, fp8_share: 0.9056, fp8_cast_factor: 1.164, vendor_attention_efficiency: 0.9026,
+    flash2_efficiency: 0.5339, link_efficiency: 1.022, permute_factor: 1.088, expert_launch_s: 1.104}
+  device mi300x: {matmul_efficiency: 0.9688, sustained_share: 0.8897, fp8_sustained_share: 0.9787, fp8_share: 0.9905, link_efficiency: 1.027,
+    launch_s: 0.9698}
+  framework transformers-deepspeed: {elementwise_factor: 0.9117, loss_factor: 0.9812, flash2_efficiency: 1.073, fsdp_exposed: 1.026,
+    launch_s: 1.046, step_s: 0.9658}
+  framework transformers: {elementwise_factor: 1.193, loss_factor: 1.148, flash2_efficiency: 0.8949, fsdp_exposed: 1.168,
+    launch_s: 0.7978, step_s: 1.087, margin_share: 1.238}
+  device a100-sxm-40gb: {matmul_efficiency: 1.027, sustained_share: 1.045, vendor_attention_efficiency: 0.8985, link_efficiency: 1.06,
+    launch_s: 1.187, ring_margin_gib: 5.878}
+  device gh200: {matmul_efficiency: 0.9754, sustained_share: 0.9207, vendor_attention_efficiency: 0.9817, launch_s: 1.048}
+  generation ascend: {matmul_efficiency: 1.144, vendor_attention_efficiency: 0.9788, link_efficiency: 0.9549, permute_factor: 1.036}
+  device ascend-910b: {matmul_efficiency: 1.022, sustained_share: 1.066, vendor_attention_efficiency: 0.9923, permute_factor: 1.009,
+    link_efficiency: 0.9797}
+  framework mindspeed: {elementwise_factor: 0.9423, loss_factor: 1.269, tp_exposed: 0.9001, dp_exposed: 0.9935, p2p_efficiency: 1.011,
+    launch_s: 1.003, step_s: 1.01}
+  device h200: {matmul_efficiency: 0.9574, sustained_share: 1.023, fp8_sustained_share: 1.003, fp8_share: 0.9568, vendor_attention_efficiency: 0.9385,
     link_efficiency: 1.082}
-  framework nanotron: {elementwise_factor: 1.078, loss_factor: 0.9372, flash2_efficiency: 1.002, tp_exposed: 1.073, launch_s: 1.688,
-    step_s: 1.013, margin_share: 13.09}
-  device mi355x: {matmul_efficiency: 0.989, sustained_share: 0.9589, vendor_attention_efficiency: 0.9767, permute_factor: 1.021,
-    link_efficiency: 0.9738, launch_s: 1.007}
-  device mi325x: {matmul_efficiency: 1.018, sustained_share: 1.07, fp8_sustained_share: 0.9871, fp8_share: 0.9943, vendor_attention_efficiency: 0.9881,
-    link_efficiency: 1.009}
-  device h100-94gb-500w: {matmul_efficiency: 1.021, sustained_share: 0.9955, fp8_sustained_share: 1.016, fp8_share: 1.007,
-    link_efficiency: 0.892}
-  framework torchtitan: {elementwise_factor: 1.168, loss_factor: 1.154, flash2_efficiency: 0.8528, tp_exposed: 0.9958, dp_exposed: 1.008,
-    fsdp_exposed: 0.9472, step_s: 0.9952}
-  device h800: {matmul_efficiency: 0.9949, sustained_share: 1.051, fp8_share: 0.982, vendor_attention_efficiency: 0.9524,
-    permute_factor: 0.9402, link_efficiency: 1.064, launch_s: 1.13}
-  device a100-pcie-80gb: {matmul_efficiency: 1.006, sustained_share: 1.018, vendor_attention_efficiency: 1.074}
-  device h20: {matmul_efficiency: 1.1, fp8_share: 1.1, vendor_attention_efficiency: 1.333}
-  generation ada: {matmul_efficiency: 0.8444, fp8_share: 1.004}
-  device l40s: {matmul_efficiency: 0.9733}
+  framework nanotron: {elementwise_factor: 1.109, loss_factor: 0.9529, tp_exposed: 1.211, dp_exposed: 1.002, p2p_efficiency: 0.9964,
+    launch_s: 1.652, step_s: 1.004, margin_share: 13.09}
+  device mi355x: {matmul_efficiency: 0.9892, sustained_share: 0.9595, vendor_attention_efficiency: 0.9767, permute_factor: 1.021,
+    link_efficiency: 0.9796, launch_s: 1.007}
+  device mi325x: {matmul_efficiency: 1.018, sustained_share: 1.072, fp8_sustained_share: 0.9859, fp8_share: 0.9937, vendor_attention_efficiency: 0.9867,
+    link_efficiency: 1.003}
+  device h100-94gb-500w: {matmul_efficiency: 1.02, sustained_share: 0.9891, fp8_sustained_share: 1.019, fp8_share: 1.008,
+    link_efficiency: 0.8975}
+  framework torchtitan: {elementwise_factor: 1.07, loss_factor: 1.27, flash2_efficiency: 0.844, tp_exposed: 0.9277, dp_exposed: 1.012,
+    fsdp_exposed: 0.9472, step_s: 0.9901}
+  device h800: {matmul_efficiency: 0.995, sustained_share: 1.054, fp8_share: 0.9813, vendor_attention_efficiency: 0.952, permute_factor: 0.9357,
+    link_efficiency: 1.065, launch_s: 1.129}
+  device a100-pcie-80gb: {matmul_efficiency: 1.007, sustained_share: 1.02, vendor_attention_efficiency: 1.063}
+  device h20: {matmul_efficiency: 1.1, fp8_share: 1.1, vendor_attention_efficiency: 1.331}
+  generation ada: {matmul_efficiency: 0.8435, fp8_share: 1.003}
+  device l40s: {matmul_efficiency: 0.9731}

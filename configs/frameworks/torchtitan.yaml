@@ -6,8 +6,9 @@ versions:
     combine_saved_bytes: 4  # as fp32
     whole_embedding_gradient: true
     per_op_policy: alternate
-# The releases' policies differ by much, so a plan that names no release is priced with the one that keeps more.
-if_unstated: {per_op_policy: alternate}
+    batch_major_sp: true
+# Where the releases differ by much, a plan that names none is priced with the one that costs more.
+if_unstated: {per_op_policy: alternate, batch_major_sp: true}
 saves_gathered_input: true
 master_is_weight: true
 unsharded_in_pipeline: true

@@ -7,6 +7,7 @@ fp32_norm_input: true
 data_parallel: deepspeed
 hugging_face: true
 separate_projections: true
+recompute_stops_early: true
 best_loss: linear
 combine_saved_bytes: 4  # the outputs, before and after they are sorted back
 quantises_experts: false  # bitsandbytes replaces only linear modules, which they no longer are

@@ -1,6 +1,7 @@
 """Refits every shipped constant, and reports the error with each operator's runs left out of the fit."""
 
 import argparse
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,14 @@ TAIL = 5  # Student's degrees of freedom; some runs are known to be mislabelled
 HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
 
 
-def _fits(evidence: list[Evidence], operators: list[str], start: Factors) -> dict[str | None, Factors]:
-    """By the operator that is left out; None for the fit to all."""
+def _fits(
+    evidence: list[Evidence], operators: list[str], start: Factors, settled: Container[str] = ()
+) -> dict[str | None, Factors]:
+    """By the operator that is left out; None for the fit to all.
+
+    A fit without an operator uses the derivatives of the fit to all, which hold only near it. For the `settled`
+    operators it then takes derivatives of its own, which costs a minute each.
+    """
     observations = [each.observation for each in evidence]
     informed = {(scope, name) for seen in observations for scope in seen.scopes for name in seen.informs}
     spreads: dict[tuple[str, str], float] = {}
@@ -38,7 +45,11 @@ def _fits(evidence: list[Evidence], operators: list[str], start: Factors) -> dic
     origins = np.array([each.operator for each in evidence])
     for operator in operators:
         weights = np.where(origins == operator, 0, fit.weights)
-        fits[operator] = fit.factors(fit.reweighted(logs, weights, LEFT_OUT_ROUNDS))
+        own_logs = fit.reweighted(logs, weights, LEFT_OUT_ROUNDS)
+        if operator in settled:
+            others = [each.observation for each in evidence if each.operator != operator]
+            own_logs = Fit(others, spreads, TAIL).solve(1, own_logs)
+        fits[operator] = fit.factors(own_logs)
     return fits
 
 
@@ -64,10 +75,11 @@ def main() -> None:
     runs = read_runs(args.data / "measured")
     evidence = run_evidence(runs) + [Evidence(seen) for seen in benchmark_observations(args.data)]
     operators = list(dict.fromkeys(map(operator_of, runs)))
+    headline = {operator_of(run) for run in runs if run.meta["tier"] == "main"}
 
     # Time and memory share no constant. Fitted together, the kinks of one would end the other's descent early.
     of_time = set(TIME).issuperset
-    time = _fits([each for each in evidence if of_time(each.observation.informs)], operators, start)
+    time = _fits([each for each in evidence if of_time(each.observation.informs)], operators, start, headline)
     memory = _fits([each for each in evidence if not of_time(each.observation.informs)], operators, start)
     fitted = _shipped(runs, time[None], memory[None])
     without = {}

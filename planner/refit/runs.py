@@ -13,11 +13,8 @@ from planner.inputs.loading import complete, gather
 from planner.plan import Plan
 from planner.refit.priors import SOURCE_WEIGHT, STEP_NOISE
 from planner.scenarios import scenario_of
-from simulator.arithmetic import ceil_div
 from simulator.spec import Constants
 
-# Of one kind from one source. Its weight is capped, so a sample says as much in less time.
-MOST_READINGS = {"main": 80, "extra": 20}
 # Most verdicts are far from the limit and say nothing, so the few near it keep their weight however many there are.
 VERDICT_WEIGHT = {"main": 1.0, "extra": 0.375}
 
@@ -56,12 +53,7 @@ def run_evidence(runs: list[Plan]) -> list[Evidence]:
 
     weighted = []
     for (tier, _, key), members in groups.items():
-        if key == "oom":
-            sample = members
-            weight = VERDICT_WEIGHT[tier]
-        else:
-            sample = members[:: ceil_div(len(members), MOST_READINGS[tier])]
-            weight = SOURCE_WEIGHT[tier] / len(sample)
-        for observation, operator in sample:
-            weighted.append(Evidence(observation._replace(weight=observation.weight * min(1, weight)), operator))
+        weight = VERDICT_WEIGHT[tier] if key == "oom" else min(1, SOURCE_WEIGHT[tier] / len(members))
+        for observation, operator in members:
+            weighted.append(Evidence(observation._replace(weight=observation.weight * weight), operator))
     return weighted

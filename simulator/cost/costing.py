@@ -140,7 +140,7 @@ class Costing:
         totals = layer.totals
         if self._sends_block:
             totals = waits.with_blocking_sends(self.passes, self.grid, layer.kind, totals)
-        totals = waits.with_waits(self._scenario, self.grid, self.replicas, totals)
+        totals = waits.with_waits(self.passes, self.grid, layer.kind, self.replicas, totals)
         return layer if totals is layer.totals else layer._replace(totals=totals)
 
     def reference_s(self, layer: Layer) -> float:
@@ -201,6 +201,7 @@ class Costing:
         added_bytes = self.transients.saved_bytes(layer, recomputed=recomputed)
         if recomputed:
             rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
+            rebuilt_bytes += self.transients.recompute_workspace_bytes(layer)
             if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
                 rebuilt_bytes += totals.input_bytes
         added_bytes += graph_buffer_bytes(self._scenario.job, totals.input_bytes)
@@ -212,7 +213,7 @@ class Costing:
         state = layer.state
         forward_s = layer.totals.forward.total_s
         backward_s = layer.totals.backward.total_s
-        if not (state.gather_s or state.scatter_s):
+        if not (state.gather_s or state.scatter_s or state.copy_s):
             return forward_s, backward_s
         forward_s += fsdp_forward_wait_s(state.gather_s, forward_s, self._fsdp_share)
         forward_s += FORWARD_SHARE * state.copy_s

@@ -28,6 +28,11 @@ class PricedOp(NamedTuple):
     backward_comm: list[Transfer]
     launch_s: float  # the host's time in the forward
 
+    @property
+    def forward_s(self) -> float:
+        """On the device: the kernel, and the traffic that it does not hide."""
+        return self.kernel.forward_s + sum(transfer.exposed_s for transfer in self.forward_comm)
+
 
 class OperatorPricer:
     def __init__(self, scenario: Scenario, network: Network) -> None:
@@ -56,6 +61,8 @@ class OperatorPricer:
         launches = op.launches + self._constants.collective_launch_factor * collectives_each_way
         if op.kernel == "attention":  # once a layer
             launches += self._dropout_launches
+        if op.fp8:
+            launches += self._constants.cast_launches
         launch_s = self._constants.launch_s * launches
         if op.kernel == "matmul" and self._launches_each_expert:
             *_, groups = op.shape

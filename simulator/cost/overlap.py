@@ -26,13 +26,13 @@ def exposed_s(traffic_s: Amount, compute_s: Amount, share: Amount) -> Amount:
     return larger(share * traffic_s, traffic_s - compute_s)
 
 
-def ep_hidden_share(traffic_s: Amount, kernels_s: Amount, share: Amount, paired_share: Amount) -> Amount:
+def ep_hidden_share(traffic_s: Amount, cover_s: Amount, share: Amount, paired_share: Amount) -> Amount:
     """The share of a layer's expert traffic that EP overlap hides.
 
     One micro-batch's forward runs beside another's backward, so the times are of both directions together. Only
-    `paired_share` of the passes have such a partner.
+    `paired_share` of the passes have such a partner. `cover_s` is the time of the kernels that run beside an exchange.
     """
-    hidden_s = traffic_s - exposed_s(traffic_s, kernels_s, share)
+    hidden_s = traffic_s - exposed_s(traffic_s, cover_s, share)
     return paired_share * hidden_s / (traffic_s + TINY_S)
 
 

@@ -29,6 +29,7 @@ CAUSE_OF_KERNEL = {
     "scores": "attention",
     "elementwise": "elementwise",
     "permute": "elementwise",
+    "counted": "elementwise",
     "traced": "elementwise",
     "scan": "elementwise",
     "loss": "elementwise",
@@ -61,6 +62,7 @@ class Passes:
         doublings = math.log2(max(1, scenario.cluster.gpus / UNSTRAGGLING_GPUS))
         self.straggling = 1 + scenario.constants.straggler_share * doublings
         self.ep_exposed_share = exposed_share(scenario.constants.ep_exposed, overlapped=True)
+        self.ep_cover_share = min(1, scenario.constants.ep_cover_share)
         self.slowdown = self.straggling * scenario.constants.time_scale
         self._parts: dict[Hashable, Totals] = {}
         self._layers: dict[tuple[LayerKind, Grid], Totals] = {}
@@ -132,12 +134,14 @@ class Passes:
         if part.has_backward:
             backward = backward._replace(host=self.scenario.constants.backward_launch_factor * forward.host)
 
-        weight_s = saved_bytes = workspace_bytes = stored = trained = vocabulary = 0.0
+        weight_s = skipped_s = saved_bytes = workspace_bytes = stored = trained = vocabulary = 0.0
         reruns = []
         matrices = set()
         for priced in priced_ops:
             op = priced.op
             weight_s += priced.kernel.weight_s
+            if op.skipped_in_recompute:
+                skipped_s += priced.forward_s
             saved_bytes += op.saved_bytes
             workspace_bytes = workspace_after(workspace_bytes, op.saved_bytes, op.temp_bytes)
             stored += op.parameters
@@ -155,6 +159,7 @@ class Passes:
             forward=_with_imbalance(forward, skew),
             backward=_with_imbalance(backward, skew),
             weight_s=weight_s,
+            skipped_s=skipped_s,
             saved_bytes=saved_bytes,
             workspace_bytes=workspace_bytes,
             input_bytes=input_bytes,
@@ -189,11 +194,14 @@ class Passes:
             reruns += part.reruns
         forward = Times.added([part.forward for part in parts])
         backward = Times.added([part.backward for part in parts])
-        forward, backward = self._overlapped(forward, backward, self.ep_overlap(grid), self.host_sharpness(kind))
+        sharpness = self.host_sharpness(kind)
+        skipped_s = _gain_s(forward, parts[-1].skipped_s, sharpness)
+        forward, backward = self._overlapped(forward, backward, self.ep_overlap(grid), sharpness)
         return Totals(
             forward=forward,
             backward=backward,
             weight_s=weight_s,
+            skipped_s=skipped_s,
             saved_bytes=saved_bytes,
             workspace_bytes=workspace_bytes,
             input_bytes=min(parts[0].input_bytes, saved_bytes),
@@ -229,8 +237,8 @@ class Passes:
     def _overlapped(self, forward: Times, backward: Times, overlap: EpOverlap, sharpness: float) -> list[Times]:
         """Hides expert traffic behind the layer's kernels, and the host's launches behind the device."""
         traffic_s = forward.ep + backward.ep
-        kernels_s = forward.kernels_s + backward.kernels_s
-        hidden_share = ep_hidden_share(traffic_s, kernels_s, self.ep_exposed_share, overlap.paired_share)
+        cover_s = self.ep_cover_share * (forward.kernels_s + backward.kernels_s)
+        hidden_share = ep_hidden_share(traffic_s, cover_s, self.ep_exposed_share, overlap.paired_share)
         passes = []
         for times in (forward, backward):
             hidden_s = hidden_share * times.ep
@@ -265,12 +273,17 @@ def _with_imbalance(times: Times, skew: float) -> Times:
     return times._replace(ep=(1 + skew) * times.ep, imbalance=skew * (times.kernels_s + times.tp))
 
 
+def _gain_s(times: Times, spared_s: float, sharpness: float) -> float:
+    """What a pass gains by so much less work on the device. One that waits for its host gains little."""
+    if not spared_s:
+        return 0.0
+    whole_s = with_launches_s(times.device_s, times.host, sharpness)
+    return whole_s - with_launches_s(times.device_s - spared_s, times.host, sharpness)
+
+
 def _rerun_s(priced: PricedOp, skew: float) -> float:
     """The operator's forward when it runs again alone, with no long kernel of another to hide its launch."""
-    device_s = priced.kernel.forward_s
-    for transfer in priced.forward_comm:
-        device_s += transfer.exposed_s
-    return max(device_s * (1 + skew), priced.launch_s)
+    return max(priced.forward_s * (1 + skew), priced.launch_s)
 
 
 def _trained_matrix(op: Op) -> MatrixShape | None:

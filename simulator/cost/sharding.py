@@ -8,12 +8,15 @@ from simulator.cost.totals import Parameters
 from simulator.hardware.host import HOST_MEMORY_BYTES_PER_S, host_copy_rate
 from simulator.hardware.kernels import matmul_rate, memory_rate
 from simulator.hardware.network import Network, Placement
-from simulator.layers.shard import WORD
+from simulator.layers.shard import FP32, WORD
 from simulator.scenario import Scenario
 
 # Muon orthogonalises each matrix in five Newton-Schulz steps. For sides m <= n, one takes 4 m m n + 2 m m m FLOPs,
 # which is 4 to 6 times m for each parameter.
 MUON_FLOPS_PER_PARAMETER_AND_ROW = 5 * 5
+FOREACH_EXTRA_PASSES = 13  # the eight kernels of PyTorch's foreach Adam read or write 20 tensors, and a fused one 7
+# For each fp32 weight under autocast: its cast to 16 bits, its gradient's cast back, and the sum of two gradients.
+AUTOCAST_TRAFFIC_BYTES = 2 * (FP32 + WORD) + 3 * FP32
 
 
 class Replicas(NamedTuple):
@@ -43,7 +46,7 @@ class State(NamedTuple):
     reduce_s: float  # once a step, after the last backward
     broadcast_s: float  # once a step, for the updated weights
     optimizer_s: float
-    copy_s: float  # in each pass, FSDP copies weights out of its gather buffer and gradients into its reduce buffer
+    copy_s: float  # in each pass, for casting weights and gradients, or for copying them out of and into FSDP's buffers
 
     @property
     def static_bytes(self) -> float:
@@ -99,8 +102,6 @@ def _group_state(
         accumulates=replicas.accumulates,
     )
     optimizer_s = _optimizer_s(scenario, group) + _muon_s(scenario, group, routed=routed)
-    if scenario.framework.hugging_face and group.trained and replicas.zero >= 2 and not routed:
-        optimizer_s += scenario.constants.sharded_update_s
     return State(
         **held_bytes(scenario, group)._asdict(),
         **_traffic(scenario, network, group, stride, copies)._asdict(),
@@ -165,13 +166,24 @@ def _optimizer_s(scenario: Scenario, group: ParameterGroup) -> float:
         link_s = link_bytes / host_copy_rate(scenario.device, scenario.cluster)
         sharing = min(scenario.cluster.gpus, scenario.cluster.gpus_per_node)  # Adam on a host is bound by its memory
         return link_s + step_bytes * sharing / HOST_MEMORY_BYTES_PER_S
+    if not job.fused_optimizer and job.optimizer == "adam":
+        step_bytes += FOREACH_EXTRA_PASSES * (WORD if job.master_weights == "none" else FP32) * group.owned
     zeroed_bytes = accumulated_gradient_bytes(job, group)
     moved_bytes = (step_bytes + zeroed_bytes) * scenario.constants.optimizer_factor
     return moved_bytes / memory_rate(scenario.device, scenario.constants)
 
 
+def _is_under_autocast(scenario: Scenario, group: ParameterGroup) -> bool:
+    """Without FSDP, the layers read the fp32 weights themselves."""
+    job = scenario.job
+    has_fp32_weights = job.master_weights != "none" and job.precision != "fp32"
+    return scenario.framework.master_is_weight and has_fp32_weights and group.zero < 2
+
+
 def _copy_s(scenario: Scenario, group: ParameterGroup) -> float:
     """PyTorch's FSDP exchanges flat buffers, and the layer works on tensors of their own."""
+    if _is_under_autocast(scenario, group):
+        return AUTOCAST_TRAFFIC_BYTES * group.trained / memory_rate(scenario.device, scenario.constants)
     if not (group.gathers_each_pass and scenario.framework.master_is_weight):
         return 0.0
     weight_bytes = 2 * 2 * WORD * group.stored  # read and written, for the forward and again for the backward

@@ -81,6 +81,7 @@ class Totals(NamedTuple):
     forward: Times
     backward: Times
     weight_s: float  # the part of the backward that computes the weights' gradients
+    skipped_s: float  # the part of the forward that full recompute leaves out
     saved_bytes: float
     workspace_bytes: float  # the most that the backward needs above the saved bytes
     input_bytes: float  # all that full recompute keeps

@@ -17,12 +17,13 @@ FORWARD_STALL_SHARE = 1 / 3
 GRAPHED_STEP_SHARE = 0.5  # of `step_s`; the rest is the optimizer's launches and the gradient norm, outside the graph
 
 
-def with_waits(scenario: Scenario, grid: Grid, replicas: Replicas, totals: Totals) -> Totals:
+def with_waits(passes: Passes, grid: Grid, kind: LayerKind, replicas: Replicas, totals: Totals) -> Totals:
     """One of the model's layers, with all the waits below that apply to it."""
+    scenario = passes.scenario
     if scenario.job.document_tokens:
         totals = _with_uneven_documents(scenario, grid, replicas, totals)
-    if replicas.zero == 3 and scenario.framework.deepspeed_zero:
-        totals = _with_host_floor(totals, scenario.constants.module_hooks_s, scenario.constants.module_hooks_s)
+    if hooks_s := _hooks_s(scenario, grid, replicas):
+        totals = _with_hooks(passes, grid, kind, totals, hooks_s)
     if stalls_tp(scenario, replicas.tp, replicas.pp):
         floor_s = scenario.constants.tp_stall_s * (replicas.tp + 1)
         totals = _with_host_floor(totals, FORWARD_STALL_SHARE * floor_s, (1 - FORWARD_STALL_SHARE) * floor_s)
@@ -36,12 +37,37 @@ def with_blocking_sends(passes: Passes, grid: Grid, kind: LayerKind, totals: Tot
     pace of the launches is that of the slowest host of the moment, and not the mean one's.
     """
     factor = max(1, passes.scenario.constants.blocking_launch_factor)
-    sharpness = passes.host_sharpness(kind)
+    forward_s, backward_s = passes.launches_s(kind, grid)
+    return _with_launches(totals, factor * forward_s, factor * backward_s, passes.host_sharpness(kind))
+
+
+def _hooks_s(scenario: Scenario, grid: Grid, replicas: Replicas) -> float:
+    """The host's time for what sharding wraps around a layer, in its forward and again in its backward."""
+    constants = scenario.constants
+    framework = scenario.framework
+    hooks_s = 0.0
+    if replicas.zero == 3 and framework.deepspeed_zero:
+        hooks_s += constants.module_hooks_s
+    if replicas.zero >= 2 and replicas.pp == 1 and framework.data_parallel == "pytorch":
+        hooks_s += constants.unit_hooks_s
+    if grid.dense.cp > 1 and framework.hugging_face:
+        hooks_s += constants.split_hooks_s
+    return hooks_s
+
+
+def _with_hooks(passes: Passes, grid: Grid, kind: LayerKind, totals: Totals, hooks_s: float) -> Totals:
+    forward_s, backward_s = passes.launches_s(kind, grid)
+    if any(totals.backward):
+        backward_s += hooks_s
+    return _with_launches(totals, forward_s + hooks_s, backward_s, passes.host_sharpness(kind))
+
+
+def _with_launches(totals: Totals, forward_s: float, backward_s: float, sharpness: float) -> Totals:
+    """The layer, if the host takes so long to launch its forward and its backward."""
 
     def slowed(times: Times, launches_s: float) -> Times:
-        return _at_least(times, with_launches_s(times.device_s, factor * launches_s, sharpness))
+        return _at_least(times, with_launches_s(times.device_s, launches_s, sharpness))
 
-    forward_s, backward_s = passes.launches_s(kind, grid)
     return totals._replace(forward=slowed(totals.forward, forward_s), backward=slowed(totals.backward, backward_s))
 
 

@@ -130,6 +130,7 @@ class Kernels:
             "elementwise": constants.elementwise_factor * (constants.compile_share if job.compile else 1),
             "scores": constants.score_bytes,
             "permute": constants.permute_factor,
+            "counted": 1,  # its bytes were counted kernel by kernel, from the library's source
             "traced": 1,  # a trace counts what the real kernels move
             "scan": constants.scan_factor,
             "loss": constants.loss_factor,
@@ -164,13 +165,14 @@ class Kernels:
         if groups > 1:
             rate *= grouped_share(constants, rows)
         rate *= 2 * rows * outputs * inputs * groups / op.flops  # adapters, or a hook, add work to the shape's
-        forward_s = matmul_s(device, constants, op.shape, rate, op.moved_bytes)
-        backward_s = matmul_s(device, constants, (rows, inputs, outputs, groups), rate, op.moved_bytes)
-
         weights = inputs * outputs * groups
+        moved_bytes = op.moved_bytes + (op.pieces - 1) * WORD * weights
+        forward_s = matmul_s(device, constants, op.shape, rate, moved_bytes)
+        backward_s = matmul_s(device, constants, (rows, inputs, outputs, groups), rate, moved_bytes)
+
         weight_s = 0.0
         if op.trainable >= weights:  # the gradient buffer takes the place of the weights
-            moved_bytes = op.moved_bytes + (self._gradient_bytes - WORD) * weights
+            moved_bytes += op.pieces * (self._gradient_bytes - WORD) * weights
             weight_s = matmul_s(device, constants, (outputs, inputs, rows, groups), rate, moved_bytes)
         elif op.trainable:  # adapters read the input and the output's gradient once more
             weight_s = (op.moved_bytes - WORD * weights) * self._byte_s

@@ -7,6 +7,10 @@ from simulator.layers.shard import FP32, Shard, Traffic
 CORE = ("core_attn",)  # the recompute module
 KERNEL_LAUNCHES = 2
 RING_STEP_LAUNCHES = 4  # a send, a receive, the kernel and the merge
+# PyTorch's ring merges a step's output in plain fp32 operations: a cast, two differences, a product and a join move
+# 46 bytes a value, and the causal mask leaves a step three quarters of the queries on average.
+EAGER_MERGE_BYTES = 0.75 * 46
+EAGER_RING_STEP_LAUNCHES = 12  # about 25 small operations
 REORDER_LAUNCHES = 6
 RING_KV_BUFFERS = 3  # the gradients of the keys and values, and a buffer in each direction
 
@@ -15,6 +19,8 @@ SCORE_BYTES_WITH_DROPOUT = 5  # the softmax's output, the mask, and the dropout'
 SCORE_BYTES_WITHOUT_DROPOUT = 2
 SCORE_TRAFFIC_WITHOUT_DROPOUT = 0.65  # of `Constants.score_bytes`, which counts dropout's reads and writes
 SCORE_BACKWARD_FACTOR = 1.7
+# Hugging Face's moves 28 bytes against those 13: the matmuls' 4, scaling 4, the mask 6, softmax 8, and the cast 6.
+HUGGING_FACE_SCORE_TRAFFIC = 28 / 13
 
 
 def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_dim: int, v_dim: int) -> list[Op]:
@@ -37,9 +43,10 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     # PyTorch's all-gather only replaces the ring's sends. Its kernel still runs once for each rank's keys.
     gathers_for_ring = shard.cp_mode == "all_gather" and shard.framework.attention_kernel != "vendor"
     is_ring = shard.cp > 1 and (shard.cp_mode == "ring" or gathers_for_ring)
+    merges_eagerly = shard.framework.data_parallel == "pytorch"
     if is_ring:
         kernel_span = min(span, own_keys)
-        launches += RING_STEP_LAUNCHES * (shard.cp - 1)
+        launches += (EAGER_RING_STEP_LAUNCHES if merges_eagerly else RING_STEP_LAUNCHES) * (shard.cp - 1)
 
     traffic = _cp_traffic(shard, q_bytes + out_bytes, kv_bytes)
     sinks = heads if model.attention_sinks else 0
@@ -61,7 +68,10 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
             launches=launches,
         ),
     ]
-    if is_ring:  # each step's partial output, or partial gradient, is added to the running one
+    if is_ring and merges_eagerly:
+        merged_bytes = (shard.cp - 1) * EAGER_MERGE_BYTES * tokens * heads * v_dim
+        ops.append(Op("ring_merge", "counted", moved_bytes=merged_bytes, rerun_by=CORE, launches=0))
+    elif is_ring:  # each step's partial output, or partial gradient, is added to the running one
         merged_bytes = (shard.cp - 1) * 2 * (out_bytes + kv_bytes)
         ops.append(Op("ring_merge", moved_bytes=merged_bytes, rerun_by=CORE, launches=0))
     elif shard.cp > 1:  # what is exchanged is put in order, as causal CP gives each rank a piece from each end
@@ -104,6 +114,7 @@ def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
     if shard.framework.hugging_face:  # its softmax runs in fp32, and is cast back
         saved_bytes += FP32 * scores
         temp_bytes = 2 * FP32 * scores
+        traffic_share = HUGGING_FACE_SCORE_TRAFFIC
     return Op(
         "scores",
         "scores",

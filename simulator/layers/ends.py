@@ -1,7 +1,9 @@
 """What stands before and after the layers: embeddings, the output head and the loss."""
 
-from simulator.arithmetic import round_up
-from simulator.layers.loss import loss, loss_pieces
+import math
+
+from simulator.arithmetic import ceil_div, round_up
+from simulator.layers.loss import loss, loss_kernel, loss_pieces
 from simulator.layers.op import Collective, Op
 from simulator.layers.shard import Shard, Traffic
 
@@ -68,7 +70,18 @@ def _projection(shard: Shard) -> Op:
     temp_bytes = matmul.temp_bytes - logit_bytes * (1 - 1 / chunks)  # only one chunk's gradient exists at a time
     if shard.sequence_parallel:
         temp_bytes += shard.hidden_bytes  # the input's gradient, once it is scattered
-    return matmul._replace(temp_bytes=temp_bytes, launches=chunks)
+    return matmul._replace(temp_bytes=temp_bytes, launches=chunks, pieces=_matmul_pieces(shard))
+
+
+def _matmul_pieces(shard: Shard) -> int:
+    """A chunked loss cuts up the finished logits. Liger rounds a piece's rows up to a power of two."""
+    kernel = loss_kernel(shard.job, shard.framework)
+    if kernel == "chunked":
+        return 1
+    if kernel != "linear" or shard.job.cross_entropy_chunks > 1:
+        return loss_pieces(shard)
+    rows = ceil_div(shard.tokens, loss_pieces(shard))
+    return ceil_div(shard.tokens, 2 ** math.ceil(math.log2(rows)))
 
 
 def mtp_entry(shard: Shard) -> list[Op]:

@@ -1,6 +1,7 @@
 """What one framework or kernel library does otherwise than the rest, as edits of a part's operators."""
 
 from simulator.layers.op import Op
+from simulator.layers.pytorch_habits import with_pytorch_habits
 from simulator.layers.shard import WORD, Shard
 
 NF4 = 0.5 + 1 / 64  # four bits, and an 8-bit scale for each 64 weights
@@ -19,6 +20,7 @@ def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
         ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
     if shard.lora_rank and shard.job.base_weights in QUANTISED_WIDTHS:
         ops = [each for op in ops for each in (*_dequantising(op, shard), op)]
+    ops = with_pytorch_habits(ops, shard)
     if framework.per_op_policy == "regions":
         return [_under_region_policy(op, shard) for op in ops]
     return [_under_alternate_policy(op, shard) for op in ops]

@@ -27,9 +27,11 @@ class LogitBytes(NamedTuple):
 
 
 def loss_kernel(job: Job, framework: Framework) -> str:
-    """One of plain, in_place, compiled, native, linear and chunked."""
+    """One of plain, in_place, compiled, native, linear, chunked and upcast."""
     if not job.fused_cross_entropy or framework.best_loss == "plain":
         return "plain"
+    if framework.hugging_face and job.loss_kernel == "chunked" and job.cross_entropy_chunks == 1:
+        return "upcast"  # Liger's kernel, to which transformers hands all the logits in fp32
     return framework.best_loss if job.loss_kernel == "best" else job.loss_kernel
 
 
@@ -53,6 +55,11 @@ def _whole_logit_bytes(shard: Shard, kernel: str) -> LogitBytes:
         return LogitBytes(framework.plain_loss_saved_bytes, peak)
     if kernel == "native":  # the 16-bit logits, their fp32 copy, and the exponentials, which it keeps
         return LogitBytes(FP32, WORD + 2 * FP32)
+    if kernel == "upcast":  # the 16-bit logits, and the fp32 copy over which it writes their gradient
+        peak = WORD + FP32
+        if framework.data_parallel == "pytorch":  # Accelerate's mixed precision returns one more fp32 copy
+            peak += FP32
+        return LogitBytes(FP32, peak)
     if kernel in ("compiled", "chunked"):  # the logits, and their gradient beside them
         return LogitBytes(shard.value_bytes, 2 * shard.value_bytes)
     return LogitBytes(shard.value_bytes, shard.value_bytes)
@@ -87,7 +94,7 @@ def loss(shard: Shard, vocab: int) -> Op:
         exchange = (Collective("all_gather", "tp", WORD * logits),)
 
     traffic_bytes = FUSED_LOSS_TRAFFIC_BYTES
-    if kernel == "native":
+    if kernel in ("native", "upcast"):
         traffic_bytes = NATIVE_LOSS_TRAFFIC_BYTES
     elif kernel in ("plain", "chunked") and not shard.job.compile:
         traffic_bytes = PLAIN_LOSS_TRAFFIC_BYTES

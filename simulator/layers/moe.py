@@ -179,5 +179,5 @@ def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int
         rerun_by=WHOLE,
         dropped_by=dropped_by,
         fp8=fp8,
-        launches=3 if fp8 else 2,  # splitting the rows by expert, the matmul, and fp8's cast
+        launches=2,  # splitting the rows by expert, and the matmul
     )

@@ -5,6 +5,10 @@ from typing import Literal, NamedTuple
 Group = Literal["tp", "cp", "ep", "etp"]
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
+Kernel = Literal[
+    "matmul", "attention", "scores", "elementwise", "permute", "scan", "loss", "counted", "traced", "measured"
+]
+
 
 class Collective(NamedTuple):
     kind: CollectiveKind
@@ -22,9 +26,7 @@ class Op(NamedTuple):
     """One operator, on one rank, for one micro-batch."""
 
     name: str
-    kernel: Literal["matmul", "attention", "scores", "elementwise", "permute", "scan", "loss", "traced", "measured"] = (
-        "elementwise"
-    )
+    kernel: Kernel = "elementwise"
     flops: float = 0  # forward
     moved_bytes: float = 0  # forward traffic to device memory, were the kernel perfectly fused
     backward_factor: float = 1  # work of the input gradient against the forward
@@ -42,6 +44,9 @@ class Op(NamedTuple):
     measured_s: tuple[float, float] = (0, 0)  # forward and backward time of a `measured` kernel
     per_op_kept_bytes: float = 0  # what torchtitan's `per_op` recompute keeps in place of `saved_bytes`
     per_op_kept_share: float = 0  # of its kernel, that `per_op` need not run again
+    adapters: tuple[float, ...] = ()  # for each of a matmul's LoRA adapters, its share of the outputs
+    pieces: int = 1  # of its rows, in which a matmul runs; each reads the weights, and adds to their gradient
+    skipped_in_recompute: bool = False  # full recompute ends before it, as no backward reads its result
 
     @property
     def vocabulary_parameters(self) -> float:

@@ -144,8 +144,6 @@ class Shard(NamedTuple):
 
         calls = len(matrices) if matrices and self.framework.separate_projections else 1
         launches = calls + 2 * len(adapted)  # an adapter is two thin matmuls
-        if fp8:
-            launches += calls  # the cast
 
         traffic = self._tp_traffic(split, exchanged_bytes, trained=trainable > 0)
         return Op(
@@ -162,6 +160,7 @@ class Shard(NamedTuple):
             backward_comm=traffic.backward,
             fp8=fp8,
             launches=launches,
+            adapters=tuple(adapted),
             **more,
         )
 

@@ -54,6 +54,8 @@ class Constants(NamedTuple):
     tp_exposed: float = 0.55
     cp_exposed: float = 0.4
     ep_exposed: float = 0.3  # HybridEP takes 32 of about 150 compute units, and memory bandwidth too
+    # EP overlap sets each of a layer's four exchanges beside one piece of its kernels, and the pieces are uneven.
+    ep_cover_share: float = 0.7  # of the kernels, behind which an exchange can hide
     dp_exposed: float = 0.2
     fsdp_exposed: float = 0.1
     offload_exposed: float = 0.4  # of the copies of activations to the host and back
@@ -62,17 +64,19 @@ class Constants(NamedTuple):
     plain_launch_share: float = 0.5  # of that, in plain PyTorch, whose modules do far less in Python
     collective_launch_factor: float = 1.4  # on that, for a collective
     dropout_launches: float = 4  # more in a layer with dropout, which switches the random generator's state
+    cast_launches: float = 1  # more for a matmul in fp8, which first casts its input
     backward_launch_factor: float = 1.3
     blocking_launch_factor: float = 1.25  # on the launches, in a pipeline whose sends block
     graph_share: float = 0.2  # of the launches that a layer's CUDA graph holds, left over
     expert_launch_s: float = 30e-6  # for each local expert's matmul
     module_hooks_s: float = 8e-3  # in each pass of a layer, for DeepSpeed's ZeRO-3 to fetch weights module by module
+    unit_hooks_s: float = 1e-3  # likewise, for PyTorch's FSDP to gather, copy out and free a layer's weights
+    split_hooks_s: float = 4e-3  # likewise, for the wrappers by which the Hugging Face Trainer splits a sequence
     host_sharpness: float = 6  # see `overlap.with_launches_s`
     synced_host_sharpness: float = 3  # the same, where the host waits for the router's token counts in each layer
     pass_s: float = 4e-4  # for each stage's forward or backward, during which the device stands still
     pass_launch_s: float = 1e-3  # and the host's work for it, which a busy device hides: data, sends and autograd
     step_s: float = 0.02
-    sharded_update_s: float = 4e-3  # a layer, for the Hugging Face Trainer to clip and update shards tensor by tensor
     # Waiting for the slowest rank
     routing_imbalance: float = 1.0  # standard deviation over mean of many experts' loads, under an auxiliary loss
     bias_imbalance_share: float = 0.26  # of that, under a router bias

@@ -62,6 +62,16 @@ class Framework(Record):
     per_op_policy: Literal["alternate", "regions"] = Field(
         default="alternate", description="`per_op` keeps every other matmul's output, or all but the MLP's first"
     )
+    recompute_stops_early: bool = Field(
+        default=False, description="Full recompute ends with the last tensor that the backward needs"
+    )
+    pins_recomputed_inputs: bool = Field(
+        default=False,
+        description="A reentrant checkpoint is around FSDP1, whose hook for frozen weights holds on to its input",
+    )
+    batch_major_sp: bool = Field(
+        default=False, description="Sequence parallelism splits a tensor's second axis, and collectives its first"
+    )
     async_tp_backward: bool = Field(default=False, description="A matmul's backward hides its own TP traffic")
     placeholder_gradients: bool = Field(default=False, description="One 16-bit buffer is cached for each weight shape")
     master_is_weight: bool = Field(

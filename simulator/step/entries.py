@@ -56,9 +56,7 @@ def entries(step: Step, run: LayerRun) -> list[Entry]:
 
 def _alone(priced: PricedOp, layer_totals: Totals, modules: tuple[str, ...] | None) -> Recomputed:
     """What recompute would do to a layer that held only this operator, and kept no input."""
-    forward_s = priced.kernel.forward_s
-    rerun_s = forward_s + sum(transfer.exposed_s for transfer in priced.forward_comm)
     if modules is None:
-        return Recomputed(rerun_s, saved_bytes=0)
-    reruns = reruns_of(priced.op, rerun_s, forward_s)
+        return Recomputed(0 if priced.op.skipped_in_recompute else priced.forward_s, saved_bytes=0)
+    reruns = reruns_of(priced.op, priced.forward_s, priced.kernel.forward_s)
     return selective(layer_totals._replace(reruns=reruns, saved_bytes=priced.op.saved_bytes, input_bytes=0), modules)

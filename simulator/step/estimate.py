@@ -68,6 +68,14 @@ class Step:
             for rank, peak in enumerate(peak_by_rank)
         )
 
+    def cause_beyond_operators(self, run: LayerRun) -> str:
+        """Of the time that a pass takes beyond its operators'."""
+        if self.strategy.zero >= 2:
+            return "dp"
+        if run.cost.host_bytes:
+            return "offload"
+        return "elementwise" if self.layer(run).state.copy_s else "dp"  # autocast's casts of the weights
+
     def pass_causes(self, run: LayerRun) -> dict[str, float]:
         """Where the time of one layer's forward and backward goes."""
         totals = self.layer(run).totals
@@ -80,11 +88,12 @@ class Step:
         recomputed = recompute.full(totals) if modules is None else recompute.selective(totals, modules)
         causes["recompute"] = time_scale * (recomputed.rerun_s + self.costing.reference_s(self.layer(run)))
 
-        # What the pass takes beyond that is waiting: for sharded weights or for the host's memory, and for stragglers.
+        # What the pass takes beyond that is the handling of its weights or of offloaded tensors, and stragglers.
         whole_s = run.cost.forward_s + run.cost.backward_s
         own_s = whole_s / self.costing.straggling
-        waits_for = "offload" if run.cost.host_bytes and self.strategy.zero < 2 else "dp"
-        causes[waits_for] = own_s - sum(causes.values())
+        rest_s = own_s - sum(causes.values())
+        rest_cause = self.cause_beyond_operators(run)
+        causes[rest_cause] = causes.get(rest_cause, 0) + rest_s
         causes["imbalance"] += whole_s - own_s
         return causes
 

@@ -92,10 +92,11 @@ def _pinned_bytes(scenario: Scenario, grid: Grid) -> float:
 
 
 def _adapter_margin_bytes(scenario: Scenario, grid: Grid) -> float:
-    """Published runs of LoRA with Liger under FSDP hold one more hidden state a layer than a dry run. None says why."""
+    """What `pins_recomputed_inputs` would add under an old release. Other losses' peaks hide most of it."""
     job = scenario.job
     is_sharded = scenario.framework.data_parallel == "pytorch" and scenario.cluster.gpus > 1
-    if not (job.lora_rank and job.fused_kernels and is_sharded):
+    is_linear = loss_kernel(job, scenario.framework) == "linear"
+    if not (job.lora_rank and is_linear and is_sharded) or scenario.framework.pins_recomputed_inputs:
         return 0.0
     tokens = grid.dense.micro_batch * job.seq_len / grid.dense.cp
     return WORD * tokens * scenario.model.hidden * scenario.model.layers

@@ -49,6 +49,10 @@ def unvalidated_plan(scenario: Scenario, strategy: Strategy) -> tuple[str, ...]:
     shards_gradients = strategy.zero >= 2 and strategy.dp * strategy.cp > 1
     if scenario.model.moe and strategy.ep == 1 and shards_gradients:
         parts += ("experts under ZeRO-2 or 3 without EP",)
+    has_fp32_weights = scenario.job.master_weights != "none" and not scenario.job.lora_rank
+    is_grouped = scenario.model.moe and scenario.job.expert_kernel == "grouped"
+    if is_grouped and has_fp32_weights and scenario.framework.name == "transformers" and strategy.zero == 0:
+        parts += ("fp32 experts without FSDP, which autocast leaves in fp32, so that they run far slower",)
     if stalls_tp(scenario, strategy.tp, strategy.pp):
         parts += ("TP in a pipeline between nodes, which stalls in this framework for no known reason",)
     # Before Blackwell, TP overlap wants one hardware queue to the device, and these two want many.

@@ -163,7 +163,7 @@ class LayerScripts:
             )
             copy_s = self._scale * host_bytes / host_copy_rate(step.scenario.device, step.scenario.cluster)
             draft.beside(HOST_TRAFFIC, _COPIES[phase], copy_s, 0, group="host", bytes=round(host_bytes))
-        draft.wait("offload" if "offload" in step.pass_causes(self._run) else "dp", own_s - body.now_s)
+        draft.wait(step.cause_beyond_operators(self._run), own_s - body.now_s)
         draft.append(body)
         draft.wait("imbalance", time_s - draft.now_s)
         return draft.finish()

@@ -156,7 +156,7 @@ def _main_layer(
         saved_bytes=least_saved_bytes,
         rerun_s=rerun_s,
         spared_bytes=spared_bytes,
-        full_rerun_s=work.forward_s[:, main].min(axis=1),
+        full_rerun_s=work.rerun_s[:, main].min(axis=1),
         full_spared_bytes=saved_bytes.max(axis=1, initial=1),
         whole_layers=ways.whole_layers,
         all_or_none=stacking.all_or_none,

@@ -34,6 +34,7 @@ class Work(NamedTuple):
 
     forward_s: Array  # with EP overlap and the host's launches, and before any sharding
     backward_s: Array
+    rerun_s: Array  # under full recompute
     weight_s: Array  # the part of the backward that a schedule may put off
     saved_bytes: Array
     peak_bytes: Array  # alive in the backward, with any recompute or offloading
@@ -53,6 +54,7 @@ class _Sums(NamedTuple):
     backward_ep_s: float
     backward_launches_s: float
     weight_s: float
+    skipped_s: float
     saved_bytes: float
     peak_bytes: float  # no sum: the most of any dense part
 
@@ -184,6 +186,7 @@ class WorkArrays:
         return Work(
             forward_s=forward_s,
             backward_s=backward_s,
+            rerun_s=forward_s - sums["skipped_s"],
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
             peak_bytes=np.maximum(sums["saved_bytes"], sums["peak_bytes"]),
@@ -196,7 +199,7 @@ class WorkArrays:
         overlap = self._passes.ep_overlap(Grid(dense, ExpertGrid(overlap_ep=True)))
         hidden_share = ep_hidden_share(
             traffic_s=sums["forward_ep_s"] + sums["backward_ep_s"],
-            kernels_s=sums["forward_kernels_s"] + sums["backward_kernels_s"],
+            cover_s=self._passes.ep_cover_share * (sums["forward_kernels_s"] + sums["backward_kernels_s"]),
             share=np.array(self._passes.ep_exposed_share),
             paired_share=np.where(overlaps_ep, overlap.paired_share, 0),
         )
@@ -218,6 +221,7 @@ class WorkArrays:
             backward_ep_s=totals.backward.ep,
             backward_launches_s=totals.backward.host,
             weight_s=totals.weight_s,
+            skipped_s=totals.skipped_s,
             saved_bytes=totals.saved_bytes,
             peak_bytes=0,
         )

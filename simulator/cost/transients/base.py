@@ -12,6 +12,7 @@ from simulator.layers.shard import Shard
 
 # A layer's backward peaks in its MLP. By then it has made the gradient of one of the MLP's three matrices.
 GRADIENT_SHARE_AT_PEAK = 1 / 3
+FP32_LOSSES = ("plain", "upcast")  # they cast all the logits first
 
 
 class Priced(Protocol):
@@ -60,6 +61,10 @@ class Transients:
     def layer_workspace_bytes(self, layer: Priced, saved_bytes: float) -> float:
         """In place of the operators' own. The layer before it in the backward has freed `saved_bytes`."""
         return layer.totals.workspace_bytes
+
+    def recompute_workspace_bytes(self, layer: Priced) -> float:
+        """What full recompute adds to that."""
+        return 0.0
 
     def ends(self) -> Ends:
         return Ends(self.first.totals.workspace_bytes, self.last.totals.workspace_bytes)
@@ -123,7 +128,7 @@ class Autograd(Transients):
         if kernel == "linear" or (loss_pieces(shard) > 1 and kernel != "chunked"):  # the two are one moment
             return totals.workspace_bytes + max(at_loss_bytes, at_matmul_bytes)
         logits = shard.tokens * padded_vocab(shard) / shard.tp
-        loss_saved_width = shard.framework.plain_loss_saved_bytes if kernel == "plain" else shard.value_bytes
+        loss_saved_width = shard.framework.plain_loss_saved_bytes if kernel in FP32_LOSSES else shard.value_bytes
         # By then the loss has freed what it saved, and left the logits' gradient.
         matmul_bytes = (shard.value_bytes - loss_saved_width) * logits + shard.hidden_bytes + at_matmul_bytes
         return max(totals.workspace_bytes + at_loss_bytes, matmul_bytes)
@@ -131,7 +136,7 @@ class Autograd(Transients):
     def _logit_block_bytes(self) -> float:
         """The plain loss frees the 16-bit logits, and then asks for fp32 tensors, which their block cannot hold."""
         shard = self.shard
-        if loss_kernel(shard.job, shard.framework) != "plain":
+        if loss_kernel(shard.job, shard.framework) not in FP32_LOSSES:
             return 0.0
         return shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
 

@@ -27,7 +27,9 @@ class Unsharded(Autograd):
         cast_bytes = compute_width(self.shard.job) * layer.totals.parameters.stored
         hidden_bytes = self.shard.hidden_bytes
         if recomputed:  # its input is fp32
-            return hidden_bytes
+            # Autocast caches its copies until the forward ends, which is where this loss has its peak.
+            peaks_in_forward = loss_kernel(self.shard.job, self.shard.framework) == "upcast"
+            return hidden_bytes + cast_bytes if peaks_in_forward else hidden_bytes
         # The residual stream is fp32, so two norms save 2 more bytes a value, and five matmuls each cast their input.
         return cast_bytes + 5 * hidden_bytes
 
@@ -138,6 +140,13 @@ class Fsdp(Autograd):
             previous_bytes = max(previous_bytes, self.last.state.scattered_bytes)
         weight_bytes = self.gathered(layer) + self.in_transit(layer)
         return self._in_backward(layer, keeps_gradients=True) + weight_bytes + previous_bytes + head_bytes
+
+    def recompute_workspace_bytes(self, layer: Priced) -> float:
+        """Under `pins_recomputed_inputs` the backward frees no layer's input, and adds a gradient to each."""
+        shard = self.shard
+        if not (shard.framework.pins_recomputed_inputs and shard.lora_rank and layer.state.gathered_bytes):
+            return 0.0
+        return shard.model.layers * layer.totals.input_bytes
 
     def ends(self) -> Ends:
         first = self.first

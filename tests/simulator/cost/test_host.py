@@ -79,7 +79,7 @@ def test_a_python_loop_launches_each_experts_operators(ideal):
 
 
 def test_deepspeeds_hooks_put_a_floor_under_each_pass_of_zero_3(ideal):
-    layout = {"gpus": 2, "global_batch": 2, "module_hooks_s": 0.1}
+    layout = {"gpus": 2, "global_batch": 2, "module_hooks_s": 0.1, "host_sharpness": 20}
     priced = ideal(framework="deepspeed", zero=3, **layout)
     assert (priced.forward.total_s, priced.backward.total_s) == approx((0.1, 0.1))
     assert ideal(framework="deepspeed", zero=2, **layout).forward.host == approx(0)
@@ -116,9 +116,37 @@ def test_an_offloaded_optimizer_crosses_the_link_and_streams_the_hosts_memory(id
     assert state.optimizer_s == approx(6 * PARAMETERS / 8e9 + 34 * PARAMETERS / 150e9)
 
 
-def test_the_hugging_face_trainer_updates_shards_tensor_by_tensor(ideal):
-    layout = {"framework": "transformers", "gpus": 2, "global_batch": 2, "optimizer_factor": 0, "sharded_update_s": 1}
-    assert [ideal(zero=zero, **layout).state.optimizer_s for zero in (0, 3)] == [0, 1]
+def test_foreach_adam_passes_over_twenty_tensors_where_the_fused_one_has_seven(ideal):
+    fused_s, foreach_s = (ideal(framework="fsdp", fused_optimizer=fused).state.optimizer_s for fused in (True, False))
+    assert foreach_s - fused_s == approx((20 - 7) * 4 * PARAMETERS / 1e12)
+
+
+def test_autocast_casts_each_weight_and_its_gradient_in_every_micro_batch(ideal):
+    pure = {"master_weights": "none", "grad_dtype": "bf16", "optimizer_dtype": "bf16"}
+    mixed, plain = (ideal(framework="transformers", global_batch=3, **job) for job in ({}, pure))
+    weights = 4 * PARAMETERS + 2 * 1024**2 + 1024
+    assert mixed.causes["elementwise"] - plain.causes["elementwise"] == approx(3 * (6 + 6 + 12) * weights / 1e12)
+    assert "dp" not in mixed.causes
+
+
+def test_the_wrappers_of_sharding_and_of_split_sequences_add_up_on_the_host(ideal):
+    hooks = {"unit_hooks_s": 1, "module_hooks_s": 2, "split_hooks_s": 4, "gpus": 4, "global_batch": 4}
+    assert ideal(framework="transformers", zero=0, **hooks).forward.host == approx(0)
+    assert ideal(framework="transformers", zero=3, **hooks).forward.host == approx(1)
+    assert ideal(framework="transformers", zero=3, cp=2, cp_mode="all_gather", **hooks).backward.host == approx(5)
+    assert ideal(framework="transformers-deepspeed", zero=3, cp=2, cp_mode="a2a", **hooks).forward.host == approx(6)
+
+
+def test_ligers_loss_reads_the_head_and_adds_to_its_gradient_once_for_each_piece(ideal):
+    """2,048 tokens in pieces of 128 rows, on a device whose memory decides."""
+    slow = {"device": {"memory_gb_per_s": 1}, "model": {"vocab": 16 * 1024}, "framework": "transformers"}
+    heads_s = []
+    for fused in (False, True):
+        priced = ideal(fused_cross_entropy=fused, loss_kernel="linear", **slow)
+        costing = priced.step.costing
+        _, head, _ = costing.passes.priced_ops(costing.last.kind.parts[-1], costing.grid)
+        heads_s.append(sum(head.kernel))
+    assert heads_s[1] - heads_s[0] == approx(15 * (2 + 2 + 8) * 16 * 1024**2 / 1e9)
 
 
 def test_recompute_runs_the_forward_again_and_so_does_dpos_reference_model(ideal):
@@ -127,7 +155,7 @@ def test_recompute_runs_the_forward_again_and_so_does_dpos_reference_model(ideal
     selective = ideal(recompute_modules="core_attn")
     assert selective.causes["recompute"] == approx(4 * selective.forward.attention)
 
-    pairs = {"framework": "transformers", "global_batch": 2, "micro_batch": 2}
+    pairs = {"framework": "transformers-deepspeed", "zero": 1, "global_batch": 2, "micro_batch": 2}
     plain = ideal(objective="pairs", **pairs).step.table.rows[0].under(-1)
     dpo = ideal(objective="dpo", **pairs).step.table.rows[0].under(-1)
     assert dpo.forward_s + dpo.backward_s == approx(2 * plain.forward_s + plain.backward_s)

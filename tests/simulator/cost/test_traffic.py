@@ -245,3 +245,20 @@ def test_ranks_in_step_wait_for_the_longest_documents(ideal, layout, deviations)
     spread = attention_spread(priced.step.scenario.job, 1)
     for times in (priced.forward, priced.backward):
         assert times.imbalance == approx(deviations * spread * times.attention, rel=0.03)
+
+
+def test_ep_overlap_hides_traffic_only_behind_a_share_of_the_kernels(ideal):
+    slow = {"device": {"link_gb_per_s": 0.1}, "global_batch": 80}
+    apart = experts(ideal, **slow)
+    beside = experts(ideal, overlap_ep=True, ep_cover_share=0.5, **slow)
+    hidden_s = apart.forward.ep + apart.backward.ep - beside.forward.ep - beside.backward.ep
+    paired_share = 9 / 10
+    assert hidden_s == approx(paired_share * 0.5 * (apart.forward.kernels_s + apart.backward.kernels_s))
+
+
+@pytest.mark.parametrize(("version", "micro_batch", "copies"), [("0.2.2", 2, 4), ("0.2.2", 1, 0), ("0.4.0", 2, 0)])
+def test_a_batch_major_tensor_is_copied_for_each_of_tps_collectives(ideal, version, micro_batch, copies):
+    layout = {"gpus": 2, "tp": 2, "zero": 3, "global_batch": 2, "micro_batch": micro_batch}
+    priced = ideal(framework="torchtitan", framework_version=version, **layout)
+    copies_s = sum(each.kernel.forward_s for name, each in priced.ops.items() if name.endswith("_reorder"))
+    assert copies_s == approx(copies * 2 * micro_batch * HIDDEN_BYTES / 1e12)

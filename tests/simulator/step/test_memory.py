@@ -177,3 +177,16 @@ def test_an_offloaded_zero_keeps_its_gradients_on_the_host_which_may_not_do():
 def test_the_output_says_that_the_host_is_too_small(cli):
     flags = ["--device", "h100", "--gpus", 8, "--zero", 1, "--optimizer-offload", "--host-memory-gib", 100]
     assert "does not fit: a node has 100 GiB" in cli("estimate", "llama3-8b", *flags).out
+
+
+def test_an_old_fsdp1_keeps_each_recomputed_layers_input_and_its_gradient_under_lora():
+    """Counted on real tensors under torch 2.4.1 and transformers 4.45.2, which hold one more for each layer."""
+    job = {"framework": "transformers", "device": "h100", "gpus": 2, "zero": 3, "seq_len": 4096, "global_batch": 8}
+    job |= {"micro_batch": 4, "recompute_layers": "all", "fused_cross_entropy": True, "fused_kernels": True}
+
+    def added_gib(**settings):
+        old, new = (planner.estimate("llama3-8b", framework_version=v, **job, **settings) for v in ("4.45", "4.57"))
+        return old.predicted.peak_allocated_gib - new.predicted.peak_allocated_gib
+
+    assert added_gib(lora_rank=16) == pytest.approx(32 * 4 * 4096 * 4096 * 2 / 2**30)
+    assert added_gib() == 0
