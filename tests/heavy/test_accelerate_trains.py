@@ -52,7 +52,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def train(folder, work, to="accelerate", **settings):
+def train(folder, work, to="accelerate", script=None, **settings):
     settings = JOB | {"framework": "transformers"} | settings
     written = planner.export({"model": SHAPE}, to, **settings)
     for name, text in {"exported": written.text, **written.files}.items():
@@ -64,7 +64,7 @@ def train(folder, work, to="accelerate", **settings):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", "exported"]
-        command += ["--main_process_port", str(port), DRIVER, method, *written.data["args"]]
+        command += ["--main_process_port", str(port), DRIVER, script or method, *written.data["args"]]
         command += written.data["script_args"]
     else:
         (work / "script.py").write_text(
@@ -72,6 +72,7 @@ def train(folder, work, to="accelerate", **settings):
         )
         command = ["bash", "exported", "script.py"]
     environment = {
+        **(written.data["env"] if to == "accelerate" else {}),
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "ACCELERATE_BYPASS_DEVICE_MAP": "true",  # else DDP is given a GPU's index
         "DS_ACCELERATOR": "cpu",
@@ -125,3 +126,14 @@ def test_lora_on_preference_pairs(folder, tmp_path):
     adapters = SHAPE["layers"] * 4 * ((64 + 64) + (64 + 32))
     assert (report["samples_a_step"], report["trained"]) == (4, adapters)
     assert report["losses"][0] == pytest.approx(0.6931, abs=0.01)  # ln 2, while the policy is still the reference
+
+
+def test_ligers_loss_can_read_the_head_under_adapters_and_fsdp(folder, tmp_path_factory):
+    liger = {"trainer": "transformers", "lora_rank": 4, "fused_kernels": True}
+    liger |= {"fused_cross_entropy": True, "loss_kernel": "linear"}
+    script = DRIVER.with_name("lora_with_liger.py")
+    whole, sharded = (
+        train(folder, tmp_path_factory.mktemp("liger"), script=script, zero=zero, **liger) for zero in (0, 3)
+    )
+    assert sharded["kind"] == "FSDP"
+    assert sharded["losses"] == pytest.approx(whole["losses"], rel=0.01)

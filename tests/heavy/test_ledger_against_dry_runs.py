@@ -151,6 +151,13 @@ def test_the_command_traces_a_plan_for_calibrate_to_learn_from(cli, tmp_path):
     assert cli("calibrate", tmp_path / "traced.json", "-o", tmp_path / "calibration.yaml").status == 0
 
 
+def test_ligers_other_loss_gets_all_the_logits_in_fp32():
+    job = {"seq_len": 4096, "global_batch": 8, "fused_cross_entropy": True, "loss_kernel": "chunked"}
+    layout = {"gpus": 1, "zero": 0, "micro_batch": 4, "recompute_layers": "all"}
+    result = planner.verify("llama3.2-1b", framework="transformers", device="h100", **job, **layout)
+    assert result.plan.predicted.peak_allocated_gib == pytest.approx(result.traced.peak_allocated_gib, rel=0.02)
+
+
 def test_a_shape_that_no_family_has_is_refused(cli, tmp_path):
     model = {"layers": 1, "hidden": 256, "ffn_hidden": 1024, "heads": 4, "vocab": 1000, "gated_mlp": False}
     (tmp_path / "odd.json").write_text(json.dumps({"model": model}))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from planner import catalog
 from planner.inputs.huggingface.config import model_values
 from simulator.layers.counts import sequence_flops
 from simulator.layers.hook import Hook
@@ -112,6 +113,24 @@ def excess(config):
 
 def test_llama_block():
     assert excess(LLAMA) == 2 * RMS
+
+
+@pytest.mark.parametrize(
+    "config", [LLAMA, SHAPE | {"model_type": "gemma2", "head_dim": HEAD_DIM}], ids=["llama", "gemma"]
+)
+def test_a_checkpoint_stops_after_the_last_tensor_that_is_saved(config):
+    """So a Llama's last matmul does not run again. Gemma has a norm after it."""
+
+    def checkpointed(module):
+        module.gradient_checkpointing_enable({"use_reentrant": False})
+        return module
+
+    rerun_flops = real(config, "eager", prepare=checkpointed).all_flops - real(config, "eager").all_flops
+    model = Model.parse(model_values(config | {"num_hidden_layers": 3}))
+    stack = Stack(model, Job(seq_len=TOKENS, global_batch=1, attention="unfused"), Hook())
+    shard = stack.unsharded()._replace(framework=catalog.framework("transformers"))
+    ops = [op for part in stack.kinds[stack.layers[-1]].parts for op in stack.ops(part, shard)]
+    assert rerun_flops == sum(op.flops for op in ops if not op.skipped_in_recompute) / TOKENS
 
 
 def test_block_with_a_norm_on_each_head():

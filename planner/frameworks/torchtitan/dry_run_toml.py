@@ -1,7 +1,6 @@
 """One rank's step under torchtitan 0.2.2, from the TOML config that the planner exports."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,35 +9,16 @@ from torchtitan.components.loss import cross_entropy_loss
 from torchtitan.config import ConfigManager, JobConfig
 from torchtitan.distributed import ParallelDims, parallel_dims, pipeline_parallel, utils
 from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list as llama_save_list
-from torchtitan.models.moe import MoEArgs
 from torchtitan.models.moe import kernels as moe_kernels
 from torchtitan.models.qwen3.infra.parallelize import _op_sac_save_list as qwen_save_list
-from torchtitan.protocols.train_spec import get_train_spec
 
 from planner.frameworks.torchtitan.dry_run import TRACED_MICRO_BATCHES, stage_without_peers
+from planner.frameworks.torchtitan.toml_models import family_and_shape
 from planner.frameworks.torchtitan.write_toml import TARGET
 from planner.frameworks.tracing import kernels
 from planner.frameworks.tracing.fake_device import require_same_parameters
 from planner.frameworks.tracing.tracer import Tracer
 from planner.frameworks.writing.target import Run
-from simulator.spec import Model
-
-
-def family_and_shape(model: Model) -> tuple[Any, Any]:
-    """Its Qwen3 and Llama 3 can take any sizes. A Llama's FFN width is given as a multiple to round up to."""
-    sizes = {"dim": model.hidden, "n_layers": model.layers, "n_heads": model.heads, "n_kv_heads": model.kv_heads}
-    sizes["vocab_size"] = model.vocab
-    if model.qk_norm == "none":
-        family = get_train_spec("llama3")
-        return family, replace(family.model_args["8B"], multiple_of=model.ffn_hidden, ffn_dim_multiplier=0.01, **sizes)
-    family = get_train_spec("qwen3")
-    sizes |= {"head_dim": model.head_dim, "hidden_dim": model.ffn_hidden, "enable_weight_tying": model.tied_embeddings}
-    shape = replace(family.model_args["8B"], **sizes)
-    if moe := model.moe:
-        stock: MoEArgs = family.model_args["30B-A3B"].moe_args
-        experts = replace(stock, num_experts=moe.experts, top_k=moe.top_k)
-        shape = replace(shape, moe_enabled=True, moe_inter_dim=moe.expert_ffn_hidden, moe_args=experts)
-    return family, shape
 
 
 def _compiled_loss(logits: Any, labels: Any) -> Any:

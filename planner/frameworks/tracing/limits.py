@@ -63,6 +63,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
     job = plan.job
     strategy = plan.chosen
     is_torchtitan = plan.framework == "torchtitan"
+    has_own_chunks = job.loss_kernel == "chunked" and job.trainer != "transformers"  # the Trainer's is Liger's kernel
     parts = {
         f"{job.precision} kernels": job.precision in ("fp8", "nvfp4"),
         "torch.compile": job.compile,
@@ -72,7 +73,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
         f"the {job.optimizer} optimizer": job.optimizer != "adam",
         f"the {job.objective} objective": job.objective != "sft",
         "16-bit moments beside fp32 weights": job.optimizer_dtype == "bf16" and job.master_weights != "none",
-        "a chunked loss": not is_torchtitan and (job.cross_entropy_chunks > 1 or job.loss_kernel == "chunked"),
+        "a chunked loss": not is_torchtitan and (job.cross_entropy_chunks > 1 or has_own_chunks),
         "Liger's fused experts": model.moe and job.fused_kernels and not is_torchtitan,
         "context parallelism": strategy.cp > 1,
         "TP overlap": strategy.overlap_tp and strategy.tp > 1,

@@ -31,6 +31,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self.modules: list[str] = []  # the classes of those that are running
         self.stand_ins: set[str] = set()
         self._paused = False
+        self._checks_pass = False
         self._events: list[Event] = []
         self._origins: list[_Origin] = []  # by the storage's number
         self._numbers: dict[int, int | None] = {}  # by the storage's id; None while FSDP has emptied it
@@ -46,6 +47,15 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             yield
         finally:
             self._paused = was_paused
+
+    @contextmanager
+    def passing_checks(self) -> Iterator[None]:
+        """A test of a tensor's values is true meanwhile. Otherwise it is false, as most tests look for an overflow."""
+        self._checks_pass = True
+        try:
+            yield
+        finally:
+            self._checks_pass = False
 
     @contextmanager
     def real_tensors(self) -> Iterator[None]:
@@ -64,7 +74,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         if func is torch.ops._c10d_functional.wait_tensor.default:
             return args[0]  # its fake kernel copies, and the real one does not
         if func is torch.ops.aten._local_scalar_dense.default and _has_no_value(args[0]):
-            return _harmless_value(args[0].dtype)
+            return self._checks_pass if args[0].dtype == torch.bool else _harmless_number(args[0].dtype)
         if func is torch.ops.aten.equal.default:
             return True
         result = func(*args, **(kwargs or {}))
@@ -146,10 +156,8 @@ def _has_no_value(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.constant is None
 
 
-def _harmless_value(dtype: Any) -> bool | float | int:
-    """The answer to `.item()`: no overflow was found, a norm is 1, and a count is not 0."""
-    if dtype == torch.bool:
-        return False
+def _harmless_number(dtype: Any) -> float | int:
+    """The answer to `.item()`: a norm is 1, and a count is not 0."""
     return 1.0 if dtype.is_floating_point else 1
 
 

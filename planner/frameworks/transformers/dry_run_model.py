@@ -94,7 +94,7 @@ def _fused_attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **_
 def _apply_liger(model: Any, job: Job, tracer: Tracer) -> None:
     """Liger's own code makes every tensor. Its Triton kernels only fill them, so they need not run."""
     import triton
-    from liger_kernel.ops import fused_linear_cross_entropy
+    from liger_kernel.ops import cross_entropy, fused_linear_cross_entropy
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     def as_on_a_gpu(original: Callable[..., Any], _input: Any, **settings: Any) -> Any:
@@ -105,6 +105,11 @@ def _apply_liger(model: Any, job: Job, tracer: Tracer) -> None:
         torch.empty_like(_input)
         return results
 
+    def with_valid_labels(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with tracer.passing_checks():
+            return original(*args, **kwargs)
+
+    wrap(cross_entropy, "cross_entropy_forward", with_valid_labels)
     wrap(fused_linear_cross_entropy, "fused_linear_cross_entropy_forward", as_on_a_gpu)
     triton.runtime.jit.JITFunction.run = lambda *_, **__: None
     layers = dict.fromkeys(("rope", "rms_norm", "swiglu", "geglu"), job.fused_kernels)
@@ -154,7 +159,10 @@ def build(run: Run, tracer: Tracer, dtype: Any) -> tuple[Any, list[Any]]:
 
 def loss_of(model: Any, run: Run) -> Any:
     tokens = torch.zeros(run.strategy.micro_batch, run.job.seq_len, dtype=torch.long)
-    return model(input_ids=tokens, labels=tokens).loss
+    outputs = model(input_ids=tokens, labels=tokens)
+    if torch.is_autocast_enabled("cpu") and outputs.logits is not None:
+        outputs.logits.float()  # Accelerate casts all that a model returns, though the Trainer reads only the loss
+    return outputs.loss
 
 
 def compute_dtype(job: Job) -> Any:

@@ -17,6 +17,7 @@ from planner.frameworks.transformers.readers.swift import ZERO_PRESET
 from planner.frameworks.transformers.write_accelerate import mesh_environment
 from planner.frameworks.transformers.write_arguments import (
     attention_name,
+    head_environment,
     liger_arguments,
     loss_of,
     mixed_precision,
@@ -32,6 +33,7 @@ from searchspaces.rules.trainer import loss_needs_logits
 
 Settings = dict[str, Any]
 _BITS = {"nf4": 4, "int8": 8}
+_MODULES_TRAINED_WHOLE = ("modules_to_save", "lora_modules_to_save", "additional_target")
 _NO_MESH = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "false",
     **{f"PARALLELISM_CONFIG_{name}_SIZE": "1" for name in ("DP_REPLICATE", "DP_SHARD", "CP", "SP")},
@@ -66,7 +68,7 @@ def _factory(run: Run, file: File) -> Settings:
     loss = "linear" if job.fused_kernels and not loss_needs_logits(job) else "plain"
     if loss_of(job) == loss and not file.has("use_liger_kernel"):
         return settings | {"enable_liger_kernel": job.fused_kernels}
-    return settings | {"enable_liger_kernel": False} | liger_arguments(job)
+    return settings | {"enable_liger_kernel": False} | liger_arguments(job, as_flags=file.is_command)
 
 
 def _axolotl(run: Run, file: File) -> Settings:
@@ -166,7 +168,7 @@ def _swift(run: Run, file: File) -> Settings:
         "quant_method": "bnb" if job.base_weights in _BITS else None,
         "quant_bits": _BITS.get(job.base_weights),
         "bnb_4bit_quant_storage": script_arguments(run).get("bnb_4bit_quant_storage"),
-        **liger_arguments(job),
+        **liger_arguments(job, as_flags=file.is_command),
         "fsdp": _swift_fsdp(run, file),
         **shared.trainer_deepspeed(run, file),
     }
@@ -205,7 +207,7 @@ def _script(run: Run, file: File) -> Settings:
     settings = {
         **shared.batch_and_optimizer(run, file),
         **shared.checkpointing(run, file),
-        **liger_arguments(job),
+        **liger_arguments(job, as_flags=file.is_command),
         **shared.trainer_sharding(run, file, has_mesh=file.is_command),
     }
     if file.is_command and not file.has_accelerate:
@@ -253,7 +255,10 @@ def _tool(written: Written) -> str | None:
 
 def _settings(run: Run, written: Written) -> Values:
     file = File(written)
-    return file.spelt(_TOOLS[str(_tool(written))](run, file))
+    settings = _TOOLS[str(_tool(written))](run, file)
+    if not file.has(*_MODULES_TRAINED_WHOLE):  # a head that is trained must stay in FSDP, which sums its gradients
+        settings |= {f"${name}": value for name, value in head_environment(run).items()}
+    return file.spelt(settings)
 
 
 DIALECT = Dialect(

@@ -10,6 +10,8 @@ from planner.frameworks.transformers.write_arguments import (
     as_flags,
     as_word,
     fsdp_arguments,
+    head_environment,
+    liger_config,
     loss_of,
     mixed_precision,
     parallelism,
@@ -73,8 +75,8 @@ def config(run: Run) -> dict[str, Any]:
 
 def _environment(run: Run) -> dict[str, str]:
     if run.job.expandable_segments is False:
-        return {}
-    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        return head_environment(run)
+    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} | head_environment(run)
 
 
 def _notes(run: Run) -> list[str]:
@@ -85,6 +87,8 @@ def _notes(run: Run) -> list[str]:
     ]
     if job.fused_kernels or (loss_of(job) != "plain" and job.trainer != "trl"):
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
+    if head_environment(run):
+        notes.append("FSDP_IGNORED_MODULES lets Liger's loss read the head, which must then stay frozen")
     if job.objective != "sft":
         notes.append("the script must train on preference pairs, as `trl dpo` does")
     if job.trainer not in ON_ACCELERATE:
@@ -103,7 +107,7 @@ def _write(run: Run) -> Export:
     environment = _environment(run)
     notes = _notes(run)
 
-    launch = [f"{name}={value}" for name, value in environment.items()]
+    launch = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
     launch.append("accelerate launch --config_file THIS_FILE")
     if values["num_machines"] > 1:
         launch.append("--machine_rank N --main_process_ip FIRST_NODE --main_process_port 29500")
@@ -151,6 +155,11 @@ def _limits(scenario: Scenario) -> Iterator[str]:
         yield "job.attention: transformers has no FlashAttention-1"
     if loss_of(job) == "native":
         yield "job.loss_kernel: native is Megatron's; there are linear and chunked"
+    if liger_config(job) and job.trainer == "transformers":
+        yield (
+            "job.fused_kernels: the Trainer's one flag turns on Liger's layers and its linear loss together; "
+            "give --fused-kernels --fused-cross-entropy --loss-kernel linear, or neither kernel"
+        )
     if job.optimizer == "muon":
         yield "job.optimizer: the Trainer has no Muon"
     if job.optimizer == "adam8bit" and job.optimizer_offload:

@@ -53,12 +53,11 @@ def optimizer_name(run: Run) -> str:
     return "adamw_torch_fused" if run.job.fused_optimizer else "adamw_torch"
 
 
-def liger_arguments(job: Job) -> Arguments:
-    """Liger patches the layers and the loss, unless its config holds some of that back."""
+def liger_config(job: Job) -> dict[str, bool]:
+    """Liger patches the layers and the loss, unless its config holds some of that back. TRL has a loss of its own."""
     loss = loss_of(job)
-    has_own_loss = job.trainer == "trl"
-    if not job.fused_kernels and (loss == "plain" or has_own_loss):
-        return {"use_liger_kernel": False, "liger_kernel_config": None}
+    if job.trainer == "trl" or not _uses_liger(job):
+        return {}
     config: dict[str, bool] = {}
     if not job.fused_kernels:
         config |= dict.fromkeys(("rope", "rms_norm", "swiglu", "geglu"), False)
@@ -66,7 +65,30 @@ def liger_arguments(job: Job) -> Arguments:
         config["fused_linear_cross_entropy"] = False
     if loss == "chunked":
         config["cross_entropy"] = True
-    return {"use_liger_kernel": True, "liger_kernel_config": config or None}
+    return config
+
+
+def _uses_liger(job: Job) -> bool:
+    return job.fused_kernels or (loss_of(job) != "plain" and job.trainer != "trl")
+
+
+def liger_arguments(job: Job, *, as_flags: bool) -> Arguments:
+    """The Trainer's parser stops at a config that is given as a flag."""
+    config = None if as_flags else liger_config(job)
+    return {"use_liger_kernel": _uses_liger(job), "liger_kernel_config": config or None}
+
+
+def head_environment(run: Run) -> dict[str, str]:
+    """Keeps a frozen head out of FSDP where Liger's loss could not read it otherwise.
+
+    Under adapters, Accelerate 1.16 makes the head a unit of its own, which is gathered only when it is called. Liger
+    reads its weight without calling it, and the first step fails. A tied head is gathered with the embedding.
+    """
+    job = run.job
+    has_liger_loss = loss_of(job) == "linear" and job.trainer not in ("trl", "axolotl")
+    if uses_fsdp(run) and job.lora_rank and has_liger_loss and not run.model.tied_embeddings:
+        return {"FSDP_IGNORED_MODULES": ".*lm_head"}
+    return {}
 
 
 def trainer_arguments(run: Run) -> Arguments:
@@ -84,7 +106,7 @@ def trainer_arguments(run: Run) -> Arguments:
         "optim": optimizer_name(run),
         "torch_compile": job.compile or None,
         "accelerator_config": SYNC_EACH_BATCH if uses_fsdp(run) and job.sync_each_batch else None,
-        **liger_arguments(job),
+        **liger_arguments(job, as_flags=True),
     }
 
 

@@ -1,6 +1,7 @@
 """Runs TRL's own training script on CPU ranks, and reports what the Trainer built and what it learnt.
 
-Usage: train_from_accelerate.py METHOD FLAGS. Accelerate shards only on accelerators, so the ranks pose as GPUs.
+Usage: train_from_accelerate.py METHOD FLAGS, where METHOD may also be another script.
+Accelerate shards only on accelerators, so the ranks pose as GPUs.
 """
 
 import json
@@ -52,4 +53,7 @@ def train_and_report(trainer, **options):
 
 transformers.Trainer.train = train_and_report
 method = sys.argv.pop(1)
-runpy.run_module(f"trl.scripts.{method}", run_name="__main__")
+if method.endswith(".py"):
+    runpy.run_path(method)
+else:
+    runpy.run_module(f"trl.scripts.{method}", run_name="__main__")

@@ -1,6 +1,8 @@
 """The expected sizes follow by hand from the rules in PyTorch's CUDACachingAllocator.cpp."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -48,3 +50,13 @@ def test_a_small_tenant_pins_a_fixed_segment_but_not_an_expandable_one():
     assert peaks(*requests, capacity=150) == (120, 200, False)
     assert peaks(*requests, capacity=150, expandable=True) == (120, 150, True)
     assert not peaks(*requests, capacity=110, expandable=True)[2]
+
+
+def test_the_requests_of_two_real_steps_give_the_peaks_that_an_h100_reported():
+    recorded = json.loads((Path(__file__).parents[3] / "gpu/readings/allocations.json").read_text(encoding="utf-8"))
+    events = []
+    for number, request in enumerate(recorded["requests"], 1):
+        events.append(Event(number, request, 0) if request > 0 else Event(-request, 0, 0))
+    usage = replay(events, math.inf, expandable=False)
+    assert usage.reserved_bytes == recorded["peak_reserved_bytes"]
+    assert usage.allocated_bytes == pytest.approx(recorded["peak_allocated_bytes"], rel=1e-4)

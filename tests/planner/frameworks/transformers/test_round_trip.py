@@ -21,13 +21,10 @@ VARIANTS = [
     {"precision": "fp16", "attention": "unfused"},
     {"attention_kernel": "flash3", "packing": True},
     {"optimizer": "adam8bit"},
-    {"fused_kernels": True},
     {"fused_kernels": True, **LINEAR},
-    {"fused_cross_entropy": True, "loss_kernel": "chunked"},
     {"lora_rank": 8, "lora_targets": "q,up", "lora_dropout": 0.1, "base_weights": "nf4"},
     {"lora_rank": 8, "base_weights": "fp32"},
     {"lora_rank": 8, "base_weights": "int8", "zero": 0},
-    LINEAR,
     OFFLOAD,
     PURE,
     PURE | {"zero": 0},
@@ -72,6 +69,8 @@ def test_accelerates_config_reads_back_with_its_sharding(tmp_path, cli, variant)
         ({"base_weights": "nf4"}, "need lora_rank"),
         ({"optimizer_dtype": "bf16"}, "the weights' type"),
         ({"cross_entropy_chunks": 4}, "--loss-kernel linear"),
+        (LINEAR, "Liger's layers and its linear loss together"),
+        ({"fused_kernels": True}, "Liger's layers and its linear loss together"),
         ({"gpus": 12, "global_batch": 12}, "do not fill nodes"),
         (ZERO | PURE, "ZeRO keeps fp32 master weights"),
     ],
@@ -79,3 +78,17 @@ def test_accelerates_config_reads_back_with_its_sharding(tmp_path, cli, variant)
 def test_what_the_trainer_cannot_do_is_refused(variant, reason):
     with pytest.raises(InputError, match=reason):
         planner.export("llama3-8b", "accelerate", **BASE | variant)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "is_left_out"),
+    [
+        ("llama3-8b", {"zero": 3, "lora_rank": 8}, True),
+        ("llama3-8b", {"zero": 3}, False),  # a head that is trained needs FSDP to sum its gradients
+        ("llama3-8b", {"zero": 0, "lora_rank": 8}, False),
+        ("llama3.2-1b", {"zero": 3, "lora_rank": 8}, False),  # tied
+    ],
+)
+def test_a_frozen_head_stays_out_of_fsdp_for_ligers_loss(model, settings, is_left_out):
+    written = planner.export(model, "accelerate", fused_kernels=True, **BASE | LINEAR | settings)
+    assert ("FSDP_IGNORED_MODULES" in written.data["env"]) == is_left_out
