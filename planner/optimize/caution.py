@@ -12,7 +12,9 @@ from searchspaces.layout import Layout
 from searchspaces.layouts import Layouts
 
 OFFLOAD_HANDICAP = 0.10  # no published run has tested its estimate, and hosts' links differ widely
-CHECKPOINT_HANDICAP = 0.05  # a running job's checkpoints would have to be converted
+# A running job's checkpoints would have to be converted. A new job would get a format that fewer tools read, and an
+# estimate that rests on few published runs and that a slower network hurts most.
+CHECKPOINT_HANDICAP = 0.05
 
 
 class Handicap(NamedTuple):
@@ -29,9 +31,8 @@ class Caution:
         may_offload = any(job_settings(choices).get("activation_offload") for choices in layouts.variants.all)
         if may_offload and not given.job.activation_offload:
             self._offload = Handicap("offload activations", OFFLOAD_HANDICAP, "--activation-offload")
-        if given.framework == "megatron" and given.strategy and "zero" not in layouts.space.values:
-            flags = "--zero 1" if given.strategy.zero >= 2 else "--zero 2,3"
-            self._checkpoints = Handicap("change the checkpoint format", CHECKPOINT_HANDICAP, flags)
+        if given.framework == "megatron" and "zero" not in layouts.space.values:
+            self._checkpoints = _fsdp_handicap(given)
 
     @property
     def handicaps(self) -> tuple[Handicap, ...]:
@@ -45,6 +46,13 @@ class Caution:
         if self._checkpoints and changes_checkpoints(self._given, layout.sharding.zero):
             factor *= 1 + self._checkpoints.share
         return factor
+
+
+def _fsdp_handicap(given: Plan) -> Handicap:
+    if given.strategy is None:
+        return Handicap("use Megatron FSDP", CHECKPOINT_HANDICAP, "--zero 2,3")
+    flags = "--zero 1" if given.strategy.zero >= 2 else "--zero 2,3"
+    return Handicap("change the checkpoint format", CHECKPOINT_HANDICAP, flags)
 
 
 def changes_checkpoints(given: Plan, zero: int) -> bool:

@@ -104,7 +104,8 @@ def reversals(objective: Objective, winner: Plan, runners_up: Sequence[Plan]) ->
         times_s = {
             place: Step(slowed(scenario_of(other, objective.hook)), other.chosen).timing.step_s
             for place, other in enumerate(runners_up)
-            if other.predicted and CLEAR_LOSS * other.predicted.step_time_s < own_s  # slowing never speeds it up
+            # Slowing never speeds a plan up. One that is faster already lost to a handicap, and is no reversal.
+            if other.predicted and winner.predicted.step_time_s <= other.predicted.step_time_s < own_s / CLEAR_LOSS
         }
         place = min(times_s, key=times_s.__getitem__, default=None)
         if place is not None and CLEAR_LOSS * times_s[place] < own_s:

@@ -224,6 +224,7 @@ def test_slices_add_up_to_the_time_by_cause(seed, tmp_path):
         "scan": "elementwise",
         "loss": "elementwise",
         "permute": "elementwise",
+        "counted": "elementwise",
     }
     times = Counter()
     for event in slices(json.loads((tmp_path / "tracing_logs.json").read_text())["traceEvents"]):
