@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-STEPS = 8
+STEPS = 6
+MICRO_BATCHES = 8
 WARM_UP_STEPS = 3
 # How far a prediction may be from the measurement, after `measure`.
 TOLERANCES = {"estimate: step time": 0.25, "estimate: allocated": 0.05, "verify: allocated": 0.03}
@@ -38,7 +39,7 @@ def planner(*arguments):
 
 
 def train(plan):
-    """As the Trainer does it: fp32 weights under autocast, two micro-batches a step, and fused AdamW."""
+    """As the Trainer does it: fp32 weights under autocast, clipping, and fused AdamW."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -54,6 +55,7 @@ def train(plan):
     )
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the plan says flash2, and on Hopper PyTorch would choose cuDNN
     model = LlamaForCausalLM(config).to(device).train()
     if plan["strategy"]["recompute_layers"]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -67,6 +69,7 @@ def train(plan):
             with torch.autocast(device, torch.float16 if plan["job"]["precision"] == "fp16" else torch.bfloat16):
                 loss = model(input_ids=tokens, labels=tokens).loss
             loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if on_gpu:
@@ -79,7 +82,7 @@ def train(plan):
 def compare(folder, machine, shape, seq_len, micro_batch, recompute):
     """Each figure's name, its prediction and its measurement."""
     path = folder / "plan.json"
-    job = {"seq_len": seq_len, "global_batch": 2 * micro_batch, "attention": "flash"}
+    job = {"seq_len": seq_len, "global_batch": MICRO_BATCHES * micro_batch, "attention_kernel": "flash2"}
     strategy = {"micro_batch": micro_batch, "zero": 0, "recompute_layers": recompute}
     path.write_text(json.dumps({"framework": "transformers", "model": shape, "job": job, "strategy": strategy}))
     plan = planner("estimate", path, "--gpus", 1, *machine)
@@ -111,7 +114,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "model.json").write_text(json.dumps({"model": WIDE if on_gpu else TINY}))
-        measure = ["measure", folder / "model.json", "--framework", "transformers", "--seconds", 90 if on_gpu else 1]
+        measure = ["measure", folder / "model.json", "--framework", "transformers", "--seconds", 45 if on_gpu else 1]
         measured = planner(*measure, "-o", folder / "machine.yaml")
         device = measured["device_file"] or measured["calibration"]["device"]
         machine = ["--device", device, "--calibration", folder / "machine.yaml"]

@@ -1,4 +1,4 @@
-"""Trains a plan with the Trainer of torchtitan 0.2.2, from the TOML config that the planner exports, on random tokens."""
+"""Trains a plan with the Trainer of torchtitan 0.2.2, from its exported TOML config, on random tokens."""
 
 import sys
 from dataclasses import replace
@@ -18,7 +18,7 @@ from torchtitan.config import ConfigManager  # noqa: E402
 from torchtitan.distributed import expert_parallel  # noqa: E402
 from torchtitan.protocols.train_spec import register_train_spec  # noqa: E402
 
-from planner.frameworks.torchtitan.dry_run_toml import family_and_shape  # noqa: E402
+from planner.frameworks.torchtitan.toml_models import family_and_shape  # noqa: E402
 from planner.frameworks.torchtitan.write_toml import TARGET  # noqa: E402
 
 OWN_OPTIONS = "--model.name planned --model.flavor planned --training.steps 1000 --optimizer.lr 1e-7"

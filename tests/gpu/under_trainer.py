@@ -1,5 +1,6 @@
-"""Trains a plan with Hugging Face's Trainer, from the arguments that the planner exports, on random weights and tokens."""
+"""Trains a plan with Hugging Face's Trainer, from its exported arguments, on random weights and tokens."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from planner.frameworks.transformers.dry_run_model import config_of
 from planner.frameworks.transformers.write_arguments import (
     as_flags,
     fsdp_arguments,
+    head_environment,
+    liger_config,
     script_arguments,
     trainer_arguments,
     uses_deepspeed,
@@ -54,7 +57,9 @@ def training_arguments(run, own_arguments):
         Path(name).write_text(text)
         arguments["deepspeed"] = name
     parser = transformers.HfArgumentParser(transformers.TrainingArguments)
-    return parser.parse_args_into_dataclasses(words(as_flags(arguments | own_arguments)))[0]
+    parsed, *_ = parser.parse_args_into_dataclasses(words(as_flags(arguments | own_arguments)))
+    parsed.liger_kernel_config = liger_config(run.job) or None
+    return parsed
 
 
 def quantise(model, script):
@@ -105,6 +110,7 @@ class DdpWithoutPeers(torch.nn.parallel.DistributedDataParallel):
 
 def train(run, meter, own_arguments):
     torch.nn.parallel.DistributedDataParallel = DdpWithoutPeers
+    os.environ.update(head_environment(run))
     arguments = training_arguments(run, own_arguments)
     model = build(run, arguments.device)
     transformers.Trainer(model, arguments, train_dataset=RandomTokens(run), callbacks=[Metering(meter)]).train()

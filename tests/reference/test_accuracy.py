@@ -49,3 +49,15 @@ def test_deepseeks_own_run_which_is_in_no_fit():
         recompute_modules="layernorm,mla_up_proj,moe_act",
     )
     assert plan.predicted.step_time_s == pytest.approx(19.93, rel=0.15)
+
+
+def test_an_old_trainers_memory_once_its_release_and_settings_are_given(shared):
+    """fms-acceleration ran transformers 4 with foreach Adam and FSDP1, which its rows do not state."""
+    lines = (line for path in (shared / "measured").glob("*.jsonl") for line in path.read_text("utf-8").splitlines())
+    errors = []
+    for run in (json.loads(line) for line in lines if "fms-acceleration" in line):
+        if gib := run["measured"].get("peak_allocated_gib"):
+            plan = planner.estimate(run, framework_version="4.45.2", fused_optimizer=False)
+            errors.append(abs(plan.predicted.peak_allocated_gib / gib - 1))
+    assert len(errors) == 38
+    assert mean(errors) < 0.07
