@@ -4,7 +4,9 @@ versions:
     fused_activation: false
     separate_projections: true
     combine_saved_bytes: 4  # as fp32
+    combines_gathered_tokens: true
     whole_embedding_gradient: true
+    shards_by_expert: true
     per_op_policy: alternate
     batch_major_sp: true
 # Where the releases differ by much, a plan that names none is priced with the one that costs more.

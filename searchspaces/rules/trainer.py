@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from searchspaces.rules.rules import parts_of, recomputes_layers
+from simulator.layers.hugging_face_experts import adapted_expert_matrices
 from simulator.scenario import Scenario
 from simulator.spec import Job, Strategy
 
@@ -61,9 +62,21 @@ def check_sequence_split(scenario: Scenario, strategy: Strategy) -> Iterator[str
         yield "this CP has no sliding window"
 
 
+def _check_expert_adapters(scenario: Scenario) -> Iterator[str]:
+    """What peft 0.22 refuses as it builds the model."""
+    if not scenario.framework.stacks_experts:
+        return
+    adapted = adapted_expert_matrices(scenario.model, scenario.job, scenario.framework)
+    if adapted and scenario.job.lora_dropout:
+        yield "peft has no dropout for adapters on experts; give --lora-dropout 0, or --lora-targets q,k,v,o"
+    if len(adapted & {"gate", "up"}) == 1:
+        yield "the experts' gate and up are one tensor, so lora_targets needs both or neither"
+
+
 def check_trainer(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
     job = scenario.job
     title = TITLES[job.trainer]
+    yield from _check_expert_adapters(scenario)
     if job.objective != "sft" and strategy.micro_batch % 2:
         yield "a preference pair is two sequences of one micro-batch, so micro_batch must be even"
     if job.fused_cross_entropy and loss_needs_logits(job):

@@ -3,6 +3,7 @@
 from operator import add
 from typing import NamedTuple
 
+from simulator.arithmetic import round_up
 from simulator.cost.state import ParameterGroup, accumulated_gradient_bytes, gradient_width, held_bytes, optimizer_width
 from simulator.cost.totals import Parameters
 from simulator.hardware.host import HOST_MEMORY_BYTES_PER_S, host_copy_rate
@@ -10,6 +11,7 @@ from simulator.hardware.kernels import matmul_rate, memory_rate
 from simulator.hardware.network import Network, Placement
 from simulator.layers.shard import FP32, WORD
 from simulator.scenario import Scenario
+from simulator.spec import Framework, Model
 
 # Muon orthogonalises each matrix in five Newton-Schulz steps. For sides m <= n, one takes 4 m m n + 2 m m m FLOPs,
 # which is 4 to 6 times m for each parameter.
@@ -68,6 +70,23 @@ def can_overlap_dp(scenario: Scenario, zero: int) -> bool:
     )
 
 
+def with_padded_experts(
+    model: Model, framework: Framework, replicas: Replicas, parameters: Parameters, shards: int
+) -> Parameters:
+    """FSDP2 cuts a tensor along its first axis, which it first pads to a multiple of the shards.
+
+    In a stack that axis counts the experts. So 8 experts on 32 ranks are stored, gathered and reduced as 32.
+    """
+    if not (model.moe and framework.shards_by_expert and replicas.zero >= 2 and replicas.expert_ranks == 1):
+        return parameters
+    factor = round_up(model.moe.experts, shards) / model.moe.experts
+    frozen = parameters.routed - parameters.routed_trained
+    trained = parameters.routed_trained
+    if not frozen:  # or else they are adapters, which are plain matrices
+        trained *= factor
+    return parameters._replace(routed=factor * frozen + trained, routed_trained=trained)
+
+
 def layer_state(scenario: Scenario, network: Network, replicas: Replicas, parameters: Parameters) -> State:
     """The sum of the dense parameters' state and the experts', which have fewer replicas, farther apart."""
     dense = _group_state(scenario, network, replicas, parameters, routed=False)
@@ -89,6 +108,8 @@ def _group_state(
         shards = max(1, min(copies, replicas.zero_group * replicas.tp // stride))
     else:
         shards = copies
+    if routed:
+        parameters = with_padded_experts(scenario.model, scenario.framework, replicas, parameters, shards)
     stays_whole = replicas.zero >= 2 and replicas.pp > 1 and scenario.framework.unsharded_in_pipeline
     group = ParameterGroup(
         stored=parameters.routed if routed else parameters.dense,

@@ -1,5 +1,6 @@
 """What one framework or kernel library does otherwise than the rest, as edits of a part's operators."""
 
+from simulator.layers.hugging_face_experts import with_expert_habits
 from simulator.layers.op import Op
 from simulator.layers.pytorch_habits import with_pytorch_habits
 from simulator.layers.shard import WORD, Shard
@@ -18,9 +19,11 @@ def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
         ops = [_without_norm_recompute(op) if _is_fused_norm(op, shard) else op for op in ops]
     if framework.combine_saved_bytes:
         ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
+    if framework.combines_gathered_tokens:
+        ops = [_saving_other_ranks_tokens(op, shard) if op.name == "top_k" else op for op in ops]
     if shard.lora_rank and shard.job.base_weights in QUANTISED_WIDTHS:
         ops = [each for op in ops for each in (*_dequantising(op, shard), op)]
-    ops = with_pytorch_habits(ops, shard)
+    ops = with_pytorch_habits(with_expert_habits(ops, shard), shard)
     if framework.per_op_policy == "regions":
         return [_under_region_policy(op, shard) for op in ops]
     return [_under_alternate_policy(op, shard) for op in ops]
@@ -47,6 +50,16 @@ def _saving_expert_outputs(combine: Op, shard: Shard) -> Op:
     """The router's gradient needs them. Megatron instead folds its weights into the activation, and saves nothing."""
     saved_bytes = combine.saved_bytes + shard.framework.combine_saved_bytes * _routed_values(shard)
     return combine._replace(saved_bytes=saved_bytes, dropped_by=combine.rerun_by)
+
+
+def _saving_other_ranks_tokens(top_k: Op, shard: Shard) -> Op:
+    """The router's input and the experts' outputs, for the tokens that sequence parallelism gives to other ranks.
+
+    They are listed with the router, as the experts' own operators must not depend on TP.
+    """
+    own_bytes = shard.hidden_bytes + shard.framework.combine_saved_bytes * _routed_values(shard)
+    other_bytes = own_bytes * (shard.tokens / shard.own_tokens - 1)
+    return top_k._replace(saved_bytes=top_k.saved_bytes + other_bytes, moved_bytes=top_k.moved_bytes + other_bytes)
 
 
 def _dequantising(op: Op, shard: Shard) -> list[Op]:

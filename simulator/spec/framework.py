@@ -55,7 +55,13 @@ class Framework(Record):
     combine_saved_bytes: float = Field(
         default=0, description="Bytes that weighting the experts' outputs saves for each of their values"
     )
+    combines_gathered_tokens: bool = Field(
+        default=False, description="Under SP every rank weights the experts' outputs for all of its group's tokens"
+    )
     quantises_experts: bool = Field(default=True, description="`base_weights` also applies to the routed experts")
+    shards_by_expert: bool = Field(
+        default=False, description="Without EP, FSDP cuts a stack of experts only between them, and pads the rest"
+    )
     whole_embedding_gradient: bool = Field(
         default=False, description="Under TP the embedding's backward makes a gradient for the whole vocabulary"
     )
@@ -95,6 +101,11 @@ class Framework(Record):
     def deepspeed_zero(self) -> bool:
         """ZeRO is DeepSpeed's, which all-reduces below stage 3 and hooks every module at it."""
         return self.data_parallel == "deepspeed"
+
+    @property
+    def stacks_experts(self) -> bool:
+        """A Hugging Face layer's experts are two tensors, and not linear modules that bitsandbytes could replace."""
+        return self.hugging_face and not self.quantises_experts
 
     def is_before(self, version: str) -> bool:
         """Whether the assumed release is older than one such as "0.21"."""

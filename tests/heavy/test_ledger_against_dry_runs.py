@@ -1,7 +1,8 @@
 """The frameworks' own steps judge the estimate, on seeded random plans, and the search's winners.
 
-Models are cut to a few layers, so that a dry run takes seconds. That makes the test harder: what the ledger leaves out
-belongs to the ends of the model or to one layer, and so weighs most in a short model.
+Most models are cut to a few layers, so that a dry run takes seconds and many families and options get their turn. What
+belongs to the ends of the model then weighs most, such as a cached block of the vocabulary's size. So reserved memory is
+held to its target on whole models.
 """
 
 import json
@@ -28,14 +29,32 @@ LAYERS = 4
 HUGGING_FACE_MODELS = ("llama3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "llama3.2-3b", "gemma2-9b", "qwen3-30b-a3b")
 TORCHTITAN_MODELS = ("llama3-8b", "llama3-70b", "qwen3-8b", "qwen3-32b", "qwen3-30b-a3b")
 FRAMEWORKS = ("transformers", "transformers-deepspeed", "torchtitan 0.4.0", "torchtitan 0.2.2")
+OTHER_FAMILIES = ("llama2-7b", "gemma3-27b", "phi-4", "mixtral-8x7b", "gpt-oss-20b", "deepseek-v2-lite", "glm-4.5")
+# Each with how often it is drawn.
+HUGGING_FACE_OPTIONS = (
+    (0.15, {"precision": "fp16"}),
+    (0.1, {"precision": "fp32"}),
+    (0.15, {"attention": "unfused"}),
+    (0.15, {"fused_optimizer": False}),
+    (0.15, {"sync_each_batch": False}),
+    (0.2, {"lora_dropout": 0.05}),
+    (0.15, {"lora_targets": "q,v"}),
+    (0.15, {"lora_targets": "gate,up,down"}),
+    (0.15, {"trainer": "llama-factory"}),
+    (0.2, {"master_weights": "none", "grad_dtype": "bf16", "optimizer_dtype": "bf16"}),
+)
+MOST_WHOLE_LAYERS = 48
 RANDOM_PLANS = 40
+WHOLE_PLANS = 24
 SEARCHES = 40
 
 
-def random_job(draw, framework):
+def random_job(draw, framework, is_cut=True, other_families=()):
     name, _, version = framework.partition(" ")
-    preset = draw.choice(TORCHTITAN_MODELS if version else HUGGING_FACE_MODELS)
-    model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
+    preset = draw.choice(TORCHTITAN_MODELS if version else HUGGING_FACE_MODELS + other_families)
+    model = planner.load(preset, device="h100").model
+    if is_cut:
+        model = model.replace(layers=LAYERS, mtp_layers=0, encoders=())
     settings = {"framework": name, "device": "h100", "gpus": draw.choice([8, 16, 32])}
     settings["seq_len"] = draw.choice([2048, 4096, 8192])
     if version:
@@ -66,16 +85,23 @@ def is_traceable(plan):
     return True
 
 
-def random_plan(seed):
-    draw = random.Random(seed)
+def random_plan(seed, is_cut):
+    """One that fits, since a full device gives its cached blocks back."""
+    draw = random.Random(f"plan {seed} {is_cut}")
     framework = FRAMEWORKS[seed % len(FRAMEWORKS)]
     while True:
-        model, settings = random_job(draw, framework)
+        model, settings = random_job(draw, framework, is_cut, OTHER_FAMILIES)
         settings |= random_strategy(draw, framework, "moe" in model["model"])
+        if framework.startswith("transformers"):
+            for share, options in HUGGING_FACE_OPTIONS:
+                settings |= options if draw.random() < share else {}
         pp = settings.get("pp", 1)
         replicas = settings["gpus"] // (settings.get("tp", 1) * pp)
         settings["global_batch"] = replicas * settings["micro_batch"] * draw.choice([1, 2] if pp == 1 else [4])
-        if is_traceable(plan := planner.estimate(model, **settings)):
+        if model["model"]["layers"] > MOST_WHOLE_LAYERS:
+            continue
+        plan = planner.estimate(model, **settings)
+        if is_traceable(plan) and plan.predicted.fits:
             return plan
 
 
@@ -119,20 +145,34 @@ def read_trace(folder, index, rank):
     return Trace.model_validate_json(path.read_bytes())
 
 
-def test_the_estimate_agrees_on_random_plans(tmp_path):
-    plans = [random_plan(seed) for seed in range(RANDOM_PLANS)]
+def errors(plans, traced):
+    """Of allocated memory, and of reserved."""
     allocated, reserved = [], []
-    for plan, ranks in zip(plans, dry_runs(plans, tmp_path), strict=True):
+    for plan, ranks in zip(plans, traced, strict=True):
         allocated.append(plan.predicted.peak_allocated_gib / max(rank.peak_allocated_gib for rank in ranks) - 1)
         reserved.append(plan.predicted.peak_reserved_gib / max(rank.peak_reserved_gib for rank in ranks) - 1)
+    print(f"mean errors: allocated {mean(map(abs, allocated)):.1%}, reserved {mean(map(abs, reserved)):.1%}")
+    return allocated, reserved
+
+
+@pytest.mark.parametrize(
+    ("is_cut", "count", "reserved_error"),
+    [(True, RANDOM_PLANS, 0.07), (False, WHOLE_PLANS, 0.05)],
+    ids=["cut", "whole"],
+)
+def test_the_estimate_agrees_on_random_plans(tmp_path, is_cut, count, reserved_error):
+    plans = [random_plan(seed, is_cut) for seed in range(count)]
+    allocated, reserved = errors(plans, dry_runs(plans, tmp_path))
     assert mean(map(abs, allocated)) < 0.02
-    assert mean(map(abs, reserved)) < 0.08
+    assert mean(map(abs, reserved)) < reserved_error
     assert min(allocated) > -0.08
 
 
 def test_the_winners_of_random_searches_fit(tmp_path):
     plans = [random_winner(seed) for seed in range(SEARCHES)]
     traced = dry_runs(plans, tmp_path)
+    allocated, _ = errors(plans, traced)
+    assert mean(map(abs, allocated)) < 0.02
     assert [seed for seed, ranks in enumerate(traced) if not all(rank.fits for rank in ranks)] == []
     fullness = [
         max(rank.peak_allocated_gib for rank in ranks) / plan.predicted.capacity_gib

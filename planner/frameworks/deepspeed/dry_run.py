@@ -55,6 +55,7 @@ def _act_as_a_gpu() -> None:
     """On a CPU DeepSpeed has no streams. On a GPU it gathers and reduces on its own, and each has a pool of memory."""
     accelerator = type(deepspeed.get_accelerator())
     accelerator.is_synchronized_device = lambda _: False
+    accelerator.is_fp16_supported = lambda _: True
     accelerator.use_host_timers = lambda _: True
     accelerator.Stream = staticmethod(torch.cpu.Stream)
     accelerator.Event = staticmethod(torch.cpu.Event)

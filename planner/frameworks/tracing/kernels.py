@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 _LIBRARY = torch.library.Library("planner", "DEF")
 _LIBRARY.define("flash_attention(Tensor query, Tensor key, Tensor value) -> (Tensor, Tensor)")
@@ -36,9 +37,18 @@ FLASH_ATTENTION = torch.ops.planner.flash_attention.default
 
 
 def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
+    if isinstance(query, DTensor):  # under TP each rank attends with its own heads
+        output = attention(query.to_local(), key.to_local(), value.to_local())
+        return DTensor.from_local(output, query.device_mesh, query.placements, run_check=False)
     if torch.is_autocast_enabled("cpu"):
         query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
     return FLASH_ATTENTION(query, key, value)[0]
+
+
+def grouped_matmul(left: Any, right: Any, *options: Any, **named_options: Any) -> Any:
+    """The real kernel also takes fp16 and fp32. Torch's fake one takes only bf16, so it is asked just for the shape."""
+    like = [torch.empty_strided(tensor.shape, tensor.stride(), dtype=torch.bfloat16) for tensor in (left, right)]
+    return torch.ops.aten._grouped_mm.default(*like, *options, **named_options).to(left.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]

@@ -64,7 +64,10 @@ def obstacles(plan: Plan) -> Iterator[str]:
     strategy = plan.chosen
     is_torchtitan = plan.framework == "torchtitan"
     has_own_chunks = job.loss_kernel == "chunked" and job.trainer != "transformers"  # the Trainer's is Liger's kernel
+    # There the experts are gathered inside the checkpoint, and torch 2.13 insists that it reruns the same operators.
+    gathers_in_checkpoint = plan.framework_version == "torchtitan 0.2.2" and strategy.ep > 1
     parts = {
+        "per_op recompute with EP in this release": gathers_in_checkpoint and "per_op" in strategy.recompute_modules,
         f"{job.precision} kernels": job.precision in ("fp8", "nvfp4"),
         "torch.compile": job.compile,
         "CUDA graphs": job.cuda_graphs,

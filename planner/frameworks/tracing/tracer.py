@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from planner.frameworks.tracing import kernels
 from planner.frameworks.tracing.records import Alive, Event, Trace
 
 OUTSIDE_BACKWARD = -1  # autograd's number for no graph task
@@ -77,7 +78,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             return self._checks_pass if args[0].dtype == torch.bool else _harmless_number(args[0].dtype)
         if func is torch.ops.aten.equal.default:
             return True
-        result = func(*args, **(kwargs or {}))
+        kernel = kernels.grouped_matmul if func is torch.ops.aten._grouped_mm.default else func
+        result = kernel(*args, **(kwargs or {}))
         if not self._paused and func.namespace != "prim":
             for leaf in [result] if isinstance(result, torch.Tensor) else tree_leaves(result):
                 self._note(leaf, func.overloadpacket.__name__)

@@ -10,7 +10,9 @@ from transformers.initialization import no_init_weights
 from planner.frameworks.tracing import kernels
 from planner.frameworks.tracing.fake_device import require_same_parameters, wrap
 from planner.frameworks.tracing.tracer import Tracer
+from planner.frameworks.transformers.names import ALL_LINEAR, lora_modules
 from planner.frameworks.writing.target import Run
+from simulator.layers.hugging_face_experts import TOOLS_THAT_LIST_MODULES
 from simulator.spec import Job, Model
 
 FUSED_ATTENTION = "fused"  # a name with no mask builder, since on fake tensors sdpa's builds a dense mask
@@ -118,12 +120,17 @@ def _apply_liger(model: Any, job: Job, tracer: Tracer) -> None:
     _apply_liger_kernel_to_instance(model, **layers, **loss)
 
 
-def _with_adapters(model: Any, job: Job) -> Any:
+def _linear_names(model: Any) -> list[str]:
+    modules = model.model.named_modules()
+    return sorted({name.rpartition(".")[2] for name, module in modules if isinstance(module, torch.nn.Linear)})
+
+
+def _with_adapters(model: Any, run: Run) -> Any:
     import peft
 
-    targets: str | list[str] = [f"{target}_proj" for target in job.lora_targets]
-    if job.lora_targets == Job.model_fields["lora_targets"].default:
-        targets = "all-linear"
+    job = run.job
+    every_module = _linear_names(model) if job.trainer in TOOLS_THAT_LIST_MODULES else ALL_LINEAR
+    targets = lora_modules(run.model, job) or every_module
     config = peft.LoraConfig(
         r=job.lora_rank, target_modules=targets, lora_dropout=job.lora_dropout, task_type="CAUSAL_LM"
     )
@@ -153,7 +160,7 @@ def build(run: Run, tracer: Tracer, dtype: Any) -> tuple[Any, list[Any]]:
         for layer in layers[recomputed:]:
             layer.gradient_checkpointing = False
     if job.lora_rank:
-        model = _with_adapters(model, job)
+        model = _with_adapters(model, run)
     return model.train(), layers
 
 

@@ -205,6 +205,8 @@ def zero_entries(run: Run, config: Mapping[str, Any]) -> dict[str, Any]:
         own = zero.get(name) or {}
         on_host = own if own.get("device", "none") != "none" else {**write_deepspeed.ON_HOST}
         entries[f"zero_optimization.{name}"] = on_host if is_on else None
+    if strategy.zero == 3 and run.model.moe and "leaf_module" not in zero:
+        entries["zero_optimization.leaf_module.name_suffixes"] = list(write_deepspeed.EXPERT_BLOCKS)
     sizes = {
         "train_micro_batch_size_per_gpu": samples_per_device(run),
         "gradient_accumulation_steps": run.micro_batches,

@@ -9,7 +9,7 @@ from planner.frameworks.transformers import edit_arguments as shared
 from planner.frameworks.transformers import write_deepspeed
 from planner.frameworks.transformers.edit_arguments import File
 from planner.frameworks.transformers.edit_launch import FRAMEWORKS, deepspeed_file
-from planner.frameworks.transformers.names import LORA_MODULES
+from planner.frameworks.transformers.names import ALL_LINEAR, lora_modules
 from planner.frameworks.transformers.readers.axolotl import LIGER_LAYERS, LIGER_PLUGIN
 from planner.frameworks.transformers.readers.file import tool_of
 from planner.frameworks.transformers.readers.script import NAMES, TRL_KEYS
@@ -40,12 +40,6 @@ _NO_MESH = {
 }
 
 
-def _modules(run: Run) -> list[str] | None:
-    """The modules with adapters; None if those are all the linear ones."""
-    modules = [LORA_MODULES[target] for target in run.job.lora_targets]
-    return modules if len(modules) < len(LORA_MODULES) else None
-
-
 def _factory(run: Run, file: File) -> Settings:
     job = run.job
     settings = {
@@ -63,7 +57,7 @@ def _factory(run: Run, file: File) -> Settings:
     if file.has("gradient_checkpointing"):
         settings["gradient_checkpointing"] = run.recomputes_all
     if job.lora_rank:
-        settings |= {"lora_rank": job.lora_rank, "lora_target": ",".join(_modules(run) or ["all"])}
+        settings |= {"lora_rank": job.lora_rank, "lora_target": ",".join(lora_modules(run.model, job) or ["all"])}
     # Its own switch is for all of Liger. The Trainer's can take a part.
     loss = "linear" if job.fused_kernels and not loss_needs_logits(job) else "plain"
     if loss_of(job) == loss and not file.has("use_liger_kernel"):
@@ -103,8 +97,8 @@ def _axolotl(run: Run, file: File) -> Settings:
             "adapter": "qlora" if job.base_weights == "nf4" else "lora",
             "lora_r": job.lora_rank,
             "lora_alpha": file.get("lora_alpha") or job.lora_rank,
-            "lora_target_linear": None if _modules(run) else True,
-            "lora_target_modules": _modules(run),
+            "lora_target_linear": None if lora_modules(run.model, job) else True,
+            "lora_target_modules": lora_modules(run.model, job),
         }
     if file.has_accelerate:
         return settings
@@ -173,7 +167,7 @@ def _swift(run: Run, file: File) -> Settings:
         **shared.trainer_deepspeed(run, file),
     }
     if job.lora_rank:
-        settings |= {"lora_rank": job.lora_rank, "target_modules": _modules(run) or "all-linear"}
+        settings |= {"lora_rank": job.lora_rank, "target_modules": lora_modules(run.model, job) or ALL_LINEAR}
     if uses_deepspeed(run) and ZERO_PRESET.fullmatch(str(file.get("deepspeed") or "zero0")):
         settings["deepspeed"] = _swift_zero(run) or write_deepspeed.config(run)
     return settings

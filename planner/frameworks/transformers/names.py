@@ -1,5 +1,6 @@
 """Hugging Face's names for what a plan calls otherwise."""
 
+from simulator.spec import Job, Model
 from simulator.spec.job import LoraTarget
 
 LORA_MODULES: dict[LoraTarget, str] = {
@@ -11,6 +12,8 @@ LORA_MODULES: dict[LoraTarget, str] = {
     "up": "up_proj",
     "down": "down_proj",
 }
+ALL_LINEAR = "all-linear"
+_MIXTRAL_MODULES: dict[LoraTarget, str] = {"gate": "w1", "up": "w3", "down": "w2"}
 # The modules of other families, each with the matrices that it stands for.
 _OTHER_MODULES = {
     "all all-linear all_linear": "q k v o gate up down",
@@ -30,3 +33,16 @@ TARGETS_OF_MODULE: dict[str, list[str]] = {
     **{module: [target] for target, module in LORA_MODULES.items()},
     **{module: targets.split() for modules, targets in _OTHER_MODULES.items() for module in modules.split()},
 }
+
+
+def lora_modules(model: Model, job: Job) -> list[str] | None:
+    """The modules with adapters; None if those are all the linear ones, which families name in many ways.
+
+    peft passes over a name that matches nothing, so experts get both of the names that they may have.
+    """
+    if set(job.lora_targets) == set(LORA_MODULES):
+        return None
+    modules = [LORA_MODULES[target] for target in job.lora_targets]
+    if model.moe:
+        modules += [module for target, module in _MIXTRAL_MODULES.items() if target in job.lora_targets]
+    return modules

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from planner.frameworks.transformers.names import LORA_MODULES
+from planner.frameworks.transformers.names import ALL_LINEAR, lora_modules
 from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import Flags
 from simulator.samples import sequences_per_sample
@@ -177,7 +177,7 @@ def script_arguments(run: Run) -> Arguments:
         arguments |= {
             "use_peft": True,
             "lora_r": job.lora_rank,
-            "lora_target_modules": [LORA_MODULES[target] for target in job.lora_targets],
+            "lora_target_modules": lora_modules(run.model, job) or ALL_LINEAR,
             "lora_dropout": job.lora_dropout,
         }
     if job.base_weights == "int8":

@@ -7,6 +7,9 @@ from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import content_name
 
 ON_HOST = {"device": "cpu", "pin_memory": True}
+# ZeRO-3 must fetch an expert block whole, or its second step can fail: it expects every step to ask for the same
+# weights in the same order. DeepSpeed 0.20.3 knows only the blocks of Mixtral and Qwen.
+EXPERT_BLOCKS = ("mlp",)
 
 
 def config(run: Run) -> dict[str, Any]:
@@ -18,6 +21,8 @@ def config(run: Run) -> dict[str, Any]:
         zero["stage3_prefetch_bucket_size"] = "auto"
         zero["stage3_param_persistence_threshold"] = "auto"
         zero["stage3_gather_16bit_weights_on_model_save"] = True
+    if strategy.zero == 3 and run.model.moe:
+        zero["leaf_module"] = {"name_suffixes": list(EXPERT_BLOCKS)}
     if job.optimizer_offload:
         zero["offload_optimizer"] = dict(ON_HOST)
     if job.weight_offload:

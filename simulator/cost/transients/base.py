@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from simulator.cost.sharding import Replicas, State
+from simulator.cost.sharding import Replicas, State, with_padded_experts
 from simulator.cost.state import compute_width, unsharded_weight_bytes
 from simulator.cost.totals import Totals
 from simulator.layers.ends import padded_vocab
 from simulator.layers.loss import loss_kernel, loss_pieces
-from simulator.layers.shard import Shard
+from simulator.layers.shard import FP32, Shard
 
 # A layer's backward peaks in its MLP. By then it has made the gradient of one of the MLP's three matrices.
 GRADIENT_SHARE_AT_PEAK = 1 / 3
@@ -92,7 +92,10 @@ class Autograd(Transients):
     """Each matmul's backward makes its weight's gradient as a new tensor."""
 
     def weights(self, layer: Priced) -> float:
-        parameters = layer.totals.parameters
+        """Whole, as the layer reads them."""
+        shard = self.shard
+        shards = min(self.copies, self.replicas.zero_group or self.copies)
+        parameters = with_padded_experts(shard.model, shard.framework, self.replicas, layer.totals.parameters, shards)
         unquantised = parameters.vocabulary
         if not self.shard.framework.quantises_experts:
             unquantised += parameters.routed
@@ -139,6 +142,19 @@ class Autograd(Transients):
         if loss_kernel(shard.job, shard.framework) not in FP32_LOSSES:
             return 0.0
         return shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
+
+    def _outgrown_bytes(self) -> float:
+        """By how much the buffer that reduces the vocabulary's gradients exceeds the largest block that the loss left.
+
+        It holds the head's in fp32, or the head's and the embedding's in 16 bits.
+        """
+        shard = self.shard
+        kernel = loss_kernel(shard.job, shard.framework)
+        width = FP32 if kernel in FP32_LOSSES else shard.value_bytes
+        block_bytes = 0.0
+        if kernel != "linear":
+            block_bytes = width * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
+        return max(0, 2 * self.head_gradient - block_bytes)
 
     def _workspace_block_bytes(self) -> float:
         """A layer's temporaries. A compiled layer fuses them away, or reuses its own buffers for them."""

@@ -2,12 +2,16 @@
 
 from simulator.cost.state import compute_width
 from simulator.cost.transients.base import Autograd, Counted, Ends, Priced
+from simulator.layers.hugging_face_experts import adapted_expert_matrices, is_gpt_oss_kind
 from simulator.layers.shard import FP32
 
 # DeepSpeed's defaults, in parameters.
 ZERO3_LIVE_PARAMETERS = 1e9
 ZERO3_SUB_GROUP = 1e9
 ZERO_BUCKET = 5e8
+
+FP64 = 8
+UP_STACK_SHARE = 2 / 3  # of the experts' weights: the gate and the up-projection
 
 
 class DeepSpeed(Autograd):
@@ -24,10 +28,39 @@ class DeepSpeed(Autograd):
         live_bytes = compute_width(self.shard.job) * min(ZERO3_LIVE_PARAMETERS, self._total("stored"))
         return max(live_bytes, self.weights(self.main))
 
+    def saved_bytes(self, layer: Priced, *, recomputed: bool) -> float:
+        return 0.0 if recomputed else self._pinned_stack_bytes(layer)
+
+    def recompute_workspace_bytes(self, layer: Priced) -> float:
+        """The stacks that a layer pins as it runs again are among the live weights."""
+        return -self._pinned_stack_bytes(layer)
+
+    def _pinned_stack_bytes(self, layer: Priced) -> float:
+        """ZeRO-3 frees a weight by emptying its parameter, so a view that the backward has saved keeps it gathered.
+
+        It replaces the linear function to prevent that, but not the experts' matmuls, which save transposed stacks.
+        """
+        shard = self.shard
+        moe = shard.model.moe
+        if not (moe and self.replicas.zero == 3 and shard.framework.stacks_experts):
+            return 0.0
+        if is_gpt_oss_kind(moe):  # its stacks are stored transposed
+            return 0.0
+        if adapted_expert_matrices(shard.model, shard.job, shard.framework):  # the matmuls save copies instead
+            return 0.0
+        return compute_width(shard.job) * layer.totals.parameters.routed
+
+    @property
+    def _has_buckets(self) -> bool:
+        """Stage 0, and stage 1 with fp32 gradients, are other optimizers."""
+        job = self.shard.job
+        zero = self.replicas.zero
+        return zero > 1 or (zero == 1 and not (job.precision == "bf16" and job.grad_dtype == "fp32"))
+
     def lasting_bytes(self) -> float:
         job = self.shard.job
         zero = self.replicas.zero
-        if zero == 0 or (zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32"):
+        if not self._has_buckets:
             return 0.0
         bucket = self.shard.model.hidden**2 if self.shard.framework.hugging_face else ZERO_BUCKET  # Trainer's `auto`
         buckets = 1 if zero == 3 else 2
@@ -54,17 +87,34 @@ class DeepSpeed(Autograd):
         embedding_bytes = copies * self.head_gradient
         if self.shard.model.tied_embeddings:  # the head's matrix stays gathered until the embedding is done with it
             embedding_bytes += self.first.state.gathered_bytes
+        elif self.replicas.zero == 3 and self.replicas.accumulates:  # the next forward gathers it meanwhile
+            embedding_bytes += self.first.state.gathered_bytes
         return Ends(embedding_bytes, self._at_head(live_bytes, live_bytes + self.head_gradient))
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
         """The optimizer's flat tensors are larger than any activation's block, and gathers have their own stream."""
         apart_bytes = max(0, self.closing_bytes() + min(0, spare_bytes)) / 2 if self.replicas.pp == 1 else 0
-        return super().idle_bytes(held, spare_bytes) + self.weights(self.main) + apart_bytes
+        main_bytes = self._logit_block_bytes() + self._workspace_block_bytes() + apart_bytes
+        if self.replicas.zero < 3:
+            return main_bytes + self.gradients(self.main)
+        # A layer's weights are gathered flat, and then put together in tensors of their own.
+        return main_bytes + self.head_gradient + 2 * self.weights(self.main)
+
+    def _norm_bytes(self) -> float:
+        """Clipping casts each gradient to fp64 for its norm. A rank's part may hold the whole of the largest."""
+        if not self._has_buckets:
+            return 0.0
+        largest = self.head_gradient / compute_width(self.shard.job)
+        if self.shard.framework.stacks_experts and not self.shard.lora_rank:
+            largest = max(largest, UP_STACK_SHARE * self.main.totals.parameters.routed_trained)
+        return FP64 * min(largest, self._total("trained") / self.copies)
 
     def closing_bytes(self) -> float:
         job = self.shard.job
-        if self.replicas.zero < 3 or job.optimizer_offload:
+        if job.optimizer_offload:
             return super().closing_bytes()
+        if self.replicas.zero < 3:
+            return max(super().closing_bytes(), self._late_bytes() + self._norm_bytes())
         # ZeRO-3 steps one sub-group at a time, on a flat fp32 copy of its gradients.
         sub_group = min(ZERO3_SUB_GROUP, self._total("trained") / self.copies)
         width = FP32 if job.grad_dtype == "fp32" else FP32 + compute_width(job)

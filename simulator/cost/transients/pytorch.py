@@ -6,6 +6,9 @@ from simulator.layers.ends import padded_vocab
 from simulator.layers.loss import loss_kernel, loss_pieces
 from simulator.layers.shard import FP32
 
+# Without a pipeline the next forward fills part of a reduce buffer's block with activations. From dry runs.
+IDLE_OUTGROWN_SHARE = 0.5
+
 
 class Unsharded(Autograd):
     """One device, or DDP. The weights are the optimizer's, so with fp32 ones autocast casts them in each forward."""
@@ -96,7 +99,9 @@ class Pipelined(Autograd):
         reduce_bytes = max((layer.state.gradient_bytes for _, layer in held), default=0)
         shard_bytes = sum(count * layer.state.gradient_bytes for count, layer in held) / self.copies
         has_head = any(layer is self.last for _, layer in held)
-        own_bytes = super().idle_bytes(held, spare_bytes) if has_head else self._workspace_block_bytes()
+        own_bytes = self._workspace_block_bytes()
+        if has_head:
+            own_bytes = super().idle_bytes(held, spare_bytes) + self._outgrown_bytes()
         return own_bytes + gather_bytes + reduce_bytes + shard_bytes
 
 
@@ -139,7 +144,25 @@ class Fsdp(Autograd):
             head_bytes = self.last.state.late_gradient_bytes
             previous_bytes = max(previous_bytes, self.last.state.scattered_bytes)
         weight_bytes = self.gathered(layer) + self.in_transit(layer)
-        return self._in_backward(layer, keeps_gradients=True) + weight_bytes + previous_bytes + head_bytes
+        backward_bytes = self._in_backward(layer, keeps_gradients=True) + weight_bytes + previous_bytes + head_bytes
+        # The forward holds the buffers of this layer's all-gather and of the one before. That may be more.
+        forward_bytes = self._root_bytes() + self.gathered(layer) + 2 * self._forward_buffer_bytes(layer)
+        return max(backward_bytes, forward_bytes - layer.totals.saved_bytes)  # it has yet to make those
+
+    def _forward_buffer_bytes(self, layer: Priced) -> float:
+        """Even where the weights then stay for the backward, each forward gathers them."""
+        return self.weights(layer) if self.copies > 1 else 0.0
+
+    def _at_loss_forward_bytes(self) -> float:
+        """The last layer's buffer is freed only when the model's forward ends, and Hugging Face's includes the loss.
+
+        Of the plain loss's peak in the backward, only two bytes a logit are then missing.
+        """
+        shard = self.shard
+        if not shard.framework.hugging_face or loss_kernel(shard.job, shard.framework) != "plain":
+            return 0.0
+        loss_bytes = self.last.totals.workspace_bytes - self._logit_block_bytes()
+        return loss_bytes + self._root_bytes() + self._forward_buffer_bytes(self.main)
 
     def recompute_workspace_bytes(self, layer: Priced) -> float:
         """Under `pins_recomputed_inputs` the backward frees no layer's input, and adds a gradient to each."""
@@ -165,6 +188,7 @@ class Fsdp(Autograd):
         # The root prefetches the last layer as the backward starts, unless the loss is outside the model.
         at_loss_bytes = root_bytes + (prefetched_bytes if self.shard.framework.hugging_face else 0)
         head_bytes = self._at_head(at_loss_bytes, root_bytes + prefetched_bytes + self.head_gradient)
+        head_bytes = max(head_bytes, self._at_loss_forward_bytes())
         # The next forward starts with the root's and the first layer's weights, each beside its all-gather's buffer.
         starting_bytes = 2 * (root_bytes + prefetched_bytes)
         gradient_tensors = 3 if self.shard.model.tied_embeddings else 2  # a tied one's two are then summed
@@ -174,7 +198,10 @@ class Fsdp(Autograd):
             starting_bytes -= self._late_bytes()
             summing_bytes -= last.state.late_gradient_bytes
             reducing_bytes -= last.state.late_gradient_bytes
-        return Ends(max(starting_bytes, summing_bytes, reducing_bytes), head_bytes)
+        embedding_bytes = max(starting_bytes, summing_bytes, reducing_bytes)
+        if self.replicas.accumulates:  # without, `closing_bytes` takes them off
+            embedding_bytes = max(0, embedding_bytes - self._whole_bytes())
+        return Ends(embedding_bytes, head_bytes)
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
         """All-gathers and reduce-scatters each have a stream, whose pool keeps their largest buffers.
@@ -189,7 +216,9 @@ class Fsdp(Autograd):
             gather_bytes += self.weights(self.last)
             reduce_bytes = self.last.state.scattered_bytes
         apart_bytes = max(0, self._late_bytes() + min(0, spare_bytes))
-        return self._logit_block_bytes() + self._workspace_block_bytes() + gather_bytes + reduce_bytes + apart_bytes
+        main_bytes = self._logit_block_bytes() + self._workspace_block_bytes()
+        main_bytes += IDLE_OUTGROWN_SHARE * self._outgrown_bytes()
+        return main_bytes + gather_bytes + reduce_bytes + apart_bytes
 
     def _whole_bytes(self) -> float:
         """Under ZeRO-2 the layers' whole weights count as static, though each is freed after its backward."""

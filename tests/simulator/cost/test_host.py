@@ -40,7 +40,7 @@ def test_a_layer_with_a_router_has_a_softer_maximum(ideal):
         ({"gpus": 2, "tp": 2, "sequence_parallel": False, "collective_launch_factor": 1.5}, LAUNCHES + 2 * 1.5),
         ({"model": {"dropout": True}, "dropout_launches": 4}, LAUNCHES + 4),
         ({"framework": "generic", "plain_launch_share": 0.5}, LAUNCHES / 2),
-        ({"precision": "fp8"}, LAUNCHES + 4),
+        ({"precision": "fp8", "cast_launches": 1}, LAUNCHES + 4),
         ({"cuda_graphs": True, "graph_share": 0.25}, LAUNCHES / 4),
         ({"cuda_graphs": True, "cuda_graph_scope": "step"}, LAUNCHES / 50),
         ({"compile": True, "compile_share": 0.5}, LAUNCHES / 2),

@@ -44,6 +44,11 @@ HUGGING_FACE = {"framework": "transformers", "zero": 3, "global_batch": 8}
             | {"global_batch": 16, "fused_cross_entropy": False, "recompute_modules": "per_op"},
             67.4,
         ),
+        (
+            {"model": "qwen3-30b-a3b", "framework": "torchtitan", "framework_version": "0.2.2", "gpus": 32}
+            | {"seq_len": 2048, "global_batch": 16, "tp": 4, "ep": 4},
+            25.0,
+        ),
     ],
 )
 def test_allocated_memory_of_known_runs(settings, traced_gib):
