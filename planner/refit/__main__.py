@@ -19,7 +19,7 @@ from planner.refit.scoring import range_factors, score, scores_table
 PASSES = 4
 PASSES_FROM_A_START = 2
 LEFT_OUT_ROUNDS = 4  # it starts from the fit to all, so stopping early would flatter it
-TAIL = 5  # Student's degrees of freedom; some runs are known to be mislabelled
+TAIL = 3  # Student's degrees of freedom; some runs are known to be mislabelled
 HEADER = "# Written by `python -m planner.refit`: factors on the priors in simulator/spec/constants.py.\n"
 
 

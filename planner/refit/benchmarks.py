@@ -21,7 +21,7 @@ from simulator.spec import Cluster, Constants, Device
 Row = dict[str, str]
 Predict = Callable[[Constants], float]
 ROWS_A_GROUP = 24  # a group is one table, device, source and kernel
-GROUP_WEIGHT = 3  # its rows share one machine and one method, so they count as only this many
+GROUP_WEIGHT = 6  # its rows share one machine and one method, so they count as only this many
 SHORTEST_S = 1e-4  # below this, benchmarks time the launch
 SUSTAINED_SOURCES = ("azure", "simumax")  # timed over a long loop; the others are short bursts
 MATMUL = (

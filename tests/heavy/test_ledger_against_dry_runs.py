@@ -1,8 +1,8 @@
 """The frameworks' own steps judge the estimate, on seeded random plans, and the search's winners.
 
 Most models are cut to a few layers, so that a dry run takes seconds and many families and options get their turn. What
-belongs to the ends of the model then weighs most, such as a cached block of the vocabulary's size. So reserved memory is
-held to its target on whole models.
+belongs to the ends of the model then weighs most, such as a cached block of the vocabulary's size. So reserved memory
+is held to its target on whole models.
 """
 
 import json

@@ -85,9 +85,8 @@ class DeepSpeed(Autograd):
         if self.shard.model.tied_embeddings:
             copies = 3
         embedding_bytes = copies * self.head_gradient
-        if self.shard.model.tied_embeddings:  # the head's matrix stays gathered until the embedding is done with it
-            embedding_bytes += self.first.state.gathered_bytes
-        elif self.replicas.zero == 3 and self.replicas.accumulates:  # the next forward gathers it meanwhile
+        # A tied head stays gathered until the embedding is done with it. Or the next forward gathers it meanwhile.
+        if self.shard.model.tied_embeddings or self.replicas.accumulates:
             embedding_bytes += self.first.state.gathered_bytes
         return Ends(embedding_bytes, self._at_head(live_bytes, live_bytes + self.head_gradient))
 
