@@ -22,7 +22,7 @@ factors:
     link_efficiency: 0.9902}
   kernels flash2: {flash2_efficiency: 0.88, elementwise_factor: 1.327, loss_factor: 1.123, tp_exposed: 1.323}
   framework generic: {elementwise_factor: 1.196, loss_factor: 0.7504, flash2_efficiency: 1.03, dp_exposed: 1.03, p2p_efficiency: 0.9553,
-    step_s: 1.014, margin_share: 1.989}
+    step_s: 1.014, margin_share: 1.0}
   generation volta: {matmul_efficiency: 0.9412, link_efficiency: 0.7703}
   device t4: {matmul_efficiency: 0.9826, sustained_share: 0.9475, link_efficiency: 0.8965}
   framework deepspeed: {elementwise_factor: 0.6934, loss_factor: 1.47, p2p_efficiency: 0.8495, launch_s: 0.7142, step_s: 0.6283,

@@ -12,6 +12,7 @@ from planner.evidence.observations import TIME
 from planner.files import read_data, to_yaml, write_text
 from planner.plan import Plan
 from planner.refit.benchmarks import benchmark_observations
+from planner.refit.margins import without_useless_margins
 from planner.refit.priors import SPREADS
 from planner.refit.runs import Evidence, operator_of, read_runs, run_evidence
 from planner.refit.scoring import range_factors, score, scores_table
@@ -57,7 +58,8 @@ def _shipped(runs: list[Plan], time: Factors, memory: Factors) -> catalog.Fitted
     devices = {run.cluster.device_name for run in runs}.intersection(catalog.names("devices"))
     scopes = [scope for scope in time | memory if not scope.startswith("source")]
     factors = {scope: time.get(scope, {}) | memory.get(scope, {}) for scope in scopes}
-    return catalog.Fitted(sorted(devices), sorted({run.framework for run in runs}), factors)
+    fitted = catalog.Fitted(sorted(devices), sorted({run.framework for run in runs}), factors)
+    return without_useless_margins(fitted, runs)
 
 
 def _arguments() -> argparse.Namespace:
