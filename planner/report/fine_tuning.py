@@ -1,7 +1,9 @@
 """What a fine-tuning plan assumes about its data and its modules, and how long its run takes."""
 
+from planner import catalog
 from planner.inputs.defaults import is_hugging_face
 from planner.plan import Plan
+from simulator.layers.hugging_face_experts import adapted_expert_matrices
 from simulator.samples import run_steps, timed_tokens
 from simulator.spec import Job
 
@@ -37,10 +39,28 @@ def assumption_lines(plan: Plan) -> list[str]:
     if job.objective != "sft":
         reference = " The reference model runs in every step." if job.objective == "dpo" else ""
         lines.append(f"A pair counts as two sequences, so a step has {job.global_batch // 2:,} pairs.{reference}")
-    if is_hugging_face(plan.framework) and plan.model.moe and job.expert_kernel == "grouped":
-        lines.append("Experts run as grouped matmuls, as from transformers 5; for 4, give --expert-kernel loop.")
+    if is_hugging_face(plan.framework):
+        lines += _expert_lines(plan)
     if is_hugging_face(plan.framework) and plan.cluster.gpus == 1 and plan.predicted and plan.chosen.zero:
         lines.append(f"FSDP and ZeRO need a distributed launch even on one GPU: {_ONE_RANK[job.trainer]}.")
+    return lines
+
+
+def _expert_lines(plan: Plan) -> list[str]:
+    moe = plan.model.moe
+    if not moe:
+        return []
+    framework = catalog.framework(plan.framework, plan.framework_version)
+    lines = []
+    if plan.job.expert_kernel == "grouped":
+        lines.append("Experts run as grouped matmuls, as from transformers 5; for 4, give --expert-kernel loop.")
+    if adapted_expert_matrices(plan.model, plan.job, framework):
+        lines.append("Every expert gets adapters of its own. --lora-targets q,k,v,o needs far less memory.")
+    if framework.shards_by_expert and plan.cluster.gpus > moe.experts:
+        lines.append(
+            f"FSDP spreads {moe.experts} experts over at most {moe.experts} GPUs. "
+            "ZeRO-3 has no such limit: try --framework transformers-deepspeed."
+        )
     return lines
 
 

@@ -238,7 +238,7 @@ def _with_deepspeed_gradients(job: Job, group: ParameterGroup, held: Held) -> He
         return held._replace(gradient_bytes=held.gradient_bytes + kept_bytes, update_bytes=whole_bytes)
 
     # The step flattens this rank's share of the gradients, and makes an fp32 copy of that.
-    late_bytes = gradient_width(job) * group.owned if group.zero == 2 else whole_bytes
+    late_bytes = accumulated_gradient_bytes(job, group)
     step_bytes = FP32 * group.owned
     if job.grad_dtype != "fp32":
         step_bytes += 2 * WORD * group.owned if group.zero else whole_bytes

@@ -26,7 +26,7 @@ class DeepSpeed(Autograd):
         if self.replicas.zero < 3:
             return 0.0
         live_bytes = compute_width(self.shard.job) * min(ZERO3_LIVE_PARAMETERS, self._total("stored"))
-        return max(live_bytes, self.weights(self.main))
+        return max(live_bytes, self.weights(self.main) + self.weights(self.first))  # a layer, beside the head's matrix
 
     def saved_bytes(self, layer: Priced, *, recomputed: bool) -> float:
         return 0.0 if recomputed else self._pinned_stack_bytes(layer)

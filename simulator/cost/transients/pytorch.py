@@ -91,6 +91,9 @@ class Pipelined(Autograd):
             logit_bytes = 0
         at_loss_bytes = logit_bytes if loss_kernel(shard.job, shard.framework) == "plain" else 0
         embedding_bytes = self.first.totals.workspace_bytes + shard.hidden_bytes
+        if shard.framework.whole_embedding_gradient and shard.tp > 1:
+            # It adds up whole too, and this TP rank's rows are copied out of it only as the step ends.
+            embedding_bytes += (shard.tp - 1) * self.first.state.gradient_bytes - self.gradients(self.first)
         return Ends(embedding_bytes, self._at_head(at_loss_bytes, logit_bytes + self.head_gradient))
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:

@@ -79,3 +79,9 @@ def test_what_peft_refuses_is_an_objection(settings, reason):
     (objection,) = estimate(QWEN, 2, **LORA, **settings).objections
     assert reason in objection
     assert not estimate(QWEN, 2, framework_version="4.57.6", **LORA, **settings).objections
+
+
+@pytest.mark.parametrize(("gpus", "is_said"), [(8, False), (16, True)])
+def test_the_output_names_the_limit_of_fsdp(cli, gpus, is_said):
+    result = cli("estimate", "mixtral-8x7b", "--framework", "transformers", "--device", "h100", "--gpus", gpus)
+    assert ("FSDP spreads 8 experts over at most 8 GPUs" in result.out) == is_said

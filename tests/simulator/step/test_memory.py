@@ -55,6 +55,24 @@ def test_allocated_memory_of_known_runs(settings, traced_gib):
     assert predicted(**settings).peak_allocated_gib == pytest.approx(traced_gib, rel=0.02)
 
 
+ZERO = {"framework": "transformers-deepspeed", "gpus": 32, "global_batch": 32}
+OLD_TORCHTITAN = {"framework": "torchtitan", "framework_version": "0.2.2", "gpus": 32}
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "traced_gib"),
+    [
+        ("qwen3-8b", ZERO | {"zero": 1, "precision": "fp16", "grad_dtype": "fp32", "fused_optimizer": False}, 12.6),
+        ("llama3-70b", OLD_TORCHTITAN | {"tp": 2, "pp": 2, "recompute_layers": "all"}, 13.7),
+    ],
+    ids=["ZeRO-1 keeps whole fp32 gradients under fp16", "a pipeline keeps the embedding's whole gradient"],
+)
+def test_allocated_memory_of_dry_runs_of_four_layers(preset, settings, traced_gib):
+    model = {"model": planner.load(preset, device="h100").model.replace(layers=4).to_dict()}
+    allocated_gib = predicted(model, seq_len=2048, fused_cross_entropy=False, **settings).peak_allocated_gib
+    assert allocated_gib == pytest.approx(traced_gib, rel=0.02)
+
+
 def test_reserved_memory_of_torchtitans_published_run():
     settings = {"framework": "torchtitan", "device": "h100-94gb", "seq_len": 8192, "micro_batch": 2, "global_batch": 16}
     settings |= {"fused_cross_entropy": False, "recompute_modules": "per_op"}

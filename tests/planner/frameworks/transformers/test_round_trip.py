@@ -92,3 +92,25 @@ def test_what_the_trainer_cannot_do_is_refused(variant, reason):
 def test_a_frozen_head_stays_out_of_fsdp_for_ligers_loss(model, settings, is_left_out):
     written = planner.export(model, "accelerate", fused_kernels=True, **BASE | LINEAR | settings)
     assert ("FSDP_IGNORED_MODULES" in written.data["env"]) == is_left_out
+
+
+@pytest.mark.parametrize(
+    ("preset", "targets", "modules"),
+    [
+        ("deepseek-v2-lite", "q,k,v,o,gate,up,down", "all-linear"),  # its attention has no k_proj or v_proj
+        ("mixtral-8x7b", "q,down", "q_proj down_proj w2"),
+        ("llama3-8b", "q,down", "q_proj down_proj"),
+    ],
+)
+def test_adapters_are_named_so_that_peft_finds_them(preset, targets, modules):
+    settings = {"framework": "transformers", "device": "h200", "gpus": 8, "zero": 3, "lora_rank": 8}
+    plan = planner.estimate(preset, lora_targets=targets, **settings)
+    assert f"--lora_target_modules {modules} --" in " ".join(
+        planner.export(plan, "accelerate").text.replace("#", " ").split()
+    )
+
+
+@pytest.mark.parametrize(("preset", "leaves"), [("glm-4.5", {"name_suffixes": ["mlp"]}), ("llama3-8b", None)])
+def test_zero_3_fetches_expert_blocks_whole(preset, leaves):
+    written = planner.export(preset, "accelerate", **BASE | ZERO)
+    assert written.data["deepspeed"]["zero_optimization"].get("leaf_module") == leaves
