@@ -89,8 +89,9 @@ def _step_with_s(objective: Objective, winner: Solved, choice: Choice) -> float:
     layout = winner.layout._replace(recompute_modules=(), choices=kept)
     cutoff_s = objective.without_handicap_s(winner.layout, winner.step_s) / (1 + WORTH_SAYING)
     for bound_s, leaf in sorted(other.leaves(layout), key=lambda pair: pair[0]):
-        if bound_s < cutoff_s and other.split_rules(leaf):
-            return other.solve(leaf, QUICK_GAP, cutoff_s, QUICK_BUDGET).step_s
+        handicap = other.caution.factor(leaf)  # bounds and solutions include it, and a gain must not
+        if bound_s < handicap * cutoff_s and other.split_rules(leaf):
+            return other.solve(leaf, QUICK_GAP, handicap * cutoff_s, QUICK_BUDGET).step_s / handicap
     return math.inf
 
 

@@ -52,6 +52,9 @@ def why(winner: Plan, choice: dict[str, str], options: Options, hook: Hook | Non
     space = options.space.narrowed(choice)
     if all(getattr(winner.chosen, key) in space.values.get(key, ()) for key in choice):
         return Why(asked, "chosen")
+    if winner.framework == "megatron" and winner.chosen.zero >= 2 and "zero" not in space.values:
+        # As the input, the winner would put a handicap on all plans without FSDP. Naming the stages lifts it.
+        space = space.narrowed({"zero": "1,2,3"})
     found = find_winner(winner, Options(space, options.per_stage_recompute, options.gap, options.time_limit_s), hook)
     if found.outcome in ("illegal", "not searched"):
         return Why(asked, found.outcome, found.reason)

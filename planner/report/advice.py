@@ -107,10 +107,13 @@ def cause_lines(plan: Plan, advice: Advice) -> list[str]:
 
 
 def suggestion_cells(suggestion: SuggestedPlan) -> tuple[str, ...]:
+    changes = suggestion.changes
+    if "--weight-offload" in suggestion.flags:  # FSDP has one switch for both
+        changes = tuple("weight_offload" if name == "optimizer_offload" else name for name in changes)
     return (
         words.seconds(suggestion.step_time_s),
         f"{suggestion.slower_by:+z.1%}",
         f"{suggestion.needed_gib:.1f}",
-        ", ".join(_CHANGES[name] for name in suggestion.changes),
+        ", ".join(_CHANGES[name] for name in dict.fromkeys(changes)),
         " ".join(suggestion.flags),
     )

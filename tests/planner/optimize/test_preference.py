@@ -9,7 +9,9 @@ from planner.optimize.fewer_gpus import rounder_counts
 from planner.optimize.outlook import reversals
 from planner.optimize.problem import objective_of
 from planner.optimize.result import Options
+from planner.questions.why import why
 from planner.report.search import search_text
+from searchspaces.space import Space
 
 MODEL = {"layers": 47, "hidden": 4096, "ffn_hidden": 14336, "heads": 32, "kv_heads": 8, "vocab": 32000}
 
@@ -42,13 +44,13 @@ def test_a_new_checkpoint_format_is_announced():
 
 
 def test_a_winner_that_leans_on_the_network_is_named_with_the_plan_that_would_beat_it():
-    job = {"device": "h100", "gpus": 64, "global_batch": 128, "inter_node_gbit_per_gpu": 50}
+    job = {"device": "h100", "gpus": 64, "global_batch": 128, "inter_node_gbit_per_gpu": 200}
     found = planner.search("llama3-70b", **job, tp=8, pp=8, vpp=1, alternatives=0)
     sharded = planner.estimate("llama3-70b", **job, zero=3)  # all its weights cross the network in every pass
     objective = objective_of(found.plan, Options(), None)
     assert not [some for some in reversals(objective, found.plan, [sharded]) if some.cause == "network"]
     (reversal,) = (some for some in reversals(objective, sharded, [found.plan]) if some.cause == "network")
-    slow_s = [step_s(planner.estimate(plan, inter_node_gbit_per_gpu=25)) for plan in (sharded, found.plan)]
+    slow_s = [step_s(planner.estimate(plan, inter_node_gbit_per_gpu=100)) for plan in (sharded, found.plan)]
     assert 1 + reversal.gain == pytest.approx(slow_s[0] / slow_s[1], rel=0.03)
     turned = replace(found, plan=sharded, alternatives=(found.plan,), reversals=(reversal,))
     assert "On a network half as fast" in search_text(turned)
@@ -80,3 +82,21 @@ def test_offloading_unasked_must_gain_a_tenth():
     without, asked = (planner.search("llama3-70b", **job, activation_offload=on, gap=0).plan for on in (False, True))
     assert found.plan.job.activation_offload == (1.1 * step_s(asked) < step_s(without))
     assert "count as 10% slower, unless --activation-offload is given" in search_text(found)
+
+
+def test_a_suggested_gain_leaves_out_the_winners_handicap():
+    """Against this input FSDP counts as 5% slower, with fp8 as without."""
+    layout = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": 2, "recompute_layers": "all", "cuda_graphs": False}
+    found = planner.search("llama3-70b", device="h100", gpus=32, global_batch=64, **layout)
+    assert found.plan.strategy.zero >= 2
+    (gain,) = (suggestion.gain for suggestion in found.suggestions if suggestion.changes_numerics)
+    in_fp8 = planner.estimate(found.plan, precision="fp8")
+    assert gain == pytest.approx(step_s(found.plan) / step_s(in_fp8) - 1, abs=0.005)
+
+
+def test_why_puts_no_handicap_on_leaving_a_winners_fsdp():
+    job = {"device": "h100", "gpus": 64, "global_batch": 512, "tp": 1, "cp": 1, "moe_dispatcher": "alltoall"}
+    winner = planner.search("qwen3-30b-a3b", **job, zero=3, ep=1).plan
+    options = Options(Space.parse({"tp": 1, "cp": 1}))
+    anything, narrower = (why(winner, {"ep": "8", **more}, options) for more in ({}, {"zero": "1"}))
+    assert step_s(anything.plan) <= 1.01 * step_s(narrower.plan)
