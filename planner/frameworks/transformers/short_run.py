@@ -3,6 +3,12 @@
 from planner.frameworks.editing.dialect import ABSENT, Values, Written
 
 _LEFT_OUT = ("resume_from_checkpoint", "push_to_hub", "load_best_model_at_end", "logging_dir", "disable_tqdm")
+# axolotl starts a tracker if any of its keys is set, whatever `report_to` says.
+_LEFT_OUT_BY_AXOLOTL = (
+    *("resume_from_checkpoint", "auto_resume_from_checkpoints", "save_steps", "saves_per_epoch", "save_first_step"),
+    *("hub_model_id", "use_wandb", "wandb_project", "use_mlflow", "mlflow_tracking_uri", "mlflow_experiment_name"),
+    *("use_comet", "comet_project_name", "use_trackio", "trackio_project_name", "use_swanlab", "swanlab_project"),
+)
 
 
 def trial_arguments(steps: int) -> Values:
@@ -17,6 +23,9 @@ def trial_arguments(steps: int) -> Values:
 
 
 def settings(written: Written, steps: int) -> Values | None:
+    if written.has("base_model"):
+        own = {name: value for name, value in trial_arguments(steps).items() if name != "report_to"}
+        return own | dict.fromkeys(_LEFT_OUT_BY_AXOLOTL, ABSENT)
     prefix = "" if written.suffix else "--"
     if not written.has(f"{prefix}per_device_train_batch_size"):
         return None

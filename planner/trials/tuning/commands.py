@@ -25,6 +25,7 @@ from planner.trials.tuning.folder import TrialCommand
 from planner.trials.tuning.launchers import in_allocation
 from planner.trials.tuning.pools import digest, plan_key
 from planner.trials.tuning.request import TuneOptions
+from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
@@ -85,6 +86,9 @@ class ExportedScript(CommandMaker):
         self._hook = hook
 
     def command_for(self, plan: Plan) -> TrialCommand:
+        if plan.job.trainer not in ON_ACCELERATE:  # an export has the Trainer's flags, which these tools do not take
+            title = TITLES[plan.job.trainer]
+            raise InputError(f"put the line that starts {title} in a shell script and tune that, or give a COMMAND")
         is_one_node = plan.cluster.gpus <= plan.cluster.gpus_per_node
         needs_srun = self._launcher == "slurm" or not is_one_node
         if needs_srun and self._launcher == "local" and not in_allocation():

@@ -93,3 +93,30 @@ def test_a_fresh_router_is_warned_of(cli, project):
     moe = {"experts": 4, "top_k": 2, "expert_ffn_hidden": 256}
     (project / "moe.json").write_text(json.dumps({"model": model | {"moe": moe}}))
     assert "router is fresh" in cli("tune", "moe.json", "--gpus", 1, *NARROW, "--dry-run", "--", "true").err
+
+
+AXOLOTL = """base_model: meta-llama/Llama-3.2-1B
+sequence_len: 1024
+micro_batch_size: 1
+gradient_accumulation_steps: 2
+output_dir: /runs/real
+saves_per_epoch: 1
+auto_resume_from_checkpoints: true
+wandb_project: real
+"""
+
+
+def test_an_axolotl_trial_neither_saves_nor_resumes_nor_reports(cli, project):
+    (project / "job.yaml").write_text(AXOLOTL)
+    (project / "run.sh").write_text("#!/bin/bash\naxolotl train job.yaml\n")
+    done = cli("tune", "run.sh", *NARROW, "--gpus", 8, "--launcher", "none")
+    (copy,) = Path("trials").glob("job.*.yaml")
+    text = copy.read_text()
+    assert "max_steps: 4" in text, done.err
+    assert not any(word in text for word in ("real", "saves_per_epoch", "resume"))
+
+
+def test_a_tools_config_alone_is_not_started_with_the_trainers_flags(cli, project):
+    (project / "job.yaml").write_text(AXOLOTL)
+    done = cli("tune", "job.yaml", *NARROW, "--gpus", 8, "--dry-run", "--arg", "axolotl")
+    assert "put the line that starts axolotl in a shell script" in done.err
