@@ -8,6 +8,7 @@ from planner import catalog
 from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
+from simulator.layers.hugging_face_experts import all_linear_misses_experts
 from simulator.samples import LENGTH_SPREAD
 from simulator.spec import GIB, Device, Framework, Job, Model, Strategy
 
@@ -52,6 +53,13 @@ def usual_kernels(job: Mapping[str, Any], device: Device, framework: Framework) 
         # A token is more likely to lie in a long sample than in a short one.
         keys["document_tokens"] = round(int(job["sample_tokens"]) * (1 + LENGTH_SPREAD**2))
     return keys
+
+
+def usual_adapters(job: Mapping[str, Any], model: Model, framework: Framework) -> dict[str, Any]:
+    """Where no matrices are named, LoRA adapts all that the trainer finds."""
+    if job.get("lora_rank") and all_linear_misses_experts(model, str(job.get("trainer")).lower(), framework):
+        return {"lora_targets": ("q", "k", "v", "o")}
+    return {}
 
 
 def expert_cautions(model: Model, job: Job, framework: str) -> list[str]:

@@ -14,7 +14,14 @@ from planner.files import naming, read_data
 from planner.inputs import formats, native
 from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller, LeftToCaller, ask_caller
-from planner.inputs.defaults import DEFAULT_SEQ_LEN, ample_gpus, usual_batch, usual_kernels, usual_micro_batch
+from planner.inputs.defaults import (
+    DEFAULT_SEQ_LEN,
+    ample_gpus,
+    usual_adapters,
+    usual_batch,
+    usual_kernels,
+    usual_micro_batch,
+)
 from planner.inputs.framework_choice import chosen_framework
 from planner.inputs.huggingface.quantised import with_stored_type
 from planner.inputs.merging import merge, with_model_changes
@@ -262,7 +269,7 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     default(job, "global_batch", usual_batch(job, seq_len, gpus, strategy, framework.name))
     if "framework_version" not in values and catalog.assumes_when_unstated(framework.name):
         assumed.append("framework_version")
-    for key, value in usual_kernels(job, device, framework).items():
+    for key, value in (usual_kernels(job, device, framework) | usual_adapters(job, model, framework)).items():
         default(job, key, value)
     values |= {"cluster": cluster, "job": job, "strategy": strategy, "framework_version": framework.version}
     values |= {"assumed": list(dict.fromkeys(assumed)), "notes": [*reading.notes, *version_notes]}

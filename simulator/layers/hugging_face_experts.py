@@ -5,12 +5,9 @@ experts are stacked into two tensors, and peft adds the adapters to a copy of ea
 keeps that copy, and makes its whole gradient.
 """
 
-from typing import get_args
-
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
 from simulator.spec import Framework, Job, Model
-from simulator.spec.job import LoraTarget
 from simulator.spec.model import Moe
 
 TARGETS_OF_MATMUL = {"experts_up": {"gate", "up"}, "experts_down": {"down"}}
@@ -49,11 +46,16 @@ def adapted_expert_matrices(model: Model, job: Job, framework: Framework) -> set
         return set()
     if is_gpt_oss_kind(moe):  # peft finds stacks by the names that their modules once had
         return set()
-    lists_modules = job.trainer in TOOLS_THAT_LIST_MODULES and set(job.lora_targets) == set(get_args(LoraTarget))
-    has_linear_mlp = moe.shared_ffn_hidden or moe.dense_layers  # whose names the experts share
-    if lists_modules and framework.stacks_experts and not has_linear_mlp:
-        return set()
     return MLP_TARGETS.intersection(job.lora_targets)
+
+
+def all_linear_misses_experts(model: Model, trainer: str, framework: Framework) -> bool:
+    """Whether the tool's word for all matrices means only the attention's."""
+    moe = model.moe
+    if not (moe and framework.stacks_experts and trainer in TOOLS_THAT_LIST_MODULES):
+        return False
+    has_linear_mlp = moe.shared_ffn_hidden or moe.dense_layers  # whose names the experts share
+    return not has_linear_mlp
 
 
 def _with_adapters(ops: list[Op], shard: Shard) -> list[Op]:

@@ -1,6 +1,6 @@
 """What is checked before a file is edited, and what must hold when it is read back."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from planner.frameworks.editing.draft import Uneditable
@@ -17,7 +17,10 @@ from simulator.step.estimate import predict
 # A file must read back with the plan's strategy and these. Any other key is one that its format may not hold.
 _ESSENTIAL_JOB_KEYS = ("job.seq_len", "job.global_batch", "job.precision", "job.lora_rank", "cluster.gpus")
 _SPLIT_OF_WEIGHTS = [f"strategy.{key}" for key in ("tp", "pp", "vpp", "ep", "etp", "layers_per_stage")]
-_CHANGE_THE_TRAINING = ("job.seq_len", "job.global_batch", "job.precision", "job.fp8_recipe", "job.optimizer")
+_CHANGE_THE_TRAINING = (
+    *("job.seq_len", "job.global_batch", "job.precision", "job.fp8_recipe", "job.optimizer"),
+    *("job.lora_rank", "job.lora_targets", "job.base_weights", "job.master_weights"),
+)
 
 
 def _objections(run: Run, formats: Iterable[str | None]) -> list[str]:
@@ -80,9 +83,16 @@ def _is_essential(key: str) -> bool:
     return key in _ESSENTIAL_JOB_KEYS or (key.startswith("strategy.") and not key.startswith("strategy.overlap_"))
 
 
+def _without_router_type(model: Mapping[str, Any]) -> dict[str, Any]:
+    """A fused dispatcher takes only an fp32 router, so that comes and goes with it."""
+    numerics = {key: value for key, value in (model.get("numerics") or {}).items() if key != "router_fp32"}
+    return {**model, "numerics": numerics}
+
+
 def check_same_model(before: Stated, after: Stated) -> None:
     """Some flags count layers by their place, so a new split could change what is built."""
-    if changed := [key for key in {**before.model, **after.model} if before.model.get(key) != after.model.get(key)]:
+    old, new = _without_router_type(before.model), _without_router_type(after.model)
+    if changed := [key for key in {**old, **new} if old.get(key) != new.get(key)]:
         raise Uneditable(f"the result would build another model, with other {', '.join(changed)}")
 
 

@@ -78,6 +78,7 @@ def numerics(args: Settings, *, has_experts: bool, has_mtp: bool) -> Values:
             "router_scale": lambda: _router_scale(args),
             "router_loss_weight": lambda: _balancing_loss(args)[1],
             "router_loss_scope": lambda: _balancing_loss(args)[0],
+            "router_fp32": lambda: args.word("moe_router_dtype") == "fp32" or None,
             "router_z_loss_weight": lambda: args.number("moe_z_loss_coeff") or None,
             "router_bias_rate": lambda: _bias_rate(args),
         }

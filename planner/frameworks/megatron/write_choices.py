@@ -153,6 +153,8 @@ def unfuses_activation(run: Run) -> bool:
 
 def has_fp32_router(run: Run) -> bool:
     """The fused dispatchers take only fp32 probabilities, and a bias's small steps are lost in 16 bits."""
+    if run.model.numerics.router_fp32:
+        return True
     return run.job.moe_dispatcher != "alltoall" or numerics.router_score(run.model) == "sigmoid"
 
 

@@ -46,6 +46,8 @@ def _model_flags(run: Run) -> Flags:
     model = run.model
     flags = megatron_model.shape_flags(run) | numerics.flags(_unscaled(model))
     flags |= _scaling_flags(model.numerics.rotary_scaling)
+    if model.moe and model.numerics.router_fp32:
+        flags["--moe-router-dtype"] = "fp32"
     # Without a spec it accepts the flags for latent attention and the QK norm, and builds neither.
     if model.mla:
         flags["--spec"] = (f"{SPECS}.deepseek_spec", "layer_spec")

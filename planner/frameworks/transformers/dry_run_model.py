@@ -12,7 +12,6 @@ from planner.frameworks.tracing.fake_device import require_same_parameters, wrap
 from planner.frameworks.tracing.tracer import Tracer
 from planner.frameworks.transformers.names import ALL_LINEAR, lora_modules
 from planner.frameworks.writing.target import Run
-from simulator.layers.hugging_face_experts import TOOLS_THAT_LIST_MODULES
 from simulator.spec import Job, Model
 
 FUSED_ATTENTION = "fused"  # a name with no mask builder, since on fake tensors sdpa's builds a dense mask
@@ -120,17 +119,11 @@ def _apply_liger(model: Any, job: Job, tracer: Tracer) -> None:
     _apply_liger_kernel_to_instance(model, **layers, **loss)
 
 
-def _linear_names(model: Any) -> list[str]:
-    modules = model.model.named_modules()
-    return sorted({name.rpartition(".")[2] for name, module in modules if isinstance(module, torch.nn.Linear)})
-
-
 def _with_adapters(model: Any, run: Run) -> Any:
     import peft
 
     job = run.job
-    every_module = _linear_names(model) if job.trainer in TOOLS_THAT_LIST_MODULES else ALL_LINEAR
-    targets = lora_modules(run.model, job) or every_module
+    targets = lora_modules(run.scenario) or ALL_LINEAR
     config = peft.LoraConfig(
         r=job.lora_rank, target_modules=targets, lora_dropout=job.lora_dropout, task_type="CAUSAL_LM"
     )

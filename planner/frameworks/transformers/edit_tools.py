@@ -57,7 +57,7 @@ def _factory(run: Run, file: File) -> Settings:
     if file.has("gradient_checkpointing"):
         settings["gradient_checkpointing"] = run.recomputes_all
     if job.lora_rank:
-        settings |= {"lora_rank": job.lora_rank, "lora_target": ",".join(lora_modules(run.model, job) or ["all"])}
+        settings |= {"lora_rank": job.lora_rank, "lora_target": ",".join(lora_modules(run.scenario) or ["all"])}
     # Its own switch is for all of Liger. The Trainer's can take a part.
     loss = "linear" if job.fused_kernels and not loss_needs_logits(job) else "plain"
     if loss_of(job) == loss and not file.has("use_liger_kernel"):
@@ -97,8 +97,8 @@ def _axolotl(run: Run, file: File) -> Settings:
             "adapter": "qlora" if job.base_weights == "nf4" else "lora",
             "lora_r": job.lora_rank,
             "lora_alpha": file.get("lora_alpha") or job.lora_rank,
-            "lora_target_linear": None if lora_modules(run.model, job) else True,
-            "lora_target_modules": lora_modules(run.model, job),
+            "lora_target_linear": None if lora_modules(run.scenario) else True,
+            "lora_target_modules": lora_modules(run.scenario),
         }
     if file.has_accelerate:
         return settings
@@ -167,7 +167,7 @@ def _swift(run: Run, file: File) -> Settings:
         **shared.trainer_deepspeed(run, file),
     }
     if job.lora_rank:
-        settings |= {"lora_rank": job.lora_rank, "target_modules": lora_modules(run.model, job) or ALL_LINEAR}
+        settings |= {"lora_rank": job.lora_rank, "target_modules": lora_modules(run.scenario) or ALL_LINEAR}
     if uses_deepspeed(run) and ZERO_PRESET.fullmatch(str(file.get("deepspeed") or "zero0")):
         settings["deepspeed"] = _swift_zero(run) or write_deepspeed.config(run)
     return settings

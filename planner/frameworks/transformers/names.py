@@ -1,6 +1,7 @@
 """Hugging Face's names for what a plan calls otherwise."""
 
-from simulator.spec import Job, Model
+from simulator.layers.hugging_face_experts import all_linear_misses_experts
+from simulator.scenario import Scenario
 from simulator.spec.job import LoraTarget
 
 LORA_MODULES: dict[LoraTarget, str] = {
@@ -13,10 +14,11 @@ LORA_MODULES: dict[LoraTarget, str] = {
     "down": "down_proj",
 }
 ALL_LINEAR = "all-linear"
+WORDS_FOR_ALL = ("all", ALL_LINEAR, "all_linear")
 _MIXTRAL_MODULES: dict[LoraTarget, str] = {"gate": "w1", "up": "w3", "down": "w2"}
 # The modules of other families, each with the matrices that it stands for.
 _OTHER_MODULES = {
-    "all all-linear all_linear": "q k v o gate up down",
+    " ".join(WORDS_FOR_ALL): "q k v o gate up down",
     "qkv_proj query_key_value c_attn W_pack Wqkv wqkv": "q k v",
     "q_a_proj q_b_proj wq": "q",
     "kv_a_proj_with_mqa kv_b_proj": "k v",
@@ -35,12 +37,15 @@ TARGETS_OF_MODULE: dict[str, list[str]] = {
 }
 
 
-def lora_modules(model: Model, job: Job) -> list[str] | None:
+def lora_modules(scenario: Scenario) -> list[str] | None:
     """The modules with adapters; None if those are all the linear ones, which families name in many ways.
 
     peft passes over a name that matches nothing, so experts get both of the names that they may have.
     """
-    if set(job.lora_targets) == set(LORA_MODULES):
+    model = scenario.model
+    job = scenario.job
+    is_all = set(job.lora_targets) == set(LORA_MODULES)
+    if is_all and not all_linear_misses_experts(model, job.trainer, scenario.framework):
         return None
     modules = [LORA_MODULES[target] for target in job.lora_targets]
     if model.moe:

@@ -177,7 +177,7 @@ def script_arguments(run: Run) -> Arguments:
         arguments |= {
             "use_peft": True,
             "lora_r": job.lora_rank,
-            "lora_target_modules": lora_modules(run.model, job) or ALL_LINEAR,
+            "lora_target_modules": lora_modules(run.scenario) or ALL_LINEAR,
             "lora_dropout": job.lora_dropout,
         }
     if job.base_weights == "int8":

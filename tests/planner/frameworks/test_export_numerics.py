@@ -45,6 +45,7 @@ OTHERS = {
     "embedding_scale": 64,
     "router_scale": 2.5,
     "router_loss_scope": "sequence",
+    "router_fp32": True,
     "router_z_loss_weight": 0.001,
     "router_bias_rate": 0.01,
     "unexpressed": ["ALiBi positions"],
@@ -148,3 +149,11 @@ def test_mindspeed_gets_a_spec_and_a_count_of_dense_layers():
     assert has(args, "--moe-layer-freq 1") and has(args, "--first-k-dense-replace 1")
     assert has(args, "--num-virtual-stages-per-pipeline-rank 2") and has(args, "--rope-scaling-type yarn")
     assert has(exported("qwen3-8b", framework="mindspeed", device="910b").data["args"], "layer_spec")
+
+
+@pytest.mark.parametrize("flag", ["", "--moe-router-dtype fp32"])
+def test_a_scripts_router_keeps_its_precision(tmp_path, flag):
+    script = tmp_path / "train.sh"
+    shape = "--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --num-experts 8 --vocab-size 32768 --bf16"
+    script.write_text(f"torchrun pretrain_gpt.py {shape} --seq-length 1024 --micro-batch-size 1 {flag}\n")
+    assert has(exported(script, "megatron").data["args"], "--moe-router-dtype fp32") == bool(flag)

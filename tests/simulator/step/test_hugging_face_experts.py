@@ -56,6 +56,8 @@ def test_each_expert_gets_adapters(version, adapter_weights):
 def test_a_tool_that_lists_the_linear_modules_finds_no_stack():
     listed = rank(QWEN, 2, trainer="axolotl", **LORA)
     assert listed == rank(QWEN, 2, trainer="axolotl", lora_targets="q,k,v,o", **LORA)
+    named = rank(QWEN, 2, trainer="axolotl", lora_targets="q,k,v,o,gate,up,down", **LORA)
+    assert named.optimizer_gib > listed.optimizer_gib
 
 
 def test_zero_3_frees_the_stacks_of_a_recomputed_layer():
@@ -83,5 +85,6 @@ def test_what_peft_refuses_is_an_objection(settings, reason):
 
 @pytest.mark.parametrize(("gpus", "is_said"), [(8, False), (16, True)])
 def test_the_output_names_the_limit_of_fsdp(cli, gpus, is_said):
-    result = cli("estimate", "mixtral-8x7b", "--framework", "transformers", "--device", "h100", "--gpus", gpus)
+    layout = ("--gpus", gpus, "--zero", 3)
+    result = cli("estimate", "mixtral-8x7b", "--framework", "transformers", "--device", "h100", *layout)
     assert ("FSDP spreads 8 experts over at most 8 GPUs" in result.out) == is_said

@@ -143,3 +143,10 @@ def test_a_value_that_the_caller_gives_and_the_plan_does_not_decide_stays(folder
     settings = {"device": "h100", "attention": "flash", "attention_kernel": "flash2"}
     plan = changed(planner.load(script, **settings), {"micro_batch": 1})
     assert '--attn_implementation "$1"' in apply(plan, script).text
+
+
+def test_a_change_to_adapters_is_named_as_a_change_of_the_training(tmp_path):
+    path = tmp_path / "full.yaml"
+    path.write_text("model_name_or_path: meta-llama/Llama-3.2-1B\nstage: sft\nfinetuning_type: full\nbf16: true\n")
+    plan = planner.estimate(path, device="h100", gpus=8, lora_rank=16)
+    assert any("changes what is trained: job.lora_rank from 0 to 16" in note for note in apply(plan, path).warnings)
