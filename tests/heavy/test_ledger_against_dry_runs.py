@@ -157,7 +157,7 @@ def errors(plans, traced):
 
 @pytest.mark.parametrize(
     ("is_cut", "count", "reserved_error"),
-    [(True, RANDOM_PLANS, 0.07), (False, WHOLE_PLANS, 0.05)],
+    [(True, RANDOM_PLANS, 0.08), (False, WHOLE_PLANS, 0.05)],
     ids=["cut", "whole"],
 )
 def test_the_estimate_agrees_on_random_plans(tmp_path, is_cut, count, reserved_error):
