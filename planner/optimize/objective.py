@@ -110,6 +110,16 @@ class Objective:
         ranges = self._rules.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
         return min((size.least for size in ranges[1:-1]), default=0)
 
+    def recompute_echoes(self, shape: Shape) -> float:
+        """For each layer that one rank recomputes whole, the pipeline recomputes at least so many, or else all.
+
+        With one count for all stages, a rank recomputes at most that count in each chunk. If chunks are even, every
+        inner stage reaches the count, unless it covers the largest stage. More chunks only raise the ratio.
+        """
+        if self._rules.ranks_recompute_alike and self._rules.has_even_chunks(shape):
+            return (shape.stages - 2) / shape.vpp
+        return 1
+
     def _split_rules(self, layout: Layout) -> SplitRules | None:
         """None if the framework refuses the layout with any recompute that the space allows."""
         rules = self._rules

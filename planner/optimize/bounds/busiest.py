@@ -3,6 +3,8 @@
 The early ranks of a pipeline hold the most micro-batches in flight, so they run out of memory first. There are two ways
 out, and each costs time: the early ranks recompute, or the late ranks take over some of their layers. The bound tries
 a few amounts of the second, finds the least recompute that each leaves, and takes the cheapest.
+Recompute seldom stays on the early ranks: all ranks share one set of modules, and most frameworks have one count of
+whole layers for all stages. What an early rank needs then slows the fullest rank and the mean rank too.
 
 Only the model's main layer kinds are counted, each as cheap and as small as the least of them. Leaving layers out
 can only lower the bound. Arrays are by option (a sharding with a schedule) and expert grid, unless they say otherwise.
@@ -17,6 +19,7 @@ from planner.optimize.balance.stretches import Array
 
 # The layers of the fullest late rank, against an even split, at which one case ends and the next begins.
 LATE_LOADS = np.array([1, 1.1, 1.25, 1.6])[:, None, None]
+ROUNDING_LAYERS = 1e-9  # an error of arithmetic must not be rounded up to one more layer
 
 
 class Ways(NamedTuple):
@@ -30,6 +33,7 @@ class MainLayer(NamedTuple):
     """A layer that is nowhere dearer than any of the main kinds."""
 
     layers: float  # in the model
+    other_layers: float  # of the kinds that are left out
     time_s: Array  # forward and backward
     idle_s: Array  # that its backward waits for sharded weights anyway, and that recompute may use for nothing
     static_bytes: Array
@@ -43,57 +47,89 @@ class MainLayer(NamedTuple):
     mixes: bool  # modules and whole layers can be recomputed together
 
 
-def busiest_rank_s(layer: MainLayer, pp: Array, room_bytes: Array, in_flight: Array) -> Array:
-    """`room_bytes` is what an early rank has for its layers, and `in_flight` the passes that it holds of each.
+class Pipeline(NamedTuple):
+    pp: Array
+    whole_s: Array  # one micro-batch through the whole model, without recompute
+    room_bytes: Array  # that an early rank has for its layers
+    in_flight: Array  # the passes that it holds of each
+    echoes: Array  # layers that the whole pipeline recomputes, for each that one rank does
 
-    Let L be the layers of the fullest late rank, and k[0] < k[1] < ... the limits from `LATE_LOADS`. Every split falls
-    in one case, so the least over the cases is a bound:
+
+class _Case(NamedTuple):
+    """The first axis is the case."""
+
+    early_layers: Array  # some early rank holds at least so many
+    fullest_layers: Array  # and some rank so many
+    excess_bytes: Array  # what recompute must spare of the mean layer pass on that early rank
+
+
+def busiest_rank_s(layer: MainLayer, pipeline: Pipeline) -> Array:
+    """Let L be the layers of the fullest late rank, and k[0] < k[1] < ... the limits from `LATE_LOADS`.
+
+    Every split falls in one case, so the least over the cases is a bound:
 
     - k[i-1] < L <= k[i]. That rank must run k[i-1] + 1 layers, and hold their weights. The late ranks hold at most
       k[i] each, so some early rank holds its share of all the rest, and must recompute enough to fit them.
     - L > k[-1]. That rank alone decides.
     """
-    early_ranks = np.ceil(pp / 2)
-    late_ranks = pp - early_ranks
-    even_share = np.ceil(layer.layers / pp)
+    early_ranks = np.ceil(pipeline.pp / 2)
+    late_ranks = pipeline.pp - early_ranks
+    even_share = np.ceil(layer.layers / pipeline.pp)
     most_late = np.ceil(even_share * LATE_LOADS)  # from here on the first axis is the case
-
     least_early = np.ceil((layer.layers - late_ranks * most_late) / early_ranks)
-    early_s = np.where(least_early < 1, 0, _rank_s(layer, np.maximum(least_early, 1), room_bytes, in_flight))
-
     # In the first case no late rank need be full, but some rank holds an even share.
     least_late = np.concatenate([even_share[None], most_late + 1])
-    late_s = np.where(least_late * layer.static_bytes > room_bytes, np.inf, least_late * layer.time_s)
-    within_limits_s = np.maximum(late_s[:-1], early_s).min(axis=0)
-    beyond_limits_s = np.where(late_ranks > 0, late_s[-1], np.inf)
-    bound_s: Array = np.minimum(within_limits_s, beyond_limits_s)
+    is_too_heavy = least_late * layer.static_bytes > pipeline.room_bytes
+
+    early_layers = np.maximum(least_early, 1)
+    pass_room_bytes = (pipeline.room_bytes / early_layers - layer.static_bytes) / pipeline.in_flight
+    pass_room_bytes = np.where(least_early < 1, np.inf, pass_room_bytes)
+    excess_bytes = np.maximum(layer.saved_bytes - pass_room_bytes, 0)
+    case = _Case(early_layers, np.maximum(least_late[:-1], least_early), excess_bytes)
+    with_layers_s = _with_both_s(layer, case) if layer.mixes else _with_whole_layers_s(layer, pipeline, case)
+    by_case_s = np.minimum(_with_modules_s(layer, pipeline, case), np.where(layer.whole_layers, with_layers_s, np.inf))
+    by_case_s[is_too_heavy[:-1] | (pass_room_bytes < 0)] = np.inf
+
+    beyond_limits_s = np.where(is_too_heavy[-1] | (late_ranks == 0), np.inf, least_late[-1] * layer.time_s)
+    least_s = np.minimum(by_case_s.min(axis=0), beyond_limits_s)
+    bound_s: Array = np.maximum(least_s, pipeline.whole_s / pipeline.pp)
     return bound_s
 
 
-def _rank_s(layer: MainLayer, layers: Array, room_bytes: Array, in_flight: Array) -> Array:
-    """A rank's time with so many layers, and with the least recompute that makes them fit."""
-    pass_room_bytes = (room_bytes / layers - layer.static_bytes) / in_flight
-    added_s = np.maximum(_least_rerun_s(layer, pass_room_bytes) - layer.idle_s, 0)
-    rank_s: Array = layers * (layer.time_s + added_s)
+def _with_modules_s(layer: MainLayer, pipeline: Pipeline, case: _Case) -> Array:
+    """One set of modules serves all layers. So it is enough or it is not, and every rank pays for it."""
+    is_enough = layer.spared_bytes[:, None, None, :] >= case.excess_bytes  # by set, case, option and expert grid
+    rerun_s = np.where(is_enough, layer.rerun_s[:, None, None, :], np.inf).min(axis=0, initial=np.inf)
+    added_s = np.maximum(rerun_s - layer.idle_s, 0)
+    fullest_s = case.fullest_layers * (layer.time_s + added_s)
+    rank_s: Array = np.maximum(fullest_s, (pipeline.whole_s + layer.layers * added_s) / pipeline.pp)
     return rank_s
 
 
-def _least_rerun_s(layer: MainLayer, room_bytes: Array) -> Array:
-    """The least time in which recompute can bring a layer's mean saved bytes down to `room_bytes`.
+def _with_whole_layers_s(layer: MainLayer, pipeline: Pipeline, case: _Case) -> Array:
+    """Each adds a forward, and spares at most all its bytes."""
+    on_early_rank = np.ceil(case.early_layers * case.excess_bytes / layer.full_spared_bytes - ROUNDING_LAYERS)
+    if layer.all_or_none:
+        in_pipeline = np.where(on_early_rank > 0, layer.layers, 0)
+        on_early_rank = np.where(on_early_rank > 0, case.fullest_layers, 0)
+        early_layers = case.fullest_layers
+    else:  # the other stages may spend their counts on layers of other kinds
+        in_pipeline = np.minimum(pipeline.echoes * on_early_rank - layer.other_layers, layer.layers)
+        early_layers = case.early_layers
+    added_s = np.maximum(layer.full_rerun_s - layer.idle_s, 0)
+    early_s = early_layers * layer.time_s + on_early_rank * added_s
+    mean_s = (pipeline.whole_s + in_pipeline * added_s) / pipeline.pp
+    rank_s: Array = np.maximum(np.maximum(early_s, mean_s), case.fullest_layers * layer.time_s)
+    return rank_s
 
-    One set of modules serves all layers, so it is enough or it is not. Whole layers can be had by the fraction: each
-    adds a forward, less the modules that it no longer reruns, and spares at most all its bytes.
-    """
-    excess_bytes = layer.saved_bytes - room_bytes
-    rerun_s = layer.rerun_s[:, None, None, :]  # by set, case, option and expert grid
-    left_bytes = excess_bytes - layer.spared_bytes[:, None, None, :]
-    with_modules_s = np.where(left_bytes <= 0, rerun_s, np.inf).min(axis=0, initial=np.inf)
 
-    full_share = np.maximum(excess_bytes, 0) / layer.full_spared_bytes
-    with_layers_s = layer.full_rerun_s * (np.sign(full_share) if layer.all_or_none else full_share)
-    if layer.mixes:
-        full_share = (left_bytes / layer.full_spared_bytes).clip(0, 1)
-        mixed_s = np.minimum(rerun_s + full_share * (layer.full_rerun_s - rerun_s), layer.full_rerun_s)
-        with_layers_s = np.minimum(with_layers_s, mixed_s.min(axis=0, initial=np.inf))
-    least_s = np.where(layer.whole_layers, np.minimum(with_modules_s, with_layers_s), with_modules_s)
-    return np.where(room_bytes < 0, np.inf, least_s)
+def _with_both_s(layer: MainLayer, case: _Case) -> Array:
+    """Whole layers are taken by the fraction. Each adds a forward, less the modules that it no longer reruns."""
+    modules_s = layer.rerun_s[:, None, None, :]  # by set, case, option and expert grid
+    left_bytes = case.excess_bytes - layer.spared_bytes[:, None, None, :]
+    full_share = np.minimum(np.maximum(left_bytes, 0) / layer.full_spared_bytes, 1)
+    mixed_s = (modules_s + full_share * (layer.full_rerun_s - modules_s)).min(axis=0, initial=np.inf)
+    alone_s = layer.full_rerun_s * np.minimum(case.excess_bytes / layer.full_spared_bytes, 1)
+    added_s = np.maximum(np.minimum(mixed_s, alone_s) - layer.idle_s, 0)
+    rank_s: Array = np.maximum(case.early_layers * (layer.time_s + added_s), case.fullest_layers * layer.time_s)
+    return rank_s

@@ -26,6 +26,7 @@ from searchspaces.layout import Sharding
 from searchspaces.recompute import Modules
 from simulator.cost.grid import DenseGrid
 from simulator.cost.sharding import State
+from simulator.schedules import SCHEDULES
 from simulator.spec import GIB
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
@@ -63,6 +64,9 @@ class Families:
         self._options = PipelineOptions(objective, common, variants)
         module_sets = sorted(self._layouts.module_sets)
         self._stacking = self._new_stacking(tables.kind_counts, module_sets)
+
+        schedules = self._layouts.space.values.get("schedule", self._layouts.rules.schedules)
+        self._may_split_backward = any(SCHEDULES[name].splits_backward for name in schedules if name in SCHEDULES)
 
         # By expert grid.
         self._experts = self._arrays.experts
@@ -127,15 +131,20 @@ class Families:
         return ways
 
     def _dense_bound_s(self, dense: DenseGrid) -> float:
-        """The least work, spread over all GPUs. It is infinite if one layer's activations alone fill a device."""
+        """The least work spread over all GPUs, or one micro-batch's round trip, which no pipeline shortens.
+
+        It is infinite if one layer's activations alone fill a device.
+        """
         if not self._experts:
             return math.inf
         if self._layouts.is_stand_in(dense):  # it lacks only TP overlap, which never costs anything
             return self.dense_bound_s(dense._replace(overlap_tp=True))
-        _, held_bytes = self._arrays.least_device_work(dense)
-        if held_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
+        least = self._arrays.least_device_work(dense)
+        if least.held_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
             return math.inf
-        return self._work_s(dense)
+        counts = self._stacking.counts
+        round_trip_s = float((least.passing_s if self._may_split_backward else least.layer_s) @ counts)
+        return max(self._spread_s(dense, float(least.layer_s @ counts)), self._passes.slowdown * round_trip_s)
 
     def more_cp_bound_s(self, dense: DenseGrid) -> float:
         """For the grids like this one with twice its cp or more, at any micro-batch. It may be 0.
@@ -148,10 +157,9 @@ class Families:
             return 0
         if not self._experts or not self._arrays.has_ideal_work:
             return 0
-        return self._work_s(dense._replace(overlap_tp=True) if self._layouts.is_stand_in(dense) else dense)
-
-    def _work_s(self, dense: DenseGrid) -> float:
-        layer_s, _ = self._arrays.least_device_work(dense)
+        if self._layouts.is_stand_in(dense):
+            dense = dense._replace(overlap_tp=True)
+        layer_s = self._arrays.least_device_work(dense).layer_s
         return self._spread_s(dense, float(layer_s @ self._stacking.counts))
 
     def _spread_s(self, dense: DenseGrid, micro_batch_s: float) -> float:

@@ -16,7 +16,7 @@ import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
 from planner.optimize.bounds.bubble import Filling, mean_wait_s, slowest_rank_s
-from planner.optimize.bounds.busiest import MainLayer, Ways, busiest_rank_s
+from planner.optimize.bounds.busiest import MainLayer, Pipeline, Ways, busiest_rank_s
 from planner.optimize.bounds.options import OptionArrays
 from planner.optimize.bounds.work import Work
 from simulator.cost.overlap import fsdp_backward_wait_s, fsdp_forward_wait_s, sync_wait_s
@@ -93,7 +93,7 @@ def family_times(
         stacking.framework, states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1)
     )
     room_bytes = _room_bytes(options, states, free_bytes, logit_bytes)
-    busiest_s = np.maximum(busiest_rank_s(main_layer, options.pp, room_bytes, options.in_flight), whole_s / options.pp)
+    busiest_s = busiest_rank_s(main_layer, Pipeline(options.pp, whole_s, room_bytes, options.in_flight, options.echoes))
     put_off_s = options.splits_backward * (work.weight_s @ counts)
 
     # With a split backward, the way back overlaps the weights' gradients.
@@ -136,6 +136,7 @@ def _main_layer(
     stacking: Stacking, work: Work, states: StateArrays, ways: Ways, layer_s: Array, idle_s: Array
 ) -> MainLayer:
     main = stacking.main_kinds
+    layers = stacking.counts[main].sum()
     saved_bytes = work.saved_bytes[:, main]
     least_saved_bytes = saved_bytes.min(axis=1)
     if stacking.offloads_activations:
@@ -149,7 +150,8 @@ def _main_layer(
     is_as_quick = ways.module_sets & (set_rerun_s <= rerun_s[:, None])
     spared_bytes = np.where(is_as_quick, set_spared_bytes, -np.inf).max(axis=1, initial=-np.inf)
     return MainLayer(
-        layers=stacking.counts[main].sum(),
+        layers=layers,
+        other_layers=stacking.counts[BODY].sum() - layers,
         time_s=layer_s[..., main].min(axis=-1),
         idle_s=idle_s[..., main].max(axis=-1),
         static_bytes=states.static_bytes[..., main].min(axis=-1),

@@ -37,6 +37,7 @@ class OptionArrays(NamedTuple):
     micro_batches: Array
     in_flight: Array  # passes of each layer that every early rank holds, at least
     least_chunk: Array  # the fewest layers of an inner stage
+    echoes: Array  # layers that the whole pipeline recomputes at least, for each that one rank does
     head_rank: Array
     spill_bytes: Array  # of activations that may wait on the host
     handicap: Array  # a factor on the step's time
@@ -94,6 +95,7 @@ class PipelineOptions:
             "micro_batches": micro_batches,
             "in_flight": max(1, in_flight),
             "least_chunk": min(self._objective.least_chunk(pp, vpp) for vpp in option.vpps),
+            "echoes": self._objective.recompute_echoes(shape),
             "head_rank": 0 if schedule.folded else pp - 1,
             "spill_bytes": host_room_bytes(self._scenario) if option.offloads else 0,
             "handicap": self._objective.caution.factor(plainest),

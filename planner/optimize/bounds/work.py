@@ -64,6 +64,14 @@ _LAUNCHES = [_Sums._fields.index(f"{direction}_launches_s") for direction in ("f
 _PEAK = _Sums._fields.index("peak_bytes")
 
 
+class LeastWork(NamedTuple):
+    """One micro-batch on the device, with the best expert grid for each figure."""
+
+    layer_s: Array  # by kind: forward and backward
+    passing_s: Array  # the same without the weights' gradients
+    held_bytes: float  # the most that any layer must hold
+
+
 class ExpertOption(NamedTuple):
     """An expert grid under one variant of the job. Where these files say "by expert grid", they mean by these."""
 
@@ -160,15 +168,13 @@ class WorkArrays:
     def _huge_routed_rows(self) -> Array:
         return np.array([self._routed_row(HUGE_GRID, option) for option in self.eager_experts])
 
-    def least_device_work(self, dense: DenseGrid) -> tuple[Array, float]:
-        """A layer's time on the device, by kind, and the most bytes that any layer must hold.
-
-        Ideal figures have the routed experts at their best, without their traffic. Exact ones leave them out.
-        """
+    def least_device_work(self, dense: DenseGrid) -> LeastWork:
+        """Ideal figures have the routed experts at their best, without their traffic. Exact ones leave them out."""
         if not self.has_ideal_work:
             return _least_work(self._dense_rows(dense, self._common)[None])
-        layer_s, peak_bytes = self._least_huge_work(_huge(dense))
-        return _ideal_share(dense) * layer_s, _ideal_share(dense) * peak_bytes
+        huge = self._least_huge_work(_huge(dense))
+        share = _ideal_share(dense)
+        return LeastWork(share * huge.layer_s, share * huge.passing_s, share * huge.held_bytes)
 
     def logit_bytes(self, dense: DenseGrid, *, ideal: bool = False) -> float:
         """What the head holds during its backward."""
@@ -296,11 +302,12 @@ class WorkArrays:
         return np.array(rows)
 
 
-def _least_work(rows: Array) -> tuple[Array, float]:
+def _least_work(rows: Array) -> LeastWork:
     sums = _Sums._make(rows[..., : len(_Sums._fields)].transpose(2, 0, 1))
     layer_s = np.asarray(sums.forward_device_s + sums.backward_device_s - sums.forward_ep_s - sums.backward_ep_s)
     held_bytes = np.maximum(sums.saved_bytes, sums.peak_bytes)
-    return layer_s.min(axis=0), float(held_bytes.min(axis=0).max())
+    passing_s = layer_s - sums.weight_s
+    return LeastWork(layer_s.min(axis=0), passing_s.min(axis=0), float(held_bytes.min(axis=0).max()))
 
 
 def _ideal_share(dense: DenseGrid) -> float:
