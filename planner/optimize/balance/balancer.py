@@ -18,25 +18,23 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from planner.optimize.balance.free_listing import FreeListing, can_be_listed_freely
 from planner.optimize.balance.free_stages import best_route, has_free_stages
+from planner.optimize.balance.known_paths import KnownPaths
 from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
 from simulator.cost.table import END_OPTION, LayerRun, Split, Table, durations, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
-from simulator.step.pipeline import MOST_PERIODS, Path, busy_path, critical_path, shortened
+from simulator.step.pipeline import MOST_PERIODS, Path, critical_path, shortened
 from simulator.step.timing import time_step
 
 if TYPE_CHECKING:
     from planner.optimize.balance.formulation import Formulation
 
 ROUNDING = 1e-6  # the program's whole numbers lose about this share of a step
-PATHS_FOR_SOLVER = 40  # the latest of those that are known for the schedule
-PATHS_FOR_LISTING = 200
 SAMPLE_REPLAYS = 4  # from a list that has no room for all splits
 SOLVER_GAP_SHARE = 1 / 4  # of the gap, which one solve may leave open
 # Work is counted in a way that does not depend on the machine. These turn the counts into rough CPU seconds.
@@ -68,7 +66,7 @@ class Balancer:
     """Paths depend only on the schedule's shape, so those that one layout met start off the next."""
 
     def __init__(self) -> None:
-        self._paths: dict[Shape, list[Path]] = {}
+        self._paths: dict[Shape, KnownPaths] = {}
         self.work_s = 0.0
 
     def balance(
@@ -92,7 +90,9 @@ class Balancer:
         if not rules.allows_a_split(table.shape, len(table.layers)) or min(limits_bytes) <= table.buffer_bytes:
             return Balanced(None, math.inf, math.inf)
 
-        paths = self._paths.setdefault(table.shape, [])
+        if table.shape not in self._paths:
+            self._paths[table.shape] = KnownPaths(table.shape)
+        paths = self._paths[table.shape]
         rounds = _Rounds(table, limits_bytes, rules, paths, max(gap, ROUNDING), cutoff_s, budget or Budget())
         rounds.bound_s = known_bound_s
         needs_solver = True
@@ -118,7 +118,7 @@ class _Rounds:
     table: Table
     limits_bytes: Sequence[float]
     rules: SplitRules
-    paths: list[Path]  # critical ones, which this adds to
+    paths: KnownPaths  # which this adds to
     gap: float
     cutoff_s: float
     budget: Budget
@@ -136,9 +136,6 @@ class _Rounds:
         is_spent = self.work_s > self.budget.work_s or time.monotonic() > self.budget.deadline
         return is_spent or self.bound_s >= min(self.target_s, sufficient_bound_s)
 
-    def known_paths(self, latest: int) -> list[Path]:
-        return [*_busy_paths(self.table.shape), *self.paths[-latest:]]
-
     def with_listings(self, sufficient_bound_s: float) -> bool:
         """Returns whether a list had room for all splits.
 
@@ -148,7 +145,7 @@ class _Rounds:
         ceiling_s = None
         while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s and replays < self.budget.replays:
             ceiling_s = self.target_s  # a new list is worth making only if the last one has lowered this
-            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.known_paths(PATHS_FOR_LISTING))
+            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.paths.for_listing())
             self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
             is_complete = listing.unlisted_bound_s >= ceiling_s
             most_replays = self.budget.replays if is_complete else min(self.budget.replays, replays + SAMPLE_REPLAYS)
@@ -164,7 +161,7 @@ class _Rounds:
         return False
 
     def with_free_listing(self, sufficient_bound_s: float) -> None:
-        listing = FreeListing(self.table, self.limits_bytes, self.rules, self.known_paths(PATHS_FOR_LISTING))
+        listing = FreeListing(self.table, self.limits_bytes, self.rules, self.paths.for_listing())
         self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
         self.bound_s = max(self.bound_s, listing.bound_s)
         for replays in range(self.budget.replays):
@@ -180,14 +177,14 @@ class _Rounds:
             if candidate in solved:  # the solver's budget did not suffice for it
                 break
             solved.add(candidate)
-            known = len(self.paths)
+            known = len(self.paths.critical)
             sized = replace(self, rules=self.rules._replace(sizes=sizes))
             sized.with_solver(math.inf)
             self.best = sized.best
             self.best_s = sized.best_s
             self.work_s = sized.work_s
             listing.raise_bound(candidate, sized.bound_s)
-            for path in self.paths[known:]:
+            for path in self.paths.critical[known:]:
                 listing.add_path(path)
             self.bound_s = max(self.bound_s, listing.bound_s)
 
@@ -204,7 +201,7 @@ class _Rounds:
         from planner.optimize.balance.formulation import Formulation  # most searches never need OR-Tools
 
         program = Formulation(self.table, self.limits_bytes, self.rules)
-        for path in self.known_paths(PATHS_FOR_SOLVER):
+        for path in self.paths.for_solver():
             program.add_path(path)
         for _ in range(self.budget.rounds):
             solver_gap = SOLVER_GAP_SHARE * self.gap
@@ -232,17 +229,11 @@ class _Rounds:
         self.work_s += (
             WORK_S_PER_REPLAYED_PASS * len(stages) * shortened(self.table.shape, MOST_PERIODS // 2).micro_batches
         )
-        if timing.path not in self.paths[-PATHS_FOR_SOLVER:]:
-            self.paths.append(timing.path)
+        self.paths.add(timing.path)
         if timing.step_s < self.best_s and not overfull_ranks(self.table, self.limits_bytes, stages):
             self.best = split
             self.best_s = timing.step_s
         return timing.path
-
-
-@lru_cache(maxsize=256)
-def _busy_paths(shape: Shape) -> list[Path]:
-    return [busy_path(shape, rank) for rank in range(shape.pp)]
 
 
 def overfull_ranks(table: Table, limits_bytes: Sequence[float], stages: list[list[LayerRun]]) -> list[int]:

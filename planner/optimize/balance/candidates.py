@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,33 +21,6 @@ class Candidates(NamedTuple):
     lengths: Indices  # by split and stage
     unlisted_bound_s: float = math.inf  # no split that was left out for want of room is faster
     cells_tried: int = 0  # stretches, for each stage and each pass through them
-
-
-@lru_cache(maxsize=64)
-def even_chunks(sizes: tuple[Range, ...], layers: int, *, consecutive: bool) -> Indices:
-    """All splits whose inner stages hold `smaller` layers or one more, and whose end stages hold no more than that."""
-    first_range, inner, *_, last_range = sizes
-    inner_stages = np.arange(len(sizes) - 2)
-    # A pattern has a 1 for each inner stage that holds one more: any one run of stages, or the bits of any number.
-    if consecutive:
-        run_starts, run_ends = np.triu_indices(len(inner_stages) + 1, 1)
-        is_larger = (run_starts[:, None] <= inner_stages) & (inner_stages < run_ends[:, None])
-        patterns = np.vstack([np.zeros_like(inner_stages), is_larger])
-    else:
-        patterns = np.arange(2 ** len(inner_stages))[:, None] >> inner_stages & 1
-    if inner.least == inner.most:
-        patterns = patterns[:1]
-
-    blocks = []
-    for smaller in range(inner.least, max(inner.least + 1, inner.most)):
-        most_at_end = min(inner.most, smaller + 1)
-        firsts = np.arange(first_range.least, most_at_end + 1)
-        # By pattern and size of the first stage: the layers that are left for the last.
-        lasts = layers - smaller * len(inner_stages) - patterns.sum(1, keepdims=True) - firsts
-        pattern, first = np.nonzero((last_range.least <= lasts) & (lasts <= most_at_end))
-        # The ends are one longer, for the embedding and the head.
-        blocks.append(np.column_stack([firsts[first] + 1, smaller + patterns[pattern], lasts[pattern, first] + 1]))
-    return np.vstack(blocks).astype(np.int16)
 
 
 def single_chunks(

@@ -14,10 +14,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.optimize.balance.candidates import even_chunks
-from planner.optimize.balance.listing import MOST_LAYERS, cells_of, has_two_options, moments_of, owners_of
+from planner.optimize.balance.even_chunks import consecutive_chunks
+from planner.optimize.balance.known_paths import Visits
+from planner.optimize.balance.listing import MOST_LAYERS, has_two_options, moments_of, owners_of
 from planner.optimize.balance.splits import SplitRules, larger_chunks_are_consecutive
-from planner.optimize.balance.stretches import FULL, PLAIN, Array, lengths_of, stretches_of
+from planner.optimize.balance.stretches import FULL, PLAIN, Array, cells_of, lengths_of, stretches_of
 from simulator.cost.table import Split, Table, slot_times
 from simulator.step.pipeline import Path
 
@@ -32,7 +33,7 @@ def can_be_listed_freely(table: Table, rules: SplitRules) -> bool:
 
 
 class FreeListing:
-    def __init__(self, table: Table, limits_bytes: Sequence[float], rules: SplitRules, paths: Sequence[Path]) -> None:
+    def __init__(self, table: Table, limits_bytes: Sequence[float], rules: SplitRules, paths: Visits) -> None:
         self._table = table
         self._moments = moments_of(table.shape)
         self._stages = np.array(table.stages_by_rank)  # by rank and chunk
@@ -40,7 +41,7 @@ class FreeListing:
 
         # From here on the first axis is the candidate.
         ranges = rules.size_ranges(table.shape, len(table.layers))
-        lengths = even_chunks(tuple(ranges), len(table.layers), consecutive=True)
+        lengths = consecutive_chunks(tuple(ranges), len(table.layers))
         self._sizes = lengths.copy()
         self._sizes[:, [0, -1]] -= 1  # the embedding and the head
         longest = max(length.most for length in lengths_of(ranges))
@@ -74,7 +75,7 @@ class FreeListing:
         return float(self._bounds_s.min(initial=math.inf))
 
     def add_path(self, path: Path) -> None:
-        self._bounds_s = np.maximum(self._bounds_s, self._longest_s([path]))
+        self._bounds_s = np.maximum(self._bounds_s, self._longest_s(Visits.of([path])))
 
     def lowest(self) -> tuple[int, tuple[int, ...]]:
         """The candidate with the lowest bound, and its sizes."""
@@ -118,11 +119,11 @@ class FreeListing:
         first_moments = np.searchsorted(moments.rank, np.arange(self._table.shape.pp))
         return np.minimum.reduceat(plain, first_moments, axis=1)
 
-    def _longest_s(self, paths: Sequence[Path]) -> Array:
+    def _longest_s(self, paths: Visits) -> Array:
         """By candidate: the least that the step takes, if the longest of these paths were critical."""
-        visits = np.array([path.slots for path in paths])
-        hops_s = np.array([path.links for path in paths]) @ np.array(self._table.hops_s)
-        by_direction = visits.reshape(len(paths), -1, self._table.shape.stages)
+        visits = paths.slots
+        hops_s = paths.links @ np.array(self._table.hops_s)
+        by_direction = visits.reshape(len(visits), -1, self._table.shape.stages)
         gains_s = (_gains_s(self._table).max(0) @ by_direction)[:, self._stages].max(-1)  # by path and rank
         relieved_s = visits @ self._full_s.T - gains_s @ self._most_plain.T
         pipeline_s = np.maximum(relieved_s, visits @ self._plain_s.T) + hops_s[:, None]

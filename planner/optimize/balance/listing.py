@@ -13,9 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.optimize.balance.candidates import MOST_CELLS, Candidates, even_chunks, single_chunks
+from planner.optimize.balance.candidates import MOST_CELLS, Candidates, single_chunks
+from planner.optimize.balance.even_chunks import consecutive_chunks, freely_ordered_chunks
+from planner.optimize.balance.known_paths import Visits
+from planner.optimize.balance.sieve import Constraints, Sieve
 from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive
-from planner.optimize.balance.stretches import Array, Indices, lengths_of, stretches_of
+from planner.optimize.balance.stretches import Array, Indices, Stretches, cells_of, lengths_of, stretches_of
 from simulator.cost.table import Split, Table
 from simulator.schedules import Shape, stages_by_rank
 from simulator.step.in_flight import peak_moments
@@ -44,7 +47,7 @@ class Listing:
         limits_bytes: Sequence[float],
         rules: SplitRules,
         ceiling_s: float,
-        paths: Sequence[Path],
+        paths: Visits,
     ) -> None:
         self._table = table
         assert rules.recompute_counts
@@ -52,7 +55,7 @@ class Listing:
         self._owners = owners_of(table.shape)
         sizes = within_reach(table, limits_bytes, rules, ceiling_s)
         self._stretches = stretches_of(table, self._full_layers, max(length.most for length in lengths_of(sizes)))
-        candidates = self._candidates(limits_bytes, rules, sizes, ceiling_s)
+        candidates = self._candidates(limits_bytes, rules, sizes, ceiling_s, paths)
         self._lengths = candidates.lengths
         self.unlisted_bound_s = candidates.unlisted_bound_s
         self._cells = cells_of(self._lengths, self._stretches.forward_s.shape[1])
@@ -67,7 +70,7 @@ class Listing:
         self._keep(self._fits(limits_bytes))
 
     def add_path(self, path: Path) -> None:
-        self._bounds_s = np.maximum(self._bounds_s, self._longest_s([path]))
+        self._bounds_s = np.maximum(self._bounds_s, self._longest_s(Visits.of([path])))
 
     def take_best(self, ceiling_s: float) -> tuple[Split | None, float]:
         """The listed split with the lowest bound, if that is below the ceiling, and the bound. It leaves the list."""
@@ -83,7 +86,7 @@ class Listing:
         return tuple((min(size, self._full_layers), max(0, size - self._full_layers)) for size in sizes), bound_s
 
     def _candidates(
-        self, limits_bytes: Sequence[float], rules: SplitRules, sizes: list[Range], ceiling_s: float
+        self, limits_bytes: Sequence[float], rules: SplitRules, sizes: list[Range], ceiling_s: float, paths: Visits
     ) -> Candidates:
         table = self._table
         shape = table.shape
@@ -97,27 +100,64 @@ class Listing:
                 table, self._stretches, limits_bytes, sizes, recomputes=recomputes, ceiling_s=ceiling_s
             )
 
-        consecutive = larger_chunks_are_consecutive(table.layers, shape, rules)
-        lengths = even_chunks(tuple(sizes), len(table.layers), consecutive=consecutive)
-        # A first sieve: the busiest rank's own work.
+        if larger_chunks_are_consecutive(table.layers, shape, rules):
+            return self._consecutive_candidates(tuple(sizes), ceiling_s)
+        return self._freely_ordered_candidates(
+            tuple(sizes), self._constraints(limits_bytes, ceiling_s, paths), ceiling_s
+        )
+
+    def _consecutive_candidates(self, sizes: tuple[Range, ...], ceiling_s: float) -> Candidates:
+        layers = len(self._table.layers)
         load_s = self._stretches.load_s
-        cells = _even_cells(tuple(sizes), len(table.layers), load_s.shape[1], consecutive=consecutive)
-        bounds_s = shape.micro_batches * (self._owners.T @ load_s.take(cells)).max(0) + table.step_s
+        busiest_s = (self._owners.T @ load_s.take(_consecutive_cells(sizes, layers, load_s.shape[1]))).max(0)
+        listed, unlisted_bound_s = self._least_busy(busiest_s, ceiling_s)
+        return Candidates(consecutive_chunks(sizes, layers)[listed], unlisted_bound_s)
+
+    def _freely_ordered_candidates(
+        self, sizes: tuple[Range, ...], constraints: Constraints, ceiling_s: float
+    ) -> Candidates:
+        sieve = Sieve(freely_ordered_chunks(sizes, len(self._table.layers)), self._stretches)
+        sieve.apply(constraints)
+        listed, unlisted_bound_s = self._least_busy(sieve.busiest_s(self._stretches.load_s, self._owners), ceiling_s)
+        return Candidates(sieve.splits.only(listed).joined(), unlisted_bound_s, sieve.cells_tried)
+
+    def _least_busy(self, busiest_s: Array, ceiling_s: float) -> tuple[Indices, float]:
+        """The splits whose busiest rank's own work is below the ceiling, and a bound on those that find no room."""
+        shape = self._table.shape
+        bounds_s = shape.micro_batches * busiest_s + self._table.step_s
         kept = np.flatnonzero(bounds_s < ceiling_s)
         most = MOST_CELLS // shape.stages
         if len(kept) <= most:
-            return Candidates(lengths[kept])
+            return kept, math.inf
         order = np.argpartition(bounds_s, most)
-        return Candidates(lengths[order[:most]], float(bounds_s[order[most]]))
+        return order[:most], float(bounds_s[order[most]])
+
+    def _constraints(self, limits_bytes: Sequence[float], ceiling_s: float, paths: Visits) -> Constraints:
+        """Those of `_longest_s`, with the mean rank's tail in place of the longest, and those of `_fits`."""
+        table = self._table
+        stages = table.shape.stages
+        on_paths = Stretches(*np.zeros((len(Stretches._fields), len(paths.slots), stages)))
+        by_direction = paths.slots.reshape(len(paths.slots), -1, stages).swapaxes(0, 1)
+        on_paths.forward_s[...], on_paths.backward_s[...], on_paths.weight_s[...] = by_direction
+        on_paths.tail_s[...] = 1 / table.shape.pp
+        limits_s = ceiling_s - table.step_s - paths.links @ np.array(table.hops_s)
+
+        moments = moments_of(table.shape)
+        at_moments = Stretches(*np.zeros((len(Stretches._fields), len(moments.rank), stages)))
+        at_moments.static_bytes[...] = self._owners.T[moments.rank]
+        at_moments.saved_bytes[...] = moments.in_flight.T
+        at_moments.workspace_bytes[...] = moments.starts_backward.T
+        room_bytes = np.array(limits_bytes)[moments.rank] - table.buffer_bytes
+        weights = np.vstack([np.stack(on_paths, axis=1), np.stack(at_moments, axis=1)])
+        return Constraints(weights, np.concatenate([limits_s, room_bytes]))
 
     def _by_stage(self, costs: Array) -> Array:
         return costs.take(self._cells)
 
-    def _longest_s(self, paths: Sequence[Path]) -> Array:
+    def _longest_s(self, paths: Visits) -> Array:
         """By split: the step, if the longest of these paths were critical."""
-        visits = np.array([path.slots for path in paths])
-        hops_s = np.array([path.links for path in paths]) @ np.array(self._table.hops_s)
-        longest_s: Array = (visits @ self._durations_s.T + hops_s[:, None]).max(0) + self._after_pipeline_s
+        hops_s = paths.links @ np.array(self._table.hops_s)
+        longest_s: Array = (paths.slots @ self._durations_s.T + hops_s[:, None]).max(0) + self._after_pipeline_s
         return longest_s
 
     def _fits(self, limits_bytes: Sequence[float]) -> Indices:
@@ -142,17 +182,10 @@ class Listing:
         self._bounds_s = self._bounds_s[splits]
 
 
-def cells_of(lengths: Indices, width: int) -> Indices:
-    """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`, which are so wide."""
-    starts = np.cumsum(lengths, axis=1) - lengths
-    cells: Indices = starts * width + lengths
-    return cells
-
-
 @lru_cache(maxsize=16)
-def _even_cells(sizes: tuple[Range, ...], layers: int, width: int, *, consecutive: bool) -> Indices:
-    """Those of `even_chunks`, by stage and split."""
-    return np.ascontiguousarray(cells_of(even_chunks(sizes, layers, consecutive=consecutive), width).T)
+def _consecutive_cells(sizes: tuple[Range, ...], layers: int, width: int) -> Indices:
+    """Those of `consecutive_chunks`, by stage and split."""
+    return np.ascontiguousarray(cells_of(consecutive_chunks(sizes, layers), width).T)
 
 
 def within_reach(table: Table, limits_bytes: Sequence[float], rules: SplitRules, ceiling_s: float) -> list[Range]:

@@ -53,6 +53,13 @@ def lengths_of(sizes: Sequence[Range]) -> list[Range]:
     return lengths
 
 
+def cells_of(lengths: Indices, width: int) -> Indices:
+    """By split and stage: the stretch, as an index into the flattened arrays of `Stretches`, which are so wide."""
+    starts = np.cumsum(lengths, axis=1) - lengths
+    cells: Indices = starts * width + lengths
+    return cells
+
+
 def position_costs(table: Table, option: int) -> Array:
     """By field of `Stretches` and by position: one layer's costs under an option."""
 
