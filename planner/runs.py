@@ -10,12 +10,12 @@ from planner import catalog
 from planner.files import MAX_FILE_BYTES, parse_json
 from planner.inputs.loading import complete, gather, with_files_beside
 from planner.plan import SECTIONS, Plan
-from planner.scenarios import priced
+from planner.scenarios import all_priced
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.spec.record import Record, Size, parse_value
 
-# Reading many records and then pricing them is a seventh faster than taking turns: the code stays in the CPU's caches.
+# To take many records through each step together is a quarter faster: the step's code stays in the CPU's caches.
 RECORDS_AT_ONCE = 64
 
 
@@ -46,27 +46,25 @@ def estimate_runs(path: Path, settings: Mapping[str, Any], hook: Hook | None = N
     lines = _lines(path)
     at_once = RECORDS_AT_ONCE if path.is_file() else 1  # a pipe's writer may wait for each answer
     while batch := list(islice(lines, at_once)):
-        unpriced = [_read(number, line, path.parent, settings) for number, line in batch]
-        yield from [_priced(outcome, hook) for outcome in unpriced]
+        yield from _outcomes(batch, path.parent, settings, hook)
 
 
-def _read(number: int, line: str, folder: Path, settings: Mapping[str, Any]) -> Outcome:
-    name: Any = number
+def _outcomes(
+    batch: list[tuple[int, str]], folder: Path, settings: Mapping[str, Any], hook: Hook | None
+) -> list[Outcome]:
+    """If any record fails, each is tried alone."""
+    names: list[Any] = [number for number, _ in batch]
     try:
-        record = with_files_beside(_record(line), folder)
-        name = _id(record, number)
-        return Outcome(number, name, complete(gather(record, settings)))
+        records = [with_files_beside(_record(line), folder) for _, line in batch]
+        names = [_id(record, number) for record, (number, _) in zip(records, batch, strict=True)]
+        readings = [gather(record, settings) for record in records]
+        plans = all_priced([complete(reading) for reading in readings], hook)
     except Exception as error:
-        return Outcome(number, name, error=_cause(error))
-
-
-def _priced(outcome: Outcome, hook: Hook | None) -> Outcome:
-    if outcome.plan is None:
-        return outcome
-    try:
-        return outcome._replace(plan=priced(outcome.plan, hook))
-    except Exception as error:
-        return outcome._replace(plan=None, error=_cause(error))
+        if len(batch) > 1:
+            return [outcome for line in batch for outcome in _outcomes([line], folder, settings, hook)]
+        ((number, _),) = batch
+        return [Outcome(number, names[0], error=_cause(error))]
+    return [Outcome(number, name, plan) for (number, _), name, plan in zip(batch, names, plans, strict=True)]
 
 
 def _cause(error: Exception) -> str:

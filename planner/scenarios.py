@@ -1,5 +1,6 @@
 """From a plan to the simulator's input, and back to a plan with its prediction."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from planner import catalog
@@ -10,7 +11,7 @@ from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import checked_strategy
 from simulator.spec import Constants, Device, Strategy
-from simulator.step.estimate import predict
+from simulator.step.estimate import predict, predict_all
 from simulator.step.prediction import Prediction
 
 
@@ -45,7 +46,10 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
 
 def prediction(plan: Plan, scenario: Scenario, strategy: Strategy, hook: Hook | None = None) -> Prediction:
     """The simulator's for a settled strategy, corrected by any runs that the plan's calibration keeps."""
-    predicted = predict(scenario, strategy)
+    return _corrected(plan, strategy, predict(scenario, strategy), hook)
+
+
+def _corrected(plan: Plan, strategy: Strategy, predicted: Prediction, hook: Hook | None) -> Prediction:
     if not (plan.calibration and plan.calibration.jobs):
         return predicted
     from planner.measurements import Measurements
@@ -55,11 +59,22 @@ def prediction(plan: Plan, scenario: Scenario, strategy: Strategy, hook: Hook | 
 
 def priced(plan: Plan, hook: Hook | None = None) -> Plan:
     """The plan with its layer split written out, and its prediction."""
-    scenario = scenario_of(plan, hook)
-    strategy = checked_strategy(scenario, plan.chosen)
-    return plan.replace(
-        strategy=strategy,
-        predicted=prediction(plan, scenario, strategy, hook),
-        objections=tuple(objections(scenario, strategy, to_export=False)),
-        hook=hook.name if hook else None,
-    )
+    return all_priced([plan], hook)[0]
+
+
+def all_priced(plans: Sequence[Plan], hook: Hook | None = None) -> list[Plan]:
+    """`priced` for each, and faster than one at a time."""
+    scenarios = [scenario_of(plan, hook) for plan in plans]
+    strategies = [checked_strategy(scenario, plan.chosen) for scenario, plan in zip(scenarios, plans, strict=True)]
+    cases = list(zip(scenarios, strategies, strict=True))
+    predictions = predict_all(cases)
+    refusals = [tuple(objections(scenario, strategy, to_export=False)) for scenario, strategy in cases]
+    return [
+        plan.replace(
+            strategy=strategy,
+            predicted=_corrected(plan, strategy, predicted, hook),
+            objections=refused,
+            hook=hook.name if hook else None,
+        )
+        for plan, strategy, predicted, refused in zip(plans, strategies, predictions, refusals, strict=True)
+    ]

@@ -1,6 +1,5 @@
 """From a layout to what the balancer and the bounds work on: its table of costs, its limits and its rules on splits."""
 
-from copy import copy
 from functools import cache, lru_cache
 
 import numpy as np
@@ -44,9 +43,7 @@ class Tables:
             if not variants.options or scenario.hook.name:  # a user's formula may read any key of the job
                 return Passes(scenario)
             return VariantPasses(variants, choices, self.passes)
-        passes = copy(self.passes(without_offload))  # it shares what has been priced, which offloading leaves as it is
-        passes.scenario = variants.scenario_of(choices)
-        return passes
+        return self.passes(without_offload).with_offloading_of(variants.scenario_of(choices))
 
     def _new_costing(self, layout: Layout) -> Costing:
         return Costing.of(self.passes(layout.choices), layout.strategy(self.layouts.gpus))

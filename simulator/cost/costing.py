@@ -13,7 +13,7 @@ from simulator.cost.overlap import (
     sync_wait_s,
 )
 from simulator.cost.passes import Passes
-from simulator.cost.sharding import Replicas, State, can_overlap_dp, layer_state
+from simulator.cost.sharding import Replicas, State, can_overlap_dp
 from simulator.cost.state import gradient_width, sharding_buffer_bytes
 from simulator.cost.table import Pass, Row, Table
 from simulator.cost.totals import MatrixShape, Parameters, Totals
@@ -114,7 +114,7 @@ class Costing:
         totals = self.passes.layer(kind, self.grid)
         if extra:
             totals = totals._replace(parameters=Parameters.added([totals.parameters, extra]))
-        state = layer_state(self._scenario, self.passes.network, self.replicas, totals.parameters)
+        state = self.passes.state(self.replicas, totals.parameters)
         return Layer(kind, totals, state)
 
     def _last_layer(self) -> Layer:
@@ -295,12 +295,15 @@ class Costing:
         receive_bytes = self._receive_bytes(shape)
         first = self.row(self.first, shape.vpp, (self.cost(self.first, ()),))
         last = self.row(self.last, shape.vpp, (self.cost(self.last, modules),))
+        if receive_bytes:
+            first = first._replace(static_bytes=first.static_bytes - receive_bytes)
+            last = last._replace(static_bytes=last.static_bytes - receive_bytes)
         return Table(
             shape=shape,
             rows=tuple(rows),
             layers=self.passes.stack.layers,
-            first=first._replace(static_bytes=first.static_bytes - receive_bytes),
-            last=last._replace(static_bytes=last.static_bytes - receive_bytes),
+            first=first,
+            last=last,
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
             pass_s=slowdown * self._pass_start_s(shape),
             step_s=slowdown * (waits.step_overhead_s(self._scenario) + self._shared_embedding_sync_s()),

@@ -27,11 +27,7 @@ class PricedOp(NamedTuple):
     forward_comm: list[Transfer]
     backward_comm: list[Transfer]
     launch_s: float  # the host's time in the forward
-
-    @property
-    def forward_s(self) -> float:
-        """On the device: the kernel, and the traffic that it does not hide."""
-        return self.kernel.forward_s + sum(transfer.exposed_s for transfer in self.forward_comm)
+    forward_s: float  # on the device: the kernel, and the traffic that it does not hide
 
 
 class OperatorPricer:
@@ -54,8 +50,13 @@ class OperatorPricer:
         kernel = self._kernels.times(op)
         if not has_backward:
             kernel = KernelTimes(kernel.forward_s, backward_s=0)
-        forward = self._transfers(op.forward_comm, grid, kernel.forward_s)
-        backward = self._transfers(op.backward_comm, grid, kernel.backward_s + kernel.weight_s)
+        forward_s = kernel.forward_s
+        forward = []
+        backward = []
+        if op.forward_comm or op.backward_comm:
+            forward = self._transfers(op.forward_comm, grid, kernel.forward_s)
+            backward = self._transfers(op.backward_comm, grid, kernel.backward_s + kernel.weight_s)
+            forward_s += sum([transfer.exposed_s for transfer in forward])
 
         collectives_each_way = (len(forward) + len(backward)) / 2
         launches = op.launches + self._constants.collective_launch_factor * collectives_each_way
@@ -68,7 +69,7 @@ class OperatorPricer:
             *_, groups = op.shape
             launch_s += self._constants.expert_launch_s * (groups - 1)
         launch_s *= self._routed_launches if routed else self._dense_launches
-        return PricedOp(op, kernel, forward, backward, launch_s)
+        return PricedOp(op, kernel, forward, backward, launch_s, forward_s)
 
     def _transfers(self, collectives: tuple[Collective, ...], grid: Grid, kernel_s: float) -> list[Transfer]:
         transfers = []

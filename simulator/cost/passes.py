@@ -6,15 +6,19 @@ the whole layer. Nothing of that kind crosses a layer's edge, so a stage's time 
 
 import math
 from collections.abc import Hashable
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
 from simulator.cost.operators import OperatorPricer, PricedOp
 from simulator.cost.overlap import ep_hidden_share, exposed_share, with_launches_s
-from simulator.cost.recompute import merged, reruns_of
+from simulator.cost.recompute import reruns_of
+from simulator.cost.sharding import Replicas, State, layer_state
 from simulator.cost.totals import CAUSES, MatrixShape, Parameters, Times, Totals, workspace_after
 from simulator.hardware.network import Network
+from simulator.layers.hook import NO_HOOK
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind, Part, Stack
@@ -48,6 +52,21 @@ class EpOverlap(NamedTuple):
     launch_factor: float = 1.0
 
 
+_NO_OVERLAP = EpOverlap()
+
+
+def unsized(scenario: Scenario) -> Scenario:
+    """The same for all scenarios whose parts cost the same, since they differ only in their batch and their GPU count.
+
+    A part's collectives do depend on whether the whole cluster is one fabric, and a user's formula may read anything.
+    """
+    if scenario.hook is not NO_HOOK:
+        return scenario
+    cluster = scenario.cluster
+    gpus = min(cluster.gpus, cluster.nvlink_domain + 1)
+    return replace(scenario, job=scenario.job.replace(global_batch=1), cluster=cluster.replace(gpus=gpus))
+
+
 class Passes:
     """One scenario's pricing. It remembers parts and layers, since a search meets each in many layouts."""
 
@@ -65,9 +84,39 @@ class Passes:
         self.ep_cover_share = min(1, scenario.constants.ep_cover_share)
         self.slowdown = self.straggling * scenario.constants.time_scale
         self._parts: dict[Hashable, Totals] = {}
-        self._layers: dict[tuple[LayerKind, Grid], Totals] = {}
+        self._layers: dict[tuple[LayerKind, Grid, EpOverlap], Totals] = {}
+        self._states: dict[tuple[Replicas, Parameters], State] = {}
+        self._shards: dict[Grid, Shard] = {}
+
+    def resized(self, scenario: Scenario) -> "Passes":
+        """For a scenario with the same `unsized` form. The two share every part and layer that either prices."""
+        passes = Passes(scenario, like=self)
+        passes._parts = self._parts
+        passes._layers = self._layers
+        return passes
+
+    def state(self, replicas: Replicas, parameters: Parameters) -> State:
+        state = self._states.get((replicas, parameters))
+        if state is None:
+            state = layer_state(self.scenario, self.network, replicas, parameters)
+            self._states[replicas, parameters] = state
+        return state
+
+    def with_offloading_of(self, scenario: Scenario) -> "Passes":
+        """For a scenario that offloads other activations, which leaves all that is priced here as it is."""
+        passes = copy(self)
+        passes.scenario = scenario
+        passes._shards = {}
+        return passes
 
     def shard(self, grid: Grid) -> Shard:
+        shard = self._shards.get(grid)
+        if shard is None:
+            shard = self._new_shard(grid)
+            self._shards[grid] = shard
+        return shard
+
+    def _new_shard(self, grid: Grid) -> Shard:
         scenario = self.scenario
         turns_overlap_off = scenario.framework.userbuffers and scenario.model.mla is not None
         return Shard(
@@ -110,9 +159,11 @@ class Passes:
 
     def part(self, part: Part, grid: Grid) -> Totals:
         key = self._part_key(part, grid)
-        if key not in self._parts:
-            self._parts[key] = self._add_up_part(part, grid)
-        return self._parts[key]
+        totals = self._parts.get(key)
+        if totals is None:
+            totals = self._add_up_part(part, grid)
+            self._parts[key] = totals
+        return totals
 
     def _part_key(self, part: Part, grid: Grid) -> Hashable:
         """As little of the grid as the part depends on, so that many layouts share one entry."""
@@ -130,12 +181,10 @@ class Passes:
     def _add_up_part(self, part: Part, grid: Grid) -> Totals:
         priced_ops = self.priced_ops(part, grid)
         skew = self.skew(part, grid)
-        forward, backward = _times_by_cause(priced_ops)
-        if part.has_backward:
-            backward = backward._replace(host=self.scenario.constants.backward_launch_factor * forward.host)
+        backward_launch_factor = self.scenario.constants.backward_launch_factor if part.has_backward else 0
+        forward, backward = _times_by_cause(priced_ops, backward_launch_factor)
 
         weight_s = skipped_s = saved_bytes = workspace_bytes = stored = trained = vocabulary = 0.0
-        reruns = []
         matrices = set()
         for priced in priced_ops:
             op = priced.op
@@ -149,11 +198,11 @@ class Passes:
             trained += min(op.trainable, op.parameters)  # an operator may train weights that it shares
             if matrix := _trained_matrix(op):
                 matrices.add(matrix)
-            if part.has_backward:
-                reruns += reruns_of(op, _rerun_s(priced, skew), priced.kernel.forward_s)
 
         input_bytes = 0
+        reruns = []
         if part.has_backward:
+            reruns = reruns_of([(priced.op, _rerun_s(priced, skew), priced.kernel.forward_s) for priced in priced_ops])
             input_bytes = self.stack.view(part, self.shard(grid)).carried_bytes
         return Totals(
             forward=_with_imbalance(forward, skew),
@@ -164,7 +213,7 @@ class Passes:
             workspace_bytes=workspace_bytes,
             input_bytes=input_bytes,
             parameters=Parameters.of(stored, trained, routed=part.routed, vocabulary=vocabulary),
-            reruns=merged(reruns),
+            reruns=reruns,
             matrices=frozenset(matrices),
         )
 
@@ -177,10 +226,11 @@ class Passes:
         return busiest_rank_load(moe, grid.experts.ep, spread) - 1
 
     def layer(self, kind: LayerKind, grid: Grid) -> Totals:
-        totals = self._layers.get((kind, grid))
+        key = (kind, grid, self.ep_overlap(grid))
+        totals = self._layers.get(key)
         if totals is None:
             totals = self._add_up_layer(kind, grid)
-            self._layers[kind, grid] = totals
+            self._layers[key] = totals
         return totals
 
     def _add_up_layer(self, kind: LayerKind, grid: Grid) -> Totals:
@@ -217,7 +267,7 @@ class Passes:
         for every pp, as a deeper pipeline leaves fewer replicas to share the batch.
         """
         if not grid.experts.overlap_ep:
-            return EpOverlap()
+            return _NO_OVERLAP
         at_once = grid.dense.micro_batch * self.scenario.cluster.gpus / (grid.dense.tp * grid.dense.cp)
         unpaired_share = min(1, at_once / self.scenario.job.global_batch)
         return EpOverlap(1 - unpaired_share, EP_OVERLAP_LAUNCH_FACTOR)
@@ -248,19 +298,21 @@ class Passes:
         return passes
 
 
-def _times_by_cause(priced_ops: list[PricedOp]) -> tuple[Times, Times]:
+def _times_by_cause(priced_ops: list[PricedOp], backward_launch_factor: float) -> tuple[Times, Times]:
     forward = dict.fromkeys(CAUSES, 0.0)
     backward = dict.fromkeys(CAUSES, 0.0)
     for priced in priced_ops:
         cause = CAUSE_OF_KERNEL[priced.op.kernel]
-        forward[cause] += priced.kernel.forward_s
-        backward[cause] += priced.kernel.backward_s + priced.kernel.weight_s
+        forward_s, backward_s, weight_s = priced.kernel
+        forward[cause] += forward_s
+        backward[cause] += backward_s + weight_s
         for transfer in priced.forward_comm:
             forward[CAUSE_OF_GROUP[transfer.collective.group]] += transfer.exposed_s
         for transfer in priced.backward_comm:
             backward[CAUSE_OF_GROUP[transfer.collective.group]] += transfer.exposed_s
         forward["host"] += priced.launch_s
-    return Times(**forward), Times(**backward)
+    backward["host"] = backward_launch_factor * forward["host"]
+    return Times._make(forward.values()), Times._make(backward.values())
 
 
 def _with_imbalance(times: Times, skew: float) -> Times:

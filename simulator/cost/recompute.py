@@ -1,11 +1,14 @@
 """Activation checkpointing: the time that it adds to a backward, and the bytes that a layer still saves."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from simulator.cost.totals import Rerun, Totals
 from simulator.layers.op import Op
 
 PER_OP = "per_op"  # torchtitan's policy, which takes the place of any other module
+_POLICY = (PER_OP,)
 
 
 class Recomputed(NamedTuple):
@@ -13,24 +16,22 @@ class Recomputed(NamedTuple):
     saved_bytes: float
 
 
-def reruns_of(op: Op, rerun_s: float, kernel_s: float) -> list[Rerun]:
-    """What each recompute module does to an operator. `rerun_s` is its kernel with its exposed traffic."""
-    reruns = [Rerun(op.rerun_by, rerun_s, 0), Rerun(op.dropped_by, 0, op.saved_bytes)]
-    if op.kernel != "attention":  # the policy keeps attention's output
-        time_s = rerun_s - op.per_op_kept_share * kernel_s
-        reruns.append(Rerun((PER_OP,), time_s, op.saved_bytes - op.per_op_kept_bytes))
-    return reruns
+def reruns_of(timed_ops: Iterable[tuple[Op, float, float]]) -> list[Rerun]:
+    """What the recompute modules do to these operators, with one entry for each set of modules.
 
-
-def merged(reruns: list[Rerun]) -> list[Rerun]:
-    """One entry for each set of modules."""
-    times_s: dict[tuple[str, ...], float] = {}
-    spared_bytes: dict[tuple[str, ...], float] = {}
-    for rerun in reruns:
-        if rerun.modules:
-            times_s[rerun.modules] = times_s.get(rerun.modules, 0) + rerun.time_s
-            spared_bytes[rerun.modules] = spared_bytes.get(rerun.modules, 0) + rerun.spared_bytes
-    return [Rerun(modules, time_s, spared_bytes[modules]) for modules, time_s in times_s.items()]
+    Each operator comes with the time of its rerun, which has its exposed traffic too, and that of its kernel alone.
+    """
+    times_s: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    spared_bytes: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for op, rerun_s, kernel_s in timed_ops:
+        if op.rerun_by:
+            times_s[op.rerun_by] += rerun_s
+        if op.dropped_by:
+            spared_bytes[op.dropped_by] += op.saved_bytes
+        if op.kernel != "attention":  # the policy keeps attention's output
+            times_s[_POLICY] += rerun_s - op.per_op_kept_share * kernel_s
+            spared_bytes[_POLICY] += op.saved_bytes - op.per_op_kept_bytes
+    return [Rerun(modules, times_s[modules], spared_bytes[modules]) for modules in times_s | spared_bytes]
 
 
 def full(totals: Totals) -> Recomputed:
@@ -47,10 +48,10 @@ def selective(totals: Totals, modules: tuple[str, ...]) -> Recomputed:
     chosen = {PER_OP} if PER_OP in modules else set(modules)
     rerun_s = 0.0
     spared_bytes = 0.0
-    for rerun in totals.reruns:
-        if not chosen.isdisjoint(rerun.modules):
-            rerun_s += rerun.time_s
-            spared_bytes += rerun.spared_bytes
+    for own_modules, own_s, own_bytes in totals.reruns:
+        if not chosen.isdisjoint(own_modules):
+            rerun_s += own_s
+            spared_bytes += own_bytes
 
     saved_bytes = totals.saved_bytes - spared_bytes
     if PER_OP in modules:  # the whole layer is one checkpoint, which keeps its input

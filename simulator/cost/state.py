@@ -139,7 +139,7 @@ def held_bytes(scenario: Scenario, group: ParameterGroup) -> Held:
         is_sharded = group.zero == 3 or (group.zero == 2 and scenario.framework.data_parallel == "pytorch")
         reference_bytes = whole_bytes / group.shards if is_sharded else whole_bytes
         held = held._replace(weight_bytes=held.weight_bytes + reference_bytes)
-    return held._replace(gathered_bytes=whole_bytes if group.gathers_each_pass else 0.0)
+    return held._replace(gathered_bytes=whole_bytes) if group.gathers_each_pass else held
 
 
 def _moment_bytes(job: Job, group: ParameterGroup, moment_width: float) -> float:

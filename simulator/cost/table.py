@@ -62,10 +62,7 @@ class LayerRun(NamedTuple):
     option: int
     layers: int
     end: int  # the model's layers up to and including these
-
-    @property
-    def cost(self) -> Pass:
-        return self.row.under(self.option)
+    cost: Pass  # the row's, under the option
 
     @property
     def key(self) -> tuple[Row, int]:
@@ -96,11 +93,12 @@ def stage_runs(table: Table, split: Split) -> list[list[LayerRun]]:
     for counts in split:
         runs: list[LayerRun] = []
         for option, count in enumerate(counts):
-            runs += _runs_of_one_kind(table, option, start, start + count)
-            start += count
+            if count:
+                runs += _runs_of_one_kind(table, option, start, start + count)
+                start += count
         stages.append(runs)
-    stages[0].insert(0, LayerRun(table.first, END_OPTION, layers=1, end=0))
-    stages[-1].append(LayerRun(table.last, END_OPTION, layers=1, end=start))
+    stages[0].insert(0, LayerRun(table.first, END_OPTION, layers=1, end=0, cost=table.first.under(END_OPTION)))
+    stages[-1].append(LayerRun(table.last, END_OPTION, layers=1, end=start, cost=table.last.under(END_OPTION)))
     return stages
 
 
@@ -108,7 +106,8 @@ def _runs_of_one_kind(table: Table, option: int, start: int, end: int) -> Iterat
     kinds = table.layers
     for index in range(start + 1, end + 1):
         if index == end or kinds[index] != kinds[start]:
-            yield LayerRun(table.rows[kinds[start]], option, index - start, index)
+            row = table.rows[kinds[start]]
+            yield LayerRun(row, option, index - start, index, row.under(option))
             start = index
 
 
@@ -122,9 +121,13 @@ def slot_times(cost: Pass, shape: Shape) -> tuple[float, float, float]:
 def durations(table: Table, stages: list[list[LayerRun]]) -> list[float]:
     """The time of each slot: every stage's forward, then every stage's backward, then its weight gradients."""
     count = len(stages)
+    shape = table.shape
     times_s = [table.pass_s] * (2 * count) + [0.0] * count
     for stage, runs in enumerate(stages):
         for run in runs:
-            for direction, time_s in enumerate(slot_times(run.cost, table.shape)):
-                times_s[direction * count + stage] += run.layers * time_s
+            forward_s, backward_s, weight_s = slot_times(run.cost, shape)
+            layers = run.layers
+            times_s[stage] += layers * forward_s
+            times_s[count + stage] += layers * backward_s
+            times_s[2 * count + stage] += layers * weight_s
     return times_s

@@ -53,10 +53,15 @@ class Network:
         self._kind = NETWORK_KINDS[cluster.network]
         self._nic_rate = 1e9 / 8 * cluster.inter_node_gbit_per_gpu * self._kind.rate_share
         self._latency_s = constants.network_latency_s * self._kind.latency_factor
+        self._placements: dict[tuple[int, int], Placement] = {}
 
     def place(self, ranks: int, stride: int) -> Placement:
         """The worst-placed of the groups of `ranks` whose numbers are `stride` apart."""
-        return Placement(ranks, self._local_ranks(ranks, stride), self._pods(ranks, stride))
+        placement = self._placements.get((ranks, stride))
+        if placement is None:
+            placement = Placement(ranks, self._local_ranks(ranks, stride), self._pods(ranks, stride))
+            self._placements[ranks, stride] = placement
+        return placement
 
     def _local_ranks(self, ranks: int, stride: int) -> int:
         domain = self._cluster.nvlink_domain

@@ -94,6 +94,8 @@ def _under_alternate_policy(op: Op, shard: Shard) -> Op:
     kept_bytes = share * _output_bytes(op, shard)
     if _is_scattered(op):
         kept_bytes += shard.hidden_bytes
+    if not (kept_bytes or share):
+        return op
     return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=share)
 
 

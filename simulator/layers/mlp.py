@@ -32,10 +32,14 @@ def feed_forward(
     outputs = up_width(shard.model, width)
     own_width = ceil_div(width, shard.tp)
     matrices = {"gate": 0.5, "up": 0.5} if shard.model.gated_mlp else {"up": 1.0}
-    up = shard.linear(f"{name}_up", hidden, outputs, "column", bias=bias, saves_input=saves_input, matrices=matrices)
-    activation = shard.activation(f"{name}_act", shard.tokens, own_width, dropped_by=modules)
-    down = shard.linear(f"{name}_down", width, hidden, "row", bias=bias, matrices={"down": 1}, dropped_by=modules)
-    return [op._replace(rerun_by=modules) for op in (up, activation, down)]
+    up = shard.linear(
+        f"{name}_up", hidden, outputs, "column", bias=bias, saves_input=saves_input, matrices=matrices, rerun_by=modules
+    )
+    activation = shard.activation(f"{name}_act", shard.tokens, own_width, rerun_by=modules, dropped_by=modules)
+    down = shard.linear(
+        f"{name}_down", width, hidden, "row", bias=bias, matrices={"down": 1}, rerun_by=modules, dropped_by=modules
+    )
+    return [up, activation, down]
 
 
 def mlp_exit(shard: Shard) -> list[Op]:

@@ -2,43 +2,42 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain, islice
 
-from simulator.arithmetic import round_up
 from simulator.schedules.schedule import BACKWARD, FORWARD, Schedule, Shape, Work
+
+Passes = list[Work | None]  # None is a gap that a short last group leaves
 
 
 def _order(shape: Shape, rank: int) -> Iterator[Work]:
-    count = shape.micro_batches
-    warm_up = min(shape.pp - rank - 1, count)  # one forward for each later rank
-    for step in range(count + warm_up):
-        if step < count:
-            yield FORWARD, 0, step
-        if step >= warm_up:
-            yield BACKWARD, 0, step - warm_up
-
-
-@lru_cache(maxsize=16)
-def _places(pp: int, vpp: int, slots: int) -> list[tuple[int, int]]:
-    """For each slot: how many chunks its group has already passed, and its micro-batch. All ranks share the list."""
-    return [(slot // pp % vpp, slot // (pp * vpp) * pp + slot % pp) for slot in range(slots)]
+    forwards, backwards = _passes(shape.micro_batches, group=1, vpp=1)
+    return _in_turn(forwards, backwards, warm_up=shape.pp - rank - 1)  # one forward for each later rank
 
 
 def _interleaved_order(shape: Shape, rank: int) -> Iterator[Work]:
-    """Groups of pp micro-batches pass through each chunk in turn. A short last group leaves gaps."""
-    pp = shape.pp
-    vpp = shape.vpp
-    slots = round_up(shape.micro_batches, pp) * vpp  # in each direction
-    warm_up = min(2 * (pp - rank - 1) + (vpp - 1) * pp + shape.extra_warm_up, slots)
-    places = _places(pp, vpp, slots)
-    for step in range(slots + warm_up):
-        if step < slots:
-            passed, micro_batch = places[step]
-            if micro_batch < shape.micro_batches:
-                yield FORWARD, passed, micro_batch
-        if step >= warm_up:
-            passed, micro_batch = places[step - warm_up]
-            if micro_batch < shape.micro_batches:
-                yield BACKWARD, vpp - 1 - passed, micro_batch
+    forwards, backwards = _passes(shape.micro_batches, group=shape.pp, vpp=shape.vpp)
+    warm_up = 2 * (shape.pp - rank - 1) + (shape.vpp - 1) * shape.pp + shape.extra_warm_up
+    return _in_turn(forwards, backwards, warm_up)
+
+
+@lru_cache(maxsize=16)
+def _passes(micro_batches: int, *, group: int, vpp: int) -> tuple[Passes, Passes]:
+    """The forwards and the backwards, which all ranks share. Groups of micro-batches go through each chunk in turn."""
+    forwards: Passes = []
+    backwards: Passes = []
+    for first in range(0, micro_batches, group):
+        members = range(first, min(first + group, micro_batches))
+        gaps = [None] * (group - len(members))
+        for chunk in range(vpp):
+            forwards += [(FORWARD, chunk, micro_batch) for micro_batch in members] + gaps
+            backwards += [(BACKWARD, vpp - 1 - chunk, micro_batch) for micro_batch in members] + gaps
+    return forwards, backwards
+
+
+def _in_turn(forwards: Passes, backwards: Passes, warm_up: int) -> Iterator[Work]:
+    pairs = max(0, len(forwards) - warm_up)
+    steady = chain.from_iterable(zip(islice(forwards, warm_up, None), backwards, strict=False))
+    return filter(None, chain(islice(forwards, warm_up), steady, islice(backwards, pairs, None)))
 
 
 PLAIN = Schedule(_order)

@@ -58,5 +58,5 @@ def _alone(priced: PricedOp, layer_totals: Totals, modules: tuple[str, ...] | No
     """What recompute would do to a layer that held only this operator, and kept no input."""
     if modules is None:
         return Recomputed(0 if priced.op.skipped_in_recompute else priced.forward_s, saved_bytes=0)
-    reruns = reruns_of(priced.op, priced.forward_s, priced.kernel.forward_s)
+    reruns = reruns_of([(priced.op, priced.forward_s, priced.kernel.forward_s)])
     return selective(layer_totals._replace(reruns=reruns, saved_bytes=priced.op.saved_bytes, input_bytes=0), modules)

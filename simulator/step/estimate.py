@@ -1,10 +1,11 @@
 """Step time and memory of one strategy."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from simulator.cost import recompute
 from simulator.cost.costing import FULL, PLAIN, Costing, Layer
-from simulator.cost.passes import Passes
+from simulator.cost.passes import Passes, unsized
 from simulator.cost.table import LayerRun, shape_of, split_of, stage_runs
 from simulator.cost.totals import CAUSES
 from simulator.layers.counts import sequence_flops
@@ -20,16 +21,23 @@ from simulator.step.trust import step_time_range_s, unvalidated_plan
 STEP_CAUSES = (*CAUSES, "recompute", "dp", "offload", "bubble", "optimizer")
 NEGLIGIBLE_SHARE = 1e-9  # of the step; a cause below it is rounding
 
-_passes = lru_cache(maxsize=256)(Passes)  # strategies of one job share most of their parts
+_unsized_passes = lru_cache(maxsize=256)(Passes)
+
+
+@lru_cache(maxsize=256)
+def _passes(scenario: Scenario) -> Passes:
+    """Strategies of one job share most of their parts, and so do jobs that differ only in size."""
+    return _unsized_passes(unsized(scenario)).resized(scenario)
 
 
 class Step:
     """A strategy laid out over its stages: what the estimate and every view of the step are read from."""
 
-    def __init__(self, scenario: Scenario, strategy: Strategy) -> None:
+    def __init__(self, scenario: Scenario, strategy: Strategy, costing: Costing | None = None) -> None:
+        """`costing` is the strategy's, where the caller has it."""
         self.scenario = scenario
         self.strategy = strategy
-        self.costing = Costing.of(_passes(scenario), strategy)
+        self.costing = costing or Costing.of(_passes(scenario), strategy)
         self.table = self.costing.table(shape_of(strategy, scenario.job.global_batch), strategy.recompute_modules)
         self.stages = stage_runs(self.table, split_of(strategy))
         self.timing = time_step(self.table, self.stages)
@@ -127,9 +135,21 @@ def counted(runs: list[LayerRun]) -> list[tuple[LayerRun, int]]:
 
 def predict(scenario: Scenario, strategy: Strategy) -> Prediction:
     """For a strategy that `soundness.checked_strategy` returned."""
+    return _prediction(Step(scenario, strategy))
+
+
+def predict_all(cases: Sequence[tuple[Scenario, Strategy]]) -> list[Prediction]:
+    """`predict` for each. They go through each part of the work together, so its code stays in the CPU's caches."""
+    costings = [Costing.of(_passes(scenario), strategy) for scenario, strategy in cases]
+    steps = [Step(scenario, strategy, costing) for (scenario, strategy), costing in zip(cases, costings, strict=True)]
+    return [_prediction(step) for step in steps]
+
+
+def _prediction(step: Step) -> Prediction:
+    scenario = step.scenario
+    strategy = step.strategy
     job = scenario.job
     capacity_gib = scenario.device.memory_gib
-    step = Step(scenario, strategy)
     step_s = step.timing.step_s
 
     peak_by_rank = peaks(step.table, step.stages)

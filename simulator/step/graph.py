@@ -6,6 +6,7 @@ rank to finish the work before it, and for the result that it needs to arrive fr
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import count
 from typing import NamedTuple
 
 from simulator.errors import InputError
@@ -26,6 +27,7 @@ class Graph(NamedTuple):
     slot: list[int]  # direction * stages + stage: the index of its duration
     micro_batch: list[int]
     last_period: list[tuple[int, int]]  # for each stage: its last forward, and the one pp micro-batches before
+    last_nodes: list[int]  # one for each rank, rising
 
 
 class _Need(NamedTuple):
@@ -60,10 +62,10 @@ def graph(shape: Shape) -> Graph:
     needs = _needs(stages)
     node_of = [[_NOT_YET] * shape.micro_batches for _ in range(slots)]  # by slot and micro-batch
     node_of.append([START] * shape.micro_batches)
-    previous = [START]
-    sources = [START]
-    node_slots = [0]
-    micro_batches = [0]
+    results_for = [node_of[need.slot] for need in needs]
+    fields = [START, START, 0, 0]  # of each node in turn: previous, source, slot and micro-batch
+    numbers = count(START + 1)
+    last_nodes = []
 
     def work_of(rank: int) -> Iterator[None]:
         """Adds the rank's nodes, and pauses whenever it has to wait."""
@@ -71,29 +73,27 @@ def graph(shape: Shape) -> Graph:
         node = START
         for direction, chunk, micro_batch in order(shape, rank):
             slot = slot_of[direction][chunk]
-            results = node_of[needs[slot].slot]
-            while results[micro_batch] == _NOT_YET:
+            while (source := results_for[slot][micro_batch]) == _NOT_YET:
                 yield
-            previous.append(node)
-            sources.append(results[micro_batch])
-            micro_batches.append(micro_batch)
-            node = len(node_slots)
-            node_slots.append(slot)
+            fields.extend((node, source, slot, micro_batch))
+            node = next(numbers)
             node_of[slot][micro_batch] = node
+        last_nodes.append(node)
 
     # Forwards go down the ranks and backwards come up, so the turns alternate in direction.
     unfinished = [work_of(rank) for rank in range(shape.pp)]
     while unfinished:
-        nodes_before = len(node_slots)
+        fields_before = len(fields)
         unfinished = [work for work in unfinished if next(work, _DONE) is not _DONE][::-1]
-        assert len(node_slots) > nodes_before, f"{shape} deadlocks"
+        assert len(fields) > fields_before, f"{shape} deadlocks"
 
     last_period = []
     if shape.micro_batches > shape.pp:
         last_period = [(forwards[-1], forwards[-1 - shape.pp]) for forwards in node_of[:stages]]
+    previous, sources, node_slots, micro_batches = (fields[place::4] for place in range(4))
     link_of = [need.link for need in needs]
     links = [link_of[slot] for slot in node_slots]
-    return Graph(previous, sources, links, node_slots, micro_batches, last_period)
+    return Graph(previous, sources, links, node_slots, micro_batches, last_period, last_nodes)
 
 
 def link_delays_s(hops_s: Sequence[float]) -> list[float]:

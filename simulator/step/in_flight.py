@@ -4,9 +4,10 @@ Memory grows with each forward and shrinks with each backward, so it peaks as so
 on what the chunks save. These moments depend only on the schedule, so they serve every split of the layers.
 """
 
+from collections import defaultdict
 from functools import lru_cache
-from itertools import groupby, pairwise
-from operator import le, sub
+from itertools import groupby
+from operator import le
 from typing import NamedTuple
 
 from simulator.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHT, Shape
@@ -17,6 +18,10 @@ PLAIN_PERIODS = 2
 INTERLEAVED_PERIODS = 3
 
 Counts = tuple[int, ...]  # micro-batches in flight, for each chunk
+# The same as the digits of one integer, which is many times quicker to copy, subtract and compare than a tuple.
+Packed = int
+COUNT_BITS = 24  # a count is at most 2**20, so no digit of a difference runs into the next
+COUNT_MASK = 2**COUNT_BITS - 1
 
 
 class Moment(NamedTuple):
@@ -38,32 +43,36 @@ def _moments_by_rank(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
 def _moments(shape: Shape, rank: int) -> tuple[Moment, ...]:
     schedule = SCHEDULES[shape.schedule]
     freeing_direction = WEIGHT if schedule.splits_backward else BACKWARD
-    held = [0] * shape.vpp
-    seen_by_chunk: dict[int | None, list[Counts]] = {}
+    one_more = [1 << COUNT_BITS * chunk for chunk in range(shape.vpp)]
+    held: Packed = 0
+    seen_by_chunk: defaultdict[int | None, list[Packed]] = defaultdict(list)
     for direction, chunk, _ in schedule.order(shape, rank):
         if direction == FORWARD:
-            held[chunk] += 1
+            held += one_more[chunk]
             continue
-        starting = chunk if direction == BACKWARD else None
-        seen_by_chunk.setdefault(starting, []).append(tuple(held))
+        seen_by_chunk[chunk if direction == BACKWARD else None].append(held)
         if direction == freeing_direction:
-            held[chunk] -= 1
-    return tuple(Moment(counts, chunk) for chunk, seen in seen_by_chunk.items() for counts in _extremes(seen))
+            held -= one_more[chunk]
+    return tuple(
+        Moment(counts, chunk) for chunk, seen in seen_by_chunk.items() for counts in _extremes(seen, shape.vpp)
+    )
 
 
-def _extremes(history: list[Counts]) -> list[Counts]:
+def _unpacked(packed: Packed, chunks: int) -> Counts:
+    return tuple([packed >> shift & COUNT_MASK for shift in range(0, COUNT_BITS * chunks, COUNT_BITS)])
+
+
+def _extremes(history: list[Packed], chunks: int) -> list[Counts]:
     """Of counts in the order of time, those at which some weighted sum of them could be the largest.
 
     Counts that lie midway between their neighbours cannot be, and neither can counts that others exceed in every chunk.
     """
-    if len(history[0]) == 1:
-        return [max(history)]
-    history = [counts for counts, _ in groupby(history)]  # a steady state repeats itself
-    moves = [tuple(map(sub, later, earlier)) for earlier, later in pairwise(history)]
-    turns = {history[0], history[-1]}
-    for counts, (move_in, move_out) in zip(history[1:], pairwise(moves), strict=False):
-        if move_in != move_out:
-            turns.add(counts)
+    if chunks == 1:
+        return [(max(history),)]
+    history = [packed for packed, _ in groupby(history)]  # a steady state repeats itself
+    with_neighbours = zip(history, history[1:], history[2:], strict=False)
+    bends = [middle for before, middle, after in with_neighbours if middle - before != after - middle]
+    turns = [_unpacked(packed, chunks) for packed in {history[0], *bends, history[-1]}]
 
     kept: list[Counts] = []
     for counts in sorted(turns, key=lambda some: (-sum(some), some)):

@@ -47,7 +47,7 @@ def shortened(shape: Shape, periods: int = STEADY_PERIODS) -> Shape:
         return shape
     incomplete_period = shape.micro_batches % shape.pp
     enough = (periods + 2 * ramp) * shape.pp + incomplete_period
-    return shape._replace(micro_batches=min(enough, shape.micro_batches))
+    return shape if shape.micro_batches <= enough else shape._replace(micro_batches=enough)
 
 
 def critical_path(
@@ -71,8 +71,9 @@ def _extrapolate(
     """The path, and the step's time if the stage that advanced most slowly in the last period set the pace."""
     work = graph(short)
     ends_s = end_times(work, durations_s, hops_s)
-    ceiling_s = max(ends_s)
-    chain = _critical_chain(work, ends_s, hops_s, shape.stages)
+    last_node = max(work.last_nodes, key=ends_s.__getitem__)
+    ceiling_s = ends_s[last_node]
+    chain = _critical_chain(work, ends_s, hops_s, last_node, no_link=shape.stages)
     pieces = [(chain, 1.0)]
     left_out = shape.micro_batches - short.micro_batches
     if left_out:
@@ -83,22 +84,25 @@ def _extrapolate(
 
     slot_visits = [0.0] * (len(DIRECTIONS) * shape.stages)
     link_visits = [0.0] * (shape.stages + 1)
+    slot_of = work.slot
     for piece, repeats in pieces:
         for node, link in piece:
-            slot_visits[work.slot[node]] += repeats
+            slot_visits[slot_of[node]] += repeats
             link_visits[link] += repeats
     return Path(tuple(slot_visits), tuple(link_visits[: shape.stages - 1])), ceiling_s
 
 
-def _critical_chain(work: Graph, ends_s: list[float], hops_s: Sequence[float], no_link: int) -> Chain:
-    """Starts at the work that ends last, and goes back to whatever each piece of work waited for."""
+def _critical_chain(work: Graph, ends_s: list[float], hops_s: Sequence[float], node: int, no_link: int) -> Chain:
+    """Starts at a node, and goes back to whatever each piece of work waited for."""
     delays_s = link_delays_s(hops_s)
+    previous_of = work.previous
+    source_of = work.source
+    link_of = work.link
     chain = []
-    node = ends_s.index(max(ends_s))
     while node != START:
-        previous = work.previous[node]
-        source = work.source[node]
-        link = work.link[node]
+        previous = previous_of[node]
+        source = source_of[node]
+        link = link_of[node]
         if ends_s[source] + delays_s[link] > ends_s[previous]:
             chain.append((node, link))
             node = source
@@ -112,22 +116,25 @@ def _slowest_cycle(shape: Shape, work: Graph, ends_s: list[float], chain: Chain)
     schedule = SCHEDULES[shape.schedule]
     period = shape.pp if schedule.chunks is None else 1  # interleaving works in groups of pp micro-batches
     ramp = (schedule.ramp or 0) * shape.pp
-    steady = range(ramp, shape.micro_batches - ramp)
+    cool_down = shape.micro_batches - ramp
     micro_batch_of = work.micro_batch
     slot_of = work.slot
     met_at: dict[int, int] = {}  # where the chain last met a slot, at the same place in the period
     slowest = _Cycle(pace_s=-1.0, start=0, end=0, micro_batches=1)
+    slowest_s = slowest.pace_s
     for index, (node, _) in enumerate(chain):
         micro_batch = micro_batch_of[node]
-        if micro_batch not in steady:
+        if not ramp <= micro_batch < cool_down:
             continue
         place = slot_of[node] * period + micro_batch % period
         if place in met_at:
-            later_node, _ = chain[met_at[place]]
+            start = met_at[place]
+            later_node, _ = chain[start]
             advance = micro_batch_of[later_node] - micro_batch
             pace_s = (ends_s[later_node] - ends_s[node]) / advance
-            if pace_s > slowest.pace_s or (pace_s == slowest.pace_s and met_at[place] > slowest.start):
-                slowest = _Cycle(pace_s, met_at[place], index, advance)
+            if pace_s >= slowest_s and (pace_s > slowest_s or start > slowest.start):
+                slowest = _Cycle(pace_s, start, index, advance)
+                slowest_s = pace_s
         met_at[place] = index
     return slowest
 

@@ -1,5 +1,6 @@
 """The time of a step: the pipeline, then the slowest rank's gradient sync and optimizer step."""
 
+import math
 from typing import NamedTuple
 
 from simulator.cost.table import LayerRun, Table, durations
@@ -13,10 +14,12 @@ class Timing(NamedTuple):
     path: Path
 
 
-def time_step(table: Table, stages: list[list[LayerRun]], path: Path | None = None) -> Timing:
-    """`path` is the critical path, where the caller knows it."""
+def time_step(
+    table: Table, stages: list[list[LayerRun]], path: Path | None = None, enough_s: float = math.inf
+) -> Timing:
+    """`path` is the critical path, where the caller knows it. `enough_s` is that of `critical_path`."""
     durations_s = durations(table, stages)
-    path = path or critical_path(table.shape, durations_s, table.hops_s)
+    path = path or critical_path(table.shape, durations_s, table.hops_s, enough_s)
     pipeline_s = path.length_s(durations_s, table.hops_s)
     tails_s = []
     for own_stages in table.stages_by_rank:

@@ -25,10 +25,10 @@ from planner.optimize.balance.free_stages import best_route, has_free_stages
 from planner.optimize.balance.known_paths import KnownPaths
 from planner.optimize.balance.listing import Listing, can_be_listed
 from planner.optimize.balance.splits import SplitRules
-from simulator.cost.table import END_OPTION, LayerRun, Split, Table, durations, stage_runs
+from simulator.cost.table import END_OPTION, LayerRun, Split, Table, stage_runs
 from simulator.schedules import Shape
 from simulator.step.memory import peaks, stage_workspace
-from simulator.step.pipeline import MOST_PERIODS, Path, critical_path, shortened
+from simulator.step.pipeline import MOST_PERIODS, Path, shortened
 from simulator.step.timing import time_step
 
 if TYPE_CHECKING:
@@ -224,8 +224,7 @@ class _Rounds:
         """Keeps the split if it fits and is the fastest yet. Returns its critical path."""
         stages = stage_runs(self.table, split)
         # A split that is slower than the best needs no exact time.
-        path = critical_path(self.table.shape, durations(self.table, stages), self.table.hops_s, enough_s=self.best_s)
-        timing = time_step(self.table, stages, path)
+        timing = time_step(self.table, stages, enough_s=self.best_s)
         self.work_s += (
             WORK_S_PER_REPLAYED_PASS * len(stages) * shortened(self.table.shape, MOST_PERIODS // 2).micro_batches
         )
