@@ -26,6 +26,7 @@ from searchspaces.layout import Sharding
 from searchspaces.recompute import Modules
 from simulator.cost.grid import DenseGrid
 from simulator.cost.sharding import State
+from simulator.cost.waits import step_overhead_s
 from simulator.schedules import SCHEDULES
 from simulator.spec import GIB
 
@@ -63,7 +64,7 @@ class Families:
         self._arrays = WorkArrays(tables, common, variants)
         self._options = PipelineOptions(objective, common, variants)
         module_sets = sorted(self._layouts.module_sets)
-        self._stacking = self._new_stacking(tables.kind_counts, module_sets)
+        self._stacking = self._new_stacking(tables.kind_counts, module_sets, variants)
 
         schedules = self._layouts.space.values.get("schedule", self._layouts.rules.schedules)
         self._may_split_backward = any(SCHEDULES[name].splits_backward for name in schedules if name in SCHEDULES)
@@ -99,7 +100,7 @@ class Families:
         self._group_work_of_one = cache(self._new_group_work_of_one)
         self._accepted = cache(self._new_accepted)
 
-    def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules]) -> Stacking:
+    def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules], variants: list[Choices]) -> Stacking:
         sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
         usual_size = sizes[np.argmax(sizes * kind_counts)]
         rules = self._layouts.rules
@@ -111,6 +112,8 @@ class Families:
             counts=np.array([*kind_counts, 1, 1], dtype=float),
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
             slowdown=self._passes.slowdown,
+            pass_s=self._scenario.constants.pass_s,
+            step_s=min(step_overhead_s(self._layouts.variants.scenario_of(choices)) for choices in variants),
             offloads_activations=self._scenario.job.activation_offload,
             framework=self._scenario.framework,
         )
@@ -166,7 +169,7 @@ class Families:
         """The step, if no rank were ever idle."""
         micro_batches = self._scenario.job.global_batch / dense.micro_batch
         at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
-        return self._passes.slowdown * micro_batch_s * micro_batches / at_once
+        return self._passes.slowdown * (micro_batch_s * micro_batches / at_once + self._stacking.step_s)
 
     def _batch_bound_s(self, dense: DenseGrid, batch: Batch) -> float:
         if batch is None:

@@ -48,6 +48,8 @@ class Stacking(NamedTuple):
     counts: Array  # the layers of each kind
     main_kinds: Indices
     slowdown: float
+    pass_s: float  # the least that a stage takes to start a forward or a backward, before the slowdown
+    step_s: float  # the least that any step adds, likewise
     offloads_activations: bool
     in_set: Array  # by set of recompute modules and module: 1 or 0
     all_or_none: bool  # of the layers are recomputed whole
@@ -60,7 +62,9 @@ class FamilyTimes(NamedTuple):
 
     bound_s: Array  # with the handicap; infinite where nothing fits
     pipeline_s: Array
+    busy_s: Array
     work_s: Array
+    starts_s: Array
     layer_s: Array
     tail_s: Array
     deep_tail_s: Array
@@ -101,8 +105,11 @@ def family_times(
     filling = Filling(options.pp, options.micro_batches, options.least_chunk * passing_s, options.head_rank)
     work_s = options.micro_batches * whole_s / options.pp
     filled_s = slowest_rank_s(filling, main_layer.layers, main_layer.time_s, layer_s[..., HEAD])
-    filled_s = np.maximum(filled_s, work_s + mean_wait_s(filling))
-    pipeline_s = slowdown * np.maximum(filled_s, _pipeline_s(options, whole_s, put_off_s, busiest_s))
+    busy_s = np.maximum(np.maximum(filled_s, work_s + mean_wait_s(filling)), options.micro_batches * busiest_s)
+    starts_s = 2 * options.micro_batches * stacking.pass_s
+    fewest_chunks = 1 + options.has_chunks
+    round_trips_s = _round_trips_s(options, whole_s, put_off_s, busiest_s)
+    pipeline_s = slowdown * np.maximum(busy_s + fewest_chunks * starts_s, round_trips_s)
 
     tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=1.0)
     deep_tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=options.pp[..., None])
@@ -113,7 +120,9 @@ def family_times(
     times = FamilyTimes(
         bound_s=np.where(state_fits & backward_fits, bound_s, np.inf),
         pipeline_s=pipeline_s,
+        busy_s=slowdown * busy_s,
         work_s=slowdown * work_s,
+        starts_s=np.broadcast_to(slowdown * starts_s, work_s.shape),
         layer_s=slowdown * passing_s,
         tail_s=tail_s,
         deep_tail_s=deep_tail_s,
@@ -124,11 +133,12 @@ def family_times(
 def _mean_tail_s(
     stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, micro_batches: Array | float
 ) -> Array:
-    """The mean rank's gradient sync, behind so many micro-batches, and its optimizer step."""
+    """The mean rank's gradient sync, behind so many micro-batches, its optimizer step, and the step's overhead."""
     forward_s = micro_batches * work.forward_s
     backward_s = micro_batches * work.backward_s
     sync_s = sync_wait_s(states.reduce_s, states.broadcast_s, forward_s, backward_s, options.sync_share[..., None])
-    tail_s: Array = (sync_s + states.optimizer_s) @ stacking.counts * (stacking.slowdown / options.pp)
+    mean_rank_s = (sync_s + states.optimizer_s) @ stacking.counts / options.pp
+    tail_s: Array = stacking.slowdown * (mean_rank_s + stacking.step_s)
     return tail_s
 
 
@@ -185,11 +195,10 @@ def _sharded_passes_s(options: OptionArrays, work: Work, states: StateArrays) ->
     return work.forward_s + forward_wait_s, backward_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
 
 
-def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:
-    """The longest of three paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
+def _round_trips_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:
+    """The longer of two paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
     micro_batches = options.micro_batches
     pp = options.pp
-    along_busiest_s = micro_batches * busiest_s
     one_round_trip_s = whole_s - put_off_s  # weight gradients that are put off are not on the way back
     # 1F1B makes a round trip at each end of the step; whole.py derives these two forms.
     # ZB-H1 without its weight gradients is 1F1B, and leaving work out only shortens a path.
@@ -198,5 +207,5 @@ def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest
         long_step_s = 2 * one_round_trip_s + (micro_batches - pp - 1) * pace_s
     short_step_s = 2 * one_round_trip_s * micro_batches / (pp + 1)
     two_round_trips_s = np.where(options.has_1f1b_order, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
-    longest_s: Array = np.fmax(np.maximum(along_busiest_s, one_round_trip_s), two_round_trips_s)
+    longest_s: Array = np.fmax(one_round_trip_s, two_round_trips_s)
     return longest_s

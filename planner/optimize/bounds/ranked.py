@@ -26,7 +26,9 @@ class Family(NamedTuple):
     passes_s: Array  # `Slots.of`
     bound_s: float
     pipeline_s: float  # a bound without the tail, which is the gradient sync and the optimizer step
-    work_s: float  # the same without any bubble
+    busy_s: float  # the same from one rank's layers and waits alone
+    work_s: float  # the mean rank's layers, without any bubble
+    starts_s: float  # what a rank adds to those two for each of its chunks, to start the passes
     layer_s: float  # the least by which a layer on an earlier rank delays a later one
     tail_s: float  # with one micro-batch to hide traffic behind
     deep_tail_s: float  # with pp of them, as all chunks but one have
@@ -37,7 +39,8 @@ class Family(NamedTuple):
         # Rank r starts after r chunks, of which the first may be empty. This is the mean of r - 1 over the ranks.
         chunks_ahead = (pp - 1) * (pp - 2) / (2 * pp)
         lead_s = chunks_ahead * least_chunk * self.layer_s
-        pipeline_s = max(self.pipeline_s, self.work_s + lead_s, known_pipeline_s)
+        rank_s = max(self.busy_s, self.work_s + lead_s) + vpp * self.starts_s
+        pipeline_s = max(self.pipeline_s, rank_s, known_pipeline_s)
         return pipeline_s + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
 
 
