@@ -27,6 +27,7 @@ COMMANDS = (
     "presets",
 )
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+LARGE_BLOCK_BYTES = 30 * 2**20
 
 
 def run(arguments: list[str]) -> int:
@@ -62,6 +63,8 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the arrays are small, and idle threads spin
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
     gc.set_threshold(2_000_000)  # imports and searches make many objects and few cycles
+    # Once glibc has seen a block this large freed, it keeps smaller ones, and spares each array its page faults.
+    bytes(LARGE_BLOCK_BYTES)
     if isinstance(sys.stdout, io.TextIOWrapper):  # as the files are, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     status = run(sys.argv[1:])

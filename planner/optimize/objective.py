@@ -25,7 +25,7 @@ from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
-from simulator.schedules import Shape
+from simulator.schedules import SCHEDULES, Shape
 from simulator.spec import GIB, Strategy
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ WORK_S_PER_REFUSAL = 2e-4
 BOUNDLESS_BYTES = 1e6 * GIB
 FEW_STAGES = 10
 ROOMY_GAP = 0.002
-ROOMY_BUDGET = Budget(solver_s=0, replays=4)
+ROOMY_REPLAYS = 4  # under a schedule that splits its backward, whose bubble no other bound sees
 
 
 class Solved(NamedTuple):
@@ -253,9 +253,9 @@ class Objective:
         """A bound on every split without recompute, whether it fits or not."""
         limits_bytes = [BOUNDLESS_BYTES] * table.shape.pp
         rules = self._rules._replace(recompute_counts=(0,))
-        found = self._balancer.balance(
-            table, limits_bytes, rules, gap=ROOMY_GAP, cutoff_s=cutoff_s, budget=ROOMY_BUDGET
-        )
+        replays = ROOMY_REPLAYS if SCHEDULES[table.shape.schedule].splits_backward else 1
+        budget = Budget(solver_s=0, replays=replays)
+        found = self._balancer.balance(table, limits_bytes, rules, gap=ROOMY_GAP, cutoff_s=cutoff_s, budget=budget)
         return found.bound_s
 
     def solve(

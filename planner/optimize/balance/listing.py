@@ -230,10 +230,11 @@ class Moments(NamedTuple):
 def moments_of(shape: Shape) -> Moments:
     owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
     moments = [(rank, moment) for rank, own in enumerate(peak_moments(shape)) for moment in own]
+    ranks = np.array([rank for rank, _ in moments])
     in_flight = np.zeros((shape.stages, len(moments)))
+    in_flight[np.array(owned)[ranks], np.arange(len(moments))[:, None]] = [moment.held for _, moment in moments]
     starts_backward = np.zeros_like(in_flight)
     for index, (rank, moment) in enumerate(moments):
-        in_flight[owned[rank], index] = moment.held
         if moment.chunk is not None:
             starts_backward[owned[rank][moment.chunk], index] = 1
-    return Moments(np.array([rank for rank, _ in moments]), in_flight, starts_backward)
+    return Moments(ranks, in_flight, starts_backward)

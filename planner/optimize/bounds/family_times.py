@@ -152,12 +152,12 @@ def _main_layer(
     if stacking.offloads_activations:
         least_saved_bytes = np.zeros_like(least_saved_bytes)
     # Modules may share operators. So a set takes at least its dearest module's time, and spares at most their sum.
-    module_rerun_s = work.module_rerun_s[:, main].min(axis=1)
-    set_rerun_s = (stacking.in_set[:, None, :] * module_rerun_s).max(axis=-1, initial=0)
+    module_rerun_s = work.module_rerun_s[:, main].min(axis=1).T  # by module and expert grid
     set_spared_bytes = stacking.in_set @ work.module_spared_bytes[:, main].max(axis=1).T
     # Then a set's time is none or some module's. For each of those, only the set that spares most matters.
-    rerun_s = np.vstack([np.zeros(len(module_rerun_s)), module_rerun_s.T])
-    is_as_quick = ways.module_sets & (set_rerun_s <= rerun_s[:, None])
+    rerun_s = np.vstack([np.zeros(len(saved_bytes)), module_rerun_s])
+    slower_modules = stacking.in_set @ (module_rerun_s > rerun_s[:, None])  # by time, set and expert grid
+    is_as_quick = ways.module_sets & (slower_modules == 0)
     spared_bytes = np.where(is_as_quick, set_spared_bytes, -np.inf).max(axis=1, initial=-np.inf)
     return MainLayer(
         layers=layers,
