@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import yaml
 
 from planner import catalog
-from planner.inputs.settings import leaves
 from simulator.errors import InputError
 
 STATE_IT_WITH_FLAGS = (
@@ -33,6 +32,8 @@ def refuse_known_file(data: Any) -> None:
     """Raise an InputError if this YAML, JSON or TOML is in a format that is known and not read."""
     if not isinstance(data, Mapping):
         return
+    from planner.inputs.settings import leaves  # our own files never get here
+
     settings = _normalised(dict(leaves(data)))
     for name, entry in _formats().items():
         if _has_its_keys(entry, settings):

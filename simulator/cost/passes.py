@@ -8,10 +8,11 @@ import math
 from collections.abc import Hashable
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from simulator.arithmetic import ceil_div
-from simulator.cost.grid import Grid
+from simulator.cost.grid import DenseGrid, Grid
 from simulator.cost.operators import OperatorPricer, PricedOp
 from simulator.cost.overlap import ep_hidden_share, exposed_share, with_launches_s
 from simulator.cost.recompute import reruns_of
@@ -169,8 +170,10 @@ class Passes:
         """As little of the grid as the part depends on, so that many layouts share one entry."""
         if self.scenario.hook.name:  # a user's formula may read any of it
             return part, grid
-        if not part.routed:
+        if part.mixes_tokens:
             return part, grid.dense
+        if not part.routed:
+            return part, _in_any_cp_mode(grid.dense)
         if self.scenario.job.sample_tokens:  # the padding depends on the micro-batch
             return part, grid
         own_tokens = grid.dense.micro_batch * ceil_div(self.scenario.job.seq_len, grid.dense.cp)
@@ -296,6 +299,11 @@ class Passes:
             pass_s = with_launches_s(device_s, overlap.launch_factor * times.host, sharpness)
             passes.append(times._replace(ep=times.ep - hidden_s, host=max(0, pass_s - device_s)))
         return passes
+
+
+@lru_cache(maxsize=4096)
+def _in_any_cp_mode(dense: DenseGrid) -> DenseGrid:
+    return dense._replace(cp_mode="")
 
 
 def _times_by_cause(priced_ops: list[PricedOp], backward_launch_factor: float) -> tuple[Times, Times]:

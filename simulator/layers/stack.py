@@ -33,6 +33,7 @@ PARTS: dict[str, tuple[Build, ...]] = {
     "wide_mlp": (mlp.wide_mlp,),
     "moe": (moe.router, moe.experts, mlp.mlp_exit),
 }
+_TOKEN_BY_TOKEN = frozenset({mlp.mlp, mlp.mlp_exit, moe.router, moe.experts, ends.embedding, ends.head})
 _PLAIN = Framework(name="plain", version="any")
 _OCCASIONAL_OPERATORS = ("scores", "ring_merge", "cp_reorder")  # only unfused attention and CP have them
 
@@ -45,6 +46,11 @@ class Part(NamedTuple):
     @property
     def routed(self) -> bool:
         return self.build is moe.experts
+
+    @property
+    def mixes_tokens(self) -> bool:
+        """Whether it may. If not, it is the same in every mode of CP."""
+        return self.build not in _TOKEN_BY_TOKEN
 
 
 class LayerKind(NamedTuple):

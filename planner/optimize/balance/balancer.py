@@ -143,12 +143,18 @@ class _Rounds:
         """
         replays = 0
         ceiling_s = None
+        may_sample = self.budget.replays > 1
         while not self.is_done(sufficient_bound_s) and ceiling_s != self.target_s and replays < self.budget.replays:
             ceiling_s = self.target_s  # a new list is worth making only if the last one has lowered this
-            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, self.paths.for_listing())
+            paths = self.paths.for_listing()
+            listing = Listing(self.table, self.limits_bytes, self.rules, ceiling_s, paths, may_sample=may_sample)
+            may_sample = False
             self.work_s += WORK_S_PER_LISTING + WORK_S_PER_CELL * listing.cells_listed
             is_complete = listing.unlisted_bound_s >= ceiling_s
             most_replays = self.budget.replays if is_complete else min(self.budget.replays, replays + SAMPLE_REPLAYS)
+            if listing.is_sample:
+                ceiling_s = None
+                most_replays = replays + 1
             while True:  # replay the most promising split, whose critical path then raises the others' bounds
                 split, listed_bound_s = listing.take_best(self.target_s)
                 self.bound_s = max(self.bound_s, min(listed_bound_s, listing.unlisted_bound_s))

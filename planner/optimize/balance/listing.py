@@ -25,6 +25,8 @@ from simulator.step.in_flight import peak_moments
 from simulator.step.pipeline import Path
 
 MOST_LAYERS = 256  # the table of stretches grows with the square of this
+LONG_LIST = 5000  # splits
+SAMPLE_CELLS = 16_000
 
 
 def has_two_options(table: Table) -> bool:
@@ -48,7 +50,12 @@ class Listing:
         rules: SplitRules,
         ceiling_s: float,
         paths: Visits,
+        *,
+        may_sample: bool = False,
     ) -> None:
+        """With `may_sample` a long list is cut short. One replay from it then lets a second list be far shorter."""
+        self._may_sample = may_sample
+        self.is_sample = False
         self._table = table
         assert rules.recompute_counts
         (self._full_layers,) = rules.recompute_counts
@@ -110,7 +117,7 @@ class Listing:
         layers = len(self._table.layers)
         load_s = self._stretches.load_s
         busiest_s = (self._owners.T @ load_s.take(_consecutive_cells(sizes, layers, load_s.shape[1]))).max(0)
-        listed, unlisted_bound_s = self._least_busy(busiest_s, ceiling_s)
+        listed, unlisted_bound_s = self._least_busy(busiest_s, ceiling_s, MOST_CELLS)
         return Candidates(consecutive_chunks(sizes, layers)[listed], unlisted_bound_s)
 
     def _freely_ordered_candidates(
@@ -118,15 +125,19 @@ class Listing:
     ) -> Candidates:
         sieve = Sieve(freely_ordered_chunks(sizes, len(self._table.layers)), self._stretches)
         sieve.apply(constraints)
-        listed, unlisted_bound_s = self._least_busy(sieve.busiest_s(self._stretches.load_s, self._owners), ceiling_s)
+        busiest_s = sieve.busiest_s(self._stretches.load_s, self._owners)
+        listed, unlisted_bound_s = self._least_busy(busiest_s, ceiling_s, MOST_CELLS)
+        if self._may_sample and len(listed) > LONG_LIST:
+            self.is_sample = True
+            listed, unlisted_bound_s = self._least_busy(busiest_s, ceiling_s, SAMPLE_CELLS)
         return Candidates(sieve.splits.only(listed).joined(), unlisted_bound_s, sieve.cells_tried)
 
-    def _least_busy(self, busiest_s: Array, ceiling_s: float) -> tuple[Indices, float]:
+    def _least_busy(self, busiest_s: Array, ceiling_s: float, most_cells: int) -> tuple[Indices, float]:
         """The splits whose busiest rank's own work is below the ceiling, and a bound on those that find no room."""
         shape = self._table.shape
         bounds_s = shape.micro_batches * busiest_s + self._table.step_s
         kept = np.flatnonzero(bounds_s < ceiling_s)
-        most = MOST_CELLS // shape.stages
+        most = most_cells // shape.stages
         if len(kept) <= most:
             return kept, math.inf
         order = np.argpartition(bounds_s, most)

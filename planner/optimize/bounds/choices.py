@@ -43,7 +43,7 @@ class RecomputeChoices(NamedTuple):
 
 def choices_of(table: Table, module_costs: Array, counts: Sequence[Sequence[int]]) -> RecomputeChoices:
     """`module_costs` has `pass_columns` by set of modules and by kind, with the head last. `counts` are by set."""
-    full_layers = np.concatenate(counts).astype(float)[:, None, None]
+    full_layers = np.array([count for own in counts for count in own], dtype=float)[:, None, None]
     costs = np.repeat(module_costs, [len(own) for own in counts], axis=0)
     plain = costs[:, :-1]
     head = costs[:, -1]

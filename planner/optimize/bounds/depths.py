@@ -10,10 +10,9 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from planner.optimize.balance.splits import SplitRules
-from planner.optimize.balance.stretches import Array
+from planner.optimize.balance.stretches import Array, Indices
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
 from planner.optimize.bounds.geometry import Geometry, geometry, opening_layers, usual_width, warm_up_shape
 from planner.optimize.bounds.ranks import least_activation_bytes, least_recomputed, room_for_layers_bytes
@@ -42,7 +41,7 @@ def depth_bounds_s(
     model_s = (whole.layer_s @ np.bincount(table.layers))[:, None, None] + whole.head_s  # without reruns
     all_rerun_s = model_s + len(table.layers) * whole.rerun_s
     kept = _undominated(choices, model_s, np.where(whole.full_layers > 0, all_rerun_s, 0))
-    choices = RecomputeChoices._make(field[kept] for field in choices)
+    choices = RecomputeChoices._make([field.take(kept, axis=0) for field in choices])
     shapes = tuple(warm_up_shape(table.shape._replace(vpp=vpp)) for vpp in vpps)
     stacked = _stacked_geometry(shapes, len(table.layers), rules._replace(recompute_counts=None), skipped)
 
@@ -51,7 +50,7 @@ def depth_bounds_s(
     chunks = np.array(vpps)[:, None, None, None]
     starts_s = 2 * chunks * table.pass_s  # fewer layers in a chunk hide no more of its start
     recomputed = least_recomputed(chunks, choices, stacked)
-    recomputed = (recomputed - stacked.most_skipped).clip(0)
+    recomputed = np.maximum(recomputed - stacked.most_skipped, 0)
     load_s = stacked.layers * layer_s + recomputed * choices.rerun_s + stacked.has_head * choices.head_s
     wait_s = stacked.earlier_layers * layer_s
     step_s = table.shape.micro_batches * (load_s + (starts_s + stacked.impossible_s)) + wait_s
@@ -81,7 +80,7 @@ def _as_one_kind(choices: RecomputeChoices) -> RecomputeChoices:
     )
 
 
-def _undominated(choices: RecomputeChoices, *more_figures: Array) -> NDArray[np.bool_]:
+def _undominated(choices: RecomputeChoices, *more_figures: Array) -> Indices:
     """The choices that no other with the same count beats in all its times and bytes, and one of those that tie.
 
     Only the least bound of all choices is asked for. Every figure is taken in the form in which it adds to the bound.
@@ -104,9 +103,10 @@ def _undominated(choices: RecomputeChoices, *more_figures: Array) -> NDArray[np.
     ]
     by_choice = np.array(figures)[..., 0]
     is_as_good = (by_choice <= by_choice.transpose(0, 2, 1)).all(axis=0)  # by choice, and by the one that it matches
-    is_earlier = np.tri(len(layer_s), k=-1, dtype=bool).T
-    is_beaten: NDArray[np.bool_] = np.any(is_as_good & (is_earlier | ~is_as_good.T), axis=0)
-    return ~is_beaten
+    places = np.arange(len(layer_s))
+    is_earlier = places[:, None] < places
+    is_beaten = np.any(is_as_good & (is_earlier | ~is_as_good.T), axis=0)
+    return np.flatnonzero(~is_beaten)
 
 
 @lru_cache(maxsize=256)

@@ -142,10 +142,12 @@ def _in_flight(passes: Array, least: Array, most: Array, layers: Array, fill_ord
     Every chunk gets its least number of layers. The others fill the chunks one after another, in `fill_order`. Filling
     the chunks with the fewest passes first gives the least total that any split can have, and the reverse the most.
     """
-    room = np.take_along_axis(most - least, fill_order, 1)
-    ordered_passes = np.take_along_axis(passes, fill_order, 1)
+    ranks = np.arange(len(passes))[:, None]
+    room = (most - least)[ranks, fill_order]
+    ordered_passes = passes[ranks, fill_order]
     placed_before = least.sum(1, keepdims=True) + room.cumsum(1) - room  # by rank and chunk
-    added = (layers - placed_before[:, :, None]).clip(0, room[:, :, None])  # by rank, chunk and layers held
+    unplaced = np.maximum(layers - placed_before[:, :, None], 0)  # by rank, chunk and layers held
+    added = np.minimum(unplaced, room[:, :, None])
     in_flight: Array = (passes * least).sum(1, keepdims=True) + (ordered_passes[:, :, None] * added).sum(1)
     return in_flight
 
@@ -164,10 +166,14 @@ def _most_by_kind(
     if kind_count == 1:
         return most + layers
     before = kinds_before(kinds).T
-    for (rank, _), stage in np.ndenumerate(stages):
-        window_starts = np.arange(starts[stage].least, starts[stage].most + 1)[:, None]
-        window_ends = np.minimum(window_starts + np.minimum(layers, sizes[stage].most), starts[stage + 1].most)
-        most[:, rank] += (before[:, window_ends] - before[:, window_starts]).max(1, initial=0)
+    first_start, last_start = np.array(starts).T
+    shifts = np.arange((last_start - first_start).max() + 1)
+    # By stage, start and layers held. A stage with fewer starts than another repeats its last.
+    window_starts = np.minimum(first_start[:-1, None] + shifts, last_start[:-1, None])[:, :, None]
+    widths = np.minimum(layers, np.array(sizes)[:, 1:])[:, None]
+    window_ends = np.minimum(window_starts + widths, last_start[1:, None, None])
+    covered = before.take(window_ends, axis=1, mode="clip") - before.take(window_starts, axis=1, mode="clip")
+    most += covered.max(axis=2, initial=0)[:, stages].sum(axis=2)
     limited: Array = np.minimum(most, before[:, -1, None, None])
     return limited
 

@@ -106,8 +106,9 @@ def _rank_bound(problem: _Problem, skipped: int) -> _RankBound:
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
     choices = choices_of(counted, problem.module_costs[:, [*kinds, -1]], problem.full_layers)
     short = warm_up_shape(shape)
+    size_rules = problem.rules._replace(recompute_counts=None)  # so that more layouts share one geometry
     for width in (usual_width(layers, shape.pp), layers):
-        counts = geometry(short, table.layers, problem.rules, width, skipped)
+        counts = geometry(short, table.layers, size_rules, width, skipped)
         times = rank_times(counted, choices, problem.limits_bytes, problem.rules, counts)
         times = _ready_to_share_out(times, problem, several_kinds=len(kinds) > 1)
         step = least_maximum(times.step_s, counts, layers)

@@ -43,7 +43,7 @@ def rank_times(
     else:
         recomputed = least_recomputed(shape.vpp, choices, counts)
     # A rank may spend some of its count on skipped layers.
-    rerun_s = (recomputed - counts.most_skipped).clip(0) * choices.rerun_s
+    rerun_s = np.maximum(recomputed - counts.most_skipped, 0) * choices.rerun_s
     load_s = layers_s + rerun_s + ends_s + counts.impossible_s
 
     needed_bytes = least_activation_bytes(choices, rules, counts) + static_bytes
@@ -99,7 +99,7 @@ def least_sum(values: Array, layers: Array, most_by_kind: Array) -> Array:
     choice_count, kind_count = values.shape
     if kind_count == 1:
         return values[:, :, None] * layers
-    differences = (values[:, :, None] - values[:, None, :]).clip(0)  # by choice, charged kind and cheaper kind
+    differences = np.maximum(values[:, :, None] - values[:, None, :], 0)  # by choice, charged kind and cheaper kind
     refunds = differences @ most_by_kind.reshape(kind_count, -1)
     refunds = refunds.swapaxes(0, 1).reshape(kind_count, choice_count, *most_by_kind.shape[1:])
     charges = values.T[:, :, None, None] * layers
@@ -111,7 +111,7 @@ def least_recomputed(vpp: int | Indices, choices: RecomputeChoices, counts: Geom
     """How many of a rank's layers are recomputed whole, if each of its chunks recomputes up to the count."""
     in_one_chunk = np.minimum(choices.full_layers, counts.layers)
     in_filled_chunks = np.minimum(choices.full_layers, counts.smallest_chunk) * counts.filled_chunks
-    most_plain = vpp * (counts.largest_chunk - choices.full_layers).clip(0)
+    most_plain = vpp * np.maximum(counts.largest_chunk - choices.full_layers, 0)
     least = np.maximum(np.maximum(in_one_chunk, in_filled_chunks), counts.layers - most_plain)
     recomputed: Array = np.minimum(counts.layers, least)
     return recomputed
@@ -123,7 +123,7 @@ def least_activation_bytes(choices: RecomputeChoices, rules: SplitRules, counts:
         most_recomputed = choices.full_layers * counts.most_chunk_passes
     else:
         most_recomputed = choices.full_layers * counts.chunk_passes
-    plain_passes = (counts.least_in_flight - most_recomputed).clip(0)
+    plain_passes = np.maximum(counts.least_in_flight - most_recomputed, 0)
     beyond_least = least_sum(choices.sparable_bytes, plain_passes, counts.most_by_kind * counts.most_chunk_passes)
     # Recompute does not shrink the layer whose backward runs: what it does not save, it rebuilds in its workspace.
     rebuilt_bytes = choices.least_peak_bytes - choices.least_saved_bytes - choices.least_workspace_bytes
@@ -178,7 +178,7 @@ def _first_gradient_wait_s(table: Table, counts: Geometry) -> Array:
     ends_s = counts.chunk_passes * table.pass_s + counts.embedding_passes * embedding_s + counts.head_passes * head_s
     warm_up_s += ends_s
 
-    later_chunks = (shape.pp - 2 - counts.ranks).clip(0)  # the very last may be empty
+    later_chunks = np.maximum(shape.pp - 2 - counts.ranks, 0)  # the very last may be empty
     backward_layers = later_chunks * counts.smallest_chunk + counts.earlier_layers
     wait_s: Array = whole_forward_s - warm_up_s + backward_layers * backward_s + (shape.pp - 1) * table.pass_s
     return wait_s

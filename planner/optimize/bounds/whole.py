@@ -30,7 +30,7 @@ def mean_rank_bound_s(
     if alike:  # otherwise a rank may recompute everything, whatever this choice's count
         sparable_bytes = choices.sparable_bytes
         most_spared_bytes = choices.full_layers[:, 0, 0] * counts.chunk_passes.sum() * sparable_bytes.max(1)
-        saved_bytes = saved_bytes + (sparable_bytes @ counts.kind_in_flight - most_spared_bytes).clip(0)
+        saved_bytes = saved_bytes + np.maximum(sparable_bytes @ counts.kind_in_flight - most_spared_bytes, 0)
     return np.where(saved_bytes + choices.head_saved_bytes[:, 0, 0] > room_bytes, np.inf, step_s)
 
 

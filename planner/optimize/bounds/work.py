@@ -4,7 +4,7 @@ Nothing is priced here. The figures come from `Passes.part` and `layer_state`, a
 quick because a dense part does not depend on the expert grid, and the routed experts depend on little of the dense one.
 """
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ from searchspaces.layout import Sharding
 from simulator.cost.costing import graph_buffer_bytes
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import ep_hidden_share, with_launches_s
-from simulator.cost.passes import Passes
 from simulator.cost.recompute import selective
 from simulator.cost.sharding import Replicas, State, layer_state
 from simulator.cost.totals import Parameters, Totals
@@ -64,6 +63,18 @@ _LAUNCHES = [_Sums._fields.index(f"{direction}_launches_s") for direction in ("f
 _PEAK = _Sums._fields.index("peak_bytes")
 
 
+class _Parts(NamedTuple):
+    """The dense or the routed parts of some layer kinds."""
+
+    distinct: list[Part]
+    uses: Array  # by kind and part
+
+    @classmethod
+    def of(cls, kinds: list[LayerKind], *, routed: bool) -> "_Parts":
+        distinct = list(dict.fromkeys(part for kind in kinds for part in kind.parts if part.routed == routed))
+        return cls(distinct, np.array([[kind.parts.count(part) for part in distinct] for kind in kinds], dtype=float))
+
+
 class LeastWork(NamedTuple):
     """One micro-batch on the device, with the best expert grid for each figure."""
 
@@ -92,6 +103,9 @@ class WorkArrays:
         self.kinds = [*passes.stack.kinds, passes.stack.first, passes.stack.last]
         self.experts = [ExpertOption(grid, own) for own in variants for grid in layouts.expert_grids_of(own)]
         self.modules = sorted({name for modules in layouts.module_sets for name in modules})
+        self._row_width = len(_Sums._fields) + 2 * len(self.modules)
+        self._dense_parts = _Parts.of(self.kinds, routed=False)
+        self._routed_parts = _Parts.of(self.kinds, routed=True)
         self._sharpness = np.array([passes.host_sharpness(kind) for kind in self.kinds])
         self._overlaps_ep = np.array([[option.grid.overlap_ep] for option in self.experts])
         self._common = common
@@ -216,7 +230,7 @@ class WorkArrays:
             passes_s.append(with_launches_s(device_s, launch_factor * sums[f"{direction}_launches_s"], self._sharpness))
         return passes_s
 
-    def _row(self, totals: Totals) -> Array:
+    def _row(self, totals: Totals) -> list[float]:
         sums = _Sums(
             forward_device_s=totals.forward.device_s,
             forward_kernels_s=totals.forward.kernels_s,
@@ -233,34 +247,31 @@ class WorkArrays:
         )
         # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
         without_input = totals._replace(input_bytes=0)
-        recomputed = [selective(without_input, (module,)) for module in self.modules]
-        reruns_s = [each.rerun_s for each in recomputed]
-        spared_bytes = [totals.saved_bytes - each.saved_bytes for each in recomputed]
-        return np.array([*sums, *reruns_s, *spared_bytes])
+        own_modules = {module for rerun in totals.reruns for module in rerun.modules}
+        reruns_s = [0.0] * len(self.modules)
+        spared_bytes = [0.0] * len(self.modules)
+        for index, module in enumerate(self.modules):
+            if module in own_modules:
+                reruns_s[index], kept_bytes = selective(without_input, (module,))
+                spared_bytes[index] = totals.saved_bytes - kept_bytes
+        return [*sums, *reruns_s, *spared_bytes]
 
-    def _rows_by_kind(self, passes: Passes, grid: Grid, *, routed: bool) -> Array:
-        """For each kind, the sum over its dense parts or over its routed ones."""
-        rows = np.zeros((len(self.kinds), len(_Sums._fields) + 2 * len(self.modules)))
-        row_of: dict[Part, Array] = {}
-        for index, kind in enumerate(self.kinds):
-            for part in kind.parts:
-                if part.routed != routed:
-                    continue
-                if part not in row_of:
-                    row_of[part] = self._row(passes.part(part, grid))
-                rows[index] += row_of[part]
-        return rows
+    def _rows_by_kind(self, uses: Array, parts: Collection[Totals]) -> Array:
+        """For each kind, the sum over the parts that it uses."""
+        rows = np.array([self._row(totals) for totals in parts]).reshape(len(parts), self._row_width)
+        return uses @ rows
 
     def _new_dense_rows(self, dense: DenseGrid, choices: Choices) -> Array:
         passes = self._tables.passes(choices)
         grid = Grid(dense)
-        rows = self._rows_by_kind(passes, grid, routed=False)
-        for index, kind in enumerate(self.kinds):
-            parts = (passes.part(part, grid) for part in kind.parts if not part.routed)
-            rows[index, _PEAK] = max((part.saved_bytes + part.workspace_bytes for part in parts), default=0)
-        for index, kind in enumerate(passes.stack.kinds):
-            entry = passes.part(kind.parts[0], grid)
-            rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, min(entry.input_bytes, rows[index, _SAVED]))
+        parts = {part: passes.part(part, grid) for part in self._dense_parts.distinct}
+        rows = self._rows_by_kind(self._dense_parts.uses, parts.values())
+        held_bytes = [totals.saved_bytes + totals.workspace_bytes for totals in parts.values()]
+        rows[:, _PEAK] = np.where(self._dense_parts.uses, held_bytes, 0).max(axis=1)
+        if passes.scenario.job.cuda_graphs:
+            for index, kind in enumerate(passes.stack.kinds):
+                input_bytes = min(parts[kind.parts[0]].input_bytes, rows[index, _SAVED])
+                rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, input_bytes)
         return rows
 
     def _routed_row(self, dense: DenseGrid, option: ExpertOption) -> Array:
@@ -270,7 +281,9 @@ class WorkArrays:
         key = (tokens, option.grid.ep, option.grid.etp, option.choices)
         if key not in self._routed_rows:
             grid = Grid(dense, option.grid._replace(overlap_ep=False))
-            self._routed_rows[key] = self._rows_by_kind(self._tables.passes(option.choices), grid, routed=True)
+            passes = self._tables.passes(option.choices)
+            parts = [passes.part(part, grid) for part in self._routed_parts.distinct]
+            self._routed_rows[key] = self._rows_by_kind(self._routed_parts.uses, parts)
         return self._routed_rows[key]
 
     def _parameters(self, kind: LayerKind, tp: int = 1, ep: int = 1, etp: int = 1) -> Parameters:

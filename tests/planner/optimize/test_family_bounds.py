@@ -115,7 +115,7 @@ def test_dominated_recompute_choices_never_have_the_least_bound(monkeypatch):
         return {family: objective.depth_bounds_s(family, [2, 3, 5]) for family in families}
 
     pruned = bounds_s()
-    monkeypatch.setattr(depths, "_undominated", lambda choices, *_: np.ones(len(choices.layer_s), dtype=bool))
+    monkeypatch.setattr(depths, "_undominated", lambda choices, *_: np.arange(len(choices.layer_s)))
     whole = bounds_s()
     assert len({tuple(own) for own in whole.values()}) > 10
     for family, own in whole.items():
