@@ -11,8 +11,10 @@ from planner.optimize.balance.as_strategy import with_split
 from planner.optimize.balance.balancer import Balanced, Balancer, Budget
 from planner.optimize.balance.listing import longest_stage
 from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive
+from planner.optimize.balance.stretches import Array
 from planner.optimize.balance.tidy import without_idle_recompute
 from planner.optimize.bounds.depths import depth_bounds_s
+from planner.optimize.bounds.geometry import passes_by_layer, warm_up_shape
 from planner.optimize.bounds.layouts import layout_bounds
 from planner.optimize.caution import Caution
 from planner.optimize.tables import Tables, split_rules_of
@@ -109,6 +111,10 @@ class Objective:
         """The fewest layers of any inner stage."""
         ranges = self._rules.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
         return min((size.least for size in ranges[1:-1]), default=0)
+
+    def passes_by_layer(self, shape: Shape) -> Array:
+        """For each of the model's layers, the least that it has in flight in any split."""
+        return passes_by_layer(warm_up_shape(shape), self.layouts.layers, self._rules)
 
     def recompute_echoes(self, shape: Shape) -> float:
         """For each layer that one rank recomputes whole, the pipeline recomputes at least so many, or else all.

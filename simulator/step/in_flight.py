@@ -90,3 +90,10 @@ def first_backward(shape: Shape, rank: int) -> Moment:
             break
         held[chunk] += 1
     return Moment(tuple(held), chunk)
+
+
+def after_warm_up(shape: Shape, rank: int) -> Moment:
+    """`first_backward`, or a fuller moment if the rank's one chunk goes on to pile up weight gradients."""
+    if shape.vpp == 1 and SCHEDULES[shape.schedule].splits_backward:
+        return next(moment for moment in peak_moments(shape)[rank] if moment.chunk is not None)
+    return first_backward(shape, rank)

@@ -21,8 +21,8 @@ def stretch_bounds_s(
     own_s = shape.micro_batches * stretches.load_s + tail_s + table.step_s
     passing_s, crossing_s = _passages_s(table, recomputes=recomputes)
     bounds_s: Array = own_s + _way_there_s(passing_s, crossing_s)[:, :, None]
-    if shape.schedule == "1f1b":
-        bounds_s += _round_trip_waits_s(table, stretches, passing_s, crossing_s)
+    if shape.schedule in ("1f1b", "zb-h1"):
+        bounds_s += _round_trip_waits_s(table, stretches, *_passages_s(table, recomputes=recomputes, both_ways=True))
 
     lengths = np.arange(own_s.shape[1])
     static_bytes = stretches.static_bytes + table.buffer_bytes
@@ -46,14 +46,14 @@ def _way_there_s(passing_s: Array, crossing_s: Array) -> Array:
     return way_s
 
 
-def _passages_s(table: Table, *, recomputes: bool) -> tuple[Array, Array]:
+def _passages_s(table: Table, *, recomputes: bool, both_ways: bool = False) -> tuple[Array, Array]:
     """The least by which each position, and each stage's start and transfer, hold up a rank that waits for them."""
     each = position_costs(table, PLAIN)
     if recomputes:  # which of the other layers are recomputed depends on the other stages
         each = np.minimum(each, position_costs(table, FULL))
     layer = Stretches(*each)
     crossing_s = np.array(table.hops_s) + table.pass_s
-    if SCHEDULES[table.shape.schedule].splits_backward:
+    if SCHEDULES[table.shape.schedule].splits_backward and not both_ways:
         return layer.forward_s, crossing_s
     return layer.forward_s + layer.backward_s, 2 * crossing_s  # the last gradient goes back too
 
@@ -63,6 +63,7 @@ def _round_trip_waits_s(table: Table, stretches: Stretches, passing_s: Array, cr
 
     The first gradient comes only after a round trip through the later stages, and until then the rank has one more
     forward to do for each of them. After its last forward it waits for that round trip again, with as many backwards.
+    ZB-H1 has the same order, with at most one weight gradient after each backward.
     """
     shape = table.shape
     starts, lengths = np.indices(stretches.load_s.shape)
@@ -70,7 +71,10 @@ def _round_trip_waits_s(table: Table, stretches: Stretches, passing_s: Array, cr
     from_stage_s = np.append(np.cumsum(crossing_s[::-1])[::-1], 0)
     round_trip_s = from_position_s[np.minimum(starts + lengths, len(passing_s))] + from_stage_s[:, None, None]
     later_stages = np.arange(shape.pp)[::-1, None, None]
-    first_wait_s = np.maximum(round_trip_s - later_stages * stretches.forward_s, 0)
-    last_wait_s = np.maximum(round_trip_s - later_stages * stretches.backward_s, 0)
+    more_forwards = np.minimum(later_stages, shape.micro_batches - 1)
+    waits_s: Array = np.maximum(round_trip_s - more_forwards * stretches.forward_s, 0)
+    last_wait_s = np.maximum(round_trip_s - later_stages * (stretches.backward_s + stretches.weight_s), 0)
     # With so few micro-batches that its last forward comes before its first gradient, the two waits are one.
-    return np.where(shape.micro_batches > later_stages + 1, first_wait_s + last_wait_s, 0)
+    first_with_both = max(0, shape.pp + 1 - shape.micro_batches)
+    waits_s[first_with_both:] += last_wait_s[first_with_both:]
+    return waits_s

@@ -245,7 +245,7 @@ class Families:
         options = self._options.with_own_limits(dense, experts)
         ways = Ways._make(accepted[..., places] for accepted in self._ways)
         logit_bytes = self._arrays.logit_bytes(dense)
-        times, slots = family_times(
+        times, layer_costs = family_times(
             self._stacking, options, work, StateArrays._make(states.transpose(0, 2, 3, 1)), ways, logit_bytes
         )
 
@@ -254,7 +254,7 @@ class Families:
         positions = np.flatnonzero(possible)
         positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
         figures = np.array(times).reshape(len(times), -1).T[positions]
-        return RankedFamilies(dense, listed, experts, positions, figures, slots)
+        return RankedFamilies(dense, listed, experts, positions, figures, layer_costs)
 
     def _suits(self, dense: DenseGrid, listed: list[PipelineOption]) -> Mask:
         """By option and expert grid: whether they go together."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
+from planner.optimize.bounds.all_memory import LayerMemory
 from planner.optimize.bounds.bubble import Filling, mean_wait_s, slowest_rank_s
 from planner.optimize.bounds.busiest import MainLayer, Pipeline, Ways, busiest_rank_s
 from planner.optimize.bounds.options import OptionArrays
@@ -70,23 +71,43 @@ class FamilyTimes(NamedTuple):
     deep_tail_s: Array
 
 
-class Slots(NamedTuple):
-    """A layer's passes without recompute, before the slowdown."""
+class LayerCosts(NamedTuple):
+    """What the bounds of a single family read of its layers. Its methods apply the slowdown."""
 
-    forward_s: Array
+    stacking: Stacking
+    work: Work
+    states: StateArrays
+    forward_s: Array  # with the waits for sharded weights
     backward_s: Array
-    weight_s: Array  # by expert grid and kind alone
-    slowdown: float
+    idle_s: Array  # of those waits, which recompute may use for nothing
+    free_bytes: Array  # on each rank
 
-    def of(self, option: int, experts: int) -> Array:
-        """By direction and kind. The backward includes the weights' gradients."""
-        own = (self.forward_s[option, experts], self.backward_s[option, experts], self.weight_s[experts])
-        return np.multiply(self.slowdown, own)
+    def passes_s(self, option: int, experts: int) -> Array:
+        """By direction and kind, without recompute. The backward includes the weights' gradients."""
+        own = (self.forward_s[option, experts], self.backward_s[option, experts], self.work.weight_s[experts])
+        return np.multiply(self.stacking.slowdown, own)
+
+    def memory(self, option: int, experts: int, pp: int) -> LayerMemory:
+        """As in `_main_layer`, a set takes at least its dearest module's time, and spares at most their sum."""
+        stacking = self.stacking
+        work = self.work
+        state_bytes = self.states.static_bytes[option, experts] @ stacking.counts
+        input_bytes = work.input_bytes[experts, BODY]
+        spared_bytes = stacking.in_set @ work.module_spared_bytes[experts, BODY].T
+        rerun_s = (stacking.in_set[:, None] * work.module_rerun_s[experts, BODY]).max(axis=-1, initial=0)
+        idle_s = self.idle_s[option, experts, BODY]
+        return LayerMemory(
+            room_bytes=pp * self.free_bytes[option, experts] - state_bytes,
+            saved_bytes=np.maximum(work.saved_bytes[experts, BODY] - spared_bytes, input_bytes),
+            rerun_s=stacking.slowdown * np.maximum(rerun_s - idle_s, 0),
+            full_saved_bytes=input_bytes,
+            full_rerun_s=stacking.slowdown * np.maximum(work.rerun_s[experts, BODY] - idle_s, 0),
+        )
 
 
 def family_times(
     stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, ways: Ways, logit_bytes: float
-) -> tuple[FamilyTimes, Slots]:
+) -> tuple[FamilyTimes, LayerCosts]:
     counts = stacking.counts
     slowdown = stacking.slowdown
     forward_s, backward_s, idle_s = _sharded_passes_s(options, work, states)
@@ -127,7 +148,7 @@ def family_times(
         tail_s=tail_s,
         deep_tail_s=deep_tail_s,
     )
-    return times, Slots(forward_s, backward_s, work.weight_s, slowdown)
+    return times, LayerCosts(stacking, work, states, forward_s, backward_s, idle_s, free_bytes)
 
 
 def _mean_tail_s(

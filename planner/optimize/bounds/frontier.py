@@ -13,6 +13,9 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
+from planner.optimize.bounds.all_memory import least_recompute_s
 from planner.optimize.bounds.families import Batch, Families
 from planner.optimize.bounds.likeness import Likenesses
 from planner.optimize.bounds.ranked import Family, Restriction
@@ -20,7 +23,7 @@ from planner.optimize.objective import Objective
 from searchspaces.knobs import Choices
 from searchspaces.layout import Layout
 from simulator.cost.grid import DenseGrid
-from simulator.schedules import SCHEDULES
+from simulator.schedules import SCHEDULES, Shape
 
 WORK_S_PER_ARRAY_PASS = 1.2e-3
 Lines = dict[DenseGrid, list[DenseGrid]]  # grids that differ only in their micro-batch, under the one with 1
@@ -49,6 +52,8 @@ class Frontier:
         self._parent_s = 0.0  # the bound of the node that was looked at last
         self._families: dict[Choices, Families] = whole._families if whole else _families_of(objective)
         self._likenesses: Likenesses = whole._likenesses if whole else Likenesses(objective)
+        self._recomputes_s: dict[Layout, float] = whole._recomputes_s if whole else {}
+        self._kinds = np.array(objective.tables.passes(()).stack.layers)
         self.expanded = 0
         self._push(0, expand=self._push_dense_grids)
 
@@ -190,10 +195,25 @@ class Frontier:
 
     def _bounds_by_vpp_s(self, family: Family, pipelines_s: Iterable[float]) -> list[float]:
         pp = family.layout.sharding.pp
+        by_vpp = zip(family.option.vpps, pipelines_s, self._recompute_s(family), strict=True)
         return [
-            family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp), pipeline_s)
-            for vpp, pipeline_s in zip(family.option.vpps, pipelines_s, strict=True)
+            family.bound_at_s(vpp, self._objective.least_chunk(pp, vpp), pipeline_s, recompute_s)
+            for vpp, pipeline_s, recompute_s in by_vpp
         ]
+
+    def _recompute_s(self, family: Family) -> list[float]:
+        """For each vpp, the bound of `all_memory.py` on the mean rank's step. It may be 0."""
+        layout = family.layout
+        vpps = family.option.vpps
+        if len(vpps) > 1 or family.option.offloads or family.layer_costs.stacking.offloads_activations:
+            return [0] * len(vpps)  # with several, `depths.py` is the cheaper way
+        if layout not in self._recomputes_s:
+            pp = layout.sharding.pp
+            micro_batches = self._layouts.micro_batches(layout.grid.dense, pp)
+            in_flight = self._objective.passes_by_layer(Shape(layout.schedule, pp, vpps[0], micro_batches))
+            whole_s = least_recompute_s(family.layer_costs.memory(*family.place, pp), self._kinds, in_flight)
+            self._recomputes_s[layout] = micro_batches * whole_s / pp
+        return [self._recomputes_s[layout]]
 
     def _push_layouts(self, family: Family) -> None:
         if (bound_s := self._family_bound_s(family)) > self._parent_s:  # a reference has been made meanwhile

@@ -5,8 +5,8 @@ and store? That depends on how the n layers fall into its chunks, and on their k
 favourable case that the rules on splits allow, for every rank and every n at once. The answers depend only on the
 schedule and on the order of the layers' kinds, so thousands of layouts share them.
 
-Memory is counted at one moment, the start of the rank's first backward. Any moment gives a lower bound on the peak, and
-this one ends the warm-up, when the most micro-batches are in flight.
+Memory is counted at one moment, the start of the rank's first backward after its warm-up. Any moment gives a lower
+bound on the peak, and at this one the most micro-batches are in flight.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from planner.optimize.balance.splits import Range, SplitRules, start_ranges
 from planner.optimize.balance.stretches import Array, Indices, kinds_before
 from simulator.schedules import Shape, stages_by_rank
-from simulator.step.in_flight import first_backward
+from simulator.step.in_flight import after_warm_up
 
 # Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
 # small, and is nearly always enough.
@@ -82,7 +82,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
     # These four are by rank and chunk.
     stages = np.array(stages_by_rank(shape.schedule, shape.pp, shape.vpp))
     least, most = np.array(sizes).T[:, stages]
-    moments = [first_backward(shape, rank) for rank in range(shape.pp)]
+    moments = [after_warm_up(shape, rank) for rank in range(shape.pp)]
     passes = np.array([moment.held for moment in moments], dtype=float)
 
     last_stage = shape.stages - 1
@@ -179,11 +179,23 @@ def _most_by_kind(
 
 
 def _kind_in_flight(kinds: tuple[int, ...], starts: list[Range], stages: Indices, passes: Array) -> Array:
-    """Each layer counts as lying in the stage with the fewest passes in flight, of those that can reach it."""
     if max(kinds) == 0:
         return np.zeros(1)  # only models with several kinds use it
-    fewest = np.full(len(kinds), np.inf)
-    for (rank, chunk), stage in np.ndenumerate(stages):
-        reach = slice(starts[stage].least, starts[stage + 1].most)
-        fewest[reach] = np.minimum(fewest[reach], passes[rank, chunk])
-    return np.bincount(kinds, weights=np.where(fewest < np.inf, fewest, 0)).astype(float)
+    return np.bincount(kinds, weights=_fewest_passes(len(kinds), starts, stages, passes)).astype(float)
+
+
+@lru_cache(maxsize=1024)
+def passes_by_layer(shape: Shape, layers: int, rules: SplitRules) -> Array:
+    """For each of the model's layers, the least that it has in flight."""
+    stages = np.array(stages_by_rank(shape.schedule, shape.pp, shape.vpp))
+    passes = np.array([after_warm_up(shape, rank).held for rank in range(shape.pp)], dtype=float)
+    return _fewest_passes(layers, start_ranges(rules.size_ranges(shape, layers), layers), stages, passes)
+
+
+def _fewest_passes(layers: int, starts: list[Range], stages: Indices, passes: Array) -> Array:
+    """Each layer counts as lying in the stage with the fewest passes in flight, of those that can reach it."""
+    first_start, last_start = np.array(starts).T
+    places = np.arange(layers)
+    reaches = (first_start[stages, None] <= places) & (places < last_start[stages + 1, None])  # by rank, chunk, layer
+    fewest = np.where(reaches, passes[:, :, None], np.inf).min(axis=(0, 1))
+    return np.where(fewest < np.inf, fewest, 0)

@@ -9,6 +9,7 @@ them. It is the largest of several bounds, each true by itself:
 Without a pipeline, `single.py` takes their place.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from simulator.cost.table import Table
 class _Problem(NamedTuple):
     table: Table
     module_costs: Array
-    full_layers: Sequence[Sequence[int]]  # by set of modules: the counts of layers that are recomputed whole
+    full_layers: Sequence[Sequence[int]]  # by set of modules: the counts of layers that are recomputed whole, rising
     limits_bytes: Array
     rules: SplitRules
 
@@ -104,22 +105,43 @@ def _rank_bound(problem: _Problem, skipped: int) -> _RankBound:
     layers = len(table.layers) - skipped
     kinds = sorted(set(table.layers[skipped:]))
     counted = table._replace(rows=tuple(table.rows[kind] for kind in kinds))
-    choices = choices_of(counted, problem.module_costs[:, [*kinds, -1]], problem.full_layers)
+    module_costs = problem.module_costs[:, [*kinds, -1]]
+    choices = choices_of(counted, module_costs, problem.full_layers)
     short = warm_up_shape(shape)
     size_rules = problem.rules._replace(recompute_counts=None)  # so that more layouts share one geometry
     for width in (usual_width(layers, shape.pp), layers):
         counts = geometry(short, table.layers, size_rules, width, skipped)
-        times = rank_times(counted, choices, problem.limits_bytes, problem.rules, counts)
-        times = _ready_to_share_out(times, problem, several_kinds=len(kinds) > 1)
+        fewer, places = _with_counts_up_to(problem, width)
+        distinct = choices if fewer is problem else choices_of(counted, module_costs, fewer.full_layers)
+        times = rank_times(counted, distinct, problem.limits_bytes, problem.rules, counts)
+        times = _ready_to_share_out(times, fewer, several_kinds=len(kinds) > 1)
         step = least_maximum(times.step_s, counts, layers)
         if not step.too_narrow:
             break
-    busiest_s = least_maximum(times.load_s, counts, layers).bound if shape.schedule == "1f1b" else np.zeros(1)
-    return _RankBound(step.bound, busiest_s, choices, counts)
+    busiest_s = np.zeros(1)
+    if shape.schedule == "1f1b":
+        busiest_s = least_maximum(times.load_s, counts, layers).bound[places]
+    return _RankBound(step.bound[places], busiest_s, choices, counts)
+
+
+def _with_counts_up_to(problem: _Problem, width: int) -> tuple[_Problem, list[int] | slice]:
+    """On ranks of up to `width` layers, all counts from there on recompute the same. So the first stands for the rest.
+
+    Also returns each choice's place among those that are left.
+    """
+    if all(own[-1] <= width for own in problem.full_layers):
+        return problem, slice(None)
+    fewer = problem._replace(full_layers=[own[: bisect_left(own, width) + 1] for own in problem.full_layers])
+    places = []
+    for start, own, left in zip(fewer.set_starts, problem.full_layers, fewer.full_layers, strict=True):
+        places += [start + min(index, len(left) - 1) for index in range(len(own))]
+    return fewer, places
 
 
 def _ready_to_share_out(times: RankTimes, problem: _Problem, *, several_kinds: bool) -> RankTimes:
     """Lowers entries to what `least_maximum` needs. Lowering never makes a bound untrue."""
+    if not several_kinds and problem.rules.ranks_recompute_alike:
+        return times
     both = np.array(times)
     if several_kinds:  # times must never fall as a rank's layers grow: each becomes the least of it and all after it
         both = np.minimum.accumulate(both[..., ::-1], axis=-1)[..., ::-1]

@@ -17,7 +17,7 @@ from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import exposed_share
 from simulator.schedules import SCHEDULES, Shape
 from simulator.step.headroom import headroom
-from simulator.step.in_flight import first_backward
+from simulator.step.in_flight import after_warm_up
 
 Mask = NDArray[np.bool_]
 
@@ -87,7 +87,7 @@ class PipelineOptions:
         schedule = SCHEDULES[option.schedule]
         shape = warm_up_shape(Shape(option.schedule, pp, option.vpps[0], micro_batches))
         last_early_rank = (pp - 1) // 2
-        in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
+        in_flight = min(*after_warm_up(shape, 0).held, *after_warm_up(shape, last_early_rank).held)
         plainest = Layout(Grid(), sharding, choices=self._ladder[1] if option.offloads else ())
         row = {
             "limit_bytes": 0,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
-from planner.optimize.bounds.family_times import Slots
+from planner.optimize.bounds.family_times import LayerCosts
 from planner.optimize.bounds.options import PipelineOption
 from planner.optimize.bounds.work import ExpertOption
 from searchspaces.knobs import Choices
@@ -23,7 +23,8 @@ from simulator.cost.overlap import interleaved_wait_s
 class Family(NamedTuple):
     layout: Layout  # with one chunk a rank, and no modules
     option: PipelineOption
-    passes_s: Array  # `Slots.of`
+    layer_costs: LayerCosts
+    place: tuple[int, int]  # in those: its option and its expert grid
     bound_s: float
     pipeline_s: float  # a bound without the tail, which is the gradient sync and the optimizer step
     busy_s: float  # the same from one rank's layers and waits alone
@@ -33,13 +34,20 @@ class Family(NamedTuple):
     tail_s: float  # with one micro-batch to hide traffic behind
     deep_tail_s: float  # with pp of them, as all chunks but one have
 
-    def bound_at_s(self, vpp: int, least_chunk: int, known_pipeline_s: float = 0) -> float:
-        """A tighter bound for the members with `vpp` chunks a rank, each of at least `least_chunk` layers."""
+    @property
+    def passes_s(self) -> Array:
+        return self.layer_costs.passes_s(*self.place)
+
+    def bound_at_s(self, vpp: int, least_chunk: int, known_pipeline_s: float, recompute_s: float) -> float:
+        """A tighter bound for the members with `vpp` chunks a rank, each of at least `least_chunk` layers.
+
+        `recompute_s` is what recompute adds to the mean rank's step.
+        """
         pp = self.layout.sharding.pp
         # Rank r starts after r chunks, of which the first may be empty. This is the mean of r - 1 over the ranks.
         chunks_ahead = (pp - 1) * (pp - 2) / (2 * pp)
         lead_s = chunks_ahead * least_chunk * self.layer_s
-        rank_s = max(self.busy_s, self.work_s + lead_s) + vpp * self.starts_s
+        rank_s = max(self.busy_s, self.work_s + recompute_s + lead_s) + vpp * self.starts_s
         pipeline_s = max(self.pipeline_s, rank_s, known_pipeline_s)
         return pipeline_s + interleaved_wait_s(self.tail_s, self.deep_tail_s, vpp)
 
@@ -70,7 +78,7 @@ class RankedFamilies:
     experts: list[ExpertOption]
     positions: Indices  # of each family, among all pairs of an option and an expert grid
     figures: Array  # by family: the fields of `FamilyTimes`
-    slots: Slots
+    layer_costs: LayerCosts
 
     def __iter__(self) -> Iterator[Family]:
         return map(self._family, range(len(self.positions)))
@@ -91,4 +99,4 @@ class RankedFamilies:
         option = self.options[option_index]
         experts = self.experts[experts_index]
         layout = Layout(Grid(self.dense, experts.grid), option.sharding, option.schedule, choices=experts.choices)
-        return Family(layout, option, self.slots.of(option_index, experts_index), *self.figures[rank].tolist())
+        return Family(layout, option, self.layer_costs, (option_index, experts_index), *self.figures[rank].tolist())

@@ -64,7 +64,7 @@ class LeastMaximum(NamedTuple):
     """By choice."""
 
     bound: Array
-    too_narrow: bool  # some choice fits only with more layers on a rank than were tried; more may raise its bound
+    too_narrow: bool  # the best choice fits only with more layers on a rank than were tried; more may raise its bound
 
 
 def least_maximum(times: Array, counts: Geometry, layers: int) -> LeastMaximum:
@@ -86,7 +86,8 @@ def least_maximum(times: Array, counts: Geometry, layers: int) -> LeastMaximum:
         bound = np.minimum(bound, times[:, :, -1].min(1))
     with_fewest_layers = times[:, np.arange(rank_count), counts.fewest_layers]
     bound = np.maximum(bound, with_fewest_layers.max(1))
-    return LeastMaximum(bound, too_narrow=bool(np.any(np.isinf(within_columns) & np.isfinite(bound))))
+    best = bound.argmin()
+    return LeastMaximum(bound, too_narrow=bool(bound[best] < within_columns[best] == np.inf))
 
 
 def least_sum(values: Array, layers: Array, most_by_kind: Array) -> Array:

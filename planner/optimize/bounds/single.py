@@ -8,7 +8,7 @@ from planner.optimize.balance.stretches import FULL, PLAIN, Array, kinds_before
 from planner.optimize.bounds.choices import SAVED, TIME, WORKSPACE, pass_columns
 from planner.optimize.bounds.geometry import warm_up_shape
 from simulator.cost.table import Table
-from simulator.step.in_flight import first_backward
+from simulator.step.in_flight import after_warm_up
 
 
 def single_stage_bounds_s(
@@ -34,6 +34,6 @@ def single_stage_bounds_s(
     is_recomputed = recomputed.sum(axis=1) == len(table.layers)
     last_layer_bytes = np.where(is_recomputed, full[last_kind, WORKSPACE], plain[:, last_kind, WORKSPACE])
     workspace_bytes = np.maximum(head[:, WORKSPACE], last_layer_bytes - head[:, SAVED])
-    (in_flight,) = first_backward(warm_up_shape(table.shape), 0).held
+    (in_flight,) = after_warm_up(warm_up_shape(table.shape), 0).held
     needed_bytes = static_bytes + table.buffer_bytes + in_flight * whole[:, SAVED] + workspace_bytes
     return np.where(needed_bytes > limit_bytes, np.inf, step_s)

@@ -36,6 +36,7 @@ class Work(NamedTuple):
     rerun_s: Array  # under full recompute
     weight_s: Array  # the part of the backward that a schedule may put off
     saved_bytes: Array
+    input_bytes: Array  # all that full recompute keeps
     peak_bytes: Array  # alive in the backward, with any recompute or offloading
     module_rerun_s: Array  # with a last axis for each recompute module
     module_spared_bytes: Array
@@ -55,11 +56,13 @@ class _Sums(NamedTuple):
     weight_s: float
     skipped_s: float
     saved_bytes: float
+    input_bytes: float  # no sum: that of the first part
     peak_bytes: float  # no sum: the most of any dense part
 
 
 _SAVED = _Sums._fields.index("saved_bytes")
 _LAUNCHES = [_Sums._fields.index(f"{direction}_launches_s") for direction in ("forward", "backward")]
+_INPUT = _Sums._fields.index("input_bytes")
 _PEAK = _Sums._fields.index("peak_bytes")
 
 
@@ -209,6 +212,7 @@ class WorkArrays:
             rerun_s=forward_s - sums["skipped_s"],
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
+            input_bytes=sums["input_bytes"],
             peak_bytes=np.maximum(sums["saved_bytes"], sums["peak_bytes"]),
             module_rerun_s=by_module[..., : len(self.modules)],
             module_spared_bytes=by_module[..., len(self.modules) :],
@@ -243,6 +247,7 @@ class WorkArrays:
             weight_s=totals.weight_s,
             skipped_s=totals.skipped_s,
             saved_bytes=totals.saved_bytes,
+            input_bytes=0,
             peak_bytes=0,
         )
         # A layer keeps its input, but a part of one need not. Without it, each module spares the most that it can.
@@ -268,10 +273,10 @@ class WorkArrays:
         rows = self._rows_by_kind(self._dense_parts.uses, parts.values())
         held_bytes = [totals.saved_bytes + totals.workspace_bytes for totals in parts.values()]
         rows[:, _PEAK] = np.where(self._dense_parts.uses, held_bytes, 0).max(axis=1)
-        if passes.scenario.job.cuda_graphs:
-            for index, kind in enumerate(passes.stack.kinds):
-                input_bytes = min(parts[kind.parts[0]].input_bytes, rows[index, _SAVED])
-                rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, input_bytes)
+        for index, kind in enumerate(passes.stack.kinds):
+            input_bytes = min(parts[kind.parts[0]].input_bytes, rows[index, _SAVED])
+            rows[index, _INPUT] = input_bytes
+            rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, input_bytes)
         return rows
 
     def _routed_row(self, dense: DenseGrid, option: ExpertOption) -> Array:
