@@ -177,7 +177,7 @@ class Explanation:
 
     def _operator_time(self, entry: Entry) -> Data:
         scale = self._step.scenario.constants.time_scale
-        op, kernel, forward, backward, launch_s = entry.priced
+        op, kernel, forward, backward, launch_s, _ = entry.priced
 
         def transfer(direction: str, priced: Transfer) -> Data:
             collective = priced.collective

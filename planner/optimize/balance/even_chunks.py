@@ -84,5 +84,5 @@ def _from_an_end(end: Range, inner: Range, inner_stages: int) -> Indices:
     ranges = [Range(end.least + 1, end.most + 1), *[inner] * inner_stages]
     counts = [max(0, lengths.most - lengths.least + 1) for lengths in ranges]
     above_least = np.indices(counts).reshape(len(ranges), -1).T
-    choices: Indices = above_least + [lengths.least for lengths in ranges]
+    choices: Indices = above_least + np.array([lengths.least for lengths in ranges])
     return choices

@@ -214,7 +214,8 @@ class Families:
     def _new_group_work_of_one(self, dense: DenseGrid) -> Work:
         """Less time and memory lower the bound, and so does more that recompute spares or that is put off."""
         work = self._arrays.ideal_work(dense)
-        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(("weight_s", "module_spared_bytes"), np.maximum)
+        gains = ("weight_s", "skipped_s", "module_spared_bytes")
+        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(gains, np.maximum)
         return Work._make(self._by_groups(getattr(work, name).T, bests[name]).T for name in Work._fields)
 
     def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:

@@ -33,13 +33,18 @@ class Work(NamedTuple):
 
     forward_s: Array  # with EP overlap and the host's launches, and before any sharding
     backward_s: Array
-    rerun_s: Array  # under full recompute
+    skipped_s: Array  # the part of the forward that full recompute leaves out
     weight_s: Array  # the part of the backward that a schedule may put off
     saved_bytes: Array
     input_bytes: Array  # all that full recompute keeps
     peak_bytes: Array  # alive in the backward, with any recompute or offloading
     module_rerun_s: Array  # with a last axis for each recompute module
     module_spared_bytes: Array
+
+    @property
+    def rerun_s(self) -> Array:
+        """Under full recompute."""
+        return self.forward_s - self.skipped_s
 
 
 class _Sums(NamedTuple):
@@ -209,7 +214,7 @@ class WorkArrays:
         return Work(
             forward_s=forward_s,
             backward_s=backward_s,
-            rerun_s=forward_s - sums["skipped_s"],
+            skipped_s=sums["skipped_s"],
             weight_s=sums["weight_s"],
             saved_bytes=sums["saved_bytes"],
             input_bytes=sums["input_bytes"],
@@ -264,7 +269,8 @@ class WorkArrays:
     def _rows_by_kind(self, uses: Array, parts: Collection[Totals]) -> Array:
         """For each kind, the sum over the parts that it uses."""
         rows = np.array([self._row(totals) for totals in parts]).reshape(len(parts), self._row_width)
-        return uses @ rows
+        by_kind: Array = uses @ rows
+        return by_kind
 
     def _new_dense_rows(self, dense: DenseGrid, choices: Choices) -> Array:
         passes = self._tables.passes(choices)

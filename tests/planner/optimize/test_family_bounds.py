@@ -9,13 +9,14 @@ import pytest
 
 import planner
 from planner.optimize.bounds import depths, likeness
+from planner.optimize.bounds.all_memory import LayerMemory, least_recompute_s
 from planner.optimize.bounds.bubble import Filling, slowest_rank_s
 from planner.optimize.bounds.families import Families
 from planner.optimize.bounds.frontier import Frontier
 from planner.optimize.problem import objective_of
 from planner.optimize.result import Options
 from searchspaces.space import Space
-from simulator.cost.grid import Grid
+from simulator.cost.grid import DenseGrid, Grid
 from simulator.cost.passes import Passes
 
 ROUNDING = 1 + 2e-5
@@ -120,3 +121,60 @@ def test_dominated_recompute_choices_never_have_the_least_bound(monkeypatch):
     assert len({tuple(own) for own in whole.values()}) > 10
     for family, own in whole.items():
         assert pruned[family] == pytest.approx(own), family
+
+
+def test_launches_do_not_grow_with_the_micro_batch_in_a_bound_on_recompute():
+    """One sequence of 512 tokens is bound by the host's launches, and 256 of them are not."""
+    job = {"device": "mi355x", "framework": "fsdp", "gpus": 128, "seq_len": 512, "global_batch": 32768}
+    objective = objective_for("mixtral-8x22b", {"micro_batch": 256, "tp": 1, "cp": 1, "pp": 1}, **job)
+    solved = {objective.solve(layout, 0): bound_s for layout, bound_s in drained(objective).items()}
+    assert any(best.strategy and best.strategy.recompute_layers for best in solved)
+    for best, bound_s in solved.items():
+        assert bound_s <= best.step_s * ROUNDING, best.layout
+
+
+def test_a_part_that_is_shared_between_modes_of_cp_costs_the_same_in_each():
+    scenario = objective_for("deepseek-v3", device="h100", gpus=64).layouts.scenario
+    shared = Passes(scenario)
+    for mode in ("ring", "a2a", "all_gather"):
+        grid = Grid(DenseGrid(tp=2, cp=4, sequence_parallel=True, cp_mode=mode))
+        alone = Passes(scenario)
+        for kind in (*alone.stack.kinds, alone.stack.first, alone.stack.last):
+            assert shared.layer(kind, grid) == alone.layer(kind, grid), (mode, kind.name)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_least_recompute_is_within_one_layer_of_the_best_choice_of_layers(seed):
+    draw = np.random.default_rng(seed)
+    kinds = draw.integers(2, size=6)
+    in_flight = draw.integers(1, 5, size=6).astype(float)
+    memory = LayerMemory(
+        room_bytes=draw.uniform(5, 90),
+        saved_bytes=draw.uniform(3, 8, size=(3, 2)),
+        rerun_s=draw.uniform(0, 0.4, size=(3, 2)),
+        full_saved_bytes=draw.uniform(0.5, 1.5, size=2),
+        full_rerun_s=draw.uniform(1, 2, size=2),
+    )
+    best_s = math.inf
+    for modules, is_full in product(range(3), product((False, True), repeat=6)):
+        saved_bytes = np.where(is_full, memory.full_saved_bytes[kinds], memory.saved_bytes[modules, kinds])
+        if saved_bytes @ in_flight <= memory.room_bytes:
+            best_s = min(best_s, np.where(is_full, memory.full_rerun_s[kinds], memory.rerun_s[modules, kinds]).sum())
+    assert best_s - memory.full_rerun_s.max() <= least_recompute_s(memory, kinds, in_flight) <= best_s * ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("framework", "schedule"),
+    [("megatron", "interleaved"), ("megatron", "1f1b"), *product(["generic"], ["zb-h1", "zbv", "interleaved"])],
+)
+def test_the_bounds_of_families_stay_true_when_memory_forces_recompute(framework, schedule):
+    model = {"layers": 18, "hidden": 4096, "ffn_hidden": 8192, "heads": 32, "vocab": 32000}
+    model["moe"] = {"experts": 4, "top_k": 2, "expert_ffn_hidden": 4096, "dense_layers": 2}
+    pins = {"pp": [2, 4], "tp": 1, "cp": 1, "ep": 1, "etp": 1, "zero": 1, "micro_batch": [1, 2], "schedule": schedule}
+    pins |= {"vpp": [1, 2, 3]}
+    job = {"device": "a100-40gb", "gpus": 8, "seq_len": 16384, "global_batch": 64, "activation_offload": False}
+    objective = objective_for({"model": model}, pins, framework=framework, cuda_graphs=False, **job)
+    solved = {objective.solve(layout, 0): bound_s for layout, bound_s in drained(objective).items()}
+    assert any(best.strategy and best.strategy.recompute_layers for best in solved)
+    for best, bound_s in solved.items():
+        assert bound_s <= best.step_s * ROUNDING, best.layout
