@@ -18,6 +18,7 @@ from planner.optimize.result import Options
 from searchspaces.space import Space
 from simulator.cost.grid import DenseGrid, Grid
 from simulator.cost.passes import Passes
+from simulator.schedules import Shape
 
 ROUNDING = 1 + 2e-5
 
@@ -178,3 +179,17 @@ def test_the_bounds_of_families_stay_true_when_memory_forces_recompute(framework
     assert any(best.strategy and best.strategy.recompute_layers for best in solved)
     for best, bound_s in solved.items():
         assert bound_s <= best.step_s * ROUNDING, best.layout
+
+
+@pytest.mark.parametrize(("pp", "vpp", "layers"), [(2, 2, 9), (3, 2, 14), (2, 3, 13), (3, 1, 8)])
+def test_the_pipeline_recomputes_its_echoes_of_any_rank_in_every_split(pp, vpp, layers):
+    shape = Shape("interleaved" if vpp > 1 else "1f1b", pp, vpp, pp)
+    echoes = objective_for("llama3-8b", device="a100", gpus=8).recompute_echoes(shape)
+    ratios = []
+    for sizes in product(range(layers // shape.stages + 3), repeat=shape.stages):
+        if sum(sizes) != layers or 0 in sizes[1:-1] or (vpp > 1 and max(sizes) > min(sizes[1:-1]) + 1):
+            continue
+        for count in range(1, max(sizes)):
+            recomputed = np.minimum(sizes, count).reshape(vpp, pp)
+            ratios.append(recomputed.sum() / recomputed.sum(axis=0).max())
+    assert pp - 2 <= echoes <= min(ratios)
