@@ -11,8 +11,10 @@ from planner.optimize.balance.as_strategy import with_split
 from planner.optimize.balance.balancer import Balanced, Balancer, Budget
 from planner.optimize.balance.listing import longest_stage
 from planner.optimize.balance.splits import Range, SplitRules, larger_chunks_are_consecutive
+from planner.optimize.balance.stretches import Array
 from planner.optimize.balance.tidy import without_idle_recompute
 from planner.optimize.bounds.depths import depth_bounds_s
+from planner.optimize.bounds.geometry import passes_by_layer, warm_up_shape
 from planner.optimize.bounds.layouts import layout_bounds
 from planner.optimize.caution import Caution
 from planner.optimize.tables import Tables, split_rules_of
@@ -25,7 +27,7 @@ from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
-from simulator.schedules import Shape
+from simulator.schedules import SCHEDULES, Shape
 from simulator.spec import GIB, Strategy
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ WORK_S_PER_REFUSAL = 2e-4
 BOUNDLESS_BYTES = 1e6 * GIB
 FEW_STAGES = 10
 ROOMY_GAP = 0.002
-ROOMY_BUDGET = Budget(solver_s=0, replays=4)
+ROOMY_REPLAYS = 4  # under a schedule that splits its backward, whose bubble no other bound sees
 
 
 class Solved(NamedTuple):
@@ -109,6 +111,20 @@ class Objective:
         """The fewest layers of any inner stage."""
         ranges = self._rules.size_ranges(Shape("", pp, vpp, 1), self.layouts.layers)
         return min((size.least for size in ranges[1:-1]), default=0)
+
+    def passes_by_layer(self, shape: Shape) -> Array:
+        """For each of the model's layers, the least that it has in flight in any split."""
+        return passes_by_layer(warm_up_shape(shape), self.layouts.layers, self._rules)
+
+    def recompute_echoes(self, shape: Shape) -> float:
+        """For each layer that one rank recomputes whole, the pipeline recomputes at least so many, or else all.
+
+        With one count for all stages, a rank recomputes at most that count in each chunk. If chunks are even, every
+        inner stage reaches the count, unless it covers the largest stage. More chunks only raise the ratio.
+        """
+        if self._rules.ranks_recompute_alike and self._rules.has_even_chunks(shape):
+            return (shape.stages - 2) / shape.vpp
+        return 1
 
     def _split_rules(self, layout: Layout) -> SplitRules | None:
         """None if the framework refuses the layout with any recompute that the space allows."""
@@ -243,9 +259,9 @@ class Objective:
         """A bound on every split without recompute, whether it fits or not."""
         limits_bytes = [BOUNDLESS_BYTES] * table.shape.pp
         rules = self._rules._replace(recompute_counts=(0,))
-        found = self._balancer.balance(
-            table, limits_bytes, rules, gap=ROOMY_GAP, cutoff_s=cutoff_s, budget=ROOMY_BUDGET
-        )
+        replays = ROOMY_REPLAYS if SCHEDULES[table.shape.schedule].splits_backward else 1
+        budget = Budget(solver_s=0, replays=replays)
+        found = self._balancer.balance(table, limits_bytes, rules, gap=ROOMY_GAP, cutoff_s=cutoff_s, budget=budget)
         return found.bound_s
 
     def solve(

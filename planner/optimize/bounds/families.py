@@ -26,6 +26,8 @@ from searchspaces.layout import Sharding
 from searchspaces.recompute import Modules
 from simulator.cost.grid import DenseGrid
 from simulator.cost.sharding import State
+from simulator.cost.waits import step_overhead_s
+from simulator.schedules import SCHEDULES
 from simulator.spec import GIB
 
 MAIN_KIND_TOLERANCE = 0.2  # a main kind's parameters are within this of the kind that holds most of the model's
@@ -62,7 +64,10 @@ class Families:
         self._arrays = WorkArrays(tables, common, variants)
         self._options = PipelineOptions(objective, common, variants)
         module_sets = sorted(self._layouts.module_sets)
-        self._stacking = self._new_stacking(tables.kind_counts, module_sets)
+        self._stacking = self._new_stacking(tables.kind_counts, module_sets, variants)
+
+        schedules = self._layouts.space.values.get("schedule", self._layouts.rules.schedules)
+        self._may_split_backward = any(SCHEDULES[name].splits_backward for name in schedules if name in SCHEDULES)
 
         # By expert grid.
         self._experts = self._arrays.experts
@@ -95,7 +100,7 @@ class Families:
         self._group_work_of_one = cache(self._new_group_work_of_one)
         self._accepted = cache(self._new_accepted)
 
-    def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules]) -> Stacking:
+    def _new_stacking(self, kind_counts: list[int], module_sets: list[Modules], variants: list[Choices]) -> Stacking:
         sizes = np.array([sum(self._arrays.parameters(kind)) for kind in self._passes.stack.kinds])
         usual_size = sizes[np.argmax(sizes * kind_counts)]
         rules = self._layouts.rules
@@ -107,6 +112,8 @@ class Families:
             counts=np.array([*kind_counts, 1, 1], dtype=float),
             main_kinds=np.flatnonzero(np.isclose(sizes, usual_size, rtol=MAIN_KIND_TOLERANCE)),
             slowdown=self._passes.slowdown,
+            pass_s=self._scenario.constants.pass_s,
+            step_s=min(step_overhead_s(self._layouts.variants.scenario_of(choices)) for choices in variants),
             offloads_activations=self._scenario.job.activation_offload,
             framework=self._scenario.framework,
         )
@@ -127,15 +134,20 @@ class Families:
         return ways
 
     def _dense_bound_s(self, dense: DenseGrid) -> float:
-        """The least work, spread over all GPUs. It is infinite if one layer's activations alone fill a device."""
+        """The least work spread over all GPUs, or one micro-batch's round trip, which no pipeline shortens.
+
+        It is infinite if one layer's activations alone fill a device.
+        """
         if not self._experts:
             return math.inf
         if self._layouts.is_stand_in(dense):  # it lacks only TP overlap, which never costs anything
             return self.dense_bound_s(dense._replace(overlap_tp=True))
-        _, held_bytes = self._arrays.least_device_work(dense)
-        if held_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
+        least = self._arrays.least_device_work(dense)
+        if least.held_bytes * self._scenario.constants.memory_scale > GIB * self._scenario.device.memory_gib:
             return math.inf
-        return self._work_s(dense)
+        counts = self._stacking.counts
+        round_trip_s = float((least.passing_s if self._may_split_backward else least.layer_s) @ counts)
+        return max(self._spread_s(dense, float(least.layer_s @ counts)), self._passes.slowdown * round_trip_s)
 
     def more_cp_bound_s(self, dense: DenseGrid) -> float:
         """For the grids like this one with twice its cp or more, at any micro-batch. It may be 0.
@@ -148,17 +160,16 @@ class Families:
             return 0
         if not self._experts or not self._arrays.has_ideal_work:
             return 0
-        return self._work_s(dense._replace(overlap_tp=True) if self._layouts.is_stand_in(dense) else dense)
-
-    def _work_s(self, dense: DenseGrid) -> float:
-        layer_s, _ = self._arrays.least_device_work(dense)
+        if self._layouts.is_stand_in(dense):
+            dense = dense._replace(overlap_tp=True)
+        layer_s = self._arrays.least_device_work(dense).layer_s
         return self._spread_s(dense, float(layer_s @ self._stacking.counts))
 
     def _spread_s(self, dense: DenseGrid, micro_batch_s: float) -> float:
         """The step, if no rank were ever idle."""
         micro_batches = self._scenario.job.global_batch / dense.micro_batch
         at_once = self._scenario.cluster.gpus / (dense.tp * dense.cp)
-        return self._passes.slowdown * micro_batch_s * micro_batches / at_once
+        return self._passes.slowdown * (micro_batch_s * micro_batches / at_once + self._stacking.step_s)
 
     def _batch_bound_s(self, dense: DenseGrid, batch: Batch) -> float:
         if batch is None:
@@ -203,7 +214,8 @@ class Families:
     def _new_group_work_of_one(self, dense: DenseGrid) -> Work:
         """Less time and memory lower the bound, and so does more that recompute spares or that is put off."""
         work = self._arrays.ideal_work(dense)
-        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(("weight_s", "module_spared_bytes"), np.maximum)
+        gains = ("weight_s", "skipped_s", "module_spared_bytes")
+        bests = dict.fromkeys(Work._fields, np.minimum) | dict.fromkeys(gains, np.maximum)
         return Work._make(self._by_groups(getattr(work, name).T, bests[name]).T for name in Work._fields)
 
     def _by_groups(self, by_expert_grid: Array, best: np.ufunc) -> Array:
@@ -234,7 +246,7 @@ class Families:
         options = self._options.with_own_limits(dense, experts)
         ways = Ways._make(accepted[..., places] for accepted in self._ways)
         logit_bytes = self._arrays.logit_bytes(dense)
-        times, slots = family_times(
+        times, layer_costs = family_times(
             self._stacking, options, work, StateArrays._make(states.transpose(0, 2, 3, 1)), ways, logit_bytes
         )
 
@@ -243,7 +255,7 @@ class Families:
         positions = np.flatnonzero(possible)
         positions = positions[np.argsort(times.bound_s.take(positions), kind="stable")]
         figures = np.array(times).reshape(len(times), -1).T[positions]
-        return RankedFamilies(dense, listed, experts, positions, figures, slots)
+        return RankedFamilies(dense, listed, experts, positions, figures, layer_costs)
 
     def _suits(self, dense: DenseGrid, listed: list[PipelineOption]) -> Mask:
         """By option and expert grid: whether they go together."""

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.optimize.balance.stretches import Array, Indices
+from planner.optimize.bounds.all_memory import LayerMemory
 from planner.optimize.bounds.bubble import Filling, mean_wait_s, slowest_rank_s
-from planner.optimize.bounds.busiest import MainLayer, Ways, busiest_rank_s
+from planner.optimize.bounds.busiest import MainLayer, Pipeline, Ways, busiest_rank_s
 from planner.optimize.bounds.options import OptionArrays
 from planner.optimize.bounds.work import Work
 from simulator.cost.overlap import fsdp_backward_wait_s, fsdp_forward_wait_s, sync_wait_s
@@ -48,6 +49,8 @@ class Stacking(NamedTuple):
     counts: Array  # the layers of each kind
     main_kinds: Indices
     slowdown: float
+    pass_s: float  # the least that a stage takes to start a forward or a backward, before the slowdown
+    step_s: float  # the least that any step adds, likewise
     offloads_activations: bool
     in_set: Array  # by set of recompute modules and module: 1 or 0
     all_or_none: bool  # of the layers are recomputed whole
@@ -60,29 +63,51 @@ class FamilyTimes(NamedTuple):
 
     bound_s: Array  # with the handicap; infinite where nothing fits
     pipeline_s: Array
+    busy_s: Array
     work_s: Array
+    starts_s: Array
     layer_s: Array
     tail_s: Array
     deep_tail_s: Array
 
 
-class Slots(NamedTuple):
-    """A layer's passes without recompute, before the slowdown."""
+class LayerCosts(NamedTuple):
+    """What the bounds of a single family read of its layers. Its methods apply the slowdown."""
 
-    forward_s: Array
+    stacking: Stacking
+    work: Work
+    states: StateArrays
+    forward_s: Array  # with the waits for sharded weights
     backward_s: Array
-    weight_s: Array  # by expert grid and kind alone
-    slowdown: float
+    idle_s: Array  # of those waits, which recompute may use for nothing
+    free_bytes: Array  # on each rank
 
-    def of(self, option: int, experts: int) -> Array:
-        """By direction and kind. The backward includes the weights' gradients."""
-        own = (self.forward_s[option, experts], self.backward_s[option, experts], self.weight_s[experts])
-        return np.multiply(self.slowdown, own)
+    def passes_s(self, option: int, experts: int) -> Array:
+        """By direction and kind, without recompute. The backward includes the weights' gradients."""
+        own = (self.forward_s[option, experts], self.backward_s[option, experts], self.work.weight_s[experts])
+        return np.multiply(self.stacking.slowdown, own)
+
+    def memory(self, option: int, experts: int, pp: int) -> LayerMemory:
+        """As in `_main_layer`, a set takes at least its dearest module's time, and spares at most their sum."""
+        stacking = self.stacking
+        work = self.work
+        state_bytes = self.states.static_bytes[option, experts] @ stacking.counts
+        input_bytes = work.input_bytes[experts, BODY]
+        spared_bytes = stacking.in_set @ work.module_spared_bytes[experts, BODY].T
+        rerun_s = (stacking.in_set[:, None] * work.module_rerun_s[experts, BODY]).max(axis=-1, initial=0)
+        idle_s = self.idle_s[option, experts, BODY]
+        return LayerMemory(
+            room_bytes=pp * self.free_bytes[option, experts] - state_bytes,
+            saved_bytes=np.maximum(work.saved_bytes[experts, BODY] - spared_bytes, input_bytes),
+            rerun_s=stacking.slowdown * np.maximum(rerun_s - idle_s, 0),
+            full_saved_bytes=input_bytes,
+            full_rerun_s=stacking.slowdown * np.maximum(work.rerun_s[experts, BODY] - idle_s, 0),
+        )
 
 
 def family_times(
     stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, ways: Ways, logit_bytes: float
-) -> tuple[FamilyTimes, Slots]:
+) -> tuple[FamilyTimes, LayerCosts]:
     counts = stacking.counts
     slowdown = stacking.slowdown
     forward_s, backward_s, idle_s = _sharded_passes_s(options, work, states)
@@ -93,7 +118,7 @@ def family_times(
         stacking.framework, states.gathered_bytes.max(axis=-1), states.scattered_bytes.max(axis=-1)
     )
     room_bytes = _room_bytes(options, states, free_bytes, logit_bytes)
-    busiest_s = np.maximum(busiest_rank_s(main_layer, options.pp, room_bytes, options.in_flight), whole_s / options.pp)
+    busiest_s = busiest_rank_s(main_layer, Pipeline(options.pp, whole_s, room_bytes, options.in_flight, options.echoes))
     put_off_s = options.splits_backward * (work.weight_s @ counts)
 
     # With a split backward, the way back overlaps the weights' gradients.
@@ -101,8 +126,11 @@ def family_times(
     filling = Filling(options.pp, options.micro_batches, options.least_chunk * passing_s, options.head_rank)
     work_s = options.micro_batches * whole_s / options.pp
     filled_s = slowest_rank_s(filling, main_layer.layers, main_layer.time_s, layer_s[..., HEAD])
-    filled_s = np.maximum(filled_s, work_s + mean_wait_s(filling))
-    pipeline_s = slowdown * np.maximum(filled_s, _pipeline_s(options, whole_s, put_off_s, busiest_s))
+    busy_s = np.maximum(np.maximum(filled_s, work_s + mean_wait_s(filling)), options.micro_batches * busiest_s)
+    starts_s = 2 * options.micro_batches * stacking.pass_s
+    fewest_chunks = 1 + options.has_chunks
+    round_trips_s = _round_trips_s(options, whole_s, put_off_s, busiest_s)
+    pipeline_s = slowdown * np.maximum(busy_s + fewest_chunks * starts_s, round_trips_s)
 
     tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=1.0)
     deep_tail_s = _mean_tail_s(stacking, options, work, states, micro_batches=options.pp[..., None])
@@ -113,22 +141,25 @@ def family_times(
     times = FamilyTimes(
         bound_s=np.where(state_fits & backward_fits, bound_s, np.inf),
         pipeline_s=pipeline_s,
+        busy_s=slowdown * busy_s,
         work_s=slowdown * work_s,
+        starts_s=np.broadcast_to(slowdown * starts_s, work_s.shape),
         layer_s=slowdown * passing_s,
         tail_s=tail_s,
         deep_tail_s=deep_tail_s,
     )
-    return times, Slots(forward_s, backward_s, work.weight_s, slowdown)
+    return times, LayerCosts(stacking, work, states, forward_s, backward_s, idle_s, free_bytes)
 
 
 def _mean_tail_s(
     stacking: Stacking, options: OptionArrays, work: Work, states: StateArrays, micro_batches: Array | float
 ) -> Array:
-    """The mean rank's gradient sync, behind so many micro-batches, and its optimizer step."""
+    """The mean rank's gradient sync, behind so many micro-batches, its optimizer step, and the step's overhead."""
     forward_s = micro_batches * work.forward_s
     backward_s = micro_batches * work.backward_s
     sync_s = sync_wait_s(states.reduce_s, states.broadcast_s, forward_s, backward_s, options.sync_share[..., None])
-    tail_s: Array = (sync_s + states.optimizer_s) @ stacking.counts * (stacking.slowdown / options.pp)
+    mean_rank_s = (sync_s + states.optimizer_s) @ stacking.counts / options.pp
+    tail_s: Array = stacking.slowdown * (mean_rank_s + stacking.step_s)
     return tail_s
 
 
@@ -136,20 +167,22 @@ def _main_layer(
     stacking: Stacking, work: Work, states: StateArrays, ways: Ways, layer_s: Array, idle_s: Array
 ) -> MainLayer:
     main = stacking.main_kinds
+    layers = stacking.counts[main].sum()
     saved_bytes = work.saved_bytes[:, main]
     least_saved_bytes = saved_bytes.min(axis=1)
     if stacking.offloads_activations:
         least_saved_bytes = np.zeros_like(least_saved_bytes)
     # Modules may share operators. So a set takes at least its dearest module's time, and spares at most their sum.
-    module_rerun_s = work.module_rerun_s[:, main].min(axis=1)
-    set_rerun_s = (stacking.in_set[:, None, :] * module_rerun_s).max(axis=-1, initial=0)
+    module_rerun_s = work.module_rerun_s[:, main].min(axis=1).T  # by module and expert grid
     set_spared_bytes = stacking.in_set @ work.module_spared_bytes[:, main].max(axis=1).T
     # Then a set's time is none or some module's. For each of those, only the set that spares most matters.
-    rerun_s = np.vstack([np.zeros(len(module_rerun_s)), module_rerun_s.T])
-    is_as_quick = ways.module_sets & (set_rerun_s <= rerun_s[:, None])
+    rerun_s = np.vstack([np.zeros(len(saved_bytes)), module_rerun_s])
+    slower_modules = stacking.in_set @ (module_rerun_s > rerun_s[:, None])  # by time, set and expert grid
+    is_as_quick = ways.module_sets & (slower_modules == 0)
     spared_bytes = np.where(is_as_quick, set_spared_bytes, -np.inf).max(axis=1, initial=-np.inf)
     return MainLayer(
-        layers=stacking.counts[main].sum(),
+        layers=layers,
+        other_layers=stacking.counts[BODY].sum() - layers,
         time_s=layer_s[..., main].min(axis=-1),
         idle_s=idle_s[..., main].max(axis=-1),
         static_bytes=states.static_bytes[..., main].min(axis=-1),
@@ -183,11 +216,10 @@ def _sharded_passes_s(options: OptionArrays, work: Work, states: StateArrays) ->
     return work.forward_s + forward_wait_s, backward_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)
 
 
-def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:
-    """The longest of three paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
+def _round_trips_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest_s: Array) -> Array:
+    """The longer of two paths that every split has. `busiest_s` is the busiest rank's share of `whole_s`."""
     micro_batches = options.micro_batches
     pp = options.pp
-    along_busiest_s = micro_batches * busiest_s
     one_round_trip_s = whole_s - put_off_s  # weight gradients that are put off are not on the way back
     # 1F1B makes a round trip at each end of the step; whole.py derives these two forms.
     # ZB-H1 without its weight gradients is 1F1B, and leaving work out only shortens a path.
@@ -196,5 +228,5 @@ def _pipeline_s(options: OptionArrays, whole_s: Array, put_off_s: Array, busiest
         long_step_s = 2 * one_round_trip_s + (micro_batches - pp - 1) * pace_s
     short_step_s = 2 * one_round_trip_s * micro_batches / (pp + 1)
     two_round_trips_s = np.where(options.has_1f1b_order, np.where(micro_batches > pp, long_step_s, short_step_s), 0)
-    longest_s: Array = np.fmax(np.maximum(along_busiest_s, one_round_trip_s), two_round_trips_s)
+    longest_s: Array = np.fmax(one_round_trip_s, two_round_trips_s)
     return longest_s

@@ -5,8 +5,8 @@ and store? That depends on how the n layers fall into its chunks, and on their k
 favourable case that the rules on splits allow, for every rank and every n at once. The answers depend only on the
 schedule and on the order of the layers' kinds, so thousands of layouts share them.
 
-Memory is counted at one moment, the start of the rank's first backward. Any moment gives a lower bound on the peak, and
-this one ends the warm-up, when the most micro-batches are in flight.
+Memory is counted at one moment, the start of the rank's first backward after its warm-up. Any moment gives a lower
+bound on the peak, and at this one the most micro-batches are in flight.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from planner.optimize.balance.splits import Range, SplitRules, start_ranges
 from planner.optimize.balance.stretches import Array, Indices, kinds_before
 from simulator.schedules import Shape, stages_by_rank
-from simulator.step.in_flight import first_backward
+from simulator.step.in_flight import after_warm_up
 
 # Ranks are first tried with up to this many times their even share of the layers, and a few more. That keeps the arrays
 # small, and is nearly always enough.
@@ -82,7 +82,7 @@ def geometry(shape: Shape, kinds: tuple[int, ...], rules: SplitRules, widest: in
     # These four are by rank and chunk.
     stages = np.array(stages_by_rank(shape.schedule, shape.pp, shape.vpp))
     least, most = np.array(sizes).T[:, stages]
-    moments = [first_backward(shape, rank) for rank in range(shape.pp)]
+    moments = [after_warm_up(shape, rank) for rank in range(shape.pp)]
     passes = np.array([moment.held for moment in moments], dtype=float)
 
     last_stage = shape.stages - 1
@@ -142,10 +142,12 @@ def _in_flight(passes: Array, least: Array, most: Array, layers: Array, fill_ord
     Every chunk gets its least number of layers. The others fill the chunks one after another, in `fill_order`. Filling
     the chunks with the fewest passes first gives the least total that any split can have, and the reverse the most.
     """
-    room = np.take_along_axis(most - least, fill_order, 1)
-    ordered_passes = np.take_along_axis(passes, fill_order, 1)
+    ranks = np.arange(len(passes))[:, None]
+    room = (most - least)[ranks, fill_order]
+    ordered_passes = passes[ranks, fill_order]
     placed_before = least.sum(1, keepdims=True) + room.cumsum(1) - room  # by rank and chunk
-    added = (layers - placed_before[:, :, None]).clip(0, room[:, :, None])  # by rank, chunk and layers held
+    unplaced = np.maximum(layers - placed_before[:, :, None], 0)  # by rank, chunk and layers held
+    added = np.minimum(unplaced, room[:, :, None])
     in_flight: Array = (passes * least).sum(1, keepdims=True) + (ordered_passes[:, :, None] * added).sum(1)
     return in_flight
 
@@ -164,20 +166,36 @@ def _most_by_kind(
     if kind_count == 1:
         return most + layers
     before = kinds_before(kinds).T
-    for (rank, _), stage in np.ndenumerate(stages):
-        window_starts = np.arange(starts[stage].least, starts[stage].most + 1)[:, None]
-        window_ends = np.minimum(window_starts + np.minimum(layers, sizes[stage].most), starts[stage + 1].most)
-        most[:, rank] += (before[:, window_ends] - before[:, window_starts]).max(1, initial=0)
+    first_start, last_start = np.array(starts).T
+    shifts = np.arange((last_start - first_start).max() + 1)
+    # By stage, start and layers held. A stage with fewer starts than another repeats its last.
+    window_starts = np.minimum(first_start[:-1, None] + shifts, last_start[:-1, None])[:, :, None]
+    widths = np.minimum(layers, np.array(sizes)[:, 1:])[:, None]
+    window_ends = np.minimum(window_starts + widths, last_start[1:, None, None])
+    covered = before.take(window_ends, axis=1, mode="clip") - before.take(window_starts, axis=1, mode="clip")
+    most += covered.max(axis=2, initial=0)[:, stages].sum(axis=2)
     limited: Array = np.minimum(most, before[:, -1, None, None])
     return limited
 
 
 def _kind_in_flight(kinds: tuple[int, ...], starts: list[Range], stages: Indices, passes: Array) -> Array:
-    """Each layer counts as lying in the stage with the fewest passes in flight, of those that can reach it."""
     if max(kinds) == 0:
         return np.zeros(1)  # only models with several kinds use it
-    fewest = np.full(len(kinds), np.inf)
-    for (rank, chunk), stage in np.ndenumerate(stages):
-        reach = slice(starts[stage].least, starts[stage + 1].most)
-        fewest[reach] = np.minimum(fewest[reach], passes[rank, chunk])
-    return np.bincount(kinds, weights=np.where(fewest < np.inf, fewest, 0)).astype(float)
+    return np.bincount(kinds, weights=_fewest_passes(len(kinds), starts, stages, passes)).astype(float)
+
+
+@lru_cache(maxsize=1024)
+def passes_by_layer(shape: Shape, layers: int, rules: SplitRules) -> Array:
+    """For each of the model's layers, the least that it has in flight."""
+    stages = np.array(stages_by_rank(shape.schedule, shape.pp, shape.vpp))
+    passes = np.array([after_warm_up(shape, rank).held for rank in range(shape.pp)], dtype=float)
+    return _fewest_passes(layers, start_ranges(rules.size_ranges(shape, layers), layers), stages, passes)
+
+
+def _fewest_passes(layers: int, starts: list[Range], stages: Indices, passes: Array) -> Array:
+    """Each layer counts as lying in the stage with the fewest passes in flight, of those that can reach it."""
+    first_start, last_start = np.array(starts).T
+    places = np.arange(layers)
+    reaches = (first_start[stages, None] <= places) & (places < last_start[stages + 1, None])  # by rank, chunk, layer
+    fewest = np.where(reaches, passes[:, :, None], np.inf).min(axis=(0, 1))
+    return np.where(fewest < np.inf, fewest, 0)

@@ -17,7 +17,7 @@ from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import exposed_share
 from simulator.schedules import SCHEDULES, Shape
 from simulator.step.headroom import headroom
-from simulator.step.in_flight import first_backward
+from simulator.step.in_flight import after_warm_up
 
 Mask = NDArray[np.bool_]
 
@@ -37,6 +37,7 @@ class OptionArrays(NamedTuple):
     micro_batches: Array
     in_flight: Array  # passes of each layer that every early rank holds, at least
     least_chunk: Array  # the fewest layers of an inner stage
+    echoes: Array  # layers that the whole pipeline recomputes at least, for each that one rank does
     head_rank: Array
     spill_bytes: Array  # of activations that may wait on the host
     handicap: Array  # a factor on the step's time
@@ -86,7 +87,7 @@ class PipelineOptions:
         schedule = SCHEDULES[option.schedule]
         shape = warm_up_shape(Shape(option.schedule, pp, option.vpps[0], micro_batches))
         last_early_rank = (pp - 1) // 2
-        in_flight = min(*first_backward(shape, 0).held, *first_backward(shape, last_early_rank).held)
+        in_flight = min(*after_warm_up(shape, 0).held, *after_warm_up(shape, last_early_rank).held)
         plainest = Layout(Grid(), sharding, choices=self._ladder[1] if option.offloads else ())
         row = {
             "limit_bytes": 0,
@@ -94,6 +95,7 @@ class PipelineOptions:
             "micro_batches": micro_batches,
             "in_flight": max(1, in_flight),
             "least_chunk": min(self._objective.least_chunk(pp, vpp) for vpp in option.vpps),
+            "echoes": self._objective.recompute_echoes(shape),
             "head_rank": 0 if schedule.folded else pp - 1,
             "spill_bytes": host_room_bytes(self._scenario) if option.offloads else 0,
             "handicap": self._objective.caution.factor(plainest),
