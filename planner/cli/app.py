@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from planner.cli.options import without_unused_settings
+
 
 def _show_version(asked: bool) -> None:
     if asked:
@@ -29,6 +31,8 @@ def build(commands: Sequence[str], arguments: list[str]) -> typer.Typer:
         command = import_module(f"planner.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
+        elif [name] == arguments[:1]:
+            app.command(name)(without_unused_settings(command, arguments))
         else:
             app.command(name)(command)
     return app

@@ -65,13 +65,34 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        settings = {key: value for key in (*flags, *repeatable) if (value := given.pop(key)) is not None}
+        settings = {key: value for key in (*flags, *repeatable) if (value := given.pop(key, None)) is not None}
         command(settings=settings, **given)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
-    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-    return wrapper
+    return _with_parameters(wrapper, [*own, *added])
+
+
+def without_unused_settings(command: Callable[..., None], arguments: list[str]) -> Callable[..., None]:
+    """Typer takes 15 ms to build the settings' flags. All are needed only for help, and to correct a misspelt one."""
+    parameters = inspect.signature(command).parameters
+    flags = {name: "--" + name.replace("_", "-") for name in parameters}
+    used = {word.partition("=")[0] for word in arguments if word.startswith("--")}
+    settings = {name for name in _FIELDS.keys() & flags if parameters[name].kind == inspect.Parameter.KEYWORD_ONLY}
+    if not settings or not used <= {*flags.values(), "--json"}:
+        return command
+    kept = [parameter for name, parameter in parameters.items() if name not in settings or flags[name] in used]
+
+    @functools.wraps(command)
+    def lean(**given: Any) -> None:
+        command(**given)
+
+    return _with_parameters(lean, kept)
+
+
+def _with_parameters(command: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def spell_out_switches(arguments: list[str]) -> list[str]:

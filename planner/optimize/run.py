@@ -11,7 +11,6 @@ from planner.optimize import outlook
 from planner.optimize.bounds.ranked import Restriction
 from planner.optimize.caution import changes_checkpoints
 from planner.optimize.fewer_gpus import on_fewer_gpus
-from planner.optimize.nearest import nearest_miss
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.problem import last_resorts, objective_of
 from planner.optimize.result import Candidate, OnProgress, Options, SearchResult, Stop
@@ -212,6 +211,7 @@ def _candidates(study: LayoutSearch, winner: Solved) -> tuple[Candidate, ...]:
 
 
 def _nothing_fits(objective: Objective, options: Options, *, is_proven: bool) -> PlannerError:
+    from planner.optimize.nearest import nearest_miss
     from planner.optimize.nothing_fits import nothing_fits
 
     return nothing_fits(nearest_miss(objective), options, objective.hook, is_proven=is_proven)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from planner.optimize.balance.balancer import ROUNDING, Budget
 from planner.optimize.bounds.frontier import Frontier
-from planner.optimize.nearest import leanest_layouts
 from planner.optimize.objective import Objective, Solved
 from planner.optimize.result import OnProgress, Options, Progress
 from planner.optimize.study.best_bound import BestBound
@@ -79,6 +78,8 @@ class LayoutSearch:
 
     def _try_the_leanest(self) -> None:
         """Where only slow layouts fit, their turn may never come."""
+        from planner.optimize.nearest import leanest_layouts  # few searches get here
+
         for layout in leanest_layouts(self.objective):
             self.findings.record(self.objective.solve(layout, self.findings.trial_gap, budget=self._budget(0)))
             if self.findings.best:

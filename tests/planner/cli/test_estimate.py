@@ -1,9 +1,13 @@
 """What `estimate` writes, and cases from public bug reports."""
 
+import inspect
 import json
 import re
 
 import pytest
+
+from planner.cli.estimate import command as estimate_command
+from planner.cli.options import without_unused_settings
 
 JOB = ["llama3-8b", "--device", "a100", "--gpus", "8", "--global-batch", "64", "--pp", "2"]
 TINY = {"layers": 4, "hidden": 1024, "ffn_hidden": 4096, "heads": 16, "vocab": 32768}
@@ -92,3 +96,12 @@ def test_tp_does_not_shard_norm_weights(cli, tmp_path, tp):
     matrices = 4 * (4 * 1024 * 1024 + 3 * 1024 * 4096) + 2 * 32768 * 1024
     norms = (2 * 4 + 1) * 1024
     assert plan["predicted"]["memory_by_rank"][0]["weights_gib"] * 2**30 == pytest.approx(2 * (matrices / tp + norms))
+
+
+def test_only_the_settings_in_use_get_flags_unless_one_is_unknown():
+    def names(*arguments):
+        return set(inspect.signature(without_unused_settings(estimate_command, list(arguments))).parameters)
+
+    lean = names("llama3-8b", "--seq-len=512", "--tp", "2", "--fit", "--json")
+    assert {"seq_len", "tp", "fit", "runs"} <= lean and "pp" not in lean
+    assert "pp" in names("--help") and "pp" in names("--tp", "2", "--ppp", "2")
