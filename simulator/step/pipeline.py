@@ -59,7 +59,7 @@ def critical_path(
         path, ceiling_s = _extrapolate(shape, shortened(shape, periods), durations_s, hops_s)
         length_s = path.length_s(durations_s, hops_s)
         if ceiling_s <= (1 + TOLERANCE) * length_s or length_s >= enough_s:
-            return path
+            break
         periods *= 2  # a cycle that is only slightly slower may not be critical yet in a short replay
     busiest = _busiest_path(shape, durations_s, hops_s)
     return max(path, busiest, key=lambda some: some.length_s(durations_s, hops_s))
