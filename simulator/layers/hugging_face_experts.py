@@ -68,7 +68,7 @@ def _with_adapters(ops: list[Op], shard: Shard) -> list[Op]:
         if not adapters:
             edited.append(op)
         elif shard.framework.stacks_experts:
-            edited += _folded(op, shard, adapters)
+            edited += with_folded_adapter(op, shard, adapters)
         else:
             edited.append(_adapted_one_by_one(op, shard, adapters))
     return edited
@@ -91,7 +91,7 @@ def _adapted_one_by_one(matmul: Op, shard: Shard, adapters: int) -> Op:
     )
 
 
-def _folded(matmul: Op, shard: Shard, adapters: int) -> list[Op]:
+def with_folded_adapter(matmul: Op, shard: Shard, adapters: int) -> list[Op]:
     """The gate and the up-projection share a stack, whose one adapter has twice the rank."""
     _, outputs, inputs, experts = matmul.shape
     weights = matmul.parameters

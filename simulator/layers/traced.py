@@ -5,6 +5,7 @@ kernel apply to them. All the rest is one operator, with the traffic, the kernel
 """
 
 from simulator.layers.attention_core import attention_core
+from simulator.layers.hugging_face_experts import TARGETS_OF_MATMUL, with_folded_adapter
 from simulator.layers.op import Op
 from simulator.layers.shard import WORD, Shard
 from simulator.spec.traced import TracedAttention, TracedLayer, TracedMatrix
@@ -15,7 +16,7 @@ BACKWARD_FACTOR = 1.7  # element-wise gradients read two tensors where the forwa
 
 
 def traced_layer(layer: TracedLayer, shard: Shard) -> list[Op]:
-    ops = [_matrix(matrix, shard) for matrix in layer.matrices]
+    ops = [op for matrix in layer.matrices for op in _with_stack_adapter(_matrix(matrix, shard), matrix, shard)]
     for call in layer.attention:
         ops += _attention(call, shard)
     # It comes first, so that the backward still holds what it saved while the other operators run.
@@ -53,7 +54,7 @@ def _matrix(matrix: TracedMatrix, shard: Shard) -> Op:
 
 
 def _grouped(matrix: TracedMatrix, one_expert: Shard) -> Op:
-    """Experts get no adapters, and the trace has already counted what they save."""
+    """The trace has already counted what the experts save."""
     single = one_expert.linear(matrix.name, matrix.inputs, matrix.outputs, saves_input=False, low_precision=False)
     experts = matrix.experts
     return single._replace(
@@ -64,6 +65,15 @@ def _grouped(matrix: TracedMatrix, one_expert: Shard) -> Op:
         trainable=experts * single.trainable,
         temp_bytes=experts * single.temp_bytes,
     )
+
+
+def _with_stack_adapter(matmul: Op, matrix: TracedMatrix, shard: Shard) -> list[Op]:
+    """A trace has no names for the experts' stacks. The one that reads the hidden states is the gate and the up."""
+    if matrix.experts == 1 or not (shard.lora_rank and shard.framework.stacks_experts):
+        return [matmul]
+    targets = TARGETS_OF_MATMUL["experts_up" if matrix.inputs == shard.model.hidden else "experts_down"]
+    adapters = len(targets.intersection(shard.job.lora_targets))
+    return with_folded_adapter(matmul, shard, adapters) if adapters else [matmul]
 
 
 def _attention(call: TracedAttention, shard: Shard) -> list[Op]:
