@@ -201,14 +201,24 @@ class Layouts:
         job = self.scenario.job
         if replicas == 1 and not (job.optimizer_offload or job.weight_offload):
             zeros = [self._plainest_zero(zeros)]
-        in_fabric = self.scenario.cluster.nvlink_domain // tp
         for zero in self._pick("zero", zeros):
-            is_hybrid_possible = rules.hybrid_sharding and zero == 3 and 1 < in_fabric < replicas
-            groups = self._pick("zero_group", [None, in_fabric] if is_hybrid_possible else [None])
+            groups = self._pick("zero_group", [None, *self._smaller_groups(tp, zero, replicas)])
             can_overlap = "dp" in rules.overlaps and not self._is_idle("overlap_dp", zero, False)
             for group, overlap in product(groups, self._pick("overlap_dp", [can_overlap])):
                 if group is None or replicas % group == 0:
                     yield Sharding(pp, zero, group, overlap)
+
+    def _smaller_groups(self, tp: int, zero: int, replicas: int) -> list[int]:
+        """The sizes of hybrid sharding that are worth a try: one fabric, and those that spare padding the experts."""
+        if not self.rules.hybrid_sharding or zero < 2:
+            return []
+        in_fabric = self.scenario.cluster.nvlink_domain // tp
+        sizes = [in_fabric] if zero == 3 else []
+        moe = self.scenario.model.moe
+        if moe and self.scenario.framework.shards_by_expert and moe.experts % replicas:
+            most_shards = max(size for size in divisors(replicas) if size <= moe.experts)
+            sizes = [in_fabric, math.gcd(replicas, moe.experts), most_shards]
+        return [size for size in dict.fromkeys(sizes) if 1 < size < replicas]
 
     def _plainest_zero(self, zeros: list[int]) -> int:
         """The first, unless the job needs FSDP even on one device: axolotl has fp32 master weights only under it."""

@@ -88,3 +88,12 @@ def test_the_output_names_the_limit_of_fsdp(cli, gpus, is_said):
     layout = ("--gpus", gpus, "--zero", 3)
     result = cli("estimate", "mixtral-8x7b", "--framework", "transformers", "--device", "h100", *layout)
     assert ("FSDP spreads 8 experts over at most 8 GPUs" in result.out) == is_said
+
+
+@pytest.mark.parametrize(("device", "layers", "gpus"), [("gb200", 32, 32), ("h100", 8, 16)])
+def test_a_search_finds_the_best_size_of_hybrid_sharding(device, layers, gpus):
+    model = {"model": planner.load("mixtral-8x7b", device=device).model.replace(layers=layers).to_dict()}
+    job = {"framework": "transformers", "device": device, "gpus": gpus, "global_batch": 2 * gpus, "cp": 1}
+    found = planner.search(model, **job).plan
+    each = planner.search(model, **job, zero_group=[size for size in (2, 4, 8, 16, 32) if size <= gpus]).plan
+    assert found.predicted.step_time_s <= 1.011 * each.predicted.step_time_s
