@@ -64,6 +64,8 @@ def _dispatchers(scenario: Scenario) -> list[Choice]:
     if not scenario.model.moe:
         return []
     choices = [_choice("alltoall", "the plain all-to-all", moe_dispatcher="alltoall")]
+    if scenario.model.numerics.router_fp32 is False:  # the fused ones take only an fp32 router's weights
+        return choices
     for name, library in DISPATCHER_LIBRARIES.items():
         if name in scenario.device.dispatchers and has_network:
             choices.append(_choice(name, f"the {library} dispatcher", library, moe_dispatcher=name))

@@ -8,7 +8,6 @@ from planner import catalog
 from searchspaces.layouts import divisors
 from searchspaces.rules import rules_of
 from simulator.layers.counts import stored_parameters
-from simulator.layers.hugging_face_experts import all_linear_misses_experts
 from simulator.samples import LENGTH_SPREAD
 from simulator.spec import GIB, Device, Framework, Job, Model, Strategy
 
@@ -19,6 +18,9 @@ LORA_STEP_TOKENS = 2**19
 FEWEST_TOKENS_A_GPU = 4096  # in a step; with fewer, the gradients' traffic takes over
 FINE_TUNING_BATCH = 128  # sequences in a step, as in most published instruction tuning
 DEFAULT_SAMPLES = 100_000  # a data set of middling size, for sizing a run whose length is not given
+ALL_TARGETS = "all"  # as `lora_targets`, until the model is known
+# Asked for all matrices, these tools give peft the names of the linear modules that they find. Stacks are none.
+TOOLS_THAT_LIST_MODULES = ("llama-factory", "axolotl", "ms-swift")
 
 
 def is_hugging_face(framework: str) -> bool:
@@ -53,6 +55,15 @@ def usual_kernels(job: Mapping[str, Any], device: Device, framework: Framework) 
         # A token is more likely to lie in a long sample than in a short one.
         keys["document_tokens"] = round(int(job["sample_tokens"]) * (1 + LENGTH_SPREAD**2))
     return keys
+
+
+def all_linear_misses_experts(model: Model, trainer: str, framework: Framework) -> bool:
+    """Whether the tool's word for all matrices means only the attention's."""
+    moe = model.moe
+    if not (moe and framework.stacks_experts and trainer in TOOLS_THAT_LIST_MODULES):
+        return False
+    has_linear_mlp = moe.shared_ffn_hidden or moe.dense_layers  # whose names the experts share
+    return not has_linear_mlp
 
 
 def usual_adapters(job: Mapping[str, Any], model: Model, framework: Framework) -> dict[str, Any]:

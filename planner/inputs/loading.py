@@ -15,6 +15,7 @@ from planner.inputs import formats, native
 from planner.inputs.caller import SETTINGS as CALLER_SETTINGS
 from planner.inputs.caller import Caller, LeftToCaller, ask_caller
 from planner.inputs.defaults import (
+    ALL_TARGETS,
     DEFAULT_SEQ_LEN,
     ample_gpus,
     usual_adapters,
@@ -237,6 +238,8 @@ def complete(reading: Reading, needs_strategy: bool = True) -> Plan:
     values = {**reading.values, "model": model}
     cluster = dict(values.get("cluster", {}))
     job = dict(values.get("job", {}))
+    if job.get("lora_targets") == ALL_TARGETS:
+        del job["lora_targets"]
     cluster["device"] = named = catalog.cluster_device(cluster["device"])
     device = catalog.device_of(named)
     sizes = _Sizes.parse({key: (job | cluster).get(key) for key in _Sizes.model_fields})

@@ -72,7 +72,7 @@ class Passes:
     """One scenario's pricing. It remembers parts and layers, since a search meets each in many layouts."""
 
     def __init__(self, scenario: Scenario, like: "Passes | None" = None) -> None:
-        """`like` is of a scenario that differs only in its constants, and lends its operators."""
+        """`like` is of a scenario that differs only in its constants or its size, and lends its operators."""
         self.scenario = scenario
         self.stack: Stack = like.stack if like else Stack(scenario.model, scenario.job, scenario.hook)
         self._ops: dict[Hashable, list[Op]] = like._ops if like else {}

@@ -12,8 +12,6 @@ from simulator.spec.model import Moe
 
 TARGETS_OF_MATMUL = {"experts_up": {"gate", "up"}, "experts_down": {"down"}}
 MLP_TARGETS = {"gate", "up", "down"}
-# Asked for all matrices, these tools give peft the names of the linear modules that they find. Stacks are none.
-TOOLS_THAT_LIST_MODULES = ("llama-factory", "axolotl", "ms-swift")
 FOLD_LAUNCHES = 3  # the adapters' casts and reshapes, and the product that is added to the stack
 # For each value of a clamped activation: its two inputs, the clamped gate, its sigmoid, their product, and the sum.
 CLAMPED_SAVED_TENSORS = 6
@@ -47,15 +45,6 @@ def adapted_expert_matrices(model: Model, job: Job, framework: Framework) -> set
     if is_gpt_oss_kind(moe):  # peft finds stacks by the names that their modules once had
         return set()
     return MLP_TARGETS.intersection(job.lora_targets)
-
-
-def all_linear_misses_experts(model: Model, trainer: str, framework: Framework) -> bool:
-    """Whether the tool's word for all matrices means only the attention's."""
-    moe = model.moe
-    if not (moe and framework.stacks_experts and trainer in TOOLS_THAT_LIST_MODULES):
-        return False
-    has_linear_mlp = moe.shared_ffn_hidden or moe.dense_layers  # whose names the experts share
-    return not has_linear_mlp
 
 
 def _with_adapters(ops: list[Op], shard: Shard) -> list[Op]:

@@ -68,7 +68,7 @@ class Numerics(Record):
     router_loss_scope: Annotated[Literal["micro_batch", "sequence", "global_batch"], AnyCase] | None = Field(
         default=None, description="The tokens over which the balancing loss evens the load; default: micro_batch"
     )
-    router_fp32: bool | None = Field(default=None, description="The router computes in fp32, whatever the precision")
+    router_fp32: bool | None = Field(default=None, description="Megatron's router computes in fp32")
     router_z_loss_weight: NonNegative | None = None
     router_bias_rate: NonNegative | None = Field(default=None, description="The bias's step, under `balancing: bias`")
     unexpressed: tuple[str, ...] | None = Field(

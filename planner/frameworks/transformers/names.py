@@ -1,6 +1,6 @@
 """Hugging Face's names for what a plan calls otherwise."""
 
-from simulator.layers.hugging_face_experts import all_linear_misses_experts
+from planner.inputs.defaults import all_linear_misses_experts
 from simulator.scenario import Scenario
 from simulator.spec.job import LoraTarget
 

@@ -134,3 +134,10 @@ def test_a_tip_says_what_the_inputs_offload_costs_if_the_plan_is_safe_without_it
     job |= {"gpus": 1, "objective": "sft", "global_batch": 8}
     needed = planner.search("llama3-8b", **job, optimizer_offload=True, alternatives=0)
     assert not any("offload" in some.flags for some in needed.suggestions)
+
+
+def test_a_router_that_must_stay_in_16_bits_gets_no_fused_dispatcher():
+    job = {"device": "h100", "gpus": 32, "ep": 32, "tp": 1, "cp": 1, "alternatives": 0}
+    assert planner.search("qwen3-30b-a3b", **job).plan.job.moe_dispatcher != "alltoall"
+    fixed = ["qwen3-30b-a3b", {"model": {"numerics": {"router_fp32": False}}}]
+    assert planner.search(fixed, **job).plan.job.moe_dispatcher == "alltoall"

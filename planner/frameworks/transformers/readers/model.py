@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from planner.frameworks.transformers.names import LORA_MODULES, TARGETS_OF_MODULE, WORDS_FOR_ALL
 from planner.frameworks.transformers.readers.place import Place
 from planner.inputs import formats
+from planner.inputs.defaults import ALL_TARGETS
 from planner.inputs.huggingface import hub
 from planner.inputs.named_models import fill_named_model
 from planner.inputs.reading import Reading, Unknown
@@ -64,15 +65,12 @@ def _quantised_type(arguments: Settings) -> str | None:
     return "int8" if arguments.on("load_in_8bit") else None
 
 
-def _targets(arguments: Settings, reading: Reading) -> list[str] | None:
-    """The modules are a list of names, or one regular expression, whose words are taken without running it.
-
-    None is all that the trainer finds, which depends on the model.
-    """
+def _targets(arguments: Settings, reading: Reading) -> list[str] | str:
+    """The modules are a list of names, or one regular expression, whose words are taken without running it."""
     # peft's own choice for nearly every family is the queries and the values.
     modules = arguments.items("lora_target_modules") or ["q_proj", "v_proj"]
     if len(modules) == 1 and modules[0] in WORDS_FOR_ALL:
-        return None
+        return ALL_TARGETS
     if re.search(r"[|*\\^$]", " ".join(modules)):
         words = re.findall(r"[A-Za-z]\w*", " ".join(modules))
         names = [name for word in words for name in (word, f"{word}_proj") if name in TARGETS_OF_MODULE]
