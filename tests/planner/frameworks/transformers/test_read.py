@@ -261,8 +261,6 @@ def test_a_setting_that_needs_more_memory_stands_beside_the_verdict(load, given,
 
 def test_all_matrices_replace_an_earlier_inputs_targets(tmp_path):
     path = tmp_path / "job.yaml"
-    path.write_text(
-        "model_name_or_path: meta-llama/Llama-3.2-1B\nfinetuning_type: lora\nlora_target: all\n"
-    )
+    path.write_text("model_name_or_path: meta-llama/Llama-3.2-1B\nfinetuning_type: lora\nlora_target: all\n")
     plan = planner.load([{"job": {"lora_targets": ["q", "v"]}}, path], device="h100", gpus=8)
     assert len(plan.job.lora_targets) == 7
