@@ -1,6 +1,7 @@
 """Makes the Trainer's arguments, as flags or in a file, into a short trial that touches no checkpoint."""
 
 from planner.frameworks.editing.dialect import ABSENT, Values, Written
+from planner.frameworks.transformers.readers.file import tool_of
 
 _LEFT_OUT = ("resume_from_checkpoint", "push_to_hub", "load_best_model_at_end", "logging_dir", "disable_tqdm")
 # axolotl starts a tracker if any of its keys is set, whatever `report_to` says.
@@ -23,7 +24,7 @@ def trial_arguments(steps: int) -> Values:
 
 
 def settings(written: Written, steps: int) -> Values | None:
-    if written.has("base_model"):
+    if tool_of(written.values) == "axolotl":
         own = {name: value for name, value in trial_arguments(steps).items() if name != "report_to"}
         return own | dict.fromkeys(_LEFT_OUT_BY_AXOLOTL, ABSENT)
     prefix = "" if written.suffix else "--"

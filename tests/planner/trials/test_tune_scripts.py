@@ -120,3 +120,14 @@ def test_a_tools_config_alone_is_not_started_with_the_trainers_flags(cli, projec
     (project / "job.yaml").write_text(AXOLOTL)
     done = cli("tune", "job.yaml", *NARROW, "--gpus", 8, "--dry-run", "--arg", "axolotl")
     assert "put the line that starts axolotl in a shell script" in done.err
+
+
+def test_a_trainer_script_with_its_own_base_model_flag_is_not_taken_for_axolotl(cli, project):
+    flags = "--model_name_or_path meta-llama/Llama-3.2-1B --base_model other --per_device_train_batch_size 1"
+    flags += " --max_length 1024 --bf16 --output_dir /runs/real --report_to wandb"
+    (project / "run.sh").write_text(f"torchrun --nproc_per_node 8 train.py {flags}\n")
+    done = cli("tune", "run.sh", *NARROW, "--launcher", "local")
+    assert done.status == 0, done.err
+    words = " ".join(Path("trials/trial-1/words").read_text().split())
+    assert "--max_steps 4" in words and "--report_to none" in words
+    assert "real" not in words
