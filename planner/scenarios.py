@@ -11,7 +11,7 @@ from simulator.layers.hook import NO_HOOK, Hook
 from simulator.scenario import Scenario
 from simulator.soundness import checked_strategy
 from simulator.spec import Constants, Device, Strategy
-from simulator.step.estimate import predict, predict_all
+from simulator.step.estimate import predict_all
 from simulator.step.prediction import Prediction
 
 
@@ -44,12 +44,8 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
     return scenario.calibrated(own.factors) if own else scenario
 
 
-def prediction(plan: Plan, scenario: Scenario, strategy: Strategy, hook: Hook | None = None) -> Prediction:
-    """The simulator's for a settled strategy, corrected by any runs that the plan's calibration keeps."""
-    return _corrected(plan, strategy, predict(scenario, strategy), hook)
-
-
 def _corrected(plan: Plan, strategy: Strategy, predicted: Prediction, hook: Hook | None) -> Prediction:
+    """By any runs that the plan's calibration keeps."""
     if not (plan.calibration and plan.calibration.jobs):
         return predicted
     from planner.measurements import Measurements

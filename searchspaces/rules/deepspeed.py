@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from searchspaces.rules.devices import check_dispatch_group, check_dispatcher
 from searchspaces.rules.rules import Rules, check_whole_kv_heads
+from simulator.cost.state import calls_for_bf16_optimizer
 from simulator.scenario import Scenario
 from simulator.spec import Job, Strategy
 
@@ -21,8 +22,8 @@ def _check_job(scenario: Scenario) -> Iterator[str]:
 
 
 def has_bf16_optimizer(job: Job, s: Strategy) -> bool:
-    """This combination gets BF16_Optimizer in place of ZeRO's own."""
-    return s.zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32" and not job.optimizer_offload
+    """Only ZeRO's own optimizer can be offloaded."""
+    return calls_for_bf16_optimizer(job, s.zero) and not job.optimizer_offload
 
 
 def idle_overlaps(scenario: Scenario, s: Strategy) -> dict[str, str]:

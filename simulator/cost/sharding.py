@@ -4,7 +4,14 @@ from operator import add
 from typing import NamedTuple
 
 from simulator.arithmetic import round_up
-from simulator.cost.state import ParameterGroup, accumulated_gradient_bytes, gradient_width, held_bytes, optimizer_width
+from simulator.cost.state import (
+    ParameterGroup,
+    accumulated_gradient_bytes,
+    calls_for_bf16_optimizer,
+    gradient_width,
+    held_bytes,
+    optimizer_width,
+)
 from simulator.cost.totals import Parameters
 from simulator.hardware.host import HOST_MEMORY_BYTES_PER_S, host_copy_rate
 from simulator.hardware.kernels import matmul_rate, memory_rate
@@ -64,10 +71,7 @@ class _Traffic(NamedTuple):
 
 def can_overlap_dp(scenario: Scenario, zero: int) -> bool:
     """With fp32 gradients, DeepSpeed's ZeRO-1 is another optimizer, which reduces them after the last backward."""
-    job = scenario.job
-    return not (
-        scenario.framework.deepspeed_zero and zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32"
-    )
+    return not (scenario.framework.deepspeed_zero and calls_for_bf16_optimizer(scenario.job, zero))
 
 
 def with_padded_experts(

@@ -148,6 +148,11 @@ def _moment_bytes(job: Job, group: ParameterGroup, moment_width: float) -> float
     return 2 * moment_width * plain + _moments_width(job, moment_width) * (group.owned - plain)
 
 
+def calls_for_bf16_optimizer(job: Job, zero: int) -> bool:
+    """For these types at stage 1, DeepSpeed has BF16_Optimizer in place of ZeRO's own."""
+    return zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32"
+
+
 def offloads_shards(job: Job) -> bool:
     """FSDP has one switch, which moves the shards of weights, gradients and moments to the host."""
     return job.optimizer_offload or job.weight_offload
@@ -232,8 +237,8 @@ def _with_deepspeed_gradients(job: Job, group: ParameterGroup, held: Held) -> He
         return held._replace(gradient_bytes=0.0, late_gradient_bytes=whole_bytes if group.zero < 2 else 0.0)
     if group.zero == 3:
         return held
-    if group.zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32":
-        # Another optimizer, with a lasting fp32 buffer, which it casts whole to 16 bits for the all-reduce.
+    if calls_for_bf16_optimizer(job, group.zero):
+        # It has a lasting fp32 buffer, which it casts whole to 16 bits for the all-reduce.
         kept_bytes = 0.0 if job.immediate_grad_update else whole_bytes
         return held._replace(gradient_bytes=held.gradient_bytes + kept_bytes, update_bytes=whole_bytes)
 

@@ -91,7 +91,8 @@ def _without_router_type(model: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_same_model(before: Stated, after: Stated) -> None:
     """Some flags count layers by their place, so a new split could change what is built."""
-    old, new = _without_router_type(before.model), _without_router_type(after.model)
+    old = _without_router_type(before.model)
+    new = _without_router_type(after.model)
     if changed := [key for key in {**old, **new} if old.get(key) != new.get(key)]:
         raise Uneditable(f"the result would build another model, with other {', '.join(changed)}")
 

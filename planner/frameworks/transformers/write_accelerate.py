@@ -19,6 +19,7 @@ from planner.frameworks.transformers.write_arguments import (
     trainer_arguments,
     uses_deepspeed,
     uses_fsdp,
+    uses_liger,
 )
 from planner.frameworks.writing.target import Export, Run, Start, Target
 from planner.frameworks.writing.text import (
@@ -85,7 +86,7 @@ def _notes(run: Run) -> list[str]:
         f"the model, the data and the learning rate come from your script. The figures are for {model.layers} layers "
         f"of width {model.hidden} and a vocabulary of {model.vocab}"
     ]
-    if job.fused_kernels or (loss_of(job) != "plain" and job.trainer != "trl"):
+    if uses_liger(job):
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
     if head_environment(run):
         notes.append("FSDP_IGNORED_MODULES lets Liger's loss read the head, which must then stay frozen")

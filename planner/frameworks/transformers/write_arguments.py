@@ -56,7 +56,7 @@ def optimizer_name(run: Run) -> str:
 def liger_config(job: Job) -> dict[str, bool]:
     """Liger patches the layers and the loss, unless its config holds some of that back. TRL has a loss of its own."""
     loss = loss_of(job)
-    if job.trainer == "trl" or not _uses_liger(job):
+    if job.trainer == "trl" or not uses_liger(job):
         return {}
     config: dict[str, bool] = {}
     if not job.fused_kernels:
@@ -68,14 +68,14 @@ def liger_config(job: Job) -> dict[str, bool]:
     return config
 
 
-def _uses_liger(job: Job) -> bool:
+def uses_liger(job: Job) -> bool:
     return job.fused_kernels or (loss_of(job) != "plain" and job.trainer != "trl")
 
 
 def liger_arguments(job: Job, *, as_flags: bool) -> Arguments:
     """The Trainer's parser stops at a config that is given as a flag."""
     config = None if as_flags else liger_config(job)
-    return {"use_liger_kernel": _uses_liger(job), "liger_kernel_config": config or None}
+    return {"use_liger_kernel": uses_liger(job), "liger_kernel_config": config or None}
 
 
 def head_environment(run: Run) -> dict[str, str]:

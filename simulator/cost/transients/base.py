@@ -111,6 +111,12 @@ class Autograd(Transients):
         return shard.trained(compute_width(shard.job) * padded_vocab(shard) * shard.model.hidden / shard.tp)
 
     @property
+    def logits(self) -> float:
+        """How many a micro-batch has on this rank."""
+        shard = self.shard
+        return shard.tokens * padded_vocab(shard) / shard.tp
+
+    @property
     def main(self) -> Priced:
         """The largest kind of layer."""
         return max((layer for _, layer in self.layers), key=self.weights)
@@ -130,10 +136,9 @@ class Autograd(Transients):
         kernel = loss_kernel(shard.job, shard.framework)
         if kernel == "linear" or (loss_pieces(shard) > 1 and kernel != "chunked"):  # the two are one moment
             return totals.workspace_bytes + max(at_loss_bytes, at_matmul_bytes)
-        logits = shard.tokens * padded_vocab(shard) / shard.tp
         loss_saved_width = shard.framework.plain_loss_saved_bytes if kernel in FP32_LOSSES else shard.value_bytes
         # By then the loss has freed what it saved, and left the logits' gradient.
-        matmul_bytes = (shard.value_bytes - loss_saved_width) * logits + shard.hidden_bytes + at_matmul_bytes
+        matmul_bytes = (shard.value_bytes - loss_saved_width) * self.logits + shard.hidden_bytes + at_matmul_bytes
         return max(totals.workspace_bytes + at_loss_bytes, matmul_bytes)
 
     def _logit_block_bytes(self) -> float:
@@ -141,7 +146,7 @@ class Autograd(Transients):
         shard = self.shard
         if loss_kernel(shard.job, shard.framework) not in FP32_LOSSES:
             return 0.0
-        return shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
+        return shard.value_bytes * self.logits / loss_pieces(shard)
 
     def _outgrown_bytes(self) -> float:
         """By how much the buffer that reduces the vocabulary's gradients exceeds the largest block that the loss left.
@@ -153,7 +158,7 @@ class Autograd(Transients):
         width = FP32 if kernel in FP32_LOSSES else shard.value_bytes
         block_bytes = 0.0
         if kernel != "linear":
-            block_bytes = width * shard.tokens * padded_vocab(shard) / shard.tp / loss_pieces(shard)
+            block_bytes = width * self.logits / loss_pieces(shard)
         return max(0, 2 * self.head_gradient - block_bytes)
 
     def _workspace_block_bytes(self) -> float:

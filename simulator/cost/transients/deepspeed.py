@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO."""
 
-from simulator.cost.state import compute_width
+from simulator.cost.state import calls_for_bf16_optimizer, compute_width
 from simulator.cost.transients.base import Autograd, Counted, Ends, Priced
 from simulator.layers.hugging_face_experts import adapted_expert_matrices, is_gpt_oss_kind
 from simulator.layers.shard import FP32
@@ -53,9 +53,8 @@ class DeepSpeed(Autograd):
     @property
     def _has_buckets(self) -> bool:
         """Stage 0, and stage 1 with fp32 gradients, are other optimizers."""
-        job = self.shard.job
         zero = self.replicas.zero
-        return zero > 1 or (zero == 1 and not (job.precision == "bf16" and job.grad_dtype == "fp32"))
+        return zero > 0 and not calls_for_bf16_optimizer(self.shard.job, zero)
 
     def lasting_bytes(self) -> float:
         job = self.shard.job

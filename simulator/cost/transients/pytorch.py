@@ -2,7 +2,6 @@
 
 from simulator.cost.state import compute_width, offloads_shards
 from simulator.cost.transients.base import Autograd, Counted, Ends, Priced
-from simulator.layers.ends import padded_vocab
 from simulator.layers.loss import loss_kernel, loss_pieces
 from simulator.layers.shard import FP32
 
@@ -86,7 +85,7 @@ class Pipelined(Autograd):
     def ends(self) -> Ends:
         # A stage holds on to its output until its backward is over, and the last one's is the logits.
         shard = self.shard
-        logit_bytes = shard.value_bytes * shard.tokens * padded_vocab(shard) / shard.tp
+        logit_bytes = shard.value_bytes * self.logits
         if loss_pieces(shard) > 1:
             logit_bytes = 0
         at_loss_bytes = logit_bytes if loss_kernel(shard.job, shard.framework) == "plain" else 0
