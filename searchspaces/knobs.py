@@ -108,10 +108,15 @@ def _gradient_sync(scenario: Scenario) -> list[Choice]:
     return [_choice("sync", "gradients reduced after each micro-batch", sync_each_batch=True)]
 
 
+def _loader_mask(scenario: Scenario) -> list[Choice]:
+    return [_choice("no-mask", "no attention mask from the data loader", dataloader_mask=False)]
+
+
 ACTIVATION_OFFLOAD = Knob("activation_offload", ("activation_offload",), "activations", _activation_offloads)
 KNOBS = (
     Knob("kernels", ("fused_cross_entropy", "loss_kernel", "fused_kernels"), "layers", _kernels),
     Knob("gradient_sync", (), "layers", _gradient_sync),  # no key fixes it: a trainer's default is seldom a decision
+    Knob("dataloader_mask", ("dataloader_mask",), "layers", _loader_mask),
     Knob("cuda_graphs", ("cuda_graphs",), "launches", _graphs),
     Knob("moe_dispatcher", ("moe_dispatcher",), "experts", _dispatchers),
     ACTIVATION_OFFLOAD,

@@ -19,6 +19,7 @@ CAUSES = {
     "recompute": "recompute",
     "offload": "offload",
     "bubble": "pipeline bubble",
+    "data": "waiting for the data loader's mask",
     "optimizer": "optimizer",
 }
 

@@ -298,6 +298,8 @@ class Costing:
         if receive_bytes:
             first = first._replace(static_bytes=first.static_bytes - receive_bytes)
             last = last._replace(static_bytes=last.static_bytes - receive_bytes)
+        overhead_s = slowdown * (waits.step_overhead_s(self._scenario) + self._shared_embedding_sync_s())
+        loader_s = self._loader_wait_s(shape)
         return Table(
             shape=shape,
             rows=tuple(rows),
@@ -306,9 +308,21 @@ class Costing:
             last=last,
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
             pass_s=slowdown * self._pass_start_s(shape),
-            step_s=slowdown * (waits.step_overhead_s(self._scenario) + self._shared_embedding_sync_s()),
+            step_s=overhead_s + loader_s,
             buffer_bytes=self.buffer_bytes() + 2 * shape.vpp * receive_bytes,
+            loader_s=loader_s,
         )
+
+    def _loader_wait_s(self, shape: Shape) -> float:
+        """In a step. The mean rank's work without recompute hides it, so that it is the same for every split."""
+        job = self._scenario.job
+        if not job.dataloader_mask:
+            return 0.0
+        counted = [(1, self.first), *zip(self.passes.stack.counts, self.body, strict=True), (1, self.last)]
+        whole_s = sum(count * sum(self._sharded_times_s(layer, rerun_s=0)) for count, layer in counted)
+        busy_s = self.straggling * whole_s / shape.pp
+        wait_s = waits.loader_wait_s(job, self.grid.dense.micro_batch, busy_s)
+        return self._scenario.constants.time_scale * shape.micro_batches * wait_s
 
     def _pass_start_s(self, shape: Shape) -> float:
         layers = self.passes.stack.layers

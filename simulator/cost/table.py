@@ -49,6 +49,7 @@ class Table(NamedTuple):
     pass_s: float = 0  # added to each stage's forward and backward
     step_s: float = 0  # added to the step
     buffer_bytes: float = 0  # held by every rank
+    loader_s: float = 0  # of `step_s`: the wait for the data loader
 
     @property
     def stages_by_rank(self) -> list[list[int]]:

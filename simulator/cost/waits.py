@@ -15,6 +15,9 @@ from simulator.spec import Job
 
 FORWARD_STALL_SHARE = 1 / 3
 GRAPHED_STEP_SHARE = 0.5  # of `step_s`; the rest is the optimizer's launches and the gradient norm, outside the graph
+# For each pair of tokens, Megatron's two loader workers copy a byte of the mask to shared memory, and then to pinned
+# memory. Timed on megatron-core 0.21's GPTDataset, at 4,096 to 16,384 tokens.
+MASK_PAIR_S = 0.7e-9
 
 
 def with_waits(passes: Passes, grid: Grid, kind: LayerKind, replicas: Replicas, totals: Totals) -> Totals:
@@ -97,6 +100,15 @@ def step_overhead_s(scenario: Scenario) -> float:
     if job.cuda_graphs and job.cuda_graph_scope == "step":
         return GRAPHED_STEP_SHARE * scenario.constants.step_s
     return scenario.constants.step_s
+
+
+def loader_wait_s(job: Job, micro_batch: int, busy_s: float) -> float:
+    """How long a rank that is busy so long with each micro-batch waits for the next one's dense attention mask.
+
+    Every rank of a CP group loads the whole mask, and every pipeline needs all its samples on its first rank. So
+    the more ranks share a sequence, the likelier they are to outrun their loader.
+    """
+    return max(0.0, micro_batch * job.seq_len**2 * MASK_PAIR_S - busy_s)
 
 
 def attention_spread(job: Job, micro_batch: int) -> float:

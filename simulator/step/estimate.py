@@ -18,7 +18,7 @@ from simulator.step.prediction import Prediction, RankMemory
 from simulator.step.timing import time_step
 from simulator.step.trust import step_time_range_s, unvalidated_plan
 
-STEP_CAUSES = (*CAUSES, "recompute", "dp", "offload", "bubble", "optimizer")
+STEP_CAUSES = (*CAUSES, "recompute", "dp", "offload", "bubble", "optimizer", "data")
 NEGLIGIBLE_SHARE = 1e-9  # of the step; a cause below it is rounding
 
 _unsized_passes = lru_cache(maxsize=256)(Passes)
@@ -121,7 +121,8 @@ class Step:
             tail = self.costing.tail(self.layer(run), shape.vpp)
             times_s["dp"] += layers * tail.sync_s
             times_s["optimizer"] += layers * tail.optimizer_s
-        times_s["optimizer"] += self.table.step_s
+        times_s["optimizer"] += self.table.step_s - self.table.loader_s
+        times_s["data"] = self.table.loader_s
         return {cause: time_s for cause, time_s in times_s.items() if time_s > NEGLIGIBLE_SHARE * self.timing.step_s}
 
 

@@ -171,7 +171,8 @@ class Timeline:
         tail.beside(DP_TRAFFIC, "weight_gather", broadcast_s, group="dp", exposed_us=round(1e6 * broadcast_s, 3))
         tail.wait("dp", broadcast_s)
         tail.wait("slowest rank", max(step.timing.tails_s) - tail.now_s)
-        tail.wait("step overhead", step.table.step_s)
+        tail.wait("step overhead", step.table.step_s - step.table.loader_s)
+        tail.wait("data loader", step.table.loader_s)
         pipeline = draft.finish()
         last = PassDraft("optimizer")
         last.now_s = self.pipeline_s

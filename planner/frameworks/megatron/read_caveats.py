@@ -13,6 +13,7 @@ from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import DIFFERS, FASTER, LESS_MEMORY, MORE_MEMORY, SLOWER, Cases, Settings
 from planner.plan import doubt_about
 
+LARGE_MASK_TOKENS = 4096  # from here, building a sample's mask takes as long as a small model's pass
 # Programs that take Megatron's flags, and do something other than train a language model that reads left to right.
 _OTHER_PROGRAM = re.compile(
     r"(?:\b|_)(bert|t5|retro|ict|vision|vlm|llava|multimodal|sora|rl|inference|generation|evaluation)(?:\b|_)"
@@ -115,6 +116,13 @@ def _masks_unpriced_documents(args: Settings) -> bool:
     return args.on("reset_attention_mask", "dataloader_inter_document_masking") and not args.on("documents_are_priced")
 
 
+def _rebuilds_a_large_mask(args: Settings) -> bool:
+    """GPTDataset keeps its mask only if no setting makes it look for the ends of documents."""
+    is_large = args.count("seq_length", default=0) >= LARGE_MASK_TOKENS
+    is_rebuilt = args.on("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
+    return is_large and is_rebuilt and args.on("create_attention_mask_in_dataloader")
+
+
 _CAVEATS: Cases = [
     (_trains_in_fp32, "the file asks for neither bf16 nor fp16, so it trains in fp32"),
     (
@@ -143,6 +151,11 @@ _CAVEATS: Cases = [
     (
         _masks_unpriced_documents,
         f"attention is masked by document; without --document-tokens it is priced over whole sequences ({FASTER})",
+    ),
+    (
+        _rebuilds_a_large_mask,
+        "the data loader builds a dense attention mask for each sample, which takes 0.3 s at 8,192 tokens "
+        f"({SLOWER}). Transformer Engine's causal attention ignores it: add --no-create-attention-mask-in-dataloader",
     ),
 ]
 

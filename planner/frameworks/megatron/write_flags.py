@@ -36,7 +36,7 @@ def flag_list(run: Run) -> FlagList:
     if run.job.fp8_attention:
         notes.append(FP8_ATTENTION_NOTE)
     if run.job.dataloader_mask:
-        notes.append("the plan keeps the data loader's dense attention mask; --no-dataloader-mask frees that memory")
+        notes.append("the plan keeps the data loader's dense attention mask; --no-dataloader-mask saves its cost")
     return FlagList(script, flags, environment(run), notes, recompute)
 
 

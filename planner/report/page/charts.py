@@ -25,7 +25,7 @@ _KINDS_OF_TIME = {
     "Computing": (BLUE, ("matmul", "attention", "elementwise", "optimizer")),
     "Recomputing": (PINK, ("recompute",)),
     "Communicating": (ORANGE, ("tp", "cp", "ep", "dp", "offload")),
-    "Waiting": (GREY, ("bubble", "host", "imbalance")),
+    "Waiting": (GREY, ("bubble", "host", "data", "imbalance")),
 }
 MOST_TICKS = 16
 

@@ -30,6 +30,7 @@ RARE_CHOICES = (
     {"document_tokens": 256},
     {"sample_tokens": 200, "framework": "transformers"},
     {"objective": "dpo", "framework": "transformers-deepspeed"},
+    {"dataloader_mask": True, "framework": "megatron", "seq_len": 8192},
 )
 
 
