@@ -12,9 +12,13 @@ from searchspaces.rules.rules import (
     micro_batches,
 )
 from simulator.scenario import Scenario
-from simulator.spec import Strategy
+from simulator.spec import Model, Strategy
 
 FIRST_WITHOUT_TOML = "0.3"
+
+
+def _is_qwen3_or_gpt_oss(model: Model) -> bool:
+    return model.qk_norm == "head" or model.attention_sinks
 
 
 def _check_job(scenario: Scenario) -> Iterator[str]:
@@ -26,6 +30,10 @@ def _check_job(scenario: Scenario) -> Iterator[str]:
         return
     if model.moe and job.moe_dispatcher == "hybridep":
         yield "0.2.2 has no hybridep"
+    if model.moe and job.moe_dispatcher == "deepep" and _is_qwen3_or_gpt_oss(model):
+        yield "0.2.2 ignores deepep for Qwen3 and gpt-oss, its models with a QK norm or attention sinks"
+    if job.compile and model.attention_sinks:
+        yield "0.2.2 does not compile gpt-oss, its model with attention sinks"
     if model.mtp_layers:
         yield "0.2.2 has no MTP"
     if job.cuda_graphs:
@@ -50,7 +58,7 @@ def _check_pipeline(scenario: Scenario, s: Strategy) -> Iterator[str]:
     model = scenario.model
     if model.tied_embeddings or model.mtp_layers:
         yield "a pipeline cannot have tied embeddings or MTP"
-    if scenario.framework.is_before(FIRST_WITHOUT_TOML) and (model.qk_norm == "head" or model.attention_sinks):
+    if scenario.framework.is_before(FIRST_WITHOUT_TOML) and _is_qwen3_or_gpt_oss(model):
         yield "0.2.2 has no pipeline for Qwen3 or gpt-oss, its models with a QK norm or attention sinks"
     if model.encoders:
         yield "its pipeline stages are planned only for a language model alone"
@@ -59,6 +67,13 @@ def _check_pipeline(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield f"the {s.schedule} schedule needs {least} micro-batches, not {count}"
     yield from check_interleaving(scenario, s)
     yield from check_inner_stages(s)
+
+
+def _falls_back_to_fp32(scenario: Scenario, s: Strategy, shards: int) -> bool:
+    """Its `maybe_enable_amp` only warns of that."""
+    job = scenario.job
+    is_mixed = job.precision != "fp32" and job.master_weights != "none"
+    return is_mixed and shards == 1 and s.tp * s.pp > 1 and scenario.framework.is_before(FIRST_WITHOUT_TOML)
 
 
 def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
@@ -72,6 +87,8 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "FSDP always has overlap_dp"
     if s.overlap_tp and s.tp > 1 and job.lora_rank:
         yield "overlap_tp excludes LoRA"
+    if _falls_back_to_fp32(scenario, s, shards):
+        yield "in 0.2.2 only FSDP casts the weights, so TP or PP with one rank to a shard group would train in fp32"
     if not scenario.model.moe:
         return
     yield from check_experts(scenario, s)
@@ -82,6 +99,8 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
     yield from check_dispatch_group(scenario, s)
     if job.moe_dispatcher == "hybridep" and s.ep == 1:
         yield "the hybridep dispatcher needs ep above 1"
+    if job.moe_dispatcher == "deepep" and s.ep == 1 and scenario.framework.is_before(FIRST_WITHOUT_TOML):
+        yield "in 0.2.2 the deepep dispatcher needs ep above 1"
     if job.cuda_graphs and s.ep > 1:
         yield "CUDA graphs with ep need a dispatcher that drops tokens"
 

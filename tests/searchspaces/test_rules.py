@@ -11,6 +11,7 @@ from simulator.soundness import checked_strategy
 MOE = "mixtral-8x7b"
 TP_OVERLAP = {"tp": 2, "overlap_tp": True}
 MXFP8 = {"device": "b200", "precision": "fp8", "fp8_recipe": "mxfp8"}
+OLD_TITAN = {"zero": 3, "framework_version": "0.2.2"}
 STEP_GRAPH = {"cuda_graphs": True, "cuda_graph_scope": "step"}
 
 WITHOUT_TP = {"fsdp", "transformers", "transformers-deepspeed"}
@@ -85,6 +86,12 @@ def test_tp_above_the_kv_heads():
         ("mindspeed", "deepseek-v3", {"pp": 8}, {"pp": 16}, "3 leading dense layers"),
         ("mindspeed", "deepseek-v3", {"pp": 2, "layers_per_stage": "3,58"}, {"layers_per_stage": "2,59"}, "hold 3"),
         ("torchtitan", "qwen3-8b", {"zero": 3, "pp": 2}, {"framework_version": "0.2.2"}, "no pipeline for Qwen3"),
+        ("torchtitan", "qwen3-30b-a3b", OLD_TITAN | {"ep": 8}, {"moe_dispatcher": "deepep"}, "ignores deepep"),
+        ("torchtitan", "gpt-oss-20b", OLD_TITAN | {"ep": 8}, {"moe_dispatcher": "deepep"}, "ignores deepep"),
+        ("torchtitan", "gpt-oss-20b", OLD_TITAN, {"compile": True}, "does not compile"),
+        ("torchtitan", "deepseek-v2-lite", OLD_TITAN | {"ep": 8, "moe_dispatcher": "deepep"}, {"ep": 1}, "above 1"),
+        ("torchtitan", "llama3-8b", OLD_TITAN | {"tp": 8}, {"gpus": 8}, "would train in fp32"),
+        ("torchtitan", "llama3-8b", OLD_TITAN | {"pp": 4}, {"zero_group": 1}, "would train in fp32"),
         ("torchtitan", MOE, {"zero": 3, "tp": 2, "ep": 2}, {"ep": 1}, "at least tp 2"),
         (
             "torchtitan",
