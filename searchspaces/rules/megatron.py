@@ -50,10 +50,22 @@ def _check_graphs(scenario: Scenario) -> Iterator[str]:
         return
     if job.activation_offload and (job.cuda_graph_scope == "layers" or scenario.model.moe):
         yield "activation offload excludes CUDA graphs of layers, and a graph of a step with experts"
+    if job.cuda_graph_scope == "layers":
+        yield from _check_layer_graphs(scenario)
     # Only these kernels take the experts' row counts from the device, so that the host never waits for the router.
     has_static_experts = job.moe_dispatcher == "hybridep" and fp8_recipe(job) == "mxfp8" and scenario.model.gated_mlp
     if job.cuda_graph_scope == "step" and scenario.model.moe and not has_static_experts:
         yield "a CUDA graph of the step holds only gated experts in mxfp8, with the hybridep dispatcher"
+
+
+def _check_layer_graphs(scenario: Scenario) -> Iterator[str]:
+    """Megatron's validation lets both pass. They go wrong at the capture, in `cuda_graphs.py`."""
+    model = scenario.model
+    if scenario.job.precision in ("fp16", "fp32"):
+        yield f"CUDA graphs of layers are captured on bf16 inputs, which fails in {scenario.job.precision}"
+    scaling = model.numerics.rotary_scaling
+    if scaling and scaling.kind == "yarn" and not model.mla:
+        yield "CUDA graphs of layers capture attention without YaRN's rotary embedding, and so train another model"
 
 
 def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
@@ -134,6 +146,8 @@ def _check_ep_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "overlap_ep does not run on a hybrid model"
     if job.precision == "fp32":
         yield "overlap_ep does not run in fp32"
+    if job.activation_offload:
+        yield "the schedule of overlap_ep bypasses activation offload"
     if "moe" in s.recompute_modules:
         yield "overlap_ep cannot recompute the module moe"
     if s.zero >= 2 and job.cuda_graphs:
@@ -153,6 +167,8 @@ def _check_sharding(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield f"zero {s.zero} is Megatron FSDP, which runs without a pipeline"
         if not s.overlap_dp and s.dp * s.cp > 1:
             yield "Megatron FSDP always has overlap_dp"
+        if job.cuda_graphs and job.cuda_graph_scope == "layers":
+            yield "Megatron FSDP puts hooks on the layers, so Transformer Engine refuses to capture their CUDA graphs"
         if job.optimizer == "muon":
             yield "muon shards by whole matrices, so it excludes Megatron FSDP"
     if s.zero == 0 and is_precision_aware(job):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from simulator.cost import hops, recompute, waits
+from simulator.cost import graphs, hops, recompute, waits
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
     exposed_s,
@@ -24,13 +24,10 @@ from simulator.layers import ends
 from simulator.layers.shard import WORD
 from simulator.layers.stack import LayerKind
 from simulator.schedules import SCHEDULES, Shape
-from simulator.spec import GIB, Job, Strategy
+from simulator.spec import GIB, Strategy
 
 FULL, PLAIN = range(2)  # the options of a row: the whole layer recomputed, or only the strategy's modules
 LIBRARY_WORKSPACE_BYTES = 0.06 * GIB  # cuBLAS and cuDNN; inferred from Megatron's allocated memory on B200
-# A graph of each layer and micro-batch in flight has fixed tensors for its input and for its output's gradient.
-# For DeepSeek-V3 on GB200 that makes the 7 GB that NVIDIA reports.
-GRAPH_BUFFERS = 2
 FORWARD_SHARE = 1 / 3  # of a cost that is known only for a whole pass: a backward is twice a forward's work
 BACKWARD_SHARE = 2 / 3
 
@@ -48,11 +45,6 @@ class Tail(NamedTuple):
 
     sync_s: float
     optimizer_s: float
-
-
-def graph_buffer_bytes(job: Job, input_bytes: float) -> float:
-    """For each layer and micro-batch in flight."""
-    return GRAPH_BUFFERS * input_bytes if job.cuda_graphs and job.cuda_graph_scope == "layers" else 0.0
 
 
 class Costing:
@@ -77,6 +69,7 @@ class Costing:
         self._shard = passes.shard(grid)
         copies = passes.scenario.cluster.gpus // (grid.dense.tp * replicas.pp)
         sequences_at_once = grid.dense.micro_batch * copies // grid.dense.cp
+        self._micro_batches = max(1, passes.scenario.job.global_batch // sequences_at_once)
         self.replicas = replicas._replace(accumulates=passes.scenario.job.global_batch > sequences_at_once)
         constants = passes.scenario.constants
         overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
@@ -167,11 +160,12 @@ class Costing:
         else:
             rerun_s, saved_bytes = recompute.selective(totals, modules)
         forward_s, backward_s = self._sharded_times_s(layer, rerun_s)
-        saved_bytes, workspace_bytes = self._held_bytes(layer, saved_bytes, recomputed=modules is None)
+        saved_bytes, workspace_bytes = self._held_bytes(layer, saved_bytes, modules)
 
         host_bytes = 0.0
         if self._scenario.job.activation_offload and layer is not self.first and layer is not self.last:
-            host_bytes = self._offload_share * saved_bytes
+            resident_bytes = self.passes.resident_bytes(layer.kind, self.grid)
+            host_bytes = self._offload_share * max(0, saved_bytes - resident_bytes)
             saved_bytes -= host_bytes
             workspace_bytes += 2 * host_bytes  # they come back for the backward, and the next layer's meanwhile
             copy_s = host_bytes / host_copy_rate(self._scenario.device, self._scenario.cluster)
@@ -189,24 +183,32 @@ class Costing:
             host_bytes=host_bytes,
         )
 
-    def _held_bytes(self, layer: Layer, kept_bytes: float, *, recomputed: bool) -> tuple[float, float]:
+    def _held_bytes(self, layer: Layer, kept_bytes: float, modules: tuple[str, ...] | None) -> tuple[float, float]:
         """What a pass saves, and its workspace, given what recompute leaves of its operators' tensors."""
         totals = layer.totals
         rebuilt_bytes = totals.saved_bytes - kept_bytes
         if layer is self.first:
             return kept_bytes, rebuilt_bytes + self._ends.embedding_bytes
         if layer is self.last:
-            return kept_bytes, rebuilt_bytes + self._ends.head_bytes
+            mtp_bytes = self._scenario.model.mtp_layers * self._graph_bytes(layer, modules)
+            return kept_bytes + mtp_bytes, rebuilt_bytes + self._ends.head_bytes
 
+        recomputed = modules is None
         added_bytes = self.transients.saved_bytes(layer, recomputed=recomputed)
         if recomputed:
             rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
             rebuilt_bytes += self.transients.recompute_workspace_bytes(layer)
             if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
                 rebuilt_bytes += totals.input_bytes
-        added_bytes += graph_buffer_bytes(self._scenario.job, totals.input_bytes)
+        added_bytes += self._graph_bytes(layer, modules)
         saved_bytes = kept_bytes + added_bytes
         return saved_bytes, rebuilt_bytes + self.transients.layer_workspace_bytes(layer, saved_bytes)
+
+    def _graph_bytes(self, layer: Layer, modules: tuple[str, ...] | None) -> float:
+        if not self._scenario.job.cuda_graphs:
+            return 0.0
+        input_bytes = graphs.input_buffer_bytes(self._shard, layer.kind, layer.totals.input_bytes)
+        return input_bytes + graphs.router_output_bytes(self._shard, layer.kind, modules or ())
 
     def _sharded_times_s(self, layer: Layer, rerun_s: float) -> tuple[float, float]:
         """The forward and the backward with what ZeRO-2 and 3 add to each. Recompute hides traffic, but is left out."""
@@ -244,7 +246,7 @@ class Costing:
             name=layer.kind.name,
             options=options,
             static_bytes=memory_scale * static_bytes,
-            update_bytes=memory_scale * self._update_bytes(layer),
+            update_bytes=memory_scale * self._update_bytes(layer) + self._graph_pool_bytes(layer, options[-1]),
             tail_s=sum(self.tail(layer, vpp)),
         )
 
@@ -253,6 +255,21 @@ class Costing:
         if self.replicas.pp > 1:
             return self.transients.update_bytes(layer)
         return self.transients.closing_bytes() if layer is self.first else 0.0
+
+    def _graph_pool_bytes(self, layer: Layer, plain: Pass) -> float:
+        """The graphs' activations lie in a pool of their own, which the optimizer's temporaries cannot use.
+
+        It is counted only where there are such, and as large as on the first rank, so that it is the same for all.
+        """
+        job = self._scenario.job
+        if not (job.cuda_graphs and layer.state.update_bytes) or layer is self.first or layer is self.last:
+            return 0.0
+        graphed_bytes = plain.saved_bytes
+        if graphs.has_layer_graphs(job):
+            dense = [self.passes.part(part, self.grid) for part in layer.kind.parts if not part.routed]
+            dense_bytes = sum(part.saved_bytes for part in dense) + self._graph_bytes(layer, ())
+            graphed_bytes = min(graphed_bytes, self._scenario.constants.memory_scale * dense_bytes)
+        return min(self.replicas.pp, self._micro_batches) * graphed_bytes
 
     def _mask_bytes(self) -> float:
         """The loader's mask takes a byte for each pair of tokens, and is cut for CP only once it is on the device."""

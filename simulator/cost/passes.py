@@ -19,6 +19,7 @@ from simulator.cost.recompute import reruns_of
 from simulator.cost.sharding import Replicas, State, layer_state
 from simulator.cost.totals import CAUSES, MatrixShape, Parameters, Times, Totals, workspace_after
 from simulator.hardware.network import Network
+from simulator.layers.habits import stays_on_device
 from simulator.layers.hook import NO_HOOK
 from simulator.layers.op import Op
 from simulator.layers.shard import Shard
@@ -138,11 +139,21 @@ class Passes:
         )
 
     def priced_ops(self, part: Part, grid: Grid) -> list[PricedOp]:
+        has_backward = part.has_backward
+        ops = self._ops_of(part, grid)
+        return [self._pricer.price(op, grid, has_backward=has_backward, routed=part.routed) for op in ops]
+
+    def resident_bytes(self, kind: LayerKind, grid: Grid) -> float:
+        """What a layer saves that activation offload leaves on the device."""
+        shard = self.shard(grid)
+        ops = (op for part in kind.parts for op in self._ops_of(part, grid))
+        return sum(op.saved_bytes for op in ops if stays_on_device(op, shard))
+
+    def _ops_of(self, part: Part, grid: Grid) -> list[Op]:
         key = self._part_key(part, grid)
         if key not in self._ops:
             self._ops[key] = self._timed_ops(part, grid)
-        has_backward = part.has_backward
-        return [self._pricer.price(op, grid, has_backward=has_backward, routed=part.routed) for op in self._ops[key]]
+        return self._ops[key]
 
     def _timed_ops(self, part: Part, grid: Grid) -> list[Op]:
         """Where samples vary in length, the work is the mean micro-batch's and the bytes are the longest one's."""

@@ -28,7 +28,8 @@ def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> lis
         )
     # The attention kernel's saved output is this matmul's input, unless something rewrites it in between.
     swaps_heads = shard.cp > 1 and shard.cp_mode == "a2a"
-    rewritten = shard.matmul_input_bytes < shard.value_bytes or gated or swaps_heads
+    joins_halves = shard.cp > 1 and shard.cp_mode == "all_gather" and shard.framework.transformer_engine
+    rewritten = shard.matmul_input_bytes < shard.value_bytes or gated or swaps_heads or joins_halves
     width = model.heads * (model.mla.v_head_dim if model.mla else model.value_head_dim or model.head_dim)
     bias = model.attention_out_bias
     ops.append(

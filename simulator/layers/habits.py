@@ -1,6 +1,6 @@
 """What one framework or kernel library does otherwise than the rest, as edits of a part's operators."""
 
-from simulator.layers.hugging_face_experts import with_expert_habits
+from simulator.layers.hugging_face_experts import is_gpt_oss_kind, with_expert_habits
 from simulator.layers.op import Op
 from simulator.layers.pytorch_habits import with_pytorch_habits
 from simulator.layers.shard import WORD, Shard
@@ -11,12 +11,21 @@ DEQUANTISE_LAUNCHES = 2  # the scales, then the weights
 UNQUANTISED_MATMULS = ("head", "router")
 # Transformer Engine builds each of these norms into the matmul beside it. Those before experts and MLA stand alone.
 FUSED_WITH_MATMUL = ("mlp_norm", "mlp_up", "qkv", "mamba_norm", "mamba_in", "linear_norm", "linear_in")
+# Its offloading takes only the tensors that its own modules mark. Routing and the grouped matmuls mark none.
+UNMARKED = ("router", "top_k", "experts_up", "experts_clamp", "experts_act", "experts_down")
+UNMARKED_UNDER_CP = ("qkv_heads", "attention")
+# Megatron clamps the gate and the up-projection apart, and joins them again. In units of both together:
+CLAMP_FORWARD_PASSES = 4
+CLAMP_BACKWARD_PASSES = 7  # the comparisons, the masked gradients, and their join
+CLAMP_LAUNCHES = 1.5
 
 
 def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
     framework = shard.framework
     if framework.transformer_engine:
         ops = [_without_norm_recompute(op) if _is_fused_norm(op, shard) else op for op in ops]
+    if framework.transformer_engine and _clamps_apart(shard):
+        ops = [each for op in ops for each in (*_clamp_before(op), op)]
     if framework.combine_saved_bytes:
         ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
     if framework.combines_gathered_tokens:
@@ -27,6 +36,41 @@ def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
     if framework.per_op_policy == "regions":
         return [_under_region_policy(op, shard) for op in ops]
     return [_under_alternate_policy(op, shard) for op in ops]
+
+
+def stays_on_device(op: Op, shard: Shard) -> bool:
+    """Whether activation offload passes over what it saves."""
+    if not shard.framework.transformer_engine:
+        return False
+    return op.name in UNMARKED or (shard.cp > 1 and op.name in UNMARKED_UNDER_CP)
+
+
+def _clamps_apart(shard: Shard) -> bool:
+    """A graph of the whole step runs the experts as one fused block, which clamps as it goes."""
+    model = shard.model
+    if not (model.moe and model.gated_mlp and is_gpt_oss_kind(model.moe)):
+        return False
+    is_fused_block = shard.job.cuda_graphs and shard.job.cuda_graph_scope == "step"
+    return model.numerics.activation in (None, "quick_gelu") and not is_fused_block
+
+
+def _clamp_before(op: Op) -> list[Op]:
+    """In `weighted_bias_quick_geglu_impl` the clamp saves the matmul's output, and the activation the clamped copy."""
+    if op.name != "experts_act":
+        return []
+    input_bytes = op.moved_bytes * 2 / 3  # the activation reads two tensors and writes one
+    clamp = Op(
+        "experts_clamp",
+        "counted",
+        moved_bytes=CLAMP_FORWARD_PASSES * input_bytes,
+        backward_factor=CLAMP_BACKWARD_PASSES / CLAMP_FORWARD_PASSES,
+        saved_bytes=input_bytes,
+        temp_bytes=2 * input_bytes,
+        rerun_by=op.rerun_by,
+        dropped_by=op.rerun_by,
+        launches=CLAMP_LAUNCHES,
+    )
+    return [clamp]
 
 
 def _is_fused_norm(op: Op, shard: Shard) -> bool:

@@ -6,6 +6,7 @@ from simulator.cost.operators import PricedOp
 from simulator.cost.recompute import Recomputed, reruns_of, selective
 from simulator.cost.table import LayerRun
 from simulator.cost.totals import Totals
+from simulator.layers.habits import stays_on_device
 from simulator.step.estimate import Step
 
 
@@ -30,8 +31,12 @@ def entries(step: Step, run: LayerRun) -> list[Entry]:
         for priced in step.costing.passes.priced_ops(part, step.costing.grid)
     ]
     recomputed = [_alone(priced, layer.totals, modules) for _, priced in operators]
-    on_device = 1 - step.strategy.activation_offload_share if run.cost.host_bytes else 1
-    kept_by_operator = [on_device * memory_scale * each.saved_bytes for each in recomputed]
+    offloaded_share = step.strategy.activation_offload_share if run.cost.host_bytes else 0
+    shard = step.costing.passes.shard(step.costing.grid)
+    kept_by_operator = []
+    for (_, priced), alone in zip(operators, recomputed, strict=True):
+        on_device = 1 if stays_on_device(priced.op, shard) else 1 - offloaded_share
+        kept_by_operator.append(on_device * memory_scale * alone.saved_bytes)
 
     # Beyond that a layer keeps its input, which is what its first operators would have saved.
     unassigned_bytes = run.cost.saved_bytes - sum(kept_by_operator)

@@ -15,7 +15,7 @@ from planner.optimize.balance.stretches import Array
 from planner.optimize.tables import Tables
 from searchspaces.knobs import Choices
 from searchspaces.layout import Sharding
-from simulator.cost.costing import graph_buffer_bytes
+from simulator.cost.graphs import input_buffer_bytes
 from simulator.cost.grid import DenseGrid, ExpertGrid, Grid
 from simulator.cost.overlap import ep_hidden_share, with_launches_s
 from simulator.cost.recompute import selective
@@ -282,7 +282,7 @@ class WorkArrays:
         for index, kind in enumerate(passes.stack.kinds):
             input_bytes = min(parts[kind.parts[0]].input_bytes, rows[index, _SAVED])
             rows[index, _INPUT] = input_bytes
-            rows[index, _SAVED] += graph_buffer_bytes(passes.scenario.job, input_bytes)
+            rows[index, _SAVED] += input_buffer_bytes(passes.shard(grid), kind, input_bytes)
         return rows
 
     def _routed_row(self, dense: DenseGrid, option: ExpertOption) -> Array:
