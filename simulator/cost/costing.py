@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from simulator.cost import graphs, hops, recompute, waits
+from simulator.cost.attention_copies import attention_copy_bytes
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
     exposed_s,
@@ -195,11 +196,15 @@ class Costing:
 
         recomputed = modules is None
         added_bytes = self.transients.saved_bytes(layer, recomputed=recomputed)
+        copy_bytes = attention_copy_bytes(self._shard, self._scenario.device, layer.kind)
         if recomputed:
+            rebuilt_bytes += copy_bytes
             rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
             rebuilt_bytes += self.transients.recompute_workspace_bytes(layer)
             if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
                 rebuilt_bytes += totals.input_bytes
+        else:
+            added_bytes += copy_bytes
         added_bytes += self._graph_bytes(layer, modules)
         saved_bytes = kept_bytes + added_bytes
         return saved_bytes, rebuilt_bytes + self.transients.layer_workspace_bytes(layer, saved_bytes)

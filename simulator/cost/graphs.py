@@ -1,6 +1,5 @@
 """What CUDA graphs hold beyond a layer's own tensors. A graph replays fixed addresses, so nothing in it is freed."""
 
-from simulator.layers import attention
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind
 from simulator.spec import Job
@@ -8,7 +7,6 @@ from simulator.spec import Job
 # A graph of each layer and micro-batch in flight has fixed tensors for what enters and leaves it.
 # For DeepSeek-V3 on GB200 that makes the 7 GB that NVIDIA reports.
 GRAPH_BUFFERS = 2
-_SELF_ATTENTION = (attention.attention, attention.windowed_attention)
 
 
 def has_layer_graphs(job: Job) -> bool:
@@ -24,7 +22,7 @@ def input_buffer_bytes(shard: Shard, kind: LayerKind, input_bytes: float) -> flo
     if not has_layer_graphs(shard.job):
         return 0.0
     held_bytes = GRAPH_BUFFERS * input_bytes
-    if shard.framework.transformer_engine and any(part.build in _SELF_ATTENTION for part in kind.parts):
+    if shard.framework.transformer_engine and kind.has_self_attention:
         held_bytes += shard.tokens * shard.seq_len
     return held_bytes
 

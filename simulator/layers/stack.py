@@ -57,6 +57,10 @@ class LayerKind(NamedTuple):
     name: str
     parts: tuple[Part, ...]
 
+    @property
+    def has_self_attention(self) -> bool:
+        return any(part.build in (attention.attention, attention.windowed_attention) for part in self.parts)
+
 
 class Stack:
     """`layers` indexes `kinds`, sub-models first. `first` and `last` ride on the pipeline's end stages."""

@@ -83,3 +83,12 @@ def test_gathered_cp_keeps_attentions_output_twice():
     settings = {"cp": 4, "seq_len": 16384}
     more_gib = rank(**settings, cp_mode="all_gather").activations_gib - rank(**settings).activations_gib
     assert GIB * more_gib == approx(32 * 2 * 4096 * 4096)
+
+
+def test_flash_attention_keeps_a_second_output_of_several_sequences():
+    """Megatron-LM's golden values for gpt3_7b_tp4_pp1_memory_speed: 54.19 GiB on an A100, and 53.22 on an H100."""
+    settings = {"tp": 4, "seq_len": 8192, "micro_batch": 2, "sequence_parallel": False}
+    on_h100 = rank(**settings).allocated_gib
+    assert rank(**settings, device="a100").allocated_gib - on_h100 == approx(54.19 - 53.22, abs=0.05)
+    assert rank(**settings, device="a100", attention_kernel="cudnn").allocated_gib == approx(on_h100)
+    assert rank(device="a100").allocated_gib == approx(rank().allocated_gib)
