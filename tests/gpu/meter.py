@@ -12,6 +12,7 @@ GIB = 2**30
 WARM_UP_STEPS = 2  # the first makes the optimizer's state, and the second is the first to run beside it
 FEWEST_TIMED_STEPS = 3
 SHORTEST_TIMED_S = 1.0
+PLACES_KEPT = 6  # of an allocation's stack
 
 
 class Enough(BaseException):
@@ -21,12 +22,16 @@ class Enough(BaseException):
 class Meter:
     def __init__(self, details_file):
         self.details_file = details_file
+        self.warm_up_steps = WARM_UP_STEPS
+        self.has_started = False
         self.steps_s = []
         self.details = {}
         self.profiler = None
 
     def start(self):
         """What the set-up left in the cache is dropped: a real job loads its weights, and does not draw them here."""
+        self.has_started = True
+        self.details["start_up_peak_bytes"] = torch.cuda.max_memory_allocated()
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -41,9 +46,9 @@ class Meter:
             self._save_details()
             raise Enough
         self.steps_s.append(time.perf_counter() - self.started_s)
-        if len(self.steps_s) == WARM_UP_STEPS and self.details_file:
+        if len(self.steps_s) == self.warm_up_steps and self.details_file:
             self._keep_allocations()
-        timed_s = self.steps_s[WARM_UP_STEPS:]
+        timed_s = self.steps_s[self.warm_up_steps :]
         if len(timed_s) >= FEWEST_TIMED_STEPS and sum(timed_s) >= SHORTEST_TIMED_S:
             self._read_memory()
             if not self.details_file:
@@ -52,13 +57,17 @@ class Meter:
             self.profiler.start()
         self._restart_clock()
 
-    def result(self, is_timed):
+    def result(self, has_peers):
         measured = {"oom": False}
-        if is_timed:
-            measured["step_time_s"] = round(median(self.steps_s[WARM_UP_STEPS:]), 5)
+        meta = {"outside_allocator_gib": round(self.outside_bytes / GIB, 3)}
+        step_s = round(median(self.steps_s[self.warm_up_steps :]), 5)
+        if has_peers:
+            meta["own_work_s"] = step_s
+        else:
+            measured["step_time_s"] = step_s
         measured["peak_allocated_gib"] = round(self.allocated_bytes / GIB, 3)
         measured["peak_reserved_gib"] = round(self.reserved_bytes / GIB, 3)
-        return {"measured": measured, "meta": {"outside_allocator_gib": round(self.outside_bytes / GIB, 3)}}
+        return {"measured": measured, "meta": meta}
 
     def _restart_clock(self):
         torch.cuda.synchronize()
@@ -72,7 +81,10 @@ class Meter:
 
     def _keep_allocations(self):
         def places(event):
-            return [f"{frame['filename'].rpartition('/')[2]}:{frame['line']}" for frame in event.get("frames", [])[:4]]
+            return [
+                f"{frame['filename'].rpartition('/')[2]}:{frame['line']}"
+                for frame in event.get("frames", [])[:PLACES_KEPT]
+            ]
 
         events = torch.cuda.memory._snapshot()["device_traces"][0]
         torch.cuda.memory._record_memory_history(enabled=None)
