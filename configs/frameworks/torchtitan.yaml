@@ -9,10 +9,12 @@ versions:
     shards_by_expert: true
     per_op_policy: alternate
     batch_major_sp: true
+    reduces_in_fp32: true  # the only value of its mixed_precision_reduce
 # Where the releases differ by much, a plan that names none is priced with the one that costs more.
 if_unstated: {per_op_policy: alternate, batch_major_sp: true}
 saves_gathered_input: true
 master_is_weight: true
+one_weight_dtype: true  # training.dtype
 unsharded_in_pipeline: true
 data_parallel: pytorch
 best_loss: compiled

@@ -11,6 +11,7 @@ from simulator.cost.state import (
     gradient_width,
     held_bytes,
     optimizer_width,
+    reduction_width,
 )
 from simulator.cost.totals import Parameters
 from simulator.hardware.host import HOST_MEMORY_BYTES_PER_S, host_copy_rate
@@ -145,7 +146,7 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     gradients_s = _reduction_s(scenario, network, group, within)
 
     gather_s = scatter_s = broadcast_s = 0.0
-    reduce_s = network.collective_s("all_reduce", across, gradient_width(scenario.job) * group.owned)
+    reduce_s = network.collective_s("all_reduce", across, reduction_width(scenario) * group.owned)
     if not group.gathers_each_pass:
         broadcast_s = weights_s
     elif group.stored:
@@ -163,7 +164,7 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
 def _reduction_s(scenario: Scenario, network: Network, group: ParameterGroup, within: Placement) -> float:
     """A reduce-scatter is all that it takes, but some frameworks all-reduce, and then drop the others' shares."""
     framework = scenario.framework
-    size_bytes = gradient_width(scenario.job) * group.trained
+    size_bytes = reduction_width(scenario) * group.trained
     if group.zero == 2 and framework.deepspeed_zero:  # in 16 bits, before they are accumulated
         return network.collective_s("all_reduce", within, WORD * group.trained)
     if group.zero == 1 and (framework.deepspeed_zero or framework.all_reduces_gradients):
@@ -212,5 +213,5 @@ def _copy_s(scenario: Scenario, group: ParameterGroup) -> float:
     if not (group.gathers_each_pass and scenario.framework.master_is_weight):
         return 0.0
     weight_bytes = 2 * 2 * WORD * group.stored  # read and written, for the forward and again for the backward
-    gradient_bytes = (WORD + gradient_width(scenario.job)) * group.trained
+    gradient_bytes = (WORD + reduction_width(scenario)) * group.trained
     return (weight_bytes + gradient_bytes) / memory_rate(scenario.device, scenario.constants)

@@ -73,6 +73,11 @@ def gradient_width(job: Job) -> int:
     return FP32 if job.grad_dtype == "fp32" else compute_width(job)
 
 
+def reduction_width(scenario: Scenario) -> int:
+    """Bytes of one gradient as the replicas add it up."""
+    return FP32 if scenario.framework.reduces_in_fp32 else gradient_width(scenario.job)
+
+
 def optimizer_width(job: Job) -> float:
     """Bytes of one parameter's master weight and moments."""
     return _master_width(job) + _moments_width(job, _moment_width(job))
@@ -165,6 +170,8 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
     is_fp32 = job.master_weights != "none" or (hugging_face and job.lora_rank > 0)
     width = FP32 if is_fp32 else compute_width(job)
     frozen_bytes = whole_bytes - unsharded_weight_bytes(job, group.trained, group.trained, 0)
+    if scenario.framework.one_weight_dtype and job.base_weights not in QUANTISED_WIDTHS:
+        frozen_bytes = width * group.frozen
     weight_shards = group.shards if group.zero >= 2 else 1
     weight_bytes = (width * group.trained + frozen_bytes) / weight_shards
     gradient_bytes = width * group.trained / weight_shards
@@ -176,7 +183,7 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
     elif not job.fused_optimizer and job.optimizer == "adam":  # it takes the root of all second moments at once
         held = held._replace(update_bytes=moment_width * group.owned)
 
-    reduced_bytes = (compute_width(job) if hugging_face else gradient_width(job)) * group.trained
+    reduced_bytes = (compute_width(job) if hugging_face else reduction_width(scenario)) * group.trained
     # With one rank and no cast to make, the shard itself serves as the whole weight, unless it is on the host.
     has_whole_copy = group.shards > 1 or (is_fp32 and not hugging_face) or offloads_shards(job)
     if has_whole_copy and (group.zero == 2 or group.stays_whole):

@@ -83,6 +83,12 @@ class Framework(Record):
     master_is_weight: bool = Field(
         default=False, description="Under ZeRO-3 fp32 shards are the only copy of the weights"
     )
+    one_weight_dtype: bool = Field(
+        default=False, description="Frozen weights are stored in the type of the trained ones, and cast as those are"
+    )
+    reduces_in_fp32: bool = Field(
+        default=False, description="FSDP accumulates and reduces whole gradients in fp32, whatever `grad_dtype` is"
+    )
     unsharded_in_pipeline: bool = Field(default=False, description="With PP, ZeRO keeps weights and gradients whole")
     all_reduces_gradients: bool = Field(
         default=False, description="ZeRO-1 all-reduces, where a reduce-scatter would do"

@@ -15,11 +15,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.pipelining import schedules
 from torchtitan.components import loss as losses
+from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import fsdp, pipeline_parallel
 from torchtitan.distributed.parallelism_context import DistributedTopology, ParallelismContext
 from torchtitan.models.base import model as base_model
 from torchtitan.models.common import activation, rope
 from torchtitan.models.common.attention import attention
+from torchtitan.tools.utils import set_default_dtype
 
 from planner.frameworks.torchtitan.dry_run import TRACED_MICRO_BATCHES, stage_without_peers
 from planner.frameworks.torchtitan.flavors import FLAVORS
@@ -126,7 +128,7 @@ def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
     _stand_in_for_kernels(config.model.local_compile_regions, tracer)
     _allow_fake_placeholders(tracer)
     loss_of = config.loss.build()
-    with world.activate_spmd():
+    with world.activate_spmd(), set_default_dtype(TORCH_DTYPE_MAP[config.training.dtype]):
         model = config.model.build()
     if not run.job.lora_rank:
         require_same_parameters(model, run.model, f"torchtitan's {type(model).__name__}")

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torchtitan.components.loss import cross_entropy_loss
-from torchtitan.config import ConfigManager, JobConfig
+from torchtitan.config import TORCH_DTYPE_MAP, ConfigManager, JobConfig
 from torchtitan.distributed import ParallelDims, parallel_dims, pipeline_parallel, utils
 from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list as llama_save_list
 from torchtitan.models.moe import kernels as moe_kernels
 from torchtitan.models.qwen3.infra.parallelize import _op_sac_save_list as qwen_save_list
+from torchtitan.tools.utils import set_default_dtype
 
 from planner.frameworks.torchtitan.dry_run import TRACED_MICRO_BATCHES, stage_without_peers
 from planner.frameworks.torchtitan.toml_models import family_and_shape
@@ -70,10 +71,13 @@ def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
         world = _world(config, run.strategy.gpus)
     family, shape = family_and_shape(run.model)
     shape.update_from_config(config)
-    model = family.model_cls(shape)
+    stored_dtype = TORCH_DTYPE_MAP[config.training.dtype]
+    with set_default_dtype(stored_dtype):
+        model = family.model_cls(shape)
     require_same_parameters(model, run.model, f"torchtitan's {type(model).__name__}")
     if world.pp_enabled:
-        _give_stages_their_shapes(run, torch.bfloat16 if world.fsdp_enabled else torch.float32)
+        cast_dtype = TORCH_DTYPE_MAP[config.training.mixed_precision_param]  # only FSDP casts to it
+        _give_stages_their_shapes(run, cast_dtype if world.fsdp_enabled else stored_dtype)
         schedule, parts, is_first, is_last = family.pipelining_fn(
             model, world, config, torch.device("cpu"), shape, family.parallelize_fn, loss_of
         )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from planner.frameworks.torchtitan import write_adapters as adapters
 from planner.frameworks.torchtitan import write_choices as choices
 from planner.frameworks.torchtitan import write_numerics as numerics
 from planner.frameworks.torchtitan.flavors import Flavor
@@ -62,7 +63,6 @@ _CP_KERNELS = {
     ),
     "latent": ("MLAAttention", {"all_gather": "AllGatherKVMLAFlexAttention", "a2a": "UlyssesMLAAttention"}),
 }
-_LORA_MATRICES = {"wqkv": {"q", "k", "v"}, "wo": {"o"}, "w13": {"gate", "up"}, "w2": {"down"}}
 # `per_op` keeps attention and reruns half of the matmul work. The MLP's first matmul is about that half.
 # Routed experts run again whole, as their inputs and outputs are top_k times the size of a hidden state.
 _PER_OP = 'ActivationRematConfig(save_regions=["*"], recompute_regions=["*w13.*", "*routed_experts.*"])'
@@ -115,7 +115,7 @@ def _parallelism(run: Run) -> dict[str, Any]:
 
 def _training(run: Run) -> dict[str, Any]:
     job = run.job
-    return {
+    values = {
         "max_context_length": job.seq_len,
         "num_tokens_per_microbatch_per_dp_rank": run.strategy.micro_batch * job.seq_len,
         "num_tokens_per_train_step": job.global_batch * job.seq_len,
@@ -123,6 +123,9 @@ def _training(run: Run) -> dict[str, Any]:
         "enable_cpu_offload": job.optimizer_offload,
         **choices.dtypes(run),
     }
+    if job.grad_dtype == "bf16":  # or FSDP accumulates and reduces them in fp32, even beside bf16 weights
+        values["mixed_precision_reduce"] = "bfloat16"
+    return values
 
 
 def _model(run: Run, flavor: Flavor | None) -> str:
@@ -156,13 +159,8 @@ def _transforms(run: Run) -> Iterator[str]:
         tokens = s.micro_batch * job.seq_len // (s.cp * s.tp)
         yield f"TokenDispatcherTransform(dispatcher={name}, num_max_tokens_per_rank={tokens})"
     if job.lora_rank:
-        matrices = _adapted_matrices(job)
-        targets = "" if len(matrices) == len(_LORA_MATRICES) else f", target_modules={json.dumps(matrices)}"
-        yield f"LoRATransform(rank={job.lora_rank}{targets})"
-
-
-def _adapted_matrices(job: Job) -> list[str]:
-    return [name for name, parts in _LORA_MATRICES.items() if parts <= set(job.lora_targets)]
+        targets = json.dumps(adapters.target_modules(run.model, job))
+        yield f"LoRATransform(rank={job.lora_rank}, target_modules={targets})"
 
 
 def _loss(run: Run) -> str:
@@ -225,6 +223,8 @@ def _write(run: Run) -> Export:
         notes.append("0.4.0 compiles only the regions that a model names, and the figures assume whole layers")
     if job.cuda_graphs and job.cuda_graph_scope == "layers":
         notes.append("its CUDA graph holds the whole step, and the figures assume a graph for each layer")
+    if job.lora_rank:
+        notes += adapters.notes(run.model, job)
     body = _body(run, flavor)
     used = set(re.findall(r"\w+", body))
     modules = _MODULES | {f"torchtitan.models.{flavor.family}" if flavor else "your_model": ("build_model_config",)}
@@ -257,9 +257,8 @@ def _limits(scenario: Scenario) -> Iterator[str]:
         yield f"job.moe_dispatcher: with {job.precision} it is exported only with alltoall"
     if job.optimizer_dtype == "bf16" and not job.fused_optimizer:
         yield "job.optimizer_dtype: bf16 moments need the fused optimizer"
-    adapted = set().union(*(_LORA_MATRICES[name] for name in _adapted_matrices(job)))
-    if adapted != set(job.lora_targets) or (model.mla and len(_adapted_matrices(job)) < len(_LORA_MATRICES)):
-        yield "job.lora_targets: q, k and v share a matrix, as do gate and up, and latent attention takes all or none"
+    if job.lora_rank:
+        yield from adapters.limits(model, job)
     if flavor and job.seq_len > (most := choices.MAX_SEQ_LEN[flavor.family]):
         yield f"job.seq_len: its {flavor.family} models take at most {most} tokens"
 

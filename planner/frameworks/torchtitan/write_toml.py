@@ -89,6 +89,8 @@ def _write(run: Run) -> Export:
     config = _config(run)
     flavor = _flavor(run.model)
     notes = [choices.flavor_note(run, flavor, "put its names under [model]"), *choices.notes(run)]
+    if run.job.grad_dtype == "bf16":
+        notes.append("0.2.2 keeps only the gradients' shards in bf16, and reduces them in fp32, as the figures assume")
     if flavor:
         notes += numerics.toml_notes(run.model, flavor)
     usage = f"Run on {run.strategy.gpus} ranks: {choices.command(run, '--job.config_file THIS_FILE')}"
