@@ -9,10 +9,12 @@ versions:
     shards_by_expert: true
     per_op_policy: alternate
     batch_major_sp: true
+    mxfp8_saves_16_bits: false
     reduces_in_fp32: true  # the only value of its mixed_precision_reduce
 # Where the releases differ by much, a plan that names none is priced with the one that costs more.
 if_unstated: {per_op_policy: alternate, batch_major_sp: true}
 saves_gathered_input: true
+mxfp8_saves_16_bits: true  # but for the layers that a recipe lists, and an export lists none
 master_is_weight: true
 one_weight_dtype: true  # training.dtype
 unsharded_in_pipeline: true

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from searchspaces.rules.liger import check_liger
 from searchspaces.rules.rules import Rules, micro_batches
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES, check_sequence_split, check_trainer
 from simulator.scenario import Scenario
@@ -53,6 +54,7 @@ def _check_fsdp(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
 RULES = Rules(
     check_dense=check_sequence_split,
     check_rest=_check_rest,
+    check_job=check_liger,
     zeros=(0, 2, 3),
     cp_modes=("all_gather", "a2a", "ring"),
     modules=(),

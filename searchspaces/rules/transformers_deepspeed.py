@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from searchspaces.rules.liger import check_liger
 from searchspaces.rules.rules import Rules
 from searchspaces.rules.trainer import check_sequence_split, check_trainer
 from simulator.scenario import Scenario
@@ -26,6 +27,7 @@ def _check_rest(scenario: Scenario, strategy: Strategy) -> Iterator[str]:
 RULES = Rules(
     check_dense=check_sequence_split,
     check_rest=_check_rest,
+    check_job=check_liger,
     cp_modes=("a2a", "all_gather", "ring"),
     modules=(),
     overlaps=("dp",),

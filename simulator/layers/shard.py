@@ -60,8 +60,11 @@ class Shard(NamedTuple):
 
     @property
     def matmul_input_bytes(self) -> float:
-        """Of one value that a layer's matmul saves, in the precision that it runs in."""
-        return {"fp8": FP8, "nvfp4": NVFP4}.get(self.job.precision, self.value_bytes)
+        """Of one value that a layer's matmul saves, as a rule in the precision that it runs in."""
+        job = self.job
+        if job.fp8_recipe == "mxfp8" and job.precision == "fp8" and self.framework.mxfp8_saves_16_bits:
+            return self.value_bytes
+        return {"fp8": FP8, "nvfp4": NVFP4}.get(job.precision, self.value_bytes)
 
     @property
     def hidden_bytes(self) -> int:

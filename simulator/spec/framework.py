@@ -49,6 +49,9 @@ class Framework(Record):
     saves_gathered_input: bool = Field(
         default=False, description="Under SP a matmul saves its input after the all-gather"
     )
+    mxfp8_saves_16_bits: bool = Field(
+        default=False, description="An MXFP8 linear layer saves its input as it came, and quantises it in the backward"
+    )
     separate_projections: bool = Field(
         default=False, description="Queries, keys, values, the gate and the up-projection each have their own matrix"
     )

@@ -132,7 +132,8 @@ def dry_runs(plans, folder):
             if is_old == (plan.framework_version == "torchtitan 0.2.2"):
                 for rank in ranks_to_trace(plan.predicted):
                     plan.save(batch / f"{index}.{rank}.json")
-        path = {"PYTHONPATH": str(OLD_TORCHTITAN)} if is_old else {}
+        folders = filter(None, [str(OLD_TORCHTITAN), os.environ.get("PYTHONPATH")])
+        path = {"PYTHONPATH": os.pathsep.join(folders)} if is_old else {}
         subprocess.run([sys.executable, DRIVER, batch], env=os.environ | WORKER_ENVIRONMENT | path, check=True)
     return [
         [traced_rank(plan, rank, read_trace(folder, index, rank)) for rank in ranks_to_trace(plan.predicted)]
@@ -179,6 +180,25 @@ def test_the_winners_of_random_searches_fit(tmp_path):
         for plan, ranks in zip(plans, traced, strict=True)
     ]
     assert mean(fullness) > 0.5  # or memory would have decided nothing
+
+
+def test_torchtitan_keeps_its_tensors_in_the_types_that_are_priced(tmp_path):
+    pure_bf16 = {"master_weights": "none", "grad_dtype": "bf16", "optimizer_dtype": "bf16"}
+    job = {"framework": "torchtitan", "framework_version": "0.4.0", "device": "h100", "gpus": 4, "seq_len": 2048}
+    job |= {"global_batch": 16, "zero": 3}
+    cases = [
+        ("llama3-8b", {"lora_rank": 16}),
+        ("llama3.2-1b", {"lora_rank": 16}),  # its head is tied
+        ("deepseek-v2-lite", {"lora_rank": 16, "ep": 4}),
+        ("llama3-8b", pure_bf16),
+        ("llama3-8b", pure_bf16 | {"framework_version": "0.2.2", "pp": 2}),
+    ]
+    plans = []
+    for preset, settings in cases:
+        model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
+        plans.append(planner.estimate({"model": model.to_dict()}, **job | settings))
+    allocated, _ = errors(plans, dry_runs(plans, tmp_path))
+    assert allocated == pytest.approx([0] * len(cases), abs=0.05)
 
 
 def test_the_command_traces_a_plan_for_calibrate_to_learn_from(cli, tmp_path):

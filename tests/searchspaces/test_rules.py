@@ -12,6 +12,9 @@ MOE = "mixtral-8x7b"
 TP_OVERLAP = {"tp": 2, "overlap_tp": True}
 MXFP8 = {"device": "b200", "precision": "fp8", "fp8_recipe": "mxfp8"}
 OLD_TITAN = {"zero": 3, "framework_version": "0.2.2"}
+TITAN = {"zero": 3}
+NVFP4 = {"device": "b200", "precision": "nvfp4"}
+PURE_OLD_TITAN = OLD_TITAN | {"master_weights": "none"}
 STEP_GRAPH = {"cuda_graphs": True, "cuda_graph_scope": "step"}
 
 WITHOUT_TP = {"fsdp", "transformers", "transformers-deepspeed"}
@@ -96,6 +99,23 @@ def test_tp_above_the_kv_heads():
         ("torchtitan", "deepseek-v2-lite", OLD_TITAN | {"ep": 8, "moe_dispatcher": "deepep"}, {"ep": 1}, "above 1"),
         ("torchtitan", "llama3-8b", OLD_TITAN | {"tp": 8}, {"gpus": 8}, "would train in fp32"),
         ("torchtitan", "llama3-8b", OLD_TITAN | {"pp": 4}, {"zero_group": 1}, "would train in fp32"),
+        ("torchtitan", "llama3-8b", OLD_TITAN | {"optimizer_offload": True}, {"gpus": 1}, "offloading needs two"),
+        ("torchtitan", "llama3-8b", OLD_TITAN | {"zero_group": 1}, {"optimizer_offload": True}, "offloading needs"),
+        ("torchtitan", "llama3-8b", PURE_OLD_TITAN | {"tp": 8, "gpus": 8, "zero_group": 1}, {"gpus": 16}, "DDP"),
+        ("torchtitan", "llama3-8b", PURE_OLD_TITAN | {"pp": 2}, {"zero_group": 1}, "DDP"),
+        ("torchtitan", "deepseek-v2-lite", PURE_OLD_TITAN | {"tp": 8, "ep": 8}, {"gpus": 8}, "EP needs FSDP"),
+        ("torchtitan", "deepseek-v2-lite", OLD_TITAN | {"pp": 2}, {"precision": "fp8"}, "no PP or CP for experts"),
+        ("torchtitan", MOE, OLD_TITAN | MXFP8 | {"cp": 2, "cp_mode": "all_gather"}, {"fp8_recipe": "tensorwise"}, "CP"),
+        ("torchtitan", "llama3-8b", OLD_TITAN | MXFP8 | {"tp": 2}, {"compile": True}, "does not compile mxfp8"),
+        ("torchtitan", "gpt-oss-20b", TITAN | {"cp": 2, "cp_mode": "all_gather"}, {"cp_mode": "a2a"}, "sinks"),
+        ("torchtitan", "gpt-oss-20b", TITAN | MXFP8, NVFP4, "multiples of 128, and the model has 2880"),
+        ("torchtitan", "deepseek-v2-lite", TITAN | MXFP8, NVFP4, "the model has 10944"),
+        ("torchtitan", "qwen2.5-14b", TITAN | NVFP4 | {"tp": 4}, {"tp": 8}, "tp 8 leaves 1728"),
+        ("torchtitan", "deepseek-v2-lite", TITAN | MXFP8 | {"tp": 2, "ep": 4}, {"tp": 4}, "32, and tp 4 leaves 2736"),
+        ("torchtitan", "llama3-8b", TITAN | NVFP4, {"seq_len": 4000}, "multiple of 128 tokens"),
+        ("torchtitan", "llama3-8b", TITAN | TP_OVERLAP, MXFP8, "ignores overlap_tp"),
+        ("torchtitan", "llama3-8b", TITAN | TP_OVERLAP, NVFP4, "ignores overlap_tp"),
+        ("torchtitan", "llama3-8b", TITAN | {"cuda_graphs": True}, {"device": "mi300x"}, "ignores CUDA graphs"),
         ("torchtitan", MOE, {"zero": 3, "tp": 2, "ep": 2}, {"ep": 1}, "at least tp 2"),
         (
             "torchtitan",

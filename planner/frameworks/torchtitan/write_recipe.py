@@ -128,6 +128,15 @@ def _training(run: Run) -> dict[str, Any]:
     return values
 
 
+def _quantised_linears(run: Run) -> list[str]:
+    """Parts of the paths of the linear layers that run in fp8 or fp4."""
+    attention = ["attention"]
+    if run.model.mla and run.job.precision == "nvfp4":
+        # The kernels take multiples of 128, so the small wkv_a with its 576 outputs stays in bf16.
+        attention = ["attention.wq", "inner_attention.wkv_b", "attention.wo"]
+    return [*attention, "feed_forward.w13", "feed_forward.w2", "shared_experts"]
+
+
 def _model(run: Run, flavor: Flavor | None) -> str:
     arguments: dict[str, Any] = {"seq_len": run.job.seq_len, "parallelism": _Code("parallelism")}
     if run.strategy.cp > 1:
@@ -138,7 +147,7 @@ def _model(run: Run, flavor: Flavor | None) -> str:
         arguments["num_mtp_layers"] = run.model.mtp_layers
     if run.job.precision in ("fp8", "nvfp4"):
         kind = "MXFP8" if run.job.precision == "fp8" else "NVFP4"
-        linears = ["attention", "feed_forward.w13", "feed_forward.w2", "shared_experts"]
+        linears = _quantised_linears(run)
         arguments["converters"] = [_Code(f"{kind}LinearConverter.Config(fqns={json.dumps(linears)})")]
         if run.model.moe:
             arguments["converters"].append(_Code(f"{kind}GroupedLinearConverter.Config()"))

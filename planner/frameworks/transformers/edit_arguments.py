@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from planner.frameworks.editing.dialect import ABSENT, Values, Written
-from planner.frameworks.transformers import write_deepspeed
+from planner.frameworks.transformers import write_attention, write_deepspeed
 from planner.frameworks.transformers.write_arguments import (
     as_word,
+    attention_name,
     mixed_precision,
     optimizer_name,
     samples_per_device,
@@ -122,10 +123,12 @@ def checkpointing(run: Run, file: File) -> dict[str, Any]:
     return {name: run.recomputes_all, **file.within(options, {"offload": offloads_inputs or None})}
 
 
-def attention(run: Run, current: Any, eager: str = "eager") -> Any:
-    """The file's own kernel, unless the plan rules it out."""
+def attention(run: Run, current: Any, eager: str = "eager", automatic: str | None = None) -> Any:
+    """The file's own kernel, unless the plan rules it out. With `automatic`, a tool picks one that suits the model."""
     if run.job.attention == "unfused":
         return eager
+    if write_attention.beyond_sdpa(run.model) and current == eager:
+        return automatic or attention_name(run)
     return "sdpa" if current == eager else current
 
 

@@ -17,6 +17,7 @@ from planner.frameworks.transformers.readers.swift import ZERO_PRESET
 from planner.frameworks.transformers.write_accelerate import mesh_environment
 from planner.frameworks.transformers.write_arguments import (
     attention_name,
+    experts_name,
     head_environment,
     liger_arguments,
     loss_of,
@@ -48,7 +49,7 @@ def _factory(run: Run, file: File) -> Settings:
         "pure_bf16": job.master_weights == "none",
         "disable_gradient_checkpointing": not run.recomputes_all,
         "use_unsloth_gc": job.activation_offload,
-        "flash_attn": shared.attention(run, file.get("flash_attn"), eager="disabled"),
+        "flash_attn": shared.attention(run, file.get("flash_attn"), eager="disabled", automatic="auto"),
         "finetuning_type": "lora" if job.lora_rank else "full",
         "quantization_bit": _BITS.get(job.base_weights),
         "packing": job.packing,
@@ -85,6 +86,7 @@ def _axolotl(run: Run, file: File) -> Settings:
         "load_in_8bit": job.base_weights == "int8",
         file.name_among("context_parallel_size sequence_parallel_degree"): strategy.cp if strategy.cp > 1 else None,
         "attn_implementation": shared.attention(run, file.get("attn_implementation")),
+        "experts_implementation": experts_name(run, file.get("experts_implementation")),
         **_axolotl_kernels(run, file),
         **shared.gradient_sync(run, file),
     }
@@ -157,6 +159,7 @@ def _swift(run: Run, file: File) -> Settings:
         "torch_dtype": shared.dtype(run, file.get("torch_dtype")),
         "gradient_checkpointing": run.recomputes_all,
         "attn_impl": shared.attention(run, file.get("attn_impl")),
+        "experts_impl": experts_name(run, file.get("experts_impl")),
         "sequence_parallel_size": run.strategy.cp,
         file.name_among("tuner_type train_type"): "lora" if job.lora_rank else "full",
         "quant_method": "bnb" if job.base_weights in _BITS else None,
@@ -194,6 +197,16 @@ def _swift_fsdp(run: Run, file: File) -> Any:
     return {"fsdp": " ".join(words), "fsdp_config": {"fsdp_version": version}}
 
 
+def _script_experts(run: Run, file: File, *, is_trl: bool) -> Settings:
+    name = "experts_implementation"
+    if file.has(name):
+        return {name: experts_name(run, file.get(name))}
+    wanted = experts_name(run, file.section("model_init_kwargs").get(name))
+    if wanted and (is_trl or file.has("model_init_kwargs")):
+        return file.within("model_init_kwargs", {name: wanted})
+    return {}
+
+
 def _script(run: Run, file: File) -> Settings:
     """What the Trainer leaves to a script is set only where the script has a flag for it, or is TRL's."""
     job = run.job
@@ -217,6 +230,8 @@ def _script(run: Run, file: File) -> Settings:
         "dtype": shared.dtype(run, current("dtype")),
         "attn_implementation": attention_name(run) if run.strategy.cp > 1 else kernel,
     }
+    own.pop("model_init_kwargs", None)  # a file may have other entries there, which stay
+    settings |= _script_experts(run, file, is_trl=is_trl)
     for name, value in own.items():
         names = NAMES.get(name, name)
         if file.has(*names.split()):

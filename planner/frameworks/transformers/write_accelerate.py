@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from planner.frameworks.transformers import write_deepspeed
+from planner.frameworks.transformers import write_attention, write_deepspeed
 from planner.frameworks.transformers.write_arguments import (
     as_flags,
     as_word,
@@ -88,6 +88,7 @@ def _notes(run: Run) -> list[str]:
     ]
     if uses_liger(job):
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
+    notes += write_attention.notes(model, job)
     if head_environment(run):
         notes.append("FSDP_IGNORED_MODULES lets Liger's loss read the head, which must then stay frozen")
     if job.objective != "sft":
@@ -152,8 +153,10 @@ def _limits(scenario: Scenario) -> Iterator[str]:
     job = scenario.job
     if job.precision not in ("bf16", "fp16", "fp32"):
         yield "job.precision: it is exported in bf16, fp16 or fp32 only"
-    if job.attention == "flash1" and scenario.device.has_bf16:
-        yield "job.attention: transformers has no FlashAttention-1"
+    yield from write_attention.limits(scenario)
+    groups_experts = scenario.framework.stacks_experts and scenario.device.has_bf16
+    if job.expert_kernel == "loop" and groups_experts and job.trainer == "llama-factory":
+        yield "job.expert_kernel: LLaMA-Factory has no setting for it, and transformers 5 groups the experts"
     if loss_of(job) == "native":
         yield "job.loss_kernel: native is Megatron's; there are linear and chunked"
     if liger_config(job) and job.trainer == "transformers":

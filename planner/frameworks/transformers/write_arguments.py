@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from planner.frameworks.transformers import write_attention
 from planner.frameworks.transformers.names import ALL_LINEAR, lora_modules
 from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import Flags
@@ -142,14 +143,16 @@ def parallelism(run: Run) -> dict[str, Any]:
 
 
 def attention_name(run: Run) -> str:
-    """SDPA comes with PyTorch, but only FlashAttention keeps samples apart when there is no padding."""
-    job = run.job
-    if job.attention == "unfused":
+    return write_attention.implementation(run.model, run.job)
+
+
+def experts_name(run: Run, current: Any = None) -> Any:
+    """`experts_implementation`, where transformers 5 would group the experts. `current` is a file's own."""
+    if not (run.model.moe and run.scenario.framework.stacks_experts):
+        return current
+    if run.job.expert_kernel == "loop":
         return "eager"
-    if job.attention_kernel in ("flash3", "flash4"):
-        return job.attention_kernel.replace("flash", "flash_attention_")
-    lacks_padding = job.packing or job.padding == "none"
-    return "flash_attention_2" if lacks_padding and job.attention == "flash" else "sdpa"
+    return "grouped_mm" if current == "eager" else current
 
 
 def loaded_dtype(run: Run) -> str:
@@ -173,6 +176,8 @@ def script_arguments(run: Run) -> Arguments:
         "pad_to_multiple_of": 2 * run.strategy.cp if run.strategy.cp > 1 else None,
         "activation_offloading": True if job.activation_offload and not run.recomputes_all else None,
     }
+    if experts := experts_name(run):
+        arguments["model_init_kwargs"] = {"experts_implementation": experts}
     if job.lora_rank:
         arguments |= {
             "use_peft": True,

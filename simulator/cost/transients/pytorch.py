@@ -181,10 +181,13 @@ class Fsdp(Autograd):
         if not self.has_root:
             at_matmul_bytes = self.gathered(last) + prefetched_bytes + self.head_gradient
             reducing_bytes = prefetched_bytes + self.head_gradient + last.state.scattered_bytes
+            # A frozen head has no gradient, so it may peak as the forward copies it out of its all-gather's buffer.
+            gathering_bytes = self.gathered(last) + self.in_transit(last) + self.in_transit(self.main)
+            without_saved_bytes = max(reducing_bytes, gathering_bytes) - last.totals.saved_bytes
             head_bytes = self._at_head(self.gathered(last), at_matmul_bytes)
             making_bytes = first.totals.workspace_bytes + self.gathered(first) + previous_bytes
             embedding_bytes = max(making_bytes, self.gradients(first) + self._reduced(first))
-            return Ends(embedding_bytes, max(head_bytes, reducing_bytes - last.totals.saved_bytes))
+            return Ends(embedding_bytes, max(head_bytes, without_saved_bytes))
 
         root_bytes = self._root_bytes()
         # The root prefetches the last layer as the backward starts, unless the loss is outside the model.
