@@ -230,7 +230,8 @@ def holds(found, expected):
 
 def test_torchtitan_0_2_2_parses_the_toml(tmp_path):
     plans = torchtitan_plans(30, "0.2.2")
-    plans += [plan.replace(job=plan.job.replace(precision="fp8")) for plan in plans[:10]]
+    has_fp8 = [plan for plan in plans if not plan.model.moe or plan.strategy.pp * plan.strategy.cp == 1]
+    plans += [plan.replace(job=plan.job.replace(precision="fp8")) for plan in has_fp8[:10]]
     requests = written(plans, "torchtitan-toml", tmp_path, ".toml")
     for plan, found in zip(plans, ask("torchtitan_toml", requests, "torchtitan-0.2.2"), strict=True):
         assert "error" not in found, (found["error"], plan.strategy)

@@ -97,7 +97,7 @@ def test_tp_overlap_beside_fsdp_gets_a_warning():
 @pytest.mark.parametrize(
     ("mode", "right", "wrong"), [("all_gather", "AllGatherKV", "Ulysses"), ("a2a", "Ulysses", "AllGatherKV")]
 )
-@pytest.mark.parametrize("model", ["llama3-8b", "gpt-oss-20b", "deepseek-v2-lite"])
+@pytest.mark.parametrize("model", ["llama3-8b", "gemma2-9b", "deepseek-v2-lite"])
 def test_torchtitans_cp_kernel_is_that_of_the_mode(model, mode, right, wrong):
     recipe = exported(model, framework="torchtitan", cp=2, cp_mode=mode).text
     assert f"Attention: {right}" in recipe and wrong not in recipe
