@@ -70,6 +70,13 @@ def _of_full_training(**changes: Any) -> Callable[[Plan], Changes]:
     return lambda plan: {} if plan.job.lora_rank else changes
 
 
+def _pure_16_bits(plan: Plan) -> Changes:
+    """Under LoRA it matters only where the frozen weights take the adapters' type."""
+    if plan.job.lora_rank and not catalog.framework(plan.framework, plan.framework_version).one_weight_dtype:
+        return {}
+    return {"master_weights": "none", "grad_dtype": "bf16", "optimizer_dtype": "bf16"}
+
+
 def _lora(plan: Plan) -> Changes:
     if plan.job.lora_rank:
         return {}
@@ -114,11 +121,7 @@ ROUNDINGS = (
     Saver("grad_dtype", "numerics", _of_full_training(grad_dtype="bf16")),
     Saver("optimizer_dtype", "numerics", _of_full_training(optimizer_dtype="bf16")),
     Saver("optimizer", "numerics", _of_full_training(optimizer="adam8bit")),
-    Saver(
-        "master_weights",
-        "numerics",
-        _of_full_training(master_weights="none", grad_dtype="bf16", optimizer_dtype="bf16"),
-    ),
+    Saver("master_weights", "numerics", _pure_16_bits),
 )
 ADAPTERS = (
     Saver("lora_rank", "job", _lora),

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from simulator.cost import graphs, hops, recompute, waits
-from simulator.cost.attention_copies import attention_copy_bytes
+from simulator.cost import graphs, hops, recompute, second_copies, waits
 from simulator.cost.grid import Grid
 from simulator.cost.overlap import (
     exposed_s,
@@ -29,6 +28,8 @@ from simulator.spec import GIB, Strategy
 
 FULL, PLAIN = range(2)  # the options of a row: the whole layer recomputed, or only the strategy's modules
 LIBRARY_WORKSPACE_BYTES = 0.06 * GIB  # cuBLAS and cuDNN; inferred from Megatron's allocated memory on B200
+# Under EP overlap Megatron FSDP prefetches no layer whose backward is still to come, which is half of a forward's.
+UNFETCHED_UNDER_EP_OVERLAP = 0.5
 FORWARD_SHARE = 1 / 3  # of a cost that is known only for a whole pass: a backward is twice a forward's work
 BACKWARD_SHARE = 2 / 3
 
@@ -190,13 +191,14 @@ class Costing:
         rebuilt_bytes = totals.saved_bytes - kept_bytes
         if layer is self.first:
             return kept_bytes, rebuilt_bytes + self._ends.embedding_bytes
+        graph_bytes = graphs.fixed_bytes(self._shard, layer.kind, totals.input_bytes, modules or ())
         if layer is self.last:
-            mtp_bytes = self._scenario.model.mtp_layers * self._graph_bytes(layer, modules)
+            mtp_bytes = self._scenario.model.mtp_layers * graph_bytes
             return kept_bytes + mtp_bytes, rebuilt_bytes + self._ends.head_bytes
 
         recomputed = modules is None
         added_bytes = self.transients.saved_bytes(layer, recomputed=recomputed)
-        copy_bytes = attention_copy_bytes(self._shard, self._scenario.device, layer.kind)
+        copy_bytes = second_copies.attention_output_bytes(self._shard, self._scenario.device, layer.kind)
         if recomputed:
             rebuilt_bytes += copy_bytes
             rebuilt_bytes += self.transients.saved_bytes(layer, recomputed=False) - added_bytes
@@ -204,16 +206,10 @@ class Costing:
             if self._shard.is_eager:  # the first norm saves a copy of the layer's input, and not the input itself
                 rebuilt_bytes += totals.input_bytes
         else:
-            added_bytes += copy_bytes
-        added_bytes += self._graph_bytes(layer, modules)
+            added_bytes += copy_bytes + second_copies.shared_output_bytes(self._shard, self.grid, layer.kind)
+        added_bytes += graph_bytes
         saved_bytes = kept_bytes + added_bytes
         return saved_bytes, rebuilt_bytes + self.transients.layer_workspace_bytes(layer, saved_bytes)
-
-    def _graph_bytes(self, layer: Layer, modules: tuple[str, ...] | None) -> float:
-        if not self._scenario.job.cuda_graphs:
-            return 0.0
-        input_bytes = graphs.input_buffer_bytes(self._shard, layer.kind, layer.totals.input_bytes)
-        return input_bytes + graphs.router_output_bytes(self._shard, layer.kind, modules or ())
 
     def _sharded_times_s(self, layer: Layer, rerun_s: float) -> tuple[float, float]:
         """The forward and the backward with what ZeRO-2 and 3 add to each. Recompute hides traffic, but is left out."""
@@ -222,7 +218,9 @@ class Costing:
         backward_s = layer.totals.backward.total_s
         if not (state.gather_s or state.scatter_s or state.copy_s):
             return forward_s, backward_s
-        forward_s += fsdp_forward_wait_s(state.gather_s, forward_s, self._fsdp_share)
+        gather_wait_s = fsdp_forward_wait_s(state.gather_s, forward_s, self._fsdp_share)
+        unfetched_share = UNFETCHED_UNDER_EP_OVERLAP * self.passes.ep_overlap(self.grid).paired_share
+        forward_s += gather_wait_s + unfetched_share * (state.gather_s - gather_wait_s)
         forward_s += FORWARD_SHARE * state.copy_s
         if backward_s:
             backward_s += fsdp_backward_wait_s(state.gather_s, state.scatter_s, backward_s + rerun_s, self._fsdp_share)
@@ -247,11 +245,16 @@ class Costing:
             static_bytes += self._placeholder_bytes(layer.totals.matrices - self._body_matrices())
         if layer is self.first or (layer is self.last and not self._ends_meet):
             static_bytes += self._mask_bytes()
+        update_bytes = memory_scale * self._update_bytes(layer)
+        if self._scenario.job.cuda_graphs and layer.state.update_bytes and any(layer is own for own in self.body):
+            # As many as the first rank holds, so that the row is the same for all.
+            in_flight = min(self.replicas.pp, self._micro_batches)
+            update_bytes += in_flight * graphs.pool_bytes(self.passes, self.grid, layer.kind, options[-1].saved_bytes)
         return Row(
             name=layer.kind.name,
             options=options,
             static_bytes=memory_scale * static_bytes,
-            update_bytes=memory_scale * self._update_bytes(layer) + self._graph_pool_bytes(layer, options[-1]),
+            update_bytes=update_bytes,
             tail_s=sum(self.tail(layer, vpp)),
         )
 
@@ -260,21 +263,6 @@ class Costing:
         if self.replicas.pp > 1:
             return self.transients.update_bytes(layer)
         return self.transients.closing_bytes() if layer is self.first else 0.0
-
-    def _graph_pool_bytes(self, layer: Layer, plain: Pass) -> float:
-        """The graphs' activations lie in a pool of their own, which the optimizer's temporaries cannot use.
-
-        It is counted only where there are such, and as large as on the first rank, so that it is the same for all.
-        """
-        job = self._scenario.job
-        if not (job.cuda_graphs and layer.state.update_bytes) or layer is self.first or layer is self.last:
-            return 0.0
-        graphed_bytes = plain.saved_bytes
-        if graphs.has_layer_graphs(job):
-            dense = [self.passes.part(part, self.grid) for part in layer.kind.parts if not part.routed]
-            dense_bytes = sum(part.saved_bytes for part in dense) + self._graph_bytes(layer, ())
-            graphed_bytes = min(graphed_bytes, self._scenario.constants.memory_scale * dense_bytes)
-        return min(self.replicas.pp, self._micro_batches) * graphed_bytes
 
     def _mask_bytes(self) -> float:
         """The loader's mask takes a byte for each pair of tokens, and is cut for CP only once it is on the device."""
@@ -313,6 +301,7 @@ class Costing:
         slowdown = self.passes.slowdown
         rows = [self.row(layer, shape.vpp, (self.cost(layer, None), self.cost(layer, modules))) for layer in self.body]
         hops_s = hops.hops_s(self.passes.network, self._scenario.cluster, shape, self.hop_bytes())
+        paired_wait_s = hops.paired_wait_s(hops_s, shape.pp, self.passes.ep_overlap(self.grid).paired_share)
         # Every stage receives from two neighbours, but for the two ends.
         receive_bytes = self._receive_bytes(shape)
         first = self.row(self.first, shape.vpp, (self.cost(self.first, ()),))
@@ -329,7 +318,7 @@ class Costing:
             first=first,
             last=last,
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
-            pass_s=slowdown * self._pass_start_s(shape),
+            pass_s=slowdown * (self._pass_start_s(shape) + paired_wait_s),
             step_s=overhead_s + loader_s,
             buffer_bytes=self.buffer_bytes() + 2 * shape.vpp * receive_bytes,
             loader_s=loader_s,

@@ -1,5 +1,7 @@
 """What CUDA graphs hold beyond a layer's own tensors. A graph replays fixed addresses, so nothing in it is freed."""
 
+from simulator.cost.grid import Grid
+from simulator.cost.passes import Passes
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind
 from simulator.spec import Job
@@ -13,8 +15,25 @@ def has_layer_graphs(job: Job) -> bool:
     return job.cuda_graphs and job.cuda_graph_scope == "layers"
 
 
+def fixed_bytes(shard: Shard, kind: LayerKind, input_bytes: float, modules: tuple[str, ...]) -> float:
+    """The inputs and outputs of a layer's graph, for each micro-batch in flight."""
+    if not has_layer_graphs(shard.job):
+        return 0.0
+    return input_buffer_bytes(shard, kind, input_bytes) + _router_output_bytes(shard, kind, modules)
+
+
+def pool_bytes(passes: Passes, grid: Grid, kind: LayerKind, saved_bytes: float) -> float:
+    """Of what a layer saves, the part in the graphs' own pool, which the optimizer's temporaries cannot use."""
+    shard = passes.shard(grid)
+    if not has_layer_graphs(shard.job):
+        return saved_bytes
+    dense_bytes = sum(passes.part(part, grid).saved_bytes for part in kind.parts if not part.routed)
+    dense_bytes += fixed_bytes(shard, kind, shard.carried_bytes, modules=())
+    return min(saved_bytes, passes.scenario.constants.memory_scale * dense_bytes)
+
+
 def input_buffer_bytes(shard: Shard, kind: LayerKind, input_bytes: float) -> float:
-    """For each layer and micro-batch in flight.
+    """The part of `fixed_bytes` that depends on neither the dispatcher nor recompute.
 
     Megatron gives each graph of attention a dense mask as an input, a byte for each pair of tokens, although the
     kernel ignores it (`get_layer_static_inputs`). On long sequences that outweighs all the activations.
@@ -27,12 +46,10 @@ def input_buffer_bytes(shard: Shard, kind: LayerKind, input_bytes: float) -> flo
     return held_bytes
 
 
-def router_output_bytes(shard: Shard, kind: LayerKind, modules: tuple[str, ...]) -> float:
-    """Likewise. Megatron's graph ends before the dispatch, and what it hands on stays until its backward."""
+def _router_output_bytes(shard: Shard, kind: LayerKind, modules: tuple[str, ...]) -> float:
+    """Megatron's graph ends before the dispatch, and what it hands on stays until its backward."""
     moe = shard.model.moe
-    if not (moe and shard.framework.transformer_engine and has_layer_graphs(shard.job)):
-        return 0.0
-    if not any(part.routed for part in kind.parts):
+    if not (moe and shard.framework.transformer_engine and kind.routes):
         return 0.0
     if shard.job.moe_dispatcher == "alltoall":  # the tokens, copied for each of their experts
         return shard.value_bytes * shard.own_tokens * moe.top_k * (moe.latent_hidden or shard.model.hidden)

@@ -260,7 +260,13 @@ class Passes:
         backward = Times.added([part.backward for part in parts])
         sharpness = self.host_sharpness(kind)
         skipped_s = _gain_s(forward, parts[-1].skipped_s, sharpness)
-        forward, backward = self._overlapped(forward, backward, self.ep_overlap(grid), sharpness)
+        alone = forward
+        overlap = self.ep_overlap(grid)
+        forward, backward = self._overlapped(forward, backward, overlap, sharpness)
+        unhidden_s = 0.0
+        if overlap.paired_share:  # Megatron reruns a layer before its backward meets a forward
+            alone_s = with_launches_s(alone.device_s, overlap.launch_factor * alone.host, sharpness)
+            unhidden_s = max(0, alone_s - forward.total_s)
         return Totals(
             forward=forward,
             backward=backward,
@@ -272,6 +278,7 @@ class Passes:
             parameters=Parameters.added([part.parameters for part in parts]),
             reruns=reruns,
             matrices=frozenset().union(*(part.matrices for part in parts)),
+            unhidden_s=unhidden_s,
         )
 
     def ep_overlap(self, grid: Grid) -> EpOverlap:
@@ -295,8 +302,7 @@ class Passes:
     def host_sharpness(self, kind: LayerKind) -> float:
         """A host that must read the router's token counts cannot run far ahead of its device."""
         constants = self.scenario.constants
-        routes = any(part.routed for part in kind.parts)
-        return max(1, constants.synced_host_sharpness if routes else constants.host_sharpness)
+        return max(1, constants.synced_host_sharpness if kind.routes else constants.host_sharpness)
 
     def _overlapped(self, forward: Times, backward: Times, overlap: EpOverlap, sharpness: float) -> list[Times]:
         """Hides expert traffic behind the layer's kernels, and the host's launches behind the device."""

@@ -38,7 +38,7 @@ def full(totals: Totals) -> Recomputed:
     """The layer keeps only its input, and runs its forward again."""
     if not any(totals.backward):  # it is frozen, as is all before it
         return Recomputed(0, totals.input_bytes)
-    return Recomputed(totals.forward.total_s - totals.skipped_s, totals.input_bytes)
+    return Recomputed(totals.forward.total_s + totals.unhidden_s - totals.skipped_s, totals.input_bytes)
 
 
 def selective(totals: Totals, modules: tuple[str, ...]) -> Recomputed:

@@ -213,6 +213,8 @@ def _with_master_copy(scenario: Scenario, group: ParameterGroup, whole_bytes: fl
     if framework.transformer_engine and job.optimizer_dtype == "bf16" and job.master_weights == "fp32":
         is_precision_aware = True
         master_width = _master_width(job.replace(master_weights="remainders"))
+    if framework.transformer_engine and group.zero >= 2 and master_width:
+        master_width = FP32  # Megatron FSDP keeps its own main weights, in place of the optimizer's remainders
     whole_gradient_bytes = gradient_width(job) * group.trained
     held = Held(
         weight_bytes=_weight_bytes(scenario, group, whole_bytes),

@@ -88,6 +88,7 @@ class Totals(NamedTuple):
     parameters: Parameters
     reruns: list[Rerun]
     matrices: frozenset[MatrixShape]  # of its trained weights
+    unhidden_s: float = 0.0  # what EP overlap hides of the forward, and not of its recompute
 
 
 def workspace_after(earlier_workspace_bytes: float, saved_bytes: float, own_workspace_bytes: float) -> float:

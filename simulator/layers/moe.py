@@ -15,6 +15,7 @@ FP8_ROW_SHARE = (FP8 + FP32 / 128) / WORD  # of a 16-bit row's bytes; 128 values
 # No grouped matmul adds a bias that the router's weight scales. It takes a product, a sum and a cast in fp32.
 EXPERT_BIAS_TRAFFIC_BYTES = 24  # for each value
 EXPERT_BIAS_LAUNCHES = 1  # for each expert
+PADDING_PASSES = 2  # Megatron copies all routed rows to pad them, and again to take the padding off
 LOOP_LAUNCHES = 12  # for each expert in a Python loop: find its tokens, gather, three matmuls, scale and scatter
 
 
@@ -142,6 +143,8 @@ def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
     sorting_passes = dispatcher.sorting_passes
     if _local_experts(shard, moe) == 1 or shard.ep * shard.etp == 1:  # the order by rank is the order by expert
         sorting_passes = 1
+    if _pads_rows(shard):
+        sorting_passes += PADDING_PASSES
     moved_bytes = shard.hidden_bytes + sorting_passes * routed_bytes
     return Op(
         name,
@@ -153,6 +156,12 @@ def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
         rerun_by=WHOLE,
         launches=dispatcher.launches,
     )
+
+
+def _pads_rows(shard: Shard) -> bool:
+    """Quantised matmuls take whole blocks of an expert's rows. The fused dispatchers leave gaps as they sort."""
+    is_quantised = shard.job.precision in ("fp8", "nvfp4")
+    return is_quantised and shard.framework.transformer_engine and shard.job.moe_dispatcher == "alltoall"
 
 
 def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int, dropped_by: tuple[str, ...]) -> Op:

@@ -58,6 +58,10 @@ class LayerKind(NamedTuple):
     parts: tuple[Part, ...]
 
     @property
+    def routes(self) -> bool:
+        return any(part.routed for part in self.parts)
+
+    @property
     def has_self_attention(self) -> bool:
         return any(part.build in (attention.attention, attention.windowed_attention) for part in self.parts)
 

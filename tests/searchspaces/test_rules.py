@@ -11,6 +11,7 @@ from simulator.soundness import checked_strategy
 MOE = "mixtral-8x7b"
 TP_OVERLAP = {"tp": 2, "overlap_tp": True}
 MXFP8 = {"device": "b200", "precision": "fp8", "fp8_recipe": "mxfp8"}
+EP_OVERLAP = {"ep": 8, "overlap_ep": True}
 OLD_TITAN = {"zero": 3, "framework_version": "0.2.2"}
 TITAN = {"zero": 3}
 NVFP4 = {"device": "b200", "precision": "nvfp4"}
@@ -87,6 +88,9 @@ def test_tp_above_the_kv_heads():
         ("megatron", "llama3-8b", {"cuda_graphs": True}, {"precision": "fp16"}, "captured on bf16 inputs"),
         ("megatron", "gpt-oss-20b", {"ep": 8}, {"cuda_graphs": True}, "without YaRN"),
         ("megatron", MOE, {"ep": 8, "overlap_ep": True}, {"activation_offload": True}, "bypasses activation offload"),
+        ("megatron", MOE, EP_OVERLAP | {"recompute_layers": 2}, {"zero": 3}, "excludes recomputing whole layers"),
+        ("megatron", MOE, EP_OVERLAP | {"zero": 3}, {"fsdp_double_buffer": True}, "double buffer"),
+        ("megatron", "deepseek-v3", EP_OVERLAP, {"document_tokens": 1024}, "excludes masking by document"),
         ("megatron", "llama3-8b", {"optimizer": "muon"}, {"zero": 3}, "excludes Megatron FSDP"),
         ("megatron", MOE, {"ep": 8, "overlap_ep": True, "recompute_layers": 2}, {"framework_version": "0.19"}, "0.19"),
         ("deepspeed", "llama3-8b", {"zero": 1}, {"overlap_dp": True}, "has no overlap_dp"),

@@ -117,6 +117,8 @@ def _experts(run: Run) -> dict[str, Any]:
         experts["moe_flex_dispatcher_backend"] = dispatcher
     if dispatcher == "hybridep":
         experts["moe_flex_dispatcher_num_sms"] = choices.HYBRIDEP_SMS
+    if choices.pads_in_router(run):
+        experts["moe_router_padding_for_quantization"] = True
     if choices.has_fp32_router(run):
         experts["moe_router_dtype"] = "fp32"
     if choices.graph_impl(run) == "full_iteration":

@@ -158,6 +158,11 @@ def has_fp32_router(run: Run) -> bool:
     return run.job.moe_dispatcher != "alltoall" or numerics.router_score(run.model) == "sigmoid"
 
 
+def pads_in_router(run: Run) -> bool:
+    """It spares two copies of the routed rows. HybridEP pads by itself, and an all-to-all would send the gaps."""
+    return run.job.precision in ("fp8", "nvfp4") and run.job.moe_dispatcher == "deepep"
+
+
 def optimizer_instances(run: Run) -> int:
     s = run.strategy
     return s.dp * s.cp // s.zero_group if s.zero and s.zero_group else 1

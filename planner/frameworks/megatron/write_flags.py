@@ -152,6 +152,7 @@ def _expert_flags(run: Run) -> Flags:
         "--moe-token-dispatcher-type": "flex" if is_fused else "alltoall",
         "--moe-flex-dispatcher-backend": is_fused and dispatcher,
         "--moe-router-dtype": choices.has_fp32_router(run) and "fp32",
+        "--moe-router-padding-for-quantization": choices.pads_in_router(run),
     }
     if dispatcher == "hybridep":
         flags["--moe-flex-dispatcher-num-sms"] = choices.HYBRIDEP_SMS

@@ -157,3 +157,13 @@ def test_a_scripts_router_keeps_its_precision(tmp_path, flag):
     shape = "--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --num-experts 8 --vocab-size 32768 --bf16"
     script.write_text(f"torchrun pretrain_gpt.py {shape} --seq-length 1024 --micro-batch-size 1 {flag}\n")
     assert has(exported(script, "megatron").data["args"], "--moe-router-dtype fp32") == bool(flag)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dispatcher", "pads"),
+    [("fp8", "deepep", True), ("fp8", "alltoall", False), ("bf16", "deepep", False)],
+)
+def test_only_deepep_is_told_to_pad_for_quantised_experts(precision, dispatcher, pads):
+    """Megatron refuses the flag without fp8 or fp4."""
+    job = {"device": "h100", "gpus": 8, "ep": 8, "precision": precision, "moe_dispatcher": dispatcher}
+    assert ("--moe-router-padding-for-quantization" in planner.export("qwen3-30b-a3b", **job).data["args"]) == pads

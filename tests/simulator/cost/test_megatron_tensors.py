@@ -92,3 +92,14 @@ def test_flash_attention_keeps_a_second_output_of_several_sequences():
     assert rank(**settings, device="a100").allocated_gib - on_h100 == approx(54.19 - 53.22, abs=0.05)
     assert rank(**settings, device="a100", attention_kernel="cudnn").allocated_gib == approx(on_h100)
     assert rank(device="a100").allocated_gib == approx(rank().allocated_gib)
+
+
+def test_megatron_fsdp_keeps_whole_main_weights_beside_16_bit_moments():
+    assert GIB * rank(zero=3, optimizer_dtype="bf16").optimizer_gib == approx((4 + 2 + 2) * 8.03e9 / 8, rel=1e-3)
+    assert GIB * rank(zero=1, optimizer_dtype="bf16").optimizer_gib == approx((2 + 2 + 2) * 8.03e9 / 8, rel=1e-3)
+
+
+def test_ep_overlap_keeps_the_shared_experts_output():
+    settings = {"model": "deepseek-v2-lite", "ep": 8}
+    more_gib = rank(**settings, overlap_ep=True).activations_gib - rank(**settings).activations_gib
+    assert GIB * more_gib == approx(26 * 2 * 4096 * 2048)

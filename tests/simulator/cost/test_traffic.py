@@ -262,3 +262,33 @@ def test_a_batch_major_tensor_is_copied_for_each_of_tps_collectives(ideal, versi
     priced = ideal(framework="torchtitan", framework_version=version, **layout)
     copies_s = sum(each.kernel.forward_s for name, each in priced.ops.items() if name.endswith("_reorder"))
     assert copies_s == approx(copies * 2 * micro_batch * HIDDEN_BYTES / 1e12)
+
+
+def test_ep_overlap_hides_nothing_of_a_recomputed_forward(ideal):
+    layout = {"global_batch": 80, "recompute_layers": "all"}
+    apart = experts(ideal, **layout)
+    beside = experts(ideal, overlap_ep=True, **layout)
+    assert beside.forward.ep < apart.forward.ep / 2
+    assert beside.causes["recompute"] == approx(apart.causes["recompute"])
+
+
+def test_each_pair_of_passes_under_ep_overlap_waits_for_one_hop(ideal):
+    layout = {"gpus": 16, "pp": 2, "vpp": 2, "global_batch": 80}
+    assert experts(ideal, **layout).step.table.pass_s == 0
+    paired_share = 8 / 10
+    assert 2 * experts(ideal, overlap_ep=True, **layout).step.table.pass_s == approx(paired_share * HIDDEN_BYTES / NIC)
+
+
+def test_under_ep_overlap_half_of_a_forwards_gathers_are_not_prefetched(ideal):
+    priced = experts(ideal, gpus=8, ep=4, zero=3, global_batch=80, overlap_ep=True)
+    forward_s = priced.step.table.rows[-1].options[-1].forward_s
+    paired_share = 9 / 10
+    assert 0 < priced.state.gather_s < priced.forward.total_s
+    assert forward_s - priced.forward.total_s == approx(paired_share * priced.state.gather_s / 2)
+
+
+@pytest.mark.parametrize(("dispatcher", "copies"), [("alltoall", 1), ("deepep", 0), ("hybridep", 0)])
+def test_megatron_copies_the_rows_of_an_all_to_all_to_pad_them_for_fp8(ideal, dispatcher, copies):
+    plain, fp8 = (experts(ideal, moe_dispatcher=dispatcher, precision=precision) for precision in ("bf16", "fp8"))
+    for name in ("dispatch", "combine"):
+        assert fp8.ops[name].op.moved_bytes - plain.ops[name].op.moved_bytes == copies * 2 * 4 * HIDDEN_BYTES

@@ -32,8 +32,9 @@ def test_bytes_a_parameter(zero, gradient, moments):
     """Rajbhandari et al. 2020, figure 1: each stage divides one more of the three by the replicas.
 
     Megatron's 16-bit moments come with its precision-aware optimizer, whose master weight takes 2 bytes.
+    Its FSDP keeps fp32 main weights all the same.
     """
-    master = 4 if moments == 8 else 2
+    master = 4 if moments == 8 or zero >= 2 else 2
     dtypes = {"grad_dtype": "fp32" if gradient == 4 else "bf16", "optimizer_dtype": "fp32" if moments == 8 else "bf16"}
     (rank,) = llama(zero=zero, **dtypes).memory_by_rank
     expected = 2 / (8 if zero == 3 else 1), gradient / (8 if zero >= 2 else 1), (master + moments) / (8 if zero else 1)
