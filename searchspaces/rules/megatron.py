@@ -177,6 +177,8 @@ def _check_sharding(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield "Megatron FSDP puts hooks on the layers, so Transformer Engine refuses to capture their CUDA graphs"
         if job.optimizer == "muon":
             yield "muon shards by whole matrices, so it excludes Megatron FSDP"
+    if job.optimizer == "muon" and s.zero and (s.zero_group or s.dp * s.cp) < s.dp * s.cp:
+        yield "muon shards over all replicas, so it excludes a smaller zero_group"
     if s.zero == 0 and is_precision_aware(job):
         yield "an offloaded or 16-bit optimizer needs zero 1 or more"
     if s.zero and s.zero_group and scenario.model.moe and s.zero_group * s.tp % (s.ep * s.etp):

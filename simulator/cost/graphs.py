@@ -2,6 +2,7 @@
 
 from simulator.cost.grid import Grid
 from simulator.cost.passes import Passes
+from simulator.layers.recurrent import linear_attention
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind
 from simulator.spec import Job
@@ -41,7 +42,8 @@ def input_buffer_bytes(shard: Shard, kind: LayerKind, input_bytes: float) -> flo
     if not has_layer_graphs(shard.job):
         return 0.0
     held_bytes = GRAPH_BUFFERS * input_bytes
-    if shard.framework.transformer_engine and kind.has_self_attention:
+    has_gated_delta = any(part.build is linear_attention for part in kind.parts)  # it stands in attention's place
+    if shard.framework.transformer_engine and (kind.has_self_attention or has_gated_delta):
         held_bytes += shard.tokens * shard.seq_len
     return held_bytes
 

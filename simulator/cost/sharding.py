@@ -167,7 +167,8 @@ def _reduction_s(scenario: Scenario, network: Network, group: ParameterGroup, wi
     size_bytes = reduction_width(scenario) * group.trained
     if group.zero == 2 and framework.deepspeed_zero:  # in 16 bits, before they are accumulated
         return network.collective_s("all_reduce", within, WORD * group.trained)
-    if group.zero == 1 and (framework.deepspeed_zero or framework.all_reduces_gradients):
+    owns_whole_matrices = framework.transformer_engine and scenario.job.optimizer == "muon"
+    if group.zero == 1 and (framework.deepspeed_zero or framework.all_reduces_gradients or owns_whole_matrices):
         return network.collective_s("all_reduce", within, size_bytes)
     return network.collective_s("reduce_scatter", within, size_bytes)
 

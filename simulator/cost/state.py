@@ -93,15 +93,29 @@ def _moments_width(job: Job, moment_width: float) -> float:
     return moment_width if job.optimizer == "muon" else 2 * moment_width
 
 
-def _stores_quantised_weights(job: Job) -> bool:
-    return job.precision in ("fp8", "nvfp4") and job.fp8_param_gather
+def gathers_quantised_weights(job: Job, framework: Framework, zero: int) -> bool:
+    """Whether Megatron stores and gathers the weights in fp8 or fp4. That takes a sharded optimizer on the device."""
+    if job.precision not in ("fp8", "nvfp4") or not job.fp8_param_gather or zero == 0 or job.optimizer_offload:
+        return False
+    if job.optimizer != "muon":
+        return True
+    # Its ranks own whole matrices, and can hand on only scales that belong to blocks of one.
+    has_block_scales = job.precision == "fp8" and job.fp8_recipe in ("mxfp8", "blockwise")
+    return has_block_scales and not framework.is_before("0.21")
+
+
+def _adam_reads_16_bits(job: Job) -> bool:
+    """Megatron's precision-aware Adam does, unless an fp8 recipe's scales have to be worked out around it."""
+    return job.precision != "fp8" or job.fp8_recipe == "delayed"
 
 
 def _master_width(job: Job) -> int:
     if job.master_weights == "none" or job.precision == "fp32":
         return 0
     # A bf16 weight is the upper half of its fp32 master, so only the lower half needs storing.
-    if job.master_weights == "remainders" and job.precision != "fp16" and not _stores_quantised_weights(job):
+    is_quantised = job.precision in ("fp8", "nvfp4") and job.fp8_param_gather
+    has_bf16_weights = job.precision != "fp16" and not is_quantised
+    if job.master_weights == "remainders" and has_bf16_weights and _adam_reads_16_bits(job):
         return WORD
     return FP32
 
@@ -267,9 +281,10 @@ def _weight_bytes(scenario: Scenario, group: ParameterGroup, whole_bytes: float)
     if scenario.framework.transformer_engine and job.precision in ("fp8", "nvfp4"):
         matrices = group.stored - group.vocabulary
         cached_bytes = _quantised_width(scenario) * matrices
-        if job.fp8_param_gather and group.zero < 3:  # they take the place of the 16-bit weights
+        is_gathered = gathers_quantised_weights(job, scenario.framework, group.zero)
+        if is_gathered and group.zero < 3:  # they take the place of the 16-bit weights
             whole_bytes -= WORD * matrices
-        elif job.fp8_param_gather:
+        elif is_gathered:
             cached_bytes = 0.0
     if group.zero < 3:
         return whole_bytes + cached_bytes

@@ -1,7 +1,7 @@
 """Self-attention (multi-head, grouped, latent, windowed) and cross-attention."""
 
 from simulator.arithmetic import ceil_div
-from simulator.layers.attention_core import attention_core
+from simulator.layers.attention_core import attention_core, pads_values
 from simulator.layers.op import Collective, Op
 from simulator.layers.shard import Shard
 from simulator.spec import Model
@@ -29,7 +29,8 @@ def attention(shard: Shard, window: int = 0, *, borrows_kv: bool = False) -> lis
     # The attention kernel's saved output is this matmul's input, unless something rewrites it in between.
     swaps_heads = shard.cp > 1 and shard.cp_mode == "a2a"
     joins_halves = shard.cp > 1 and shard.cp_mode == "all_gather" and shard.framework.transformer_engine
-    rewritten = shard.matmul_input_bytes < shard.value_bytes or gated or swaps_heads or joins_halves
+    is_cast = shard.matmul_input_bytes < shard.value_bytes
+    rewritten = is_cast or gated or swaps_heads or joins_halves or pads_values(shard)
     width = model.heads * (model.mla.v_head_dim if model.mla else model.value_head_dim or model.head_dim)
     bias = model.attention_out_bias
     ops.append(
@@ -141,11 +142,12 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
     kv_width = model.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
     # Rotating a slice of each head means rebuilding the queries and keys.
     rebuilt_bytes = shard.value_bytes * shard.tokens * heads * 2 * qk_dim
+    v_dim = qk_dim if pads_values(shard) else mla.v_head_dim
     return [
         *ops,
         shard.linear("q_up", q_inputs, model.heads * qk_dim, "column", saves_input=mla.q_lora_rank > 0, rerun_by=up),
         shard.norm("kv_latent_norm", mla.kv_lora_rank),
         shard.linear("kv_up", mla.kv_lora_rank, kv_width, "column", rerun_by=up),
         Op("rotary", moved_bytes=2 * rebuilt_bytes, rerun_by=up, launches=8),
-        *attention_core(shard, keys=shard.seq_len, window=window, kv_heads=heads, qk_dim=qk_dim, v_dim=mla.v_head_dim),
+        *attention_core(shard, keys=shard.seq_len, window=window, kv_heads=heads, qk_dim=qk_dim, v_dim=v_dim),
     ]

@@ -50,8 +50,14 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
 
     traffic = _cp_traffic(shard, q_bytes + out_bytes, kv_bytes)
     sinks = heads if model.attention_sinks else 0
+    copied_bytes = _copied_input_bytes(shard, q_bytes, kv_bytes, out_bytes)
     ops = [
-        Op("qkv_heads", saved_bytes=q_bytes + kv_bytes, dropped_by=("mla_up_proj",) if model.mla else (), launches=0),
+        Op(
+            "qkv_heads",
+            saved_bytes=q_bytes + kv_bytes - copied_bytes,
+            dropped_by=("mla_up_proj",) if model.mla else (),
+            launches=0,
+        ),
         Op(
             "attention",
             "attention",
@@ -60,7 +66,7 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
             shape=(tokens, kernel_span, heads, qk_dim),
             parameters=sinks,
             trainable=shard.trained(sinks),
-            saved_bytes=out_bytes + log_sum_exp_bytes,
+            saved_bytes=out_bytes + log_sum_exp_bytes + copied_bytes,
             temp_bytes=out_bytes + q_bytes + kv_bytes * _kv_buffers(shard),
             forward_comm=traffic.forward,
             backward_comm=traffic.backward,
@@ -80,6 +86,22 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     if shard.job.attention == "unfused":
         ops.append(_scores(shard, keys, heads, qk_dim))
     return ops
+
+
+def pads_values(shard: Shard) -> bool:
+    """For packed documents, Megatron pads latent attention's values to the keys' width, and trims the output."""
+    return bool(shard.model.mla and shard.job.document_tokens and shard.framework.transformer_engine)
+
+
+def _copied_input_bytes(shard: Shard, q_bytes: int, kv_bytes: int, v_bytes: int) -> int:
+    """The inputs of which the kernel saves copies of its own, so that recomputing `mla_up_proj` cannot free them."""
+    if not (shard.model.mla and shard.framework.transformer_engine):
+        return 0
+    if shard.cp > 1 and shard.cp_mode == "a2a":  # what the exchange delivered
+        return q_bytes + kv_bytes
+    if shard.cp > 1 and shard.cp_mode == "ring":  # joined, to be sent as one
+        return kv_bytes
+    return v_bytes if pads_values(shard) else 0
 
 
 def _keys_seen(shard: Shard, keys: int, span: int) -> float:

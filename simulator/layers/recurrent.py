@@ -43,9 +43,9 @@ def linear_attention(shard: Shard) -> list[Op]:
         small_parameters=(mixed * spec.conv_kernel + 2 * spec.value_heads) / shard.tp + spec.value_head_dim,
         token_flops=within + 6 * inner * spec.key_head_dim,
         token_state=inner * spec.key_head_dim / DELTA_RULE_CHUNK,
-        # flash-linear-attention keeps the queries and keys, repeated to the value heads, the values and a chunk's
-        # triangular solve. Mamba's fused kernel keeps nothing of the kind: it runs the convolution again.
-        scan_saves=spec.value_heads * (2 * spec.key_head_dim + DELTA_RULE_CHUNK) + inner,
+        # flash-linear-attention keeps the normed queries and keys, the same repeated to the value heads, the values and
+        # a chunk's triangular solve. Mamba's fused kernel keeps nothing of the kind: it runs the convolution again.
+        scan_saves=2 * keys + spec.value_heads * (2 * spec.key_head_dim + DELTA_RULE_CHUNK) + inner,
     )
 
 

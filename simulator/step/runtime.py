@@ -1,8 +1,8 @@
-"""Device memory that PyTorch's allocator never sees: the context, NCCL's buffers, and those of fused dispatchers."""
+"""Device memory that PyTorch's allocator never sees: the context, NCCL's buffers, and other libraries' own."""
 
 from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
-from simulator.layers.shard import WORD
+from simulator.layers.shard import FP8, WORD
 from simulator.scenario import Scenario
 from simulator.spec import GIB
 
@@ -13,6 +13,10 @@ FIRST_COLLECTIVE_COMMUNICATORS = 2  # it also loads NCCL's kernels: 1.45 GiB in 
 # each. With more peers than that, each gets fewer channels.
 MOST_COSTLY_PEERS = 7
 PCIE_CHANNEL_SHARE = 0.25  # without NVLink it opens only a few channels
+
+# For TP overlap, Transformer Engine registers a whole hidden state for each of a layer's collectives (`initialize_ub`).
+GATHER_BUFFERS = 8
+SCATTER_BUFFERS = 4
 
 # DeepEP's ring buffers, at its default of 20 compute units: so many tokens for each channel and peer.
 DEEPEP_CHANNELS = 10
@@ -48,7 +52,18 @@ def runtime_bytes(scenario: Scenario, grid: Grid, pp: int) -> float:
         count += _further_peers(grid.dense.cp)
     if scenario.device.topology == "pcie":
         count *= PCIE_CHANNEL_SHARE
-    return GIB * (constants.context_gib + constants.communicator_gib * count) + _dispatcher_bytes(scenario, grid)
+    own_bytes = _dispatcher_bytes(scenario, grid) + _tp_overlap_bytes(scenario, grid)
+    return GIB * (constants.context_gib + constants.communicator_gib * count) + own_bytes
+
+
+def _tp_overlap_bytes(scenario: Scenario, grid: Grid) -> float:
+    job = scenario.job
+    dense = grid.dense
+    if not (dense.overlap_tp and dense.tp > 1 and scenario.framework.userbuffers) or scenario.model.mla:
+        return 0.0
+    gathered_width = FP8 if job.precision == "fp8" else WORD
+    values = dense.micro_batch * job.seq_len / dense.cp * scenario.model.hidden
+    return (GATHER_BUFFERS * gathered_width + SCATTER_BUFFERS * WORD) * values
 
 
 def _further_peers(ranks: int) -> int:

@@ -91,6 +91,7 @@ def test_tp_above_the_kv_heads():
         ("megatron", MOE, EP_OVERLAP | {"recompute_layers": 2}, {"zero": 3}, "excludes recomputing whole layers"),
         ("megatron", MOE, EP_OVERLAP | {"zero": 3}, {"fsdp_double_buffer": True}, "double buffer"),
         ("megatron", "deepseek-v3", EP_OVERLAP, {"document_tokens": 1024}, "excludes masking by document"),
+        ("megatron", "llama3-8b", {"optimizer": "muon"}, {"zero_group": 4}, "excludes a smaller zero_group"),
         ("megatron", "llama3-8b", {"optimizer": "muon"}, {"zero": 3}, "excludes Megatron FSDP"),
         ("megatron", MOE, {"ep": 8, "overlap_ep": True, "recompute_layers": 2}, {"framework_version": "0.19"}, "0.19"),
         ("deepspeed", "llama3-8b", {"zero": 1}, {"overlap_dp": True}, "has no overlap_dp"),

@@ -27,7 +27,8 @@ TOPICS = {
     "--recompute-norm --recompute-norm-num-layers --recompute-activation-function "
     "--recompute-activation-function-num-layers --enable-recompute-layers-per-pp-rank",
     SHARDING: "--use-distributed-optimizer --num-distributed-optimizer-instances --use-megatron-fsdp --use-custom-fsdp "
-    "--use-torch-fsdp2 --data-parallel-sharding-strategy --overlap-param-gather --enable-zero3",
+    "--use-torch-fsdp2 --data-parallel-sharding-strategy --overlap-param-gather --enable-zero3 "
+    "--layer-wise-param-layout",
     "strategy.tp": "--sequence-parallel --tp-comm-overlap",
     "strategy.cp strategy.cp_mode": "--cp-comm-type --hierarchical-context-parallel-sizes",
     "strategy.overlap_dp": "--overlap-grad-reduce --overlap-param-gather",

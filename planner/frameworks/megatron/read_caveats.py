@@ -116,6 +116,12 @@ def _masks_unpriced_documents(args: Settings) -> bool:
     return args.on("reset_attention_mask", "dataloader_inter_document_masking") and not args.on("documents_are_priced")
 
 
+def _pads_muons_shards(args: Settings) -> bool:
+    is_compact = args.word("layer_wise_param_layout") == "compact" or args.on("no_use_layer_wise_param_layout")
+    is_compact = is_compact or not args.on("use_layer_wise_param_layout", default=True)
+    return "muon" in args.word("optimizer") and zero(args) == 1 and not is_compact
+
+
 def _rebuilds_a_large_mask(args: Settings) -> bool:
     """GPTDataset keeps its mask only if no setting makes it look for the ends of documents."""
     is_large = args.count("seq_length", default=0) >= LARGE_MASK_TOKENS
@@ -165,6 +171,9 @@ def add_caveats(reading: Reading, args: Settings) -> None:
     partly_offloaded = f"a partly offloaded optimizer is priced as wholly offloaded ({MORE_MEMORY})"
     for note in args.notes([(_offloads_part_of_optimizer, partly_offloaded)]):
         reading.warn_of_more_memory(args.spell("optimizer_offload_fraction"), note)
+    padded = f"Muon's shards are priced as with --layer-wise-param-layout compact, and not padded ({MORE_MEMORY})"
+    for note in args.notes([(_pads_muons_shards, padded)]):
+        reading.warn_of_more_memory(args.spell("optimizer"), note)
     program = str(args.peek("program") or "").rpartition("/")[2]
     if _OTHER_PROGRAM.search(program):
         reading.notes.append(f"{program[:80]} is priced as training a GPT model with these flags")

@@ -10,6 +10,7 @@ from planner.frameworks.writing.target import Run
 from planner.frameworks.writing.text import routing_notes
 from searchspaces.rules.megatron import fp8_recipe, is_hybrid
 from searchspaces.rules.rules import parts_of
+from simulator.cost.state import gathers_quantised_weights
 from simulator.scenario import Scenario
 
 JOB_KEYS = frozenset(
@@ -90,10 +91,7 @@ def notes(run: Run) -> list[str]:
     job = run.job
     lines = [*routing_notes(run), *numerics.notes(run.model)]
     if job.precision == "fp8" and job.fp8_param_gather and not gathers_quantized(run):
-        lines.append(
-            "without a sharded optimizer on the device, Megatron keeps 16-bit weights beside the fp8 ones: "
-            "allow up to 2 more bytes a parameter than the figures say"
-        )
+        lines.append("with this optimizer Megatron keeps 16-bit weights beside the fp8 ones, as the figures do")
     if job.master_weights == "remainders" and (job.optimizer_offload or fp8_recipe(job) not in (None, "delayed")):
         lines.append("under optimizer offload, or fp8 that is not delayed, Megatron keeps whole fp32 master weights")
     if fp8_recipe(job) == "delayed":
@@ -108,9 +106,12 @@ def notes(run: Run) -> list[str]:
 
 def gathers_quantized(run: Run) -> bool:
     """Whether the weights are stored, and gathered, in fp8 or fp4."""
-    job = run.job
-    is_quantized = job.precision in ("fp8", "nvfp4")
-    return is_quantized and job.fp8_param_gather and run.strategy.zero > 0 and not job.optimizer_offload
+    return gathers_quantised_weights(run.job, run.scenario.framework, run.strategy.zero)
+
+
+def shards_muon(run: Run) -> bool:
+    """By default Megatron then pads every rank's matrices to the fullest rank's, which can double the buffers."""
+    return run.job.optimizer == "muon" and run.strategy.zero == 1
 
 
 def reuses_gradient_buffer(run: Run) -> bool:

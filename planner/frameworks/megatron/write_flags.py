@@ -184,6 +184,10 @@ def _optimizer_flags(run: Run) -> Flags:
     }
     if job.optimizer == "muon":
         flags["--optimizer"] = "muon"
+    if choices.shards_muon(run) and run.scenario.framework.is_before("0.21"):
+        flags["--no-use-layer-wise-param-layout"] = True
+    elif choices.shards_muon(run):
+        flags["--layer-wise-param-layout"] = "compact"
     return flags
 
 

@@ -103,3 +103,66 @@ def test_ep_overlap_keeps_the_shared_experts_output():
     settings = {"model": "deepseek-v2-lite", "ep": 8}
     more_gib = rank(**settings, overlap_ep=True).activations_gib - rank(**settings).activations_gib
     assert GIB * more_gib == approx(26 * 2 * 4096 * 2048)
+
+
+@pytest.mark.parametrize(
+    ("settings", "freed_width"),
+    [
+        ({}, 192 + 192 + 128),
+        ({"cp": 2}, 192),
+        ({"cp": 2, "cp_mode": "a2a"}, 0),
+        ({"document_tokens": 1024}, 192 + 192),
+    ],
+)
+def test_recomputing_the_up_projections_frees_only_what_attention_did_not_copy(settings, freed_width):
+    settings = {"model": "deepseek-v2-lite", "seq_len": 4096 * settings.get("cp", 1), **settings}
+    freed_gib = rank(**settings).activations_gib - rank(**settings, recompute_modules="mla_up_proj").activations_gib
+    assert GIB * freed_gib == approx(27 * 2 * 4096 * 16 * freed_width, abs=1)
+
+
+def test_packed_latent_attention_pads_its_values_and_output_and_trims_a_copy():
+    more_gib = rank("deepseek-v2-lite", document_tokens=1024).activations_gib - rank("deepseek-v2-lite").activations_gib
+    assert GIB * more_gib == approx(27 * 2 * 4096 * 16 * (64 + 64 + 128))
+
+
+def test_tp_overlap_takes_twelve_whole_hidden_states_outside_the_allocator():
+    apart, beside = (rank(tp=8, seq_len=32768, overlap_tp=overlap) for overlap in (False, True))
+    assert beside.allocated_gib == apart.allocated_gib
+    assert GIB * (beside.needed_gib - apart.needed_gib) == approx(12 * 2 * 32768 * 4096)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gathers"),
+    [
+        ({}, True),
+        ({"zero": 0}, False),
+        ({"optimizer_offload": True}, False),
+        ({"optimizer": "muon"}, False),
+        ({"optimizer": "muon", "fp8_recipe": "blockwise"}, True),
+    ],
+)
+def test_16_bit_weights_are_spared_only_where_the_export_gathers_fp8(settings, gathers):
+    job = {"device": "h100", "gpus": 8, "tp": 1, "precision": "fp8", **settings}
+    assert ("--fp8-param-gather" in planner.export("llama3-8b", **job).data["args"]) == gathers
+    matrices = 0 if gathers else 6.98e9  # each as a weight and its transpose in fp8, beside the 16-bit one
+    assert GIB * rank(**job).weights_gib == approx(2 * 8.03e9 + 2 * matrices, rel=1e-3)
+
+
+@pytest.mark.parametrize(("recipe", "master_bytes"), [("delayed", 2), ("tensorwise", 4)])
+def test_remainders_stand_for_master_weights_only_under_delayed_fp8(recipe, master_bytes):
+    job = {"precision": "fp8", "fp8_recipe": recipe, "fp8_param_gather": False, "master_weights": "remainders"}
+    assert GIB * rank(**job).optimizer_gib == approx((master_bytes + 8) * 8.03e9 / 8, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("version", "flags"),
+    [("0.21", "--layer-wise-param-layout compact"), ("0.20", "--no-use-layer-wise-param-layout")],
+)
+def test_muon_is_exported_without_padding_and_a_script_with_it_is_doubted(tmp_path, version, flags):
+    job = {"device": "h100", "gpus": 8, "tp": 1, "optimizer": "muon", "framework_version": version}
+    line = " ".join(planner.export("llama3-8b", **job).data["args"])
+    assert flags in line
+    for words, is_padded in ((line, False), (line.replace(flags, ""), True)):
+        script = tmp_path / "train.sh"
+        script.write_text(f"torchrun --nproc_per_node 8 pretrain_gpt.py {words}")
+        assert any("not padded" in note for note in planner.load(script, device="h100").notes) == is_padded
