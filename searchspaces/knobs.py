@@ -54,8 +54,20 @@ def _kernels(scenario: Scenario) -> list[Choice]:
     return [_choice("liger", "Liger's kernels", "liger-kernel", fused_kernels=True, **loss)]
 
 
+GRAPHS = _choice("graphs", "CUDA graphs", cuda_graphs=True)
+
+
+def _graphs_fuse_experts(scenario: Scenario) -> bool:
+    """A graph of the step runs the experts on other kernels, so it changes more than the host's time."""
+    return scenario.job.cuda_graph_scope == "step" and scenario.model.moe is not None
+
+
 def _graphs(scenario: Scenario) -> list[Choice]:
-    return [_choice("graphs", "CUDA graphs", cuda_graphs=True)]
+    return [] if _graphs_fuse_experts(scenario) else [GRAPHS]
+
+
+def _graphs_of_experts(scenario: Scenario) -> list[Choice]:
+    return [GRAPHS] if _graphs_fuse_experts(scenario) else []
 
 
 def _dispatchers(scenario: Scenario) -> list[Choice]:
@@ -118,6 +130,7 @@ KNOBS = (
     Knob("gradient_sync", (), "layers", _gradient_sync),  # no key fixes it: a trainer's default is seldom a decision
     Knob("dataloader_mask", ("dataloader_mask",), "layers", _loader_mask),
     Knob("cuda_graphs", ("cuda_graphs",), "launches", _graphs),
+    Knob("cuda_graphs", ("cuda_graphs",), "layers", _graphs_of_experts),
     Knob("moe_dispatcher", ("moe_dispatcher",), "experts", _dispatchers),
     ACTIVATION_OFFLOAD,
     Knob("state_offload", ("optimizer_offload", "weight_offload"), "last resort", _state_offloads),

@@ -123,9 +123,10 @@ def _step_time(compute: Data) -> str:
     )
     causes = sorted(compute["time_by_cause_s"].items(), key=lambda item: -item[1])
     rows = [(words.CAUSES[name], f"{1e3 * s:,.1f} ms", f"{s / compute['step_time_s']:.1%}") for name, s in causes]
+    overhead = "overhead and waiting for data" if "data" in compute["time_by_cause_s"] else "overhead"
     return (
         f"Step time: {step} = {pipeline} for {compute['micro_batches']:,} micro-batches "
-        f"+ {tail} of sync and optimizer + {rest} of overhead\n{table(rows)}"
+        f"+ {tail} of sync and optimizer + {rest} of {overhead}\n{table(rows)}"
     )
 
 

@@ -1,6 +1,7 @@
 """What a fine-tuning plan assumes about its data and its modules, and how long its run takes."""
 
 from planner import catalog
+from planner.frameworks.transformers import write_attention
 from planner.inputs.defaults import is_hugging_face
 from planner.plan import Plan
 from simulator.layers.hugging_face_experts import adapted_expert_matrices
@@ -40,10 +41,18 @@ def assumption_lines(plan: Plan) -> list[str]:
         reference = " The reference model runs in every step." if job.objective == "dpo" else ""
         lines.append(f"A pair counts as two sequences, so a step has {job.global_batch // 2:,} pairs.{reference}")
     if is_hugging_face(plan.framework):
-        lines += _expert_lines(plan)
+        lines += [*_attention_lines(plan), *_expert_lines(plan)]
     if is_hugging_face(plan.framework) and plan.cluster.gpus == 1 and plan.predicted and plan.chosen.zero:
         lines.append(f"FSDP and ZeRO need a distributed launch even on one GPU: {_ONE_RANK[job.trainer]}.")
     return lines
+
+
+def _attention_lines(plan: Plan) -> list[str]:
+    part = write_attention.beyond_sdpa(plan.model)
+    if not part or plan.job.attention == "unfused":
+        return []
+    name = write_attention.implementation(plan.model, plan.job)
+    return [f"Assumes attn_implementation {name}. SDPA cannot compute {part}, and eager needs far more memory."]
 
 
 def _expert_lines(plan: Plan) -> list[str]:

@@ -61,11 +61,12 @@ def _check_graphs(scenario: Scenario) -> Iterator[str]:
 def _check_layer_graphs(scenario: Scenario) -> Iterator[str]:
     """Megatron's validation lets both pass. They go wrong at the capture, in `cuda_graphs.py`."""
     model = scenario.model
+    remedy = "give --no-cuda-graphs"
     if scenario.job.precision in ("fp16", "fp32"):
-        yield f"CUDA graphs of layers are captured on bf16 inputs, which fails in {scenario.job.precision}"
+        yield f"CUDA graphs of layers are captured on bf16 inputs, which fails in {scenario.job.precision}; {remedy}"
     scaling = model.numerics.rotary_scaling
     if scaling and scaling.kind == "yarn" and not model.mla:
-        yield "CUDA graphs of layers capture attention without YaRN's rotary embedding, and so train another model"
+        yield f"CUDA graphs of layers capture attention without YaRN's rotary, and train another model; {remedy}"
 
 
 def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:

@@ -58,7 +58,7 @@ def check_sequence_split(scenario: Scenario, strategy: Strategy) -> Iterator[str
         yield f"cp {strategy.cp} does not divide the {model.heads} heads"
     if mode == "a2a" and model.kv_heads % strategy.cp and strategy.cp % model.kv_heads:
         yield f"cp {strategy.cp} neither divides the {model.kv_heads} KV heads nor is a multiple of them"
-    if model.attention_sinks or model.in_windowed_layers().attention_sinks:
+    if model.has_attention_sinks:
         yield "this CP has no attention sinks"
     if mode != "a2a" and "window" in parts_of(model):
         yield "this CP has no sliding window"

@@ -71,7 +71,6 @@ class Costing:
         self._shard = passes.shard(grid)
         copies = passes.scenario.cluster.gpus // (grid.dense.tp * replicas.pp)
         sequences_at_once = grid.dense.micro_batch * copies // grid.dense.cp
-        self._micro_batches = max(1, passes.scenario.job.global_batch // sequences_at_once)
         self.replicas = replicas._replace(accumulates=passes.scenario.job.global_batch > sequences_at_once)
         constants = passes.scenario.constants
         overlap_dp = overlap_dp and can_overlap_dp(passes.scenario, replicas.zero)
@@ -246,14 +245,16 @@ class Costing:
         if layer is self.first or (layer is self.last and not self._ends_meet):
             static_bytes += self._mask_bytes()
         update_bytes = memory_scale * self._update_bytes(layer)
-        if self._scenario.job.cuda_graphs and layer.state.update_bytes and any(layer is own for own in self.body):
-            # As many as the first rank holds, so that the row is the same for all.
-            in_flight = min(self.replicas.pp, self._micro_batches)
-            update_bytes += in_flight * graphs.pool_bytes(self.passes, self.grid, layer.kind, options[-1].saved_bytes)
+        static_bytes *= memory_scale
+        if graphs.hold_all_activations(self._shard):  # so the optimizer's temporaries come on top of those
+            static_bytes += update_bytes
+            update_bytes = 0.0
+        elif self._scenario.job.cuda_graphs and layer.state.update_bytes and any(layer is own for own in self.body):
+            update_bytes += graphs.pool_bytes(self.passes, self.grid, layer.kind, options[PLAIN].saved_bytes)
         return Row(
             name=layer.kind.name,
             options=options,
-            static_bytes=memory_scale * static_bytes,
+            static_bytes=static_bytes,
             update_bytes=update_bytes,
             tail_s=sum(self.tail(layer, vpp)),
         )

@@ -2,6 +2,7 @@
 
 from simulator.cost.grid import Grid
 from simulator.cost.passes import Passes
+from simulator.layers.moe import dispatcher_of
 from simulator.layers.recurrent import linear_attention
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind
@@ -23,11 +24,18 @@ def fixed_bytes(shard: Shard, kind: LayerKind, input_bytes: float, modules: tupl
     return input_buffer_bytes(shard, kind, input_bytes) + _router_output_bytes(shard, kind, modules)
 
 
+def hold_all_activations(shard: Shard) -> bool:
+    """Whether they all lie in the graphs' own pool, which nothing else can use. Routed experts' do not."""
+    if not (shard.job.cuda_graphs and shard.framework.transformer_engine):
+        return False
+    return shard.model.moe is None or not has_layer_graphs(shard.job)
+
+
 def pool_bytes(passes: Passes, grid: Grid, kind: LayerKind, saved_bytes: float) -> float:
-    """Of what a layer saves, the part in the graphs' own pool, which the optimizer's temporaries cannot use."""
+    """Otherwise, the part of a layer's saved bytes in that pool. A pipeline's further micro-batches are left out."""
     shard = passes.shard(grid)
-    if not has_layer_graphs(shard.job):
-        return saved_bytes
+    if not shard.framework.transformer_engine:
+        return 0.0
     dense_bytes = sum(passes.part(part, grid).saved_bytes for part in kind.parts if not part.routed)
     dense_bytes += fixed_bytes(shard, kind, shard.carried_bytes, modules=())
     return min(saved_bytes, passes.scenario.constants.memory_scale * dense_bytes)
@@ -53,7 +61,7 @@ def _router_output_bytes(shard: Shard, kind: LayerKind, modules: tuple[str, ...]
     moe = shard.model.moe
     if not (moe and shard.framework.transformer_engine and kind.routes):
         return 0.0
-    if shard.job.moe_dispatcher == "alltoall":  # the tokens, copied for each of their experts
+    if dispatcher_of(shard) == "alltoall":  # the tokens, copied for each of their experts
         return shard.value_bytes * shard.own_tokens * moe.top_k * (moe.latent_hidden or shard.model.hidden)
     if "layernorm" in modules and not moe.latent_hidden:  # the norm's output itself, so it is not recomputed
         return shard.hidden_bytes

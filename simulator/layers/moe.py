@@ -106,6 +106,11 @@ def _local_experts(shard: Shard, moe: Moe) -> int:
     return ceil_div(moe.experts, shard.ep)
 
 
+def dispatcher_of(shard: Shard) -> str:
+    """Without EP there is no exchange to fuse, and all are priced as the plain one."""
+    return shard.job.moe_dispatcher if shard.ep > 1 else "alltoall"
+
+
 def _all_to_all(shard: Shard, moe: Moe, size_bytes: float) -> Collective:
     if shard.job.moe_dispatcher == "alltoall":
         return Collective("all_to_all", "ep", size_bytes)
@@ -139,7 +144,7 @@ def _dispatch_traffic(shard: Shard, moe: Moe) -> Traffic:
 def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
     """Sorts tokens to their experts and sends them there, or the reverse."""
     routed_bytes = WORD * _routed_rows(shard, moe) * shard.model.hidden
-    dispatcher = DISPATCHERS[shard.job.moe_dispatcher]
+    dispatcher = DISPATCHERS[dispatcher_of(shard)]
     sorting_passes = dispatcher.sorting_passes
     if _local_experts(shard, moe) == 1 or shard.ep * shard.etp == 1:  # the order by rank is the order by expert
         sorting_passes = 1
@@ -161,7 +166,7 @@ def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
 def _pads_rows(shard: Shard) -> bool:
     """Quantised matmuls take whole blocks of an expert's rows. The fused dispatchers leave gaps as they sort."""
     is_quantised = shard.job.precision in ("fp8", "nvfp4")
-    return is_quantised and shard.framework.transformer_engine and shard.job.moe_dispatcher == "alltoall"
+    return is_quantised and shard.framework.transformer_engine and dispatcher_of(shard) == "alltoall"
 
 
 def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int, dropped_by: tuple[str, ...]) -> Op:

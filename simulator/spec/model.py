@@ -241,6 +241,11 @@ class Model(Record):
             return self
         return self.replace(**self.window_attention.to_dict())
 
+    @property
+    def has_attention_sinks(self) -> bool:
+        """In any of its layers."""
+        return self.attention_sinks or self.in_windowed_layers().attention_sinks
+
     def layer_kinds(self) -> list[str]:
         """The kind of each of the language model's layers, in order."""
         if self.layer_pattern:

@@ -127,7 +127,8 @@ def attention(run: Run, current: Any, eager: str = "eager", automatic: str | Non
     """The file's own kernel, unless the plan rules it out. With `automatic`, a tool picks one that suits the model."""
     if run.job.attention == "unfused":
         return eager
-    if write_attention.beyond_sdpa(run.model) and current == eager:
+    runs_without_flash = current in (eager, "sdpa") or (current is None and automatic is None)
+    if write_attention.beyond_sdpa(run.model) and runs_without_flash:
         return automatic or attention_name(run)
     return "sdpa" if current == eager else current
 

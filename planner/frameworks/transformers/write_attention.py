@@ -12,13 +12,9 @@ _PACKAGES = {
 }
 
 
-def _has_sinks(model: Model) -> bool:
-    return model.attention_sinks or model.in_windowed_layers().attention_sinks
-
-
 def beyond_sdpa(model: Model) -> str | None:
     """What the model's attention has that SDPA cannot compute. transformers refuses to load it with `sdpa`."""
-    if _has_sinks(model):
+    if model.has_attention_sinks:
         return "attention sinks"
     if model.numerics.attention_softcap:
         return "a softcap on attention's scores"
@@ -31,7 +27,7 @@ def implementation(model: Model, job: Job) -> str:
         return "eager"
     if job.attention_kernel in ("flash3", "flash4"):
         return job.attention_kernel.replace("flash", "flash_attention_")
-    if _has_sinks(model):  # FlashAttention-2 has none. FlexAttention masks packed samples by their positions.
+    if model.has_attention_sinks:  # FlashAttention-2 has none. FlexAttention masks packed samples by their positions.
         return "flex_attention"
     lacks_padding = job.packing or job.padding == "none"
     if job.attention == "flash" and (lacks_padding or beyond_sdpa(model)):
@@ -43,7 +39,7 @@ def notes(model: Model, job: Job) -> list[str]:
     name = implementation(model, job)
     if name == "flex_attention":
         return ["SDPA has no attention sinks, so flex_attention runs them; it comes with PyTorch, and needs Triton"]
-    if name == "flash_attention_3" and _has_sinks(model):
+    if name == "flash_attention_3" and model.has_attention_sinks:
         return ["for attention sinks transformers fetches vLLM's FlashAttention-3, which needs `pip install kernels`"]
     if name in _PACKAGES:
         return [f"{name} needs the package {_PACKAGES[name]}, or `pip install kernels` to fetch it from the Hub"]
@@ -72,7 +68,7 @@ def limits(scenario: Scenario) -> Iterator[str]:
         yield f"job.attention: before Ampere no fused kernel has {part}; give --attention unfused"
     elif part and job.attention_kernel == "cudnn":
         yield f"job.attention_kernel: cuDNN's kernel runs under SDPA, which cannot compute {part}"
-    elif _has_sinks(model) and has_narrow_values and job.attention_kernel != "flash4":  # MiMo-V2-Flash
+    elif model.has_attention_sinks and has_narrow_values and job.attention_kernel != "flash4":  # MiMo-V2-Flash
         yield (
             "job.attention_kernel: only FlashAttention-4 has sinks for values that are narrower than the keys; "
             "give --attention-kernel flash4, or --attention unfused"

@@ -141,7 +141,7 @@ def _attempt(draw, most_layers, most_layouts, regime):
     if sharding.pp == 1 and draw.random() < 0.6:
         return None
     # Shrink the space around one layout, a dimension at a time.
-    values = grid._asdict() | sharding._asdict() | {"schedule": schedule, "vpp": vpp}
+    values = grid.dense._asdict() | grid.experts._asdict() | sharding._asdict() | {"schedule": schedule, "vpp": vpp}
     values["recompute_modules"] = [list(draw.choice(layouts.module_sets)) if draw.random() < 0.4 else []]
     space, names = options.space, draw.sample(list(values), len(values))
     while layouts.size > most_layouts and names:

@@ -53,7 +53,7 @@ def bound_of(objective, bounds, layout):
 @pytest.mark.parametrize(
     ("seed", "regime"),
     [
-        *product([*range(30), 35, 39, 78, 231, 3078, 3142, 3181], [None]),
+        *product(range(37), [None]),
         *product(range(100, 108), ["host-bound", "rare keys"]),
         *product([*range(100, 105), 107], ["large batch"]),
     ],
@@ -163,3 +163,8 @@ def test_a_huge_micro_batch_scaled_down_is_never_dearer_than_a_real_one(model, d
         real = arrays.work(dense, places)
         for name in ("forward_s", "backward_s", "saved_bytes", "peak_bytes", "module_rerun_s"):
             assert (getattr(ideal, name)[stand_ins] <= getattr(real, name) * ROUNDING).all(), (name, dense)
+
+
+def test_the_random_jobs_include_experts_under_megatron():
+    plans = [random_job(seed)[0] for seed in range(37)]
+    assert any(plan.framework == "megatron" and plan.model.moe for plan in plans)

@@ -166,3 +166,34 @@ def test_muon_is_exported_without_padding_and_a_script_with_it_is_doubted(tmp_pa
         script = tmp_path / "train.sh"
         script.write_text(f"torchrun --nproc_per_node 8 pretrain_gpt.py {words}")
         assert any("not padded" in note for note in planner.load(script, device="h100").notes) == is_padded
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cuda_graph_scope": "step", "recompute_layers": "all", "micro_batch": 4},
+        {"pp": 4, "global_batch": 64},
+    ],
+)
+def test_the_pool_adds_no_more_than_the_optimizers_copy_to_any_rank(settings):
+    job = {"device": "h100", "gpus": 8, "seq_len": 4096, "global_batch": 32, "tp": 1, "cuda_graphs": True} | settings
+    narrow, wide = (planner.estimate("llama3-8b", **job, grad_dtype=dtype).predicted for dtype in ("bf16", "fp32"))
+    for with_copy, without in zip(narrow.memory_by_rank, wide.memory_by_rank, strict=True):
+        assert with_copy.activations_gib == approx(without.activations_gib)
+        assert with_copy.temporary_gib - without.temporary_gib == approx(with_copy.optimizer_gib / 3)
+
+
+@pytest.mark.parametrize(
+    ("job", "rival"),
+    [
+        ({"device": "h100"}, {"moe_dispatcher": "hybridep"}),
+        (
+            {"device": "gb200", "fp8_recipe": "mxfp8", "cuda_graph_scope": "step", "moe_dispatcher": "hybridep"},
+            {"cuda_graphs": True},
+        ),
+    ],
+)
+def test_fixing_a_knob_finds_no_faster_plan_for_quantised_experts(job, rival):
+    job = job | {"gpus": 8, "seq_len": 4096, "global_batch": 64, "precision": "fp8", "gap": 0, "alternatives": 0}
+    free, fixed = (planner.search("gpt-oss-20b", **job | more).plan.predicted for more in ({}, rival))
+    assert free.step_time_s <= fixed.step_time_s * 1.0001

@@ -91,3 +91,9 @@ def test_apply_writes_both_kernels(tmp_path, name):
         assert own_plan().job.expert_kernel == kernel
     assert "flex_attention" in path.read_text()
     assert ("r1" in path.read_text()) == ("r1" in FILES[name])
+
+
+@pytest.mark.parametrize(("model", "is_said"), [("gpt-oss-20b", True), ("gemma2-9b", True), ("llama3-8b", False)])
+def test_an_estimate_names_the_attention_that_it_assumes_where_sdpa_fails(cli, model, is_said):
+    done = cli("estimate", model, "--framework", "transformers", "--device", "h100", "--gpus", 8, "--zero", 3)
+    assert ("Assumes attn_implementation" in done.out) == is_said
