@@ -155,6 +155,8 @@ def _check_ep_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "overlap_ep under Megatron FSDP excludes CUDA graphs"
     if s.zero >= 2 and job.fsdp_double_buffer:
         yield "overlap_ep excludes Megatron FSDP's double buffer"
+    if model.mtp_layers > 1 and scenario.framework.is_before("0.21"):
+        yield f"in {scenario.framework.version}, overlap_ep takes at most one MTP layer"
     if model.mtp_layers and job.document_tokens:
         yield "overlap_ep with MTP excludes masking by document"
     if not recomputes_layers(s):

@@ -109,6 +109,9 @@ def test_megatron_accepts_what_the_rules_allow_and_builds_the_plan(version):
     settings = {"device": "h100", "gpus": 8, "tp": 1, "framework_version": version}
     presets = [complete(gather(preset, settings)) for preset in catalog.names("models")]
     plans += [priced(plan) for plan in presets if not job_refusals(scenario_of(plan))]
+    quantised = {"precision": "fp8", "fp8_recipe": "blockwise", "ep": 8, "moe_dispatcher": "deepep"}
+    for rare in (quantised, {"optimizer": "muon"}, quantised | {"optimizer": "muon"}):
+        plans.append(priced(complete(gather("qwen3-30b-a3b", settings | rare))))
     assert len(plans) >= 140 + 30
     cases = []
     for plan in plans:
