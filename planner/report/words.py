@@ -43,7 +43,7 @@ def listed(items: Sequence[str]) -> str:
 def rates(plan: Plan) -> str:
     """In the units of published tables."""
     assert plan.predicted
-    peak = " of the 16-bit peak" if plan.job.precision in ("fp8", "nvfp4") else ""
+    peak = " of the 16-bit peak" if plan.job.is_quantised else ""
     tokens = f"{plan.tokens_per_s_per_gpu():,.0f} tokens/s"
     return f"{tokens}, {plan.tflops_per_gpu():,.0f} TFLOP/s, MFU {plan.predicted.mfu:.1%}{peak}"
 

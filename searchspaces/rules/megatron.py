@@ -88,7 +88,7 @@ def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
 
 
 def _check_quantized_shard(job: Job, name: str, degree: int, width: int) -> Iterator[str]:
-    if job.precision not in ("fp8", "nvfp4") or width % degree:
+    if not job.is_quantised or width % degree:
         return
     is_mxfp8 = fp8_recipe(job) == "mxfp8"
     kind = "mxfp8" if is_mxfp8 else job.precision
@@ -176,7 +176,7 @@ def _check_sharding(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield f"zero {s.zero} is Megatron FSDP, which runs without a pipeline"
         if not s.overlap_dp and s.dp * s.cp > 1:
             yield "Megatron FSDP always has overlap_dp"
-        if job.cuda_graphs and job.cuda_graph_scope == "layers":
+        if job.has_layer_graphs:
             yield "Megatron FSDP puts hooks on the layers, so Transformer Engine refuses to capture their CUDA graphs"
         if job.optimizer == "muon":
             yield "muon shards by whole matrices, so it excludes Megatron FSDP"
@@ -194,7 +194,7 @@ def _check_recompute(scenario: Scenario, s: Strategy) -> Iterator[str]:
     modules = set(s.recompute_modules)
     if job.activation_offload and (s.pp > 1 or modules or recomputes_layers(s)):
         yield "activation offload excludes a pipeline and any recompute"
-    if job.cuda_graphs and job.cuda_graph_scope == "layers" and (recomputes_layers(s) or "moe" in modules):
+    if job.has_layer_graphs and (recomputes_layers(s) or "moe" in modules):
         yield "CUDA graphs exclude recomputing whole layers or the module moe"
     if job.cuda_graphs and model.dropout and modules & {"core_attn", "mlp", "moe"}:
         yield "CUDA graphs with dropout exclude recomputing core_attn, mlp or moe"

@@ -109,7 +109,7 @@ def launch_share(scenario: Scenario, *, routed: bool) -> float:
     graph of the whole step, does without reading their token counts.
     """
     job = scenario.job
-    holds_step = job.cuda_graphs and job.cuda_graph_scope == "step"
+    holds_step = job.has_step_graph
     if holds_step and (not routed or job.moe_dispatcher == "hybridep"):
         return STEP_GRAPH_SHARE
     if job.cuda_graphs and not routed:

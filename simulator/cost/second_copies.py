@@ -4,7 +4,6 @@ They depend on the device or on the schedule, which an operator does not know, s
 """
 
 from simulator.arithmetic import ceil_div
-from simulator.cost.graphs import has_layer_graphs
 from simulator.cost.grid import Grid
 from simulator.layers.shard import Shard
 from simulator.layers.stack import LayerKind
@@ -32,7 +31,7 @@ def shared_output_bytes(shard: Shard, grid: Grid, kind: LayerKind) -> float:
     moe = shard.model.moe
     if not (grid.experts.overlap_ep and moe and moe.shared_ffn_hidden and kind.routes):
         return 0.0
-    return 0.0 if has_layer_graphs(shard.job) else shard.hidden_bytes  # a graph's fixed tensors include it
+    return 0.0 if shard.job.has_layer_graphs else shard.hidden_bytes  # a graph's fixed tensors include it
 
 
 def _runs_flash_attention(shard: Shard, device: Device) -> bool:

@@ -95,7 +95,7 @@ def _moments_width(job: Job, moment_width: float) -> float:
 
 def gathers_quantised_weights(job: Job, framework: Framework, zero: int) -> bool:
     """Whether Megatron stores and gathers the weights in fp8 or fp4. That takes a sharded optimizer on the device."""
-    if job.precision not in ("fp8", "nvfp4") or not job.fp8_param_gather or zero == 0 or job.optimizer_offload:
+    if not job.is_quantised or not job.fp8_param_gather or zero == 0 or job.optimizer_offload:
         return False
     if job.optimizer != "muon":
         return True
@@ -113,8 +113,8 @@ def _master_width(job: Job) -> int:
     if job.master_weights == "none" or job.precision == "fp32":
         return 0
     # A bf16 weight is the upper half of its fp32 master, so only the lower half needs storing.
-    is_quantised = job.precision in ("fp8", "nvfp4") and job.fp8_param_gather
-    has_bf16_weights = job.precision != "fp16" and not is_quantised
+    stores_quantised = job.is_quantised and job.fp8_param_gather
+    has_bf16_weights = job.precision != "fp16" and not stores_quantised
     if job.master_weights == "remainders" and has_bf16_weights and _adam_reads_16_bits(job):
         return WORD
     return FP32
@@ -278,7 +278,7 @@ def _with_deepspeed_gradients(job: Job, group: ParameterGroup, held: Held) -> He
 def _weight_bytes(scenario: Scenario, group: ParameterGroup, whole_bytes: float) -> float:
     job = scenario.job
     cached_bytes = 0.0
-    if scenario.framework.transformer_engine and job.precision in ("fp8", "nvfp4"):
+    if scenario.framework.transformer_engine and job.is_quantised:
         matrices = group.stored - group.vocabulary
         cached_bytes = _quantised_width(scenario) * matrices
         is_gathered = gathers_quantised_weights(job, scenario.framework, group.zero)

@@ -97,7 +97,7 @@ def pass_start_s(passes: Passes, grid: Grid, kind: LayerKind, layers_per_stage: 
 def step_overhead_s(scenario: Scenario) -> float:
     """What a step takes whatever the model: the data, the gradient norm, the log."""
     job = scenario.job
-    if job.cuda_graphs and job.cuda_graph_scope == "step":
+    if job.has_step_graph:
         return GRAPHED_STEP_SHARE * scenario.constants.step_s
     return scenario.constants.step_s
 

@@ -50,7 +50,7 @@ def _clamps_apart(shard: Shard) -> bool:
     model = shard.model
     if not (model.moe and model.gated_mlp and is_gpt_oss_kind(model.moe)):
         return False
-    is_fused_block = shard.job.cuda_graphs and shard.job.cuda_graph_scope == "step"
+    is_fused_block = shard.job.has_step_graph
     return model.numerics.activation in (None, "quick_gelu") and not is_fused_block
 
 
@@ -85,14 +85,15 @@ def _without_norm_recompute(op: Op) -> Op:
     )
 
 
-def _routed_values(shard: Shard) -> int:
+def routed_values(shard: Shard) -> int:
+    """This rank's tokens, copied for each of their experts."""
     assert shard.model.moe
     return shard.own_tokens * shard.model.moe.top_k * (shard.model.moe.latent_hidden or shard.model.hidden)
 
 
 def _saving_expert_outputs(combine: Op, shard: Shard) -> Op:
     """The router's gradient needs them. Megatron instead folds its weights into the activation, and saves nothing."""
-    saved_bytes = combine.saved_bytes + shard.framework.combine_saved_bytes * _routed_values(shard)
+    saved_bytes = combine.saved_bytes + shard.framework.combine_saved_bytes * routed_values(shard)
     return combine._replace(saved_bytes=saved_bytes, dropped_by=combine.rerun_by)
 
 
@@ -101,7 +102,7 @@ def _saving_other_ranks_tokens(top_k: Op, shard: Shard) -> Op:
 
     They are listed with the router, as the experts' own operators must not depend on TP.
     """
-    own_bytes = shard.hidden_bytes + shard.framework.combine_saved_bytes * _routed_values(shard)
+    own_bytes = shard.hidden_bytes + shard.framework.combine_saved_bytes * routed_values(shard)
     other_bytes = own_bytes * (shard.tokens / shard.own_tokens - 1)
     return top_k._replace(saved_bytes=top_k.saved_bytes + other_bytes, moved_bytes=top_k.moved_bytes + other_bytes)
 
@@ -134,7 +135,7 @@ def _under_alternate_policy(op: Op, shard: Shard) -> Op:
     model = shard.model
     # That release's DeepSeek also keeps what the all-to-all delivers; its Qwen3 does not.
     if op.name in ("dispatch", "combine") and model.mla and shard.ep > 1 and shard.framework.is_before("0.3"):
-        return op._replace(per_op_kept_bytes=shard.value_bytes * _routed_values(shard))
+        return op._replace(per_op_kept_bytes=shard.value_bytes * routed_values(shard))
     if op.kernel != "matmul" or op.name.startswith("experts_"):
         return op
     share = 0.0

@@ -165,8 +165,7 @@ def _exchange(shard: Shard, moe: Moe, name: str, traffic: Traffic) -> Op:
 
 def _pads_rows(shard: Shard) -> bool:
     """Quantised matmuls take whole blocks of an expert's rows. The fused dispatchers leave gaps as they sort."""
-    is_quantised = shard.job.precision in ("fp8", "nvfp4")
-    return is_quantised and shard.framework.transformer_engine and dispatcher_of(shard) == "alltoall"
+    return shard.job.is_quantised and shard.framework.transformer_engine and dispatcher_of(shard) == "alltoall"
 
 
 def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int, dropped_by: tuple[str, ...]) -> Op:
@@ -176,7 +175,7 @@ def _grouped_matmul(shard: Shard, moe: Moe, name: str, inputs: int, outputs: int
     if moe.bias:
         weights += local_experts * outputs
     trainable = shard.trained(weights)
-    fp8 = shard.job.precision in ("fp8", "nvfp4")
+    fp8 = shard.job.is_quantised
     saved_bytes = 0
     if trainable:
         saved_bytes = (FP8 if fp8 else WORD) * rows * inputs

@@ -130,7 +130,7 @@ class Shard(NamedTuple):
         adapted = self._adapted(matrices) if low_precision else []
         adapter_weights = sum(self.lora_rank * (inputs + round(share * outputs)) for share in adapted)
         trainable = self.trained(weights) + adapter_weights
-        fp8 = low_precision and self.job.precision in ("fp8", "nvfp4")
+        fp8 = low_precision and self.job.is_quantised
 
         saved_rows = rows if split == "row" or self.framework.saves_gathered_input else self.own_tokens
         saved_bytes = 0.0

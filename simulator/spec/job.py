@@ -125,3 +125,16 @@ class Job(Record):
     samples: Size | None = Field(default=None, description="Samples, or preference pairs, in the data set")
     epochs: Positive = Field(default=1, description="Passes over the samples")
     max_steps: Size | None = Field(default=None, description="Steps of the whole run, in place of samples and epochs")
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the layers' matmuls run in fp8 or fp4."""
+        return self.precision in ("fp8", "nvfp4")
+
+    @property
+    def has_layer_graphs(self) -> bool:
+        return self.cuda_graphs and self.cuda_graph_scope == "layers"
+
+    @property
+    def has_step_graph(self) -> bool:
+        return self.cuda_graphs and self.cuda_graph_scope == "step"

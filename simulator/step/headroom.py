@@ -68,7 +68,7 @@ def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
         margin_share += UNVALIDATED_MARGIN
     if grid.experts.ep > 1 and job.moe_routing == "dropless":
         margin_share += DROPLESS_MARGIN
-    if job.cuda_graphs and job.cuda_graph_scope == "step":
+    if job.has_step_graph:
         margin_share += STEP_GRAPH_MARGIN
     margin_gib = COMMUNICATOR_MARGIN_GIB * communicators(scenario, grid, pp)
     if grid.dense.cp > 1 and grid.dense.cp_mode == "ring":

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, global_vars, initialize, losses, training
+from random_tokens import RandomTokens
 
 from planner.frameworks.megatron.write_flags import flag_list
 
@@ -15,20 +16,12 @@ OWN_FLAGS = """--tokenizer-type NullTokenizer --mock-data --num-workers 0 --trai
 EAGER_STEPS_BEFORE_GRAPHS = 3
 
 
-class RandomTokens(torch.utils.data.Dataset):
-    """A rank's part of each sequence. All ranks draw their own, since a broadcast without peers brings nothing."""
-
-    def __init__(self, run):
-        self.run = run
-
-    def __len__(self):
-        return 1000 * self.run.job.global_batch
-
-    def __getitem__(self, _):
-        length = self.run.job.seq_len // self.run.strategy.cp
-        tokens = torch.randint(self.run.model.vocab, (length + 1,))
-        sample = {"tokens": tokens[:-1], "labels": tokens[1:]}
-        return sample | {"loss_mask": torch.ones(length), "position_ids": torch.arange(length)}
+def sample_of(run):
+    """A rank's part of a sequence. All ranks draw their own, since a broadcast without peers brings nothing."""
+    length = run.job.seq_len // run.strategy.cp
+    tokens = torch.randint(run.model.vocab, (length + 1,))
+    sample = {"tokens": tokens[:-1], "labels": tokens[1:]}
+    return sample | {"loss_mask": torch.ones(length), "position_ids": torch.arange(length)}
 
 
 def forward_step(samples, model, return_schedule_plan=False):
@@ -55,7 +48,7 @@ def command_line(run, own_arguments):
 
 def train(run, meter, own_arguments):
     def datasets(*_, vp_stage=None):
-        return RandomTokens(run), None, None
+        return RandomTokens(run, sample_of), None, None
 
     def metered_step(*args, step=training.train_step, **kwargs):
         if not meter.has_started:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from random_tokens import RandomTokens
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from planner.frameworks.transformers import write_deepspeed
@@ -25,16 +26,9 @@ from planner.frameworks.writing.text import words
 OWN_ARGUMENTS = {"output_dir": "out", "max_steps": 1000, "learning_rate": 1e-7, "save_strategy": "no"}
 
 
-class RandomTokens(torch.utils.data.Dataset):
-    def __init__(self, run):
-        self.run = run
-
-    def __len__(self):
-        return 1000 * self.run.job.global_batch
-
-    def __getitem__(self, _):
-        tokens = torch.randint(self.run.model.vocab, (self.run.job.seq_len,))
-        return {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
+def sample_of(run):
+    tokens = torch.randint(run.model.vocab, (run.job.seq_len,))
+    return {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 class Metering(transformers.TrainerCallback):
@@ -113,4 +107,6 @@ def train(run, meter, own_arguments):
     os.environ.update(head_environment(run))
     arguments = training_arguments(run, own_arguments)
     model = build(run, arguments.device)
-    transformers.Trainer(model, arguments, train_dataset=RandomTokens(run), callbacks=[Metering(meter)]).train()
+    transformers.Trainer(
+        model, arguments, train_dataset=RandomTokens(run, sample_of), callbacks=[Metering(meter)]
+    ).train()

@@ -161,7 +161,7 @@ def has_fp32_router(run: Run) -> bool:
 
 def pads_in_router(run: Run) -> bool:
     """It spares two copies of the routed rows. HybridEP pads by itself, and an all-to-all would send the gaps."""
-    return run.job.precision in ("fp8", "nvfp4") and run.job.moe_dispatcher == "deepep"
+    return run.job.is_quantised and run.job.moe_dispatcher == "deepep"
 
 
 def optimizer_instances(run: Run) -> int:

@@ -145,7 +145,7 @@ def _model(run: Run, flavor: Flavor | None) -> str:
         arguments["attn_backend"] = "varlen"
     if run.model.mtp_layers:
         arguments["num_mtp_layers"] = run.model.mtp_layers
-    if run.job.precision in ("fp8", "nvfp4"):
+    if run.job.is_quantised:
         kind = "MXFP8" if run.job.precision == "fp8" else "NVFP4"
         linears = _quantised_linears(run)
         arguments["converters"] = [_Code(f"{kind}LinearConverter.Config(fqns={json.dumps(linears)})")]
@@ -230,7 +230,7 @@ def _write(run: Run) -> Export:
     notes = [choices.flavor_note(run, flavor, "replace your_model and your_flavor"), *choices.notes(run)]
     if job.compile:
         notes.append("0.4.0 compiles only the regions that a model names, and the figures assume whole layers")
-    if job.cuda_graphs and job.cuda_graph_scope == "layers":
+    if job.has_layer_graphs:
         notes.append("its CUDA graph holds the whole step, and the figures assume a graph for each layer")
     if job.lora_rank:
         notes += adapters.notes(run.model, job)
@@ -262,7 +262,7 @@ def _limits(scenario: Scenario) -> Iterator[str]:
     yield from choices.limits(scenario)
     if job.precision == "fp8" and job.fp8_recipe != "mxfp8":
         yield "job.fp8_recipe: 0.4.0 has only mxfp8; --to torchtitan-toml has tensorwise"
-    if job.precision in ("fp8", "nvfp4") and job.moe_dispatcher != "alltoall":
+    if job.is_quantised and job.moe_dispatcher != "alltoall":
         yield f"job.moe_dispatcher: with {job.precision} it is exported only with alltoall"
     if job.optimizer_dtype == "bf16" and not job.fused_optimizer:
         yield "job.optimizer_dtype: bf16 moments need the fused optimizer"

@@ -68,7 +68,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
     gathers_in_checkpoint = plan.framework_version == "torchtitan 0.2.2" and strategy.ep > 1
     parts = {
         "per_op recompute with EP in this release": gathers_in_checkpoint and "per_op" in strategy.recompute_modules,
-        f"{job.precision} kernels": job.precision in ("fp8", "nvfp4"),
+        f"{job.precision} kernels": job.is_quantised,
         "torch.compile": job.compile,
         "CUDA graphs": job.cuda_graphs,
         "offloading": job.optimizer_offload or job.weight_offload or job.activation_offload,

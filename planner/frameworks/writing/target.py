@@ -120,7 +120,7 @@ def effective_job(scenario: Scenario) -> Job:
     idle = []
     if job.precision != "fp8":
         idle.append("fp8_recipe")
-    if job.precision not in ("fp8", "nvfp4"):
+    if not job.is_quantised:
         idle += ["fp8_attention", "fp8_param_gather"]
     if scenario.model.moe is None:
         idle += ["moe_routing", "moe_dispatcher", "fp8_dispatch", "expert_kernel"]
