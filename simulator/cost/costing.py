@@ -302,7 +302,6 @@ class Costing:
         slowdown = self.passes.slowdown
         rows = [self.row(layer, shape.vpp, (self.cost(layer, None), self.cost(layer, modules))) for layer in self.body]
         hops_s = hops.hops_s(self.passes.network, self._scenario.cluster, shape, self.hop_bytes())
-        paired_wait_s = hops.paired_wait_s(hops_s, shape.pp, self.passes.ep_overlap(self.grid).paired_share)
         # Every stage receives from two neighbours, but for the two ends.
         receive_bytes = self._receive_bytes(shape)
         first = self.row(self.first, shape.vpp, (self.cost(self.first, ()),))
@@ -319,7 +318,7 @@ class Costing:
             first=first,
             last=last,
             hops_s=tuple([slowdown * hop_s for hop_s in hops_s]),
-            pass_s=slowdown * (self._pass_start_s(shape) + paired_wait_s),
+            pass_s=slowdown * self._pass_start_s(shape),
             step_s=overhead_s + loader_s,
             buffer_bytes=self.buffer_bytes() + 2 * shape.vpp * receive_bytes,
             loader_s=loader_s,

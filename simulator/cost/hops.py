@@ -40,16 +40,6 @@ def hops_s(network: Network, cluster: Cluster, shape: Shape, size_bytes: float) 
     return [time_by_reach_s[reach] for reach in reaches]
 
 
-def paired_wait_s(times_s: list[float], pp: int, paired_share: float) -> float:
-    """For each pass. Under EP overlap a forward and a backward take both inputs at once, and send at their end.
-
-    No other pass is left to run while those travel, so each pair waits for one hop.
-    """
-    if pp == 1 or not paired_share:
-        return 0.0
-    return paired_share * max(times_s[: pp - 1]) / 2
-
-
 @lru_cache(maxsize=1024)
 def _reaches(schedule: str, pp: int, vpp: int, gpus: int, nvlink_domain: int, pod_gpus: int) -> tuple[Reach, ...]:
     """Each pipeline rank is a block of consecutive devices. A hop is as slow as its slowest pair of them."""

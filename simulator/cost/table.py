@@ -75,7 +75,9 @@ def shape_of(strategy: Strategy, global_batch: int) -> Shape:
     micro_batches = global_batch // (strategy.dp * strategy.micro_batch)
     # With `overlap_ep` Megatron starts one more forward, but then runs each forward beside a backward, layer by layer.
     # So no more micro-batches are in flight than when the two take turns, which is how they are laid out here.
-    return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches)
+    is_interleaved = strategy.schedule == "interleaved" and strategy.pp > 1 and strategy.vpp > 1
+    pairs_passes = strategy.overlap_ep and is_interleaved
+    return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches, pairs_passes=pairs_passes)
 
 
 def split_of(strategy: Strategy) -> Split:

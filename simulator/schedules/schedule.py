@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     vpp: int
     micro_batches: int
     extra_warm_up: int = 0  # forwards, for overlapping one micro-batch's traffic with another's compute
+    pairs_passes: bool = False  # each backward of the steady state runs together with the next forward
 
     @property
     def stages(self) -> int:

@@ -2,15 +2,20 @@
 
 A piece of work is one micro-batch's forward, backward or weight gradient on one stage. It waits for two things: for its
 rank to finish the work before it, and for the result that it needs to arrive from a neighbouring stage.
+
+Under EP overlap a backward and the forward after it run as one *pair*, which starts when both inputs are there and
+sends both results at its end (megatron-core's `TransformerModelChunkSchedulePlan.run`). That takes the slack out of a
+pipeline: its ranks move in step, and a small chunk waits for its neighbour's larger one.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import count, repeat
 from typing import NamedTuple
 
 from simulator.errors import InputError
-from simulator.schedules import BACKWARD, DIRECTIONS, FORWARD, SCHEDULES, Shape, stages_by_rank
+from simulator.schedules import BACKWARD, DIRECTIONS, FORWARD, SCHEDULES, WEIGHT, Shape, stages_by_rank
+from simulator.schedules.schedule import Work
 
 MAX_OPERATIONS = 4_000_000
 START = 0  # the node that stands for the start of the step
@@ -19,7 +24,11 @@ _DONE = object()
 
 
 class Graph(NamedTuple):
-    """Nodes in an order that respects every dependency. Each list has one entry for each node."""
+    """Nodes in an order that respects every dependency. Each list has one entry for each node.
+
+    A pair has three. The first only waits for the forward's input: it has that stage's slot for weight gradients,
+    which takes no time in such a schedule. Then comes the backward, and last the forward, which has both results.
+    """
 
     previous: list[int]  # the node before, on the same rank
     source: list[int]  # the node whose result it needs
@@ -47,6 +56,24 @@ def _needs(stages: int) -> list[_Need]:
     return forward + backward + weight
 
 
+def _with_partners(shape: Shape, rank: int) -> Iterator[tuple[Work, Work | None]]:
+    """The rank's order, in which a backward that is half of a pair comes with its forward."""
+    order = SCHEDULES[shape.schedule].order(shape, rank)
+    if not shape.pairs_passes or shape.micro_batches % shape.pp:  # a short last group has no steady turns
+        return zip(order, repeat(None))
+    steps: list[tuple[Work, Work | None]] = []
+    last_direction = FORWARD
+    for work in order:
+        direction, _, _ = work
+        if (last_direction, direction) == (BACKWARD, FORWARD):
+            backward, _ = steps.pop()
+            steps.append((backward, work))
+        else:
+            steps.append((work, None))
+        last_direction = direction
+    return iter(steps)
+
+
 @lru_cache(maxsize=64)
 def graph(shape: Shape) -> Graph:
     """Lets each rank in turn go through its order, until it needs a result that is not there yet."""
@@ -58,12 +85,13 @@ def graph(shape: Shape) -> Graph:
             f"passes the limit of {MAX_OPERATIONS:,} operations"
         )
     owned = stages_by_rank(shape.schedule, shape.pp, shape.vpp)
-    order = SCHEDULES[shape.schedule].order
     needs = _needs(stages)
     node_of = [[_NOT_YET] * shape.micro_batches for _ in range(slots)]  # by slot and micro-batch
     node_of.append([START] * shape.micro_batches)
     results_for = [node_of[need.slot] for need in needs]
-    fields = [START, START, 0, 0]  # of each node in turn: previous, source, slot and micro-batch
+    link_of = [need.link for need in needs]
+    no_link = stages
+    fields = [START, START, no_link, 0, 0]  # of each node in turn: previous, source, link, slot and micro-batch
     numbers = count(START + 1)
     last_nodes = []
 
@@ -71,12 +99,24 @@ def graph(shape: Shape) -> Graph:
         """Adds the rank's nodes, and pauses whenever it has to wait."""
         slot_of = [[direction * stages + stage for stage in owned[rank]] for direction in DIRECTIONS]
         node = START
-        for direction, chunk, micro_batch in order(shape, rank):
+        for (direction, chunk, micro_batch), partner in _with_partners(shape, rank):
             slot = slot_of[direction][chunk]
+            if partner:
+                _, forward_chunk, forward_micro_batch = partner
+                forward_slot = slot_of[FORWARD][forward_chunk]
+                while (source := results_for[forward_slot][forward_micro_batch]) == _NOT_YET:
+                    yield
+                idle_slot = slot_of[WEIGHT][forward_chunk]
+                fields.extend((node, source, link_of[forward_slot], idle_slot, forward_micro_batch))
+                node = next(numbers)
             while (source := results_for[slot][micro_batch]) == _NOT_YET:
                 yield
-            fields.extend((node, source, slot, micro_batch))
+            fields.extend((node, source, link_of[slot], slot, micro_batch))
             node = next(numbers)
+            if partner:
+                fields.extend((node, START, no_link, forward_slot, forward_micro_batch))
+                node = next(numbers)
+                node_of[forward_slot][forward_micro_batch] = node
             node_of[slot][micro_batch] = node
         last_nodes.append(node)
 
@@ -90,9 +130,7 @@ def graph(shape: Shape) -> Graph:
     last_period = []
     if shape.micro_batches > shape.pp:
         last_period = [(forwards[-1], forwards[-1 - shape.pp]) for forwards in node_of[:stages]]
-    previous, sources, node_slots, micro_batches = (fields[place::4] for place in range(4))
-    link_of = [need.link for need in needs]
-    links = [link_of[slot] for slot in node_slots]
+    previous, sources, links, node_slots, micro_batches = (fields[place::5] for place in range(5))
     return Graph(previous, sources, links, node_slots, micro_batches, last_period, last_nodes)
 
 

@@ -32,7 +32,7 @@ class Moment(NamedTuple):
 def peak_moments(shape: Shape) -> tuple[tuple[Moment, ...], ...]:
     """For each rank, the moments among which its memory peaks, whatever the stages hold."""
     periods = INTERLEAVED_PERIODS if shape.vpp > 1 else PLAIN_PERIODS
-    return _moments_by_rank(shortened(shape, periods))
+    return _moments_by_rank(shortened(shape._replace(pairs_passes=False), periods))
 
 
 @lru_cache(maxsize=1024)

@@ -114,8 +114,11 @@ class Timeline:
             done.append(
                 StagePass(direction, stage, stage // self.shape.pp, nodes.micro_batch[node], start_s, ends[node])
             )
-            works[rank].append(done[-1])
+            if direction in self.directions:  # and not a pair's wait for its input
+                works[rank].append(done[-1])
             if hop_s:
+                if direction == BACKWARD and source.direction == FORWARD:  # a pair sent it, at the end of its forward
+                    source = done[nodes.previous[nodes.source[node]]]._replace(end_s=source.end_s)
                 hop = Hop(node, source, stage, hop_s)
                 hops[rank].append(hop)
                 hops[self.rank_of[source.stage]].append(hop)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from planner.evidence.traces.measurement import ACTIVITIES, TimeSpan
 from simulator.cost.table import LayerRun, durations
-from simulator.schedules import FORWARD
+from simulator.schedules import FORWARD, WEIGHT
 from simulator.step.estimate import Step
 from simulator.step.graph import end_times, graph
 
@@ -35,6 +35,8 @@ def predict(step: Step, *, kernels_only: bool) -> Predicted:
         if (wait_s := min(start_s - ends[work.previous[node]], delays[work.link[node]])) > 1e-9:
             spans[rank].append(TimeSpan(start_s - wait_s, start_s, "communication", "receive"))
             busy_s[rank]["communication"] += wait_s
+        if direction == WEIGHT and table.shape.pairs_passes:  # a pair's wait for its input
+            continue
         activity = "forward" if direction == FORWARD else "backward"
         spans[rank].append(
             TimeSpan(start_s, ends[node], activity, ("forward", "backward", "weight gradient")[direction])

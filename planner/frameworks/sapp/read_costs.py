@@ -74,6 +74,7 @@ class Pipeline(Record):
     vpp: Layers | None = None
     micro_batches: Annotated[int, Field(ge=1, le=MAX_MICRO_BATCHES), Numeric] | None = None
     extra_warm_up: LayersOrZero = 0
+    pairs_passes: bool = False
     hop_times: tuple[NonNegative, ...] = ()
     pass_time: NonNegative = 0
     step_time: NonNegative = 0
@@ -188,7 +189,9 @@ def _shape(stated: Pipeline, given: Pipeline, memory_bytes: float | None) -> Sha
         raise InputError(f"the {schedule} schedule needs vpp {chunks}, not {vpp}")
     if pp * vpp > MAX_LAYERS:
         raise InputError(f"pp x vpp is {pp * vpp} stages, above the limit of {MAX_LAYERS}")
-    return Shape(schedule, pp, vpp, count, stated.extra_warm_up if schedule == "interleaved" else 0)
+    if schedule != "interleaved":
+        return Shape(schedule, pp, vpp, count)
+    return Shape(schedule, pp, vpp, count, stated.extra_warm_up, stated.pairs_passes)
 
 
 def _row(given: Any, where: str, unit: float, notes: list[str]) -> tuple[_Entry, Row]:

@@ -129,7 +129,7 @@ def usual_width(layers: int, pp: int) -> int:
 @lru_cache(maxsize=4096)
 def warm_up_shape(shape: Shape) -> Shape:
     """No warm-up is longer than this shape's, so more micro-batches change nothing that is counted here."""
-    return shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2))
+    return shape._replace(micro_batches=min(shape.micro_batches, 2 * shape.pp + 2), pairs_passes=False)
 
 
 def _by_rank(values: Sequence[float] | NDArray[Any]) -> Array:

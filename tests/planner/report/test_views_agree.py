@@ -15,7 +15,7 @@ from planner.report.views.simulation import write_simulation
 from planner.scenarios import priced
 from simulator.spec import GIB
 
-SEEDS = range(72)
+SEEDS = [*range(72), 415, 547]  # the last two pair their passes under EP overlap
 SCHEDULES = ["1f1b", "interleaved", "gpipe", "zb-h1", "zbv", "dualpipev"]
 MODULES = ["core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "per_op", "shared_experts"]
 
@@ -185,7 +185,13 @@ def test_arrows_run_from_a_send_to_the_receive_that_a_pass_waits_for(views):
             starts[hop["args"]["phase"], hop["args"]["stage"], hop["args"]["microbatch"]] for hop in (send, receive)
         )
         assert (send["args"]["peer"], receive["args"]["peer"]) == (receive["pid"], send["pid"])
-        assert made["ts"] + made["dur"] == send["ts"] < send["ts"] + send["dur"] == receive["ts"] <= fed["ts"]
+        made_us = made["ts"] + made["dur"]
+        if views[0].strategy.overlap_ep and send["args"]["phase"] == "backward":  # it may wait for a paired forward
+            forwards = (one for (phase, *_), one in starts.items() if phase == "forward" and one["pid"] == made["pid"])
+            assert send["ts"] in {made_us, *(one["ts"] + one["dur"] for one in forwards if one["ts"] == made_us)}
+        else:
+            assert send["ts"] == made_us
+        assert send["ts"] < send["ts"] + send["dur"] == receive["ts"] <= fed["ts"]
 
 
 def test_the_explanation_adds_up_to_the_estimate(views):

@@ -272,11 +272,10 @@ def test_ep_overlap_hides_nothing_of_a_recomputed_forward(ideal):
     assert beside.causes["recompute"] == approx(apart.causes["recompute"])
 
 
-def test_each_pair_of_passes_under_ep_overlap_waits_for_one_hop(ideal):
-    layout = {"gpus": 16, "pp": 2, "vpp": 2, "global_batch": 80}
-    assert experts(ideal, **layout).step.table.pass_s == 0
-    paired_share = 8 / 10
-    assert 2 * experts(ideal, overlap_ep=True, **layout).step.table.pass_s == approx(paired_share * HIDDEN_BYTES / NIC)
+def test_ep_overlap_pairs_the_passes_of_an_interleaved_pipeline(ideal):
+    layout = {"gpus": 16, "pp": 2, "vpp": 2, "schedule": "interleaved", "global_batch": 80}
+    assert not experts(ideal, **layout).step.table.shape.pairs_passes
+    assert experts(ideal, overlap_ep=True, **layout).step.table.shape.pairs_passes
 
 
 def test_under_ep_overlap_half_of_a_forwards_gathers_are_not_prefetched(ideal):
