@@ -169,3 +169,58 @@ def test_a_stock_recipe_becomes_the_plan(shared, tmp_path):
         }
         assert {key: found["model"][key] for key in expected} == expected
         assert found["train"]["global_batch_size"] == 256
+
+
+OSS_MXFP8 = ("gpt-oss-20b", "gpt_oss_20b_pretrain_mxfp8_config")
+QWEN_MXFP8 = ("qwen3-30b-a3b", "qwen3_30b_a3b_pretrain_8gpu_gb200_fp8mx_config")
+QWEN_DENSE = ("qwen3-32b", "qwen3_32b_pretrain_config")
+LLAMA_FP8 = ("llama3-8b", "llama3_8b_pretrain_2gpu_h100_fp8cs_config")
+FUSED = {"model.bias_activation_fusion": True, "model.apply_rope_fusion": True}
+# What stock recipes of larger models set, here laid on one whose model has a config at hand.
+TUNED = {
+    "model.fine_grained_activation_offloading": True,
+    "model.offload_modules": ["fused_group_mlp"],
+    "model.use_transformer_engine_op_fuser": True,
+    "model.moe_expert_capacity_factor": 1.1,
+    "model.moe_pad_expert_input_to_capacity": True,
+    "model.microbatch_group_size_per_vp_stage": 6,
+    "model.init_model_with_meta_device": True,
+    "checkpoint.ckpt_format": "fsdp_dtensor",
+}
+UNTUNED = {
+    "model.fine_grained_activation_offloading": False,
+    "model.use_transformer_engine_op_fuser": False,
+    "model.moe_expert_capacity_factor": None,
+    "model.microbatch_group_size_per_vp_stage": 2,
+    "model.init_model_with_meta_device": False,
+    "checkpoint.ckpt_format": "torch_dist",
+}
+# A recipe, the user's changes to it, the plan, and what Bridge must end with.
+LEFTOVERS = [
+    (QWEN_DENSE, {}, {"tp": 4}, FUSED | {"dataset.create_attention_mask": False}),
+    (QWEN_DENSE, {}, {"tp": 4, "dataloader_mask": True}, {"dataset.create_attention_mask": True}),
+    (LLAMA, {}, {"tp": 8, "fused_activation": False}, {"model.bias_activation_fusion": False}),
+    (DEEPSEEK, {}, {"pp": 4, "ep": 16}, FUSED),
+    (OSS_MXFP8, {}, {"ep": 8}, {"model.moe_router_padding_for_quantization": False, "model.apply_rope_fusion": False}),
+    (QWEN_MXFP8, {}, {"ep": 8}, FUSED | {"env_vars.CUDA_DEVICE_MAX_CONNECTIONS": "8"}),
+    (QWEN, TUNED, {"ep": 8, "pp": 2, "vpp": 2}, UNTUNED),
+    (LLAMA_FP8, {}, {"precision": "fp8", "fp8_recipe": "tensorwise"}, {"model.first_last_layers_bf16": True}),
+    (LLAMA_FP8, {}, {"precision": "fp8", "fp8_recipe": "delayed"}, {"model.first_last_layers_bf16": False}),
+    (LLAMA_FP8, {}, {}, {"model.fp8": None}),
+]
+
+
+def test_what_a_recipe_was_tuned_with_does_not_survive(shared, tmp_path):
+    requests = []
+    for index, ((preset, recipe), changes, settings, _) in enumerate(LEFTOVERS):
+        plan = planner.load(preset, **{"device": "h100", "gpus": 64, "global_batch": 256, "tp": 1} | settings)
+        path = tmp_path / f"{index}.yaml"
+        path.write_text(planner.export(plan, "megatron-bridge").text)
+        request = {"recipe": recipe, "changes": changes, "path": str(path), "world_size": 64, "major": 9}
+        requests.append(request | {"huggingface": huggingface(shared, preset)})
+    answers = ask("ask_bridge", requests, "megatron-bridge")
+    for ((_, recipe), _, _, expected), found in zip(LEFTOVERS, answers, strict=True):
+        assert "error" not in found, (recipe, found["error"])
+        for name, value in expected.items():
+            section, key = name.split(".")
+            assert found[section][key] == value, (recipe, name)

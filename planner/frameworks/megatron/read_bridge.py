@@ -10,7 +10,7 @@ from planner.frameworks.megatron.read_flags import has_expandable_segments
 from planner.inputs.interpolation import resolved
 from planner.inputs.named_models import fill_named_model
 from planner.inputs.reading import Reading, Source
-from planner.inputs.settings import Settings
+from planner.inputs.settings import SLOWER, Settings
 from simulator.errors import InputError
 
 # The sections whose keys are Megatron's own. Of two that have the same key, the later one decides.
@@ -29,6 +29,7 @@ _SECTIONS = {
 }
 _NAMES = {
     "seq_length": "seq_length dataset.seq_length dataset.sequence_length",
+    "create_attention_mask_in_dataloader": "dataset.create_attention_mask",
     "use_rope_scaling": "rope_scaling",
     "lora_r": "peft.dim",
     "lora_dropout": "peft.dropout",
@@ -57,7 +58,13 @@ RECIPE_HABITS = (
     "cross_entropy_loss_fusion",
     "sequence_parallel",
 )
-_DEFAULTS = {"create_attention_mask_in_dataloader": False, "fp8_recipe": "tensorwise", "lora_r": 32}
+# The names of the mixed-precision recipes that set first_last_layers_bf16.
+_KEEPS_ENDS_IN_BF16 = re.compile(r"fp8_current_scaling|nemotron_3_\w+_nvfp4")
+_DEFAULTS = {"fp8_recipe": "tensorwise", "lora_r": 32}
+_MASK_NOTE = (
+    "the data loader builds a dense attention mask unless dataset.create_attention_mask is false. "
+    "The figures also count a copy to the GPU, which Bridge skips"
+)
 
 
 class _MatrixKey(NamedTuple):
@@ -121,7 +128,20 @@ def _read(file: Settings, run: Settings | None) -> Reading:
     # A few sizes only override a recipe's model. A saved config also says what its layers are made of.
     is_whole = all(map(args.has, ("hidden_size", "num_attention_heads", "normalization")))
     args = args.with_defaults(dict.fromkeys(RECIPE_HABITS, True) | _DEFAULTS | {"amends_a_recipe": not is_whole})
-    return from_settings(args.with_rules(_rules(args)), FrontEnd("megatron-bridge", _finish))
+    args = args.with_defaults({"create_attention_mask_in_dataloader": _has_pretraining_data(args)})
+
+    def finish(reading: Reading, read_args: Settings) -> None:
+        _finish(reading, read_args)
+        _note_ends_in_bf16(reading, read_args, precision_name)
+
+    return from_settings(args.with_rules(_rules(args)), FrontEnd("megatron-bridge", finish))
+
+
+def _has_pretraining_data(args: Settings) -> bool:
+    """GPTDatasetConfig builds a dense attention mask by default. Fine-tuning's datasets do not."""
+    if args.has("dataset._target_"):
+        return str(args.peek("dataset._target_")).endswith("GPTDatasetConfig")
+    return not args.has("peft")
 
 
 def _named_precision(name: str) -> dict[str, Any]:
@@ -162,6 +182,22 @@ def _finish(reading: Reading, args: Settings) -> None:
     elif "model" not in reading.values:
         reading.unknown["model"] = "its shape is in the Python recipe"
     note_what_a_recipe_decides(reading, args, "the recipe", RECIPE_HABITS)
+    reading.notes += args.notes([(_keeps_mask_on_host, _MASK_NOTE)])
+
+
+def _keeps_mask_on_host(args: Settings) -> bool:
+    skips_copy = args.on("dataset.skip_getting_attention_mask_from_dataset", default=True)
+    return skips_copy and args.on("create_attention_mask_in_dataloader")
+
+
+def _note_ends_in_bf16(reading: Reading, args: Settings, precision_name: str) -> None:
+    """For a file that does not state it. One that does is told with the other settings that are not modelled."""
+    if reading.values.get("job", {}).get("precision") not in ("fp8", "nvfp4") or args.has("first_last_layers_bf16"):
+        return
+    if _KEEPS_ENDS_IN_BF16.search(precision_name):
+        reading.notes.append(f"not modelled: first_last_layers_bf16, which {precision_name[:80]} sets ({SLOWER})")
+    elif not precision_name:
+        reading.notes.append(f"not modelled: first_last_layers_bf16, if the recipe sets it ({SLOWER})")
 
 
 def note_what_a_recipe_decides(reading: Reading, args: Settings, recipe: str, habits: Iterable[str]) -> None:

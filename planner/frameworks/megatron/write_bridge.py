@@ -3,21 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
+from planner.frameworks.megatron import write_bridge_model as bridge_model
 from planner.frameworks.megatron import write_choices as choices
 from planner.frameworks.megatron import write_model as megatron_model
-from planner.frameworks.megatron import write_numerics as numerics
-from planner.frameworks.megatron.write_environment import environment
+from planner.frameworks.megatron.write_environment import CONNECTIONS, environment
 from planner.frameworks.writing.environment import CUDA_ALLOCATOR
 from planner.frameworks.writing.target import Export, Run, Target
 from planner.frameworks.writing.text import block_yaml, heading
 from planner.frameworks.writing.unplanned import source_note
-from searchspaces.rules.megatron import is_hybrid, is_precision_aware
+from searchspaces.rules.megatron import fp8_recipe, is_hybrid, is_precision_aware
 from searchspaces.rules.rules import recomputes_layers
 from simulator.scenario import Scenario
-from simulator.spec import Job, Model
+from simulator.spec import Job
 
 VERSION = "megatron-bridge 0.8.0"
 PACKAGE = "megatron.bridge"
+DEFAULT_CONNECTIONS = "8"  # CUDA's own, which the recipes replace with 1 or 32
 FUSED_MATRICES = {
     "linear_qkv": {"q", "k", "v"},
     "linear_proj": {"o"},
@@ -41,98 +42,12 @@ def _torch(dtype: str) -> dict[str, Any]:
     return {"_target_": f"torch.{names[dtype]}", "_call_": False}
 
 
-def _layout(run: Run) -> dict[str, Any]:
-    s, (recompute,) = run.strategy, choices.recompute_by_rank(run)
-    hybrid = is_hybrid(run.model) and not run.model.encoders
-    layout: dict[str, Any] = {
-        "seq_length": run.job.seq_len,
-        "tensor_model_parallel_size": s.tp,
-        "sequence_parallel": run.sequence_parallel,
-        "context_parallel_size": s.cp,
-        "cp_comm_type": choices.CP_COMM[s.cp_mode] if s.cp > 1 else None,
-        "expert_model_parallel_size": s.ep,
-        "expert_tensor_parallel_size": s.etp if run.model.moe else None,
-        "pipeline_model_parallel_size": s.pp,
-        "virtual_pipeline_model_parallel_size": s.vpp if s.vpp > 1 else None,
-        "pipeline_model_parallel_layout": None if hybrid or choices.is_even(run) else choices.layout(run),
-        "num_layers_in_first_pipeline_stage": None,
-        "num_layers_in_last_pipeline_stage": None,
-        "account_for_embedding_in_pipeline_split": False,
-        "account_for_loss_in_pipeline_split": False,
-        "mtp_num_layers": run.model.mtp_layers or None,
-        "recompute_granularity": recompute.granularity,
-        "recompute_method": recompute.method,
-        "recompute_num_layers": recompute.num_layers,
-        "recompute_modules": list(recompute.modules) if recompute.modules else None,
-    }
-    if hybrid:
-        layout["hybrid_layer_pattern"] = megatron_model.hybrid_pattern(run.model, run.layers)
-    return layout
-
-
-def _numerics(model: Model) -> dict[str, Any]:
-    """Those that the plan knows. The activation and the kind of positions stay the recipe's."""
-    values = numerics.fields(model)
-    if model.numerics.window_rotary_base or model.numerics.unexpressed:  # such a recipe has rotary keys of its own
-        rotary = numerics.rotary_fields(model)
-        return {name: value for name, value in values.items() if name not in rotary}
-    return values
-
-
-def _kernels(run: Run) -> dict[str, Any]:
-    job, model = run.job, run.model
-    kernels: dict[str, Any] = {
-        "attention_backend": choices.attention_backend(run),
-        "flash_attention_version": choices.flash_version(run),
-        "cross_entropy_loss_fusion": job.fused_cross_entropy,
-        "cross_entropy_fusion_impl": choices.loss_fusion(run) if job.fused_cross_entropy else "native",
-        "cuda_graph_impl": choices.graph_impl(run) or "none",
-        "cpu_offloading": job.activation_offload,
-        "cpu_offloading_num_layers": choices.offloaded_layers(run) or 0,
-    }
-    if choices.unfuses_activation(run):
-        kernels["bias_activation_fusion"] = False
-    if job.cuda_graphs:
-        modules = choices.graphed_modules(run) if job.cuda_graph_scope == "layers" else ()
-        kernels |= {"cuda_graph_scope": None, "cuda_graph_modules": list(modules), "use_te_rng_tracker": True}
-    if model.encoders:
-        kernels["freeze_language_model"] = model.frozen
-        keys = {"vision": "freeze_vision_model", "projector": "freeze_vision_projection"}
-        kernels |= {keys[encoder.kind]: encoder.frozen for encoder in model.encoders if encoder.kind in keys}
-    return kernels
-
-
-def _experts(run: Run) -> dict[str, Any]:
-    if not run.model.moe:
-        return {}
-    dispatcher = run.job.moe_dispatcher
-    experts: dict[str, Any] = {
-        "moe_grouped_gemm": True,
-        "moe_permute_fusion": True,
-        "moe_shared_expert_overlap": False,
-        "moe_token_dispatcher_type": "alltoall" if dispatcher == "alltoall" else "flex",
-        "moe_router_force_load_balancing": False,  # benchmark recipes turn it on
-    }
-    if dispatcher != "alltoall":
-        experts["moe_flex_dispatcher_backend"] = dispatcher
-    if dispatcher == "hybridep":
-        experts["moe_flex_dispatcher_num_sms"] = choices.HYBRIDEP_SMS
-    if choices.pads_in_router(run):
-        experts["moe_router_padding_for_quantization"] = True
-    if choices.has_fp32_router(run):
-        experts["moe_router_dtype"] = "fp32"
-    if choices.graph_impl(run) == "full_iteration":
-        experts |= choices.GRAPHED_EXPERT_FIELDS
-        experts["offload_modules"] = []  # the recipes' null makes the check of the paged stash raise
-    return experts
-
-
 def _precision(run: Run) -> dict[str, Any]:
     job = run.job
     dtype = job.precision if job.precision in ("fp16", "fp32") else "bf16"
     gathers_fp8 = job.precision == "fp8" and choices.gathers_quantized(run)
     gathers_fp4 = job.precision == "nvfp4" and choices.gathers_quantized(run)
-    return {
+    precision = {
         "_target_": f"{PACKAGE}.training.mixed_precision.MixedPrecisionConfig",
         **{name: name == dtype for name in ("bf16", "fp16", "fp32")},
         "params_dtype": _torch(dtype),
@@ -148,6 +63,9 @@ def _precision(run: Run) -> dict[str, Any]:
         "fp4_param": gathers_fp4,
         "fp4_param_gather": gathers_fp4,
     }
+    if fp8_recipe(job) == "delayed":  # which refuses it. Otherwise it is the recipe's choice of numerics
+        precision["first_last_layers_bf16"] = False
+    return precision
 
 
 def _optimizer(run: Run) -> dict[str, Any]:
@@ -177,20 +95,28 @@ def _adapters(job: Job) -> dict[str, Any]:
 
 def _add_fsdp(config: dict[str, Any], run: Run) -> None:
     config["model"]["init_model_with_meta_device"] = run.job.meta_device_init
+    config["ddp"]["megatron_fsdp_version"] = 1
+    config["ddp"]["expert_data_parallel_sharding_strategy"] = None  # as the other weights
+    config["ddp"]["outer_dp_sharding_strategy"] = "no_shard"
     config["ddp"]["data_parallel_sharding_strategy"] = choices.FSDP_SHARDING[run.strategy.zero]
     config["ddp"]["fsdp_double_buffer"] = run.job.fsdp_double_buffer
-    if run.job.grad_dtype == "fp32":
-        config["ddp"]["megatron_fsdp_main_grads_dtype"] = _torch("fp32")
+    config["ddp"]["megatron_fsdp_main_grads_dtype"] = _torch("fp32") if run.job.grad_dtype == "fp32" else None
     config["checkpoint"] = {"ckpt_format": "fsdp_dtensor"}
+
+
+def _remove_fsdp(config: dict[str, Any]) -> None:
+    """What a recipe for FSDP sets, and nothing else can run with."""
+    config["model"]["init_model_with_meta_device"] = False
+    config["checkpoint"] = {"ckpt_format": "torch_dist"}
 
 
 def _config(run: Run) -> dict[str, Any]:
     s, job = run.strategy, run.job
     overlaps = {"overlap_grad_reduce": s.overlap_dp, "overlap_param_gather": s.overlap_dp and s.zero > 0}
     config: dict[str, Any] = {
-        "model": _layout(run) | _kernels(run) | _experts(run) | _numerics(run.model),
+        "model": bridge_model.fields(run),
         "train": {"global_batch_size": job.global_batch, "micro_batch_size": s.micro_batch},
-        "dataset": {"seq_length": job.seq_len},
+        "dataset": {"seq_length": job.seq_len, "create_attention_mask": job.dataloader_mask},
         "mixed_precision": _precision(run),
         "optimizer": _optimizer(run),
         "ddp": {
@@ -207,12 +133,14 @@ def _config(run: Run) -> dict[str, Any]:
             "delay_wgrad_compute": False,
             **overlaps,
         },
-        "env_vars": environment(run),
+        "env_vars": {CONNECTIONS: DEFAULT_CONNECTIONS} | environment(run),
     }
     if job.expandable_segments is False:  # the recipes turn them on
         config["env_vars"].setdefault(CUDA_ALLOCATOR, "expandable_segments:False")
     if s.zero >= 2:
         _add_fsdp(config, run)
+    else:
+        _remove_fsdp(config)
     if s.cp > 1:  # its fine-tuning recipes insist, since a rank's tokens may all be masked
         config["model"]["calculate_per_token_loss"] = True
         config["ddp"]["average_in_collective"] = False
@@ -238,9 +166,20 @@ def _notes(run: Run) -> Iterator[str]:
             f"dataset.offline_packing_specs.packed_sequence_size {s.micro_batch * job.seq_len}"
         )
     if job.dataloader_mask:
-        yield "the figures count a dense attention mask, which its recipes do not build"
+        yield (
+            "the plan keeps the data loader's dense attention mask; --no-dataloader-mask saves its cost. "
+            "The figures also count a copy to the GPU, which Bridge skips by default"
+        )
+    if fp8_recipe(job) == "delayed":
+        yield "first_last_layers_bf16 is switched off, because delayed scaling refuses it"
+    elif job.is_quantised:
+        yield (
+            "a first_last_layers_bf16 in the recipe's MixedPrecisionConfig stays, and is not priced: the figures "
+            "quantize every layer. A mixed_precision that is only a name is replaced whole, and loses that setting"
+        )
     if job.document_tokens:
         yield "the figures assume attention masked by document, which the recipe's dataset must provide"
+    yield from bridge_model.notes(run)
     yield from megatron_model.notes(run.model)
     yield from choices.notes(run)
 

@@ -59,11 +59,16 @@ def overridden(request):
             "torch.cuda.get_device_properties", return_value=SimpleNamespace(major=request["major"], name="GPU")
         ),
     ):
-        config = process_config_with_overrides(getattr(recipes, request["recipe"])(), config_filepath=request["path"])
+        recipe = getattr(recipes, request["recipe"])()
+        for name, value in request.get("changes", {}).items():
+            section, key = name.split(".")
+            setattr(getattr(recipe, section), key, value)
+        config = process_config_with_overrides(recipe, config_filepath=request["path"])
         if config.peft:
             config.checkpoint.pretrained_checkpoint = os.path.dirname(request["path"])
         runtime_config_update(config)
-    return {name: plain(getattr(config, name)) for name in ("model", "train", "ddp", "optimizer")}
+    sections = ("model", "train", "ddp", "optimizer", "dataset", "checkpoint")
+    return {name: plain(getattr(config, name)) for name in sections} | {"env_vars": config.env_vars}
 
 
 for line in sys.stdin:

@@ -100,7 +100,7 @@ def test_the_environment_follows_megatrons_checks(make_plan, settings, connectio
 @pytest.mark.parametrize("target", PRETRAINING_TARGETS)
 def test_balanced_routing_is_never_forced(make_plan, target):
     exported = export(make_plan(MOE, ep=2, moe_routing="balanced", zero=3 if "titan" in target else 1), target)
-    assert not re.search(r"force.load.balanc\w+\b(?!: false)|capacity.factor", exported.text)
+    assert not re.search(r"force.load.balanc\w+\b(?!: false)|capacity.factor(?!: null)", exported.text)
     assert any("evenly loaded experts" in warning for warning in exported.warnings)
 
 
