@@ -12,7 +12,7 @@ read:
     _target_ activation_offload_layers comm_overlap cp cuda_graphs ddp dist env_vars ep etp fp32 gbs hf_model_id mbs
     mixed_precision model num_gpus_per_node pp rope_scaling seq_len_interpolation_factor
     share_embeddings_and_output_weights tp train vp yarn_mscale yarn_mscale_all_dim yarn_rotary_scaling_factor
-  dataset: seq_length sequence_length
+  dataset: create_attention_mask seq_length sequence_length
   peft: dim dropout target_modules
 harmless:
   ".": >
@@ -43,7 +43,7 @@ harmless:
     use_tokenizer_model_from_checkpoint_args verify_integrity
   dataset: >
     _target_ add_extra_token_to_sequence allow_ambiguous_pad_tokens blend blend_per_split context_parallel_size
-    create_attention_mask data_parallel_size data_path data_sharding dataloader_load dataloader_save dataloader_type
+    data_parallel_size data_path data_sharding dataloader_load dataloader_save dataloader_type
     dataset_kwargs dataset_kwargs.* dataset_root defer_npy_index_mmap do_test do_validation drop_last
     drop_last_partial_validation_sequence dynamic_context_parallel enable_global_batch_packing enable_in_batch_packing
     enable_offline_packing eod_mask_loss fast_cache_load fold_alignment_padding full_validation
