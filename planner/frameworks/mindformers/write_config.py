@@ -179,6 +179,8 @@ def _config(run: Run) -> dict[str, Any]:
     model["pp_interleave_num"] = s.vpp
     if s.cp > 1:
         degrees["context_parallel_algo"] = "ulysses_cp" if s.cp_mode == "a2a" else "colossalai_cp"
+        # Its attention goes by this key alone, and with the default of 1 gathers the keys.
+        degrees["ulysses_degree_in_cp"] = s.cp if s.cp_mode == "a2a" else 1
         model["use_ring_attention"] = s.cp_mode == "ring"
     return {
         "use_parallel": True,

@@ -90,6 +90,12 @@ def test_mindformers_splits_the_dataset_over_the_plans_dp():
     assert (parallel["full_batch"], parallel["dataset_strategy"]) == (False, [[8, 1]] * 4)
 
 
+@pytest.mark.parametrize(("mode", "degree"), [("a2a", 4), ("all_gather", 1)])
+def test_mindformers_gets_the_key_that_its_attention_reads_for_ulysses(mode, degree):
+    config = exported("qwen3-32b", framework="mindformers", device="910b", cp=4, cp_mode=mode).data
+    assert config["parallel_config"]["ulysses_degree_in_cp"] == degree
+
+
 def test_tp_overlap_beside_fsdp_gets_a_warning():
     assert any("no gain from overlap_tp" in line for line in exported(tp=2, zero=3, overlap_tp=True).warnings)
 
