@@ -5,6 +5,7 @@ versions:
 sharded_logits: false
 fp32_norm_input: true
 data_parallel: deepspeed
+overlaps_weight_gather: false
 hugging_face: true
 separate_projections: true
 recompute_stops_early: true

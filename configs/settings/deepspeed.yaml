@@ -25,7 +25,7 @@ read:
   expert_parallel: autoep_size comm_backend enabled
   fp16: enabled
   optimizer: type
-  tensor_parallel: autotp_size
+  tensor_parallel: autotp_size vocab_parallel_ce_backend vocab_parallel_lm_head
   torch_autocast: enabled
   zero_optimization: cpu_offload cpu_offload_param cpu_offload_params mics_shard_size overlap_comm stage
   zero_optimization.offload_optimizer: device ratio
@@ -66,8 +66,7 @@ harmless:
   scheduler: params.* type
   tensor_parallel: >
     dtype injection_policy_tuple keep_module_on_host kernel_inject partition_config partition_config.* preset_model
-    replace_with_kernel_inject tensor_parallel tp.* tp_overlap_comm vocab_parallel_ce_backend vocab_parallel_embedding
-    vocab_parallel_lm_head
+    replace_with_kernel_inject tensor_parallel tp.* tp_overlap_comm vocab_parallel_embedding
   tensorboard: enabled job_name output_path
   torch_autocast: dtype lower_precision_safe_modules
   wandb: enabled group project team

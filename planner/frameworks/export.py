@@ -129,4 +129,9 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
     elif not predicted.safe:
         warnings.append("the plan fits, but with less memory to spare than its margin")
+    if predicted.fits and predicted.fails_to_resume:
+        warnings.append(
+            f"resuming from a checkpoint needs {predicted.resume_needed_gib:.1f} GiB and will fail, "
+            "unless you load only the weights"
+        )
     return run, warnings

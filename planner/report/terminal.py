@@ -98,6 +98,7 @@ def plan_lines(plan: Plan) -> str:
         ("", ", ".join(shares[4:])),
         ("Memory", verdict(plan) + words.printable(plan.doubt())),
         *measured_rows(plan),
+        ("Resuming", words.resuming(predicted)),
         ("Host", host_memory(plan, predicted)),
         (
             "Unvalidated",

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from planner.plan import Plan
 from simulator.spec import Strategy
+from simulator.step.prediction import Prediction
 
 CAUSES = {
     "matmul": "matmuls",
@@ -148,3 +149,13 @@ def cause(name: str, plan: Plan) -> str:
     if name != "recompute" or plan.job.objective != "dpo":
         return CAUSES[name]
     return "reference model" if recompute(plan.chosen) == "none" else "recompute and reference model"
+
+
+def resuming(predicted: Prediction) -> str:
+    """Empty unless a plan that fits cannot load its own checkpoint."""
+    if not (predicted.fits and predicted.fails_to_resume):
+        return ""
+    return (
+        f"loading the optimizer's checkpoint needs {predicted.resume_needed_gib:.1f} GiB, which does not fit; "
+        "resume on more GPUs, or load only the weights"
+    )

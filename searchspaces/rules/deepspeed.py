@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 
-from searchspaces.rules.devices import check_dispatch_group, check_dispatcher
+from searchspaces.rules.devices import BEFORE_HOPPER, check_dispatch_group, check_dispatcher
 from searchspaces.rules.rules import Rules, check_whole_kv_heads
 from simulator.cost.state import calls_for_bf16_optimizer
 from simulator.scenario import Scenario
-from simulator.spec import Job, Strategy
+from simulator.spec import Model, Strategy
 
 
 def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
     yield from check_whole_kv_heads(scenario, s)
+    job = scenario.job
+    if s.tp > 1 and job.fused_cross_entropy and job.loss_kernel == "linear" and scenario.model.numerics.logit_softcap:
+        yield "AutoTP's linear loss cannot cap the logits"
     if s.tp > 1 and s.sequence_parallel:
         yield "AutoTP has no sequence parallelism; give --no-sequence-parallel"
 
@@ -19,15 +22,22 @@ def _check_job(scenario: Scenario) -> Iterator[str]:
     yield from check_dispatcher(scenario)
     if scenario.model.moe and scenario.job.moe_dispatcher == "hybridep":
         yield "it has no hybridep dispatcher"
+    if scenario.model.moe and scenario.job.moe_dispatcher == "deepep" and scenario.device.generation in BEFORE_HOPPER:
+        yield f"it runs only DeepEP 2, which needs Hopper, not {scenario.device.name}"
 
 
-def has_bf16_optimizer(job: Job, s: Strategy) -> bool:
-    """Only ZeRO's own optimizer can be offloaded."""
-    return calls_for_bf16_optimizer(job, s.zero) and not job.optimizer_offload
+def _check_experts(model: Model, s: Strategy) -> Iterator[str]:
+    """AutoEP replaces the modules of a few families. It leaves any other as it is, whole on every rank."""
+    moe = model.moe
+    if moe and s.ep > 1 and (moe.bias or moe.latent_hidden or moe.branch_norms or not model.gated_mlp):
+        yield "AutoEP splits only gated experts without biases, latent projections or norms of their own"
 
 
 def idle_overlaps(scenario: Scenario, s: Strategy) -> dict[str, str]:
-    if has_bf16_optimizer(scenario.job, s):  # it all-reduces after the last backward, whatever `overlap_comm` says
+    """These all-reduce after the last backward, whatever `overlap_comm` says."""
+    if s.zero == 0:
+        return {"overlap_dp": "zero 0 has no overlap_dp"}
+    if calls_for_bf16_optimizer(scenario.job, s.zero):
         return {"overlap_dp": "zero 1 with bf16 weights and fp32 gradients has no overlap_dp; give --no-overlap-dp"}
     return {}
 
@@ -40,9 +50,10 @@ def _check_rest(scenario: Scenario, s: Strategy) -> Iterator[str]:
         yield "an offloaded optimizer needs zero 1 or more"
     if s.zero < 3 and job.weight_offload:
         yield "offloaded weights need zero 3"
-    if s.overlap_dp and s.dp > 1:
+    if s.overlap_dp and s.dp > 1 and s.zero > 0:  # stage 0 is plain DP, and is priced without
         yield from idle_overlaps(scenario, s).values()
     yield from check_dispatch_group(scenario, s)
+    yield from _check_experts(scenario.model, s)
     if s.tp > 1 and scenario.model.moe:
         yield "AutoTP is planned only for dense models"
 

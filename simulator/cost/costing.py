@@ -114,9 +114,11 @@ class Costing:
     def _last_layer(self) -> Layer:
         """The head's operators list one vocabulary matrix. What the rank really holds depends on the embedding."""
         model = self._scenario.model
+        # Beyond its first stage Megatron gives even a tied head a matrix of its own.
+        shares_head = model.tied_embeddings and not self._scenario.framework.transformer_engine
         if self._ends_meet and model.tied_embeddings:
             weights = -self._vocab_weights()  # the head uses the embedding's
-        elif not self._ends_meet and model.mtp_layers and not model.tied_embeddings:
+        elif not self._ends_meet and model.mtp_layers and not shares_head:
             weights = self._vocab_weights()  # MTP needs a copy of the embedding
         else:
             return self._layer(self.passes.stack.last)
@@ -233,7 +235,9 @@ class Costing:
         return Tail(self.passes.slowdown * sync_s, self.passes.slowdown * layer.state.optimizer_s)
 
     def _sync_wait_s(self, layer: Layer, micro_batches: int) -> float:
-        forward_s = micro_batches * layer.totals.forward.total_s
+        forward_s = 0.0
+        if self._scenario.framework.overlaps_weight_gather:
+            forward_s = micro_batches * layer.totals.forward.total_s
         backward_s = micro_batches * layer.totals.backward.total_s
         return sync_wait_s(layer.state.reduce_s, layer.state.broadcast_s, forward_s, backward_s, self._sync_share)
 

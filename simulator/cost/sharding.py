@@ -8,6 +8,7 @@ from simulator.cost.state import (
     ParameterGroup,
     accumulated_gradient_bytes,
     calls_for_bf16_optimizer,
+    compute_width,
     gradient_width,
     held_bytes,
     optimizer_width,
@@ -46,11 +47,12 @@ class State(NamedTuple):
     weight_bytes: float
     gradient_bytes: float
     optimizer_bytes: float
-    update_bytes: float  # alive only during the optimizer step
+    update_bytes: float  # alive only during the optimizer step, or at another moment without activations
     late_gradient_bytes: float  # not among `gradient_bytes`: made by the step's only backward, and freed after it
     host_bytes: float
     gathered_bytes: float  # whole weights that ZeRO-3 holds while the layer runs
     scattered_bytes: float  # whole gradients that ZeRO-2 and 3 hold until they are reduced
+    resume_bytes: float  # alive only while a checkpoint is loaded
     gather_s: float  # before each forward and each backward
     scatter_s: float  # after each backward
     reduce_s: float  # once a step, after the last backward
@@ -71,8 +73,10 @@ class _Traffic(NamedTuple):
 
 
 def can_overlap_dp(scenario: Scenario, zero: int) -> bool:
-    """With fp32 gradients, DeepSpeed's ZeRO-1 is another optimizer, which reduces them after the last backward."""
-    return not (scenario.framework.deepspeed_zero and calls_for_bf16_optimizer(scenario.job, zero))
+    """DeepSpeed's stage 0, and its stage 1 with fp32 gradients, are other optimizers that reduce after the backward."""
+    if not scenario.framework.deepspeed_zero:
+        return True
+    return zero > 0 and not calls_for_bf16_optimizer(scenario.job, zero)
 
 
 def with_padded_experts(
@@ -142,33 +146,44 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     across = network.place(max(1, copies // group.shards), stride * group.shards)
 
     gathered = group.stored if group.zero == 3 else group.trained  # below stage 3, frozen weights are never sharded
-    weights_s = network.collective_s("all_gather", within, WORD * gathered)
+    weights_s = network.collective_s("all_gather", within, compute_width(scenario.job) * gathered)
     gradients_s = _reduction_s(scenario, network, group, within)
 
     gather_s = scatter_s = broadcast_s = 0.0
-    reduce_s = network.collective_s("all_reduce", across, reduction_width(scenario) * group.owned)
+    reduce_s = network.collective_s("all_reduce", across, reduction_width(scenario, group.zero) * group.owned)
     if not group.gathers_each_pass:
         broadcast_s = weights_s
     elif group.stored:
         gather_s = weights_s + network.ring_s(within)
     if scenario.job.weight_offload:  # each pass first fetches this rank's shard
-        gather_s += WORD * group.stored / group.shards / host_copy_rate(scenario.device, scenario.cluster)
+        shard_bytes = compute_width(scenario.job) * group.stored / group.shards
+        gather_s += shard_bytes / host_copy_rate(scenario.device, scenario.cluster)
     if not group.scatters_each_pass:
         reduce_s += gradients_s
     elif group.trained:
         scatter_s = gradients_s + network.ring_s(within)
         reduce_s += 2 * network.ring_s(across)  # layer by layer too, and twice round
-    return _Traffic(gather_s, scatter_s, reduce_s, broadcast_s)
+    return _Traffic(gather_s, scatter_s + _host_sum_s(scenario, group), reduce_s, broadcast_s)
+
+
+def _host_sum_s(scenario: Scenario, group: ParameterGroup) -> float:
+    """Where DeepSpeed keeps the gradients' running sum on the host, each backward fetches it and sends it back."""
+    job = scenario.job
+    if not (scenario.framework.deepspeed_zero and job.optimizer_offload and group.accumulates):
+        return 0.0
+    if group.zero < 2 or (group.zero == 2 and gradient_width(job) > compute_width(job)):  # it is on the device
+        return 0.0
+    return 2 * gradient_width(job) * group.owned / host_copy_rate(scenario.device, scenario.cluster)
 
 
 def _reduction_s(scenario: Scenario, network: Network, group: ParameterGroup, within: Placement) -> float:
     """A reduce-scatter is all that it takes, but some frameworks all-reduce, and then drop the others' shares."""
     framework = scenario.framework
-    size_bytes = reduction_width(scenario) * group.trained
-    if group.zero == 2 and framework.deepspeed_zero:  # in 16 bits, before they are accumulated
-        return network.collective_s("all_reduce", within, WORD * group.trained)
+    size_bytes = reduction_width(scenario, group.zero) * group.trained
+    if group.zero < 3 and framework.deepspeed_zero:
+        return network.collective_s("all_reduce", within, size_bytes)
     owns_whole_matrices = framework.transformer_engine and scenario.job.optimizer == "muon"
-    if group.zero == 1 and (framework.deepspeed_zero or framework.all_reduces_gradients or owns_whole_matrices):
+    if group.zero == 1 and (framework.all_reduces_gradients or owns_whole_matrices):
         return network.collective_s("all_reduce", within, size_bytes)
     return network.collective_s("reduce_scatter", within, size_bytes)
 
@@ -214,5 +229,5 @@ def _copy_s(scenario: Scenario, group: ParameterGroup) -> float:
     if not (group.gathers_each_pass and scenario.framework.master_is_weight):
         return 0.0
     weight_bytes = 2 * 2 * WORD * group.stored  # read and written, for the forward and again for the backward
-    gradient_bytes = (WORD + reduction_width(scenario)) * group.trained
+    gradient_bytes = (WORD + reduction_width(scenario, group.zero)) * group.trained
     return (weight_bytes + gradient_bytes) / memory_rate(scenario.device, scenario.constants)

@@ -61,6 +61,7 @@ class Held(NamedTuple):
     host_bytes: float = 0.0
     gathered_bytes: float = 0.0
     scattered_bytes: float = 0.0
+    resume_bytes: float = 0.0
 
 
 def compute_width(job: Job) -> int:
@@ -73,8 +74,12 @@ def gradient_width(job: Job) -> int:
     return FP32 if job.grad_dtype == "fp32" else compute_width(job)
 
 
-def reduction_width(scenario: Scenario) -> int:
+def reduction_width(scenario: Scenario, zero: int) -> int:
     """Bytes of one gradient as the replicas add it up."""
+    # DeepSpeed's stages send the weights' type, whatever they accumulate in. Stage 0 has no sums of its own, so there
+    # fp32 can only mean the type that is sent.
+    if scenario.framework.deepspeed_zero and zero > 0:
+        return compute_width(scenario.job)
     return FP32 if scenario.framework.reduces_in_fp32 else gradient_width(scenario.job)
 
 
@@ -168,8 +173,8 @@ def _moment_bytes(job: Job, group: ParameterGroup, moment_width: float) -> float
 
 
 def calls_for_bf16_optimizer(job: Job, zero: int) -> bool:
-    """For these types at stage 1, DeepSpeed has BF16_Optimizer in place of ZeRO's own."""
-    return zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32"
+    """For these types at stage 1, DeepSpeed has BF16_Optimizer in place of ZeRO's own, unless it offloads."""
+    return zero == 1 and job.precision == "bf16" and job.grad_dtype == "fp32" and not job.optimizer_offload
 
 
 def offloads_shards(job: Job) -> bool:
@@ -197,7 +202,7 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
     elif not job.fused_optimizer and job.optimizer == "adam":  # it takes the root of all second moments at once
         held = held._replace(update_bytes=moment_width * group.owned)
 
-    reduced_bytes = (compute_width(job) if hugging_face else reduction_width(scenario)) * group.trained
+    reduced_bytes = (compute_width(job) if hugging_face else reduction_width(scenario, group.zero)) * group.trained
     # With one rank and no cast to make, the shard itself serves as the whole weight, unless it is on the host.
     has_whole_copy = group.shards > 1 or (is_fp32 and not hugging_face) or offloads_shards(job)
     if has_whole_copy and (group.zero == 2 or group.stays_whole):
@@ -238,6 +243,8 @@ def _with_master_copy(scenario: Scenario, group: ParameterGroup, whole_bytes: fl
     )
     if gradient_width(job) < FP32 and master_width and not is_precision_aware and group.zero < 3:
         held = held._replace(update_bytes=FP32 * group.owned)  # the step works on an fp32 copy of the gradients
+    if framework.transformer_engine and job.optimizer == "adam" and group.zero < 2 and not job.optimizer_offload:
+        held = _with_checkpoints(job, group, held, master_width)
     if framework.data_parallel == "deepspeed":
         held = _with_deepspeed_gradients(job, group, held)
     if job.optimizer_offload:
@@ -253,11 +260,26 @@ def _with_master_copy(scenario: Scenario, group: ParameterGroup, whole_bytes: fl
     return held
 
 
+def _with_checkpoints(job: Job, group: ParameterGroup, held: Held, master_width: int) -> Held:
+    """The copies that Megatron's checkpoints make of the state in Transformer Engine's FusedAdam.
+
+    A checkpoint holds fp32 moments, so to save 16-bit ones it widens them all at once. To load, it reads into one
+    such set of tensors. `load_state_dict` then takes a second, and allocates the whole state anew while both are held.
+    """
+    widened_width = 2 * FP32 if job.optimizer_dtype == "bf16" else 0
+    remainder_width = WORD if master_width == WORD else 0  # whole master weights lie outside FusedAdam
+    state_width = 2 * _moment_width(job) + remainder_width
+    return held._replace(
+        update_bytes=max(held.update_bytes, widened_width * group.owned),  # like the update, a save has no activations
+        resume_bytes=(2 * widened_width + state_width) * group.owned,
+    )
+
+
 def _with_deepspeed_gradients(job: Job, group: ParameterGroup, held: Held) -> Held:
     """From its stage_1_and_2.py, stage3.py and bf16_optimizer.py."""
     whole_bytes = compute_width(job) * group.trained
-    if job.optimizer_offload:  # each reduced bucket goes to the host at once, but ZeRO-1 reduces only after a backward
-        return held._replace(gradient_bytes=0.0, late_gradient_bytes=whole_bytes if group.zero < 2 else 0.0)
+    if job.optimizer_offload:
+        return _with_offloaded_gradients(job, group, held)
     if group.zero == 3:
         return held
     if calls_for_bf16_optimizer(job, group.zero):
@@ -273,6 +295,21 @@ def _with_deepspeed_gradients(job: Job, group: ParameterGroup, held: Held) -> He
     update_bytes = max(step_bytes - late_bytes, compute_width(job) * group.owned)
     held = held._replace(gradient_bytes=0.0, late_gradient_bytes=late_bytes, update_bytes=update_bytes)
     return _accumulated(held, group)
+
+
+def _with_offloaded_gradients(job: Job, group: ParameterGroup, held: Held) -> Held:
+    """What DeepSpeed leaves on the device.
+
+    A reduced bucket goes to the host at once. But below stage 3, sums that are wider than the weights first add up in
+    this rank's share on the device. Stage 1 reduces only in the last backward, and has whole gradients until then.
+    """
+    has_wider_sums = gradient_width(job) > compute_width(job)
+    share_bytes = FP32 * group.owned if has_wider_sums and group.zero < 3 else 0.0
+    if group.zero >= 2:
+        return _accumulated(held._replace(gradient_bytes=0.0, late_gradient_bytes=share_bytes), group)
+    whole_bytes = gradient_width(job) * group.trained
+    held = _accumulated(held._replace(gradient_bytes=0.0, late_gradient_bytes=whole_bytes), group)
+    return held._replace(late_gradient_bytes=held.late_gradient_bytes + share_bytes)
 
 
 def _weight_bytes(scenario: Scenario, group: ParameterGroup, whole_bytes: float) -> float:

@@ -96,6 +96,9 @@ class Framework(Record):
     all_reduces_gradients: bool = Field(
         default=False, description="ZeRO-1 all-reduces, where a reduce-scatter would do"
     )
+    overlaps_weight_gather: bool = Field(
+        default=True, description="Updated weights are gathered behind the next forward, and not within the step"
+    )
     splits_pipeline_traffic: bool = Field(
         default=False, description="Without SP, TP ranks each send a slice of a tensor"
     )

@@ -162,6 +162,7 @@ def _prediction(step: Step) -> Prediction:
     model_flops = job.global_batch * sequence_flops(scenario.model, job, scenario.hook)
     peak_flops_per_s = scenario.cluster.gpus * 1e12 * scenario.device.bf16_tflops
     host_gib = _host_memory_gib(step, peak_by_rank)
+    resume_gib = _resume_needed_gib(step, room, peak_by_rank)
     node_gib = scenario.cluster.host_memory_gib
     return Prediction(
         step_time_s=step_s,
@@ -173,6 +174,7 @@ def _prediction(step: Step) -> Prediction:
         capacity_gib=capacity_gib,
         host_memory_gib=host_gib,
         host_fits=host_gib <= node_gib if host_gib and node_gib else None,
+        resume_needed_gib=resume_gib if resume_gib > fullest.needed_gib else None,
         fits=fullest.needed_gib <= capacity_gib,
         safe=all(rank.needed_gib + rank.margin_gib <= capacity_gib for rank in memory),
         micro_batches=step.table.shape.micro_batches,
@@ -180,6 +182,15 @@ def _prediction(step: Step) -> Prediction:
         memory_by_rank=memory,
         unvalidated=unvalidated,
     )
+
+
+def _resume_needed_gib(step: Step, room: Headroom, peak_by_rank: list[Peak]) -> float:
+    """On the fullest rank. It is 0 for a framework that is not known to make copies as it loads."""
+    most_bytes = 0.0
+    for rank, peak in enumerate(peak_by_rank):
+        if copied_bytes := sum(run.layers * step.layer(run).state.resume_bytes for run in step.rank_runs(rank)):
+            most_bytes = max(most_bytes, room.needed_bytes(peak.static_bytes + copied_bytes))
+    return most_bytes / GIB
 
 
 def _host_memory_gib(step: Step, peak_by_rank: list[Peak]) -> float:

@@ -28,6 +28,9 @@ class Prediction(Record):
     capacity_gib: float
     host_memory_gib: float = Field(description="What offloading takes from one node")
     host_fits: bool | None = Field(default=None, description="If the cluster gives its host memory, and some is used")
+    resume_needed_gib: float | None = Field(
+        default=None, description="What resuming from a checkpoint needs, if that is more than any step does"
+    )
     fits: bool
     safe: bool
     micro_batches: int
@@ -38,3 +41,7 @@ class Prediction(Record):
     simulated_step_time_s: float | None = Field(
         default=None, description="The simulator's own step time, where a calibration's runs corrected it"
     )
+
+    @property
+    def fails_to_resume(self) -> bool:
+        return (self.resume_needed_gib or 0) > self.capacity_gib

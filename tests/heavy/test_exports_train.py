@@ -124,25 +124,53 @@ def test_torchtitan_trains_a_split_model_as_the_unsplit_one(models):
             assert [ranks_of(answer)[0]["layers"], last["layers"]] == split["layers_per_stage"]
 
 
+EXPERT_FAMILIES = ("qwen3_moe", "qwen2_moe", "mixtral", "deepseek_v2", "deepseek_v3", "glm4_moe")
 DEEPSPEED_SPLITS = [
     ("llama", {"gpus": 2, "zero": 1}),
     ("llama", {"gpus": 2, "zero": 2, "micro_batch": 2}),
     ("llama", {"gpus": 2, "zero": 3}),
     ("llama", {"gpus": 4, "zero": 1, "tp": 2, "sequence_parallel": False}),
-    ("qwen3_moe", {"gpus": 2, "zero": 1, "ep": 2}),
+    ("qwen2", {"gpus": 2, "zero": 2, "tp": 2, "sequence_parallel": False}),
+    *((name, {"gpus": 2, "zero": 1, "ep": 2}) for name in EXPERT_FAMILIES),
     ("llama", {"gpus": 2, "zero": 1, "precision": "bf16"}),
 ]
 
 
+def deepspeed_request(folder, split):
+    config = planner.export(folder, **EXACT | split, framework="deepspeed").data
+    return {"config": config, "world_size": split["gpus"], "folder": str(folder), "steps": tiny["STEPS"]}
+
+
+def test_deepspeed_reduces_in_16_bits_and_gathers_within_its_step(models):
+    """Whatever the gradients are summed in. Below stage 3 it all-reduces them."""
+    splits = [{"gpus": 2, "zero": zero, "precision": "bf16", "grad_dtype": "fp32"} for zero in (1, 2, 3)]
+    answers = ask("train_deepspeed", [deepspeed_request(models["llama"][0], split) for split in splits])
+    one, two, three = (ranks_of(answer)[0] for answer in answers)
+    for rank in one, two:
+        assert rank["collectives"] == [["all_gather_into_tensor", 2], ["all_reduce", 2]]
+        assert rank["in_steps"] == [["all_gather_into_tensor", 2]]
+    assert three["collectives"] == [["all_gather_into_tensor", 2], ["reduce_scatter_tensor", 2]]
+
+
+def test_deepspeed_splits_the_experts_of_qwen3_next(tmp_path):
+    """AutoEP cannot tell which of its families this is, unless the config says so."""
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    heads |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 16}
+    tiny["save"]("qwen3_next", tmp_path, tiny["CONFIGS"]["qwen2_moe"] | heads)
+    [answer] = ask("train_deepspeed", [deepspeed_request(tmp_path, {"gpus": 2, "zero": 1, "ep": 2})])
+    first = ranks_of(answer)[0]
+    assert first["losses"] == pytest.approx(first["unsplit"], abs=10 * TOLERANCE)
+
+
 def test_deepspeed_trains_as_plain_pytorch_does(models):
-    requests = []
-    for name, split in DEEPSPEED_SPLITS:
-        folder = models[name][0]
-        config = planner.export(folder, **EXACT | split, framework="deepspeed").data
-        requests.append({"config": config, "world_size": split["gpus"], "folder": str(folder), "steps": tiny["STEPS"]})
+    requests = [deepspeed_request(models[name][0], split) for name, split in DEEPSPEED_SPLITS]
     for (name, split), answer in zip(DEEPSPEED_SPLITS, ask("train_deepspeed", requests), strict=True):
         first = ranks_of(answer)[0]
         tolerance = 0.05 if split.get("precision") == "bf16" else TOLERANCE
         assert first["unsplit"][0] == pytest.approx(models[name][2], abs=TOLERANCE)
         assert first["unsplit"][-1] < first["unsplit"][0] - 0.2
         assert first["losses"] == pytest.approx(first["unsplit"], abs=tolerance), (name, split)
+        if "tp" in split or "ep" in split:  # what DeepSpeed does not recognise, it leaves whole without a word
+            plan = planner.estimate(models[name][0], **EXACT | split, framework="deepspeed")
+            priced = plan.predicted.memory_by_rank[0].weights_gib * 2**30 / 4
+            assert first["parameters"] == pytest.approx(priced, rel=0.005), (name, split)

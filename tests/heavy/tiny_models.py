@@ -60,8 +60,8 @@ CONFIGS = {
 }
 
 
-def config_of(model_type):
-    return json.loads(json.dumps({"model_type": model_type} | SIZES | CONFIGS[model_type]))
+def config_of(model_type, settings=None):
+    return json.loads(json.dumps({"model_type": model_type} | SIZES | (settings or CONFIGS[model_type])))
 
 
 def build(config):
@@ -81,11 +81,11 @@ def build(config):
     return model.eval()
 
 
-def save(model_type, folder):
+def save(model_type, folder, settings=None):
     """Writes config.json and weights.pt. Returns the logits of the first sequence, and the loss of the first step."""
     import torch
 
-    config = config_of(model_type)
+    config = config_of(model_type, settings)
     model = build(config)
     tokens = torch.randint(config["vocab_size"], (GLOBAL_BATCH, SEQ_LEN + 1))
     folder.mkdir(exist_ok=True)

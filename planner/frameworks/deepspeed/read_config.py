@@ -12,6 +12,8 @@ _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _GLOBAL_BATCH = "train_batch_size"
 _STEPS = "gradient_accumulation_steps"
 _PRECISION_SWITCHES = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
+_SPLIT_HEAD = "tensor_parallel.vocab_parallel_lm_head"
+_SPLIT_LOSS = "tensor_parallel.vocab_parallel_ce_backend"
 _DEEPEST_AUTO = 3  # levels of sections
 
 _OFFLOAD_RATIO = "zero_optimization.offload_optimizer.ratio"
@@ -55,7 +57,8 @@ def read(source: Source) -> Reading | None:
         precision=lambda: _precision(config, reading),
         grad_dtype=lambda: _grad_dtype(config),
         immediate_grad_update=lambda: _updates_gradients_at_once(config),
-        fused_cross_entropy=lambda: False,
+        fused_cross_entropy=lambda: config.word(_SPLIT_LOSS) in ("liger", "fused_linear"),
+        loss_kernel=lambda: "linear" if config.word(_SPLIT_LOSS) == "fused_linear" else None,
         moe_dispatcher=lambda: "deepep" if config.word("expert_parallel.comm_backend") == "deepep" else None,
     )
     _fill_batch(reading, config)
@@ -64,6 +67,9 @@ def read(source: Source) -> Reading | None:
         reading.unknown["cluster.gpus"] = "a DeepSpeed config has no GPU count"
     if config.has("activation_checkpointing"):
         reading.notes.append("activation_checkpointing is read as recomputing every layer; the training code decides")
+    if reading.values["strategy"].get("tp", 1) > 1 and not config.on(_SPLIT_HEAD):
+        note = f"without {_SPLIT_HEAD}, TP splits the logits only of a tied head; they are priced as split"
+        reading.warn_of_more_memory(_SPLIT_HEAD, f"{note} ({MORE_MEMORY})")
     account(reading, config, "deepspeed")
     return reading
 

@@ -8,9 +8,9 @@ from planner.frameworks.writing.environment import CUDA_ALLOCATOR, allocator
 from planner.frameworks.writing.target import Export, Run, Start, Target
 from planner.frameworks.writing.text import content_name, routing_notes, shell_exports, shell_file
 from planner.frameworks.writing.unplanned import source_note
-from searchspaces.rules.deepspeed import has_bf16_optimizer
+from simulator.cost.state import calls_for_bf16_optimizer
 from simulator.scenario import Scenario
-from simulator.spec import Job
+from simulator.spec import Job, Model
 
 _LOSSES = {
     "best": "a fused cross-entropy",
@@ -32,7 +32,7 @@ def _config(run: Run) -> dict[str, Any]:
     if job.precision != "fp32":
         config[job.precision] = {"enabled": True}
         config["data_types"] = {"grad_accum_dtype": "fp32" if job.grad_dtype == "fp32" else job.precision}
-    if has_bf16_optimizer(job, s):  # which otherwise keeps the 16-bit gradients beside the fp32 ones
+    if calls_for_bf16_optimizer(job, s.zero):  # which otherwise keeps the 16-bit gradients beside the fp32 ones
         config["bf16"]["immediate_grad_update"] = job.immediate_grad_update
     if job.optimizer_offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
@@ -41,16 +41,38 @@ def _config(run: Run) -> dict[str, Any]:
     if job.optimizer == "adam8bit":
         config["zero_allow_untested_optimizer"] = True
     if s.tp > 1:
-        config["tensor_parallel"] = {"autotp_size": s.tp}
+        config["tensor_parallel"] = _tensor_parallel(run)
         del config["train_batch_size"]  # DeepSpeed checks it before it knows that TP ranks share a batch
     if s.ep > 1:
         config["expert_parallel"] = {"enabled": True, "autoep_size": s.ep}
+        if preset := _expert_preset(run.model):
+            config["expert_parallel"]["preset_model"] = preset
         if job.moe_dispatcher == "deepep":
             tokens = s.micro_batch * job.seq_len
             config["expert_parallel"] |= {"comm_backend": "deepep", "comm_max_tokens_per_rank": tokens}
     if run.recomputes_all:
         config["activation_checkpointing"] = {"partition_activations": False, "cpu_checkpointing": False}
     return config
+
+
+def _tensor_parallel(run: Run) -> dict[str, Any]:
+    """By default AutoTP gathers the logits, and every rank keeps an untied embedding whole."""
+    settings: dict[str, Any] = {"autotp_size": run.strategy.tp, "vocab_parallel_lm_head": True}
+    if not run.model.tied_embeddings:
+        settings["vocab_parallel_embedding"] = True
+    if run.job.fused_cross_entropy:  # AutoTP puts its own loss in place of the model's
+        settings["vocab_parallel_ce_backend"] = "fused_linear" if run.job.loss_kernel == "linear" else "liger"
+    return settings
+
+
+def _expert_preset(model: Model) -> str | None:
+    """AutoEP finds its own families by their type, but raises for others built like them, as GLM-4.5 and Qwen3-Next."""
+    moe = model.moe
+    if not (moe and moe.shared_ffn_hidden):
+        return None
+    if moe.balancing == "bias" and not model.numerics.activation_limit:  # its experts do not clamp
+        return "deepseek_v3"
+    return "qwen3_5_moe" if moe.shared_gate and model.linear_attention else None
 
 
 def _loss(job: Job) -> str:
@@ -80,6 +102,8 @@ def _left_to_code(run: Run) -> str:
         "Liger's kernels": job.fused_kernels,
         "a fused gated activation": job.fused_activation,
         _optimizer(job): True,
+        "the model's own loss, by passing `labels`, since TP splits the logits": run.strategy.tp > 1,
+        "Hugging Face's experts of a family that AutoEP knows, or it trains without EP": run.strategy.ep > 1,
         "parameter groups from deepspeed.moe.utils.configure_moe_param_groups": run.strategy.ep > 1,
         "a model built under deepspeed.zero.Init": run.strategy.zero == 3 and job.meta_device_init,
         "recompute of every layer, as by model.gradient_checkpointing_enable()": run.recomputes_all,

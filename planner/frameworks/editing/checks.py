@@ -62,6 +62,8 @@ def starting_notes(plan: Plan, wanted: Run, own: Run) -> list[str]:
         notes.append(f"the plan also changes what is trained: {', '.join(trained)}")
     if framework in ("megatron", "mindspeed"):
         notes += _checkpoint_notes(own, wanted)
+    if framework == "deepspeed" and wanted.strategy.tp > 1:
+        notes.append("TP splits the logits, so your training code must use the model's own loss, by passing `labels`")
     return notes
 
 

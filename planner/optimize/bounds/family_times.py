@@ -156,6 +156,8 @@ def _mean_tail_s(
 ) -> Array:
     """The mean rank's gradient sync, behind so many micro-batches, its optimizer step, and the step's overhead."""
     forward_s = micro_batches * work.forward_s
+    if not stacking.framework.overlaps_weight_gather:
+        forward_s = np.zeros_like(forward_s)
     backward_s = micro_batches * work.backward_s
     sync_s = sync_wait_s(states.reduce_s, states.broadcast_s, forward_s, backward_s, options.sync_share[..., None])
     mean_rank_s = (sync_s + states.optimizer_s) @ stacking.counts / options.pp

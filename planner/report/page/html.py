@@ -129,6 +129,8 @@ def _cautions(plan: Plan, predicted: Prediction) -> Html:
     lines = words.objections(plan) + plan.cautions()
     if predicted.unvalidated:
         lines.append(f"No real run has tested: {', '.join(predicted.unvalidated)}")
+    if resuming := words.resuming(predicted):
+        lines.append(f"Resuming: {resuming}")
     if predicted.host_memory_gib:
         lines.append(f"Offloading takes {terminal.host_memory(plan, predicted)}")
     items = tag("ul", *(tag("li", line) for line in lines))

@@ -10,7 +10,7 @@ from planner.frameworks.export import export
 from planner.frameworks.writing.target import effective_job
 from planner.inputs.loading import complete, gather
 from planner.scenarios import scenario_of
-from searchspaces.rules.deepspeed import has_bf16_optimizer
+from simulator.cost.state import calls_for_bf16_optimizer
 from simulator.errors import InputError
 from simulator.soundness import checked_strategy
 
@@ -27,7 +27,7 @@ SUFFIX = {"megatron-bridge": "yaml", "mindformers": "yaml", "torchtitan-toml": "
 NOT_CARRIED = {
     "megatron": ["gpus"],
     "mindspeed": ["gpus"],
-    "megatron-bridge": ["gpus", "model", "dataloader_mask"],
+    "megatron-bridge": ["gpus", "model"],
     "torchtitan-toml": ["model"],
     "deepspeed": [
         "gpus",
@@ -155,7 +155,7 @@ def job_of(plan):
     if plan.framework == "torchtitan":
         del values["weight_offload"]  # its one switch for offload covers the weights too
         values["fused_activation"] = None  # the release decides
-    if plan.framework == "deepspeed" and not has_bf16_optimizer(job, plan.strategy):
+    if plan.framework == "deepspeed" and not calls_for_bf16_optimizer(job, plan.strategy.zero):
         del values["immediate_grad_update"]
     if plan.framework == "mindspeed":
         del values["loss_kernel"]  # its best is the native one

@@ -137,7 +137,9 @@ def test_ep_overlap_hides_no_more_than_both_passes_kernels(ideal):
         ({"zero": 2}, (0, 4), (0, 2)),
         ({"zero": 3}, (2, 4), (0, 0)),
         ({"zero": 1, "framework": "nanotron"}, (0, 0), (8, 2)),
-        ({"zero": 1, "framework": "deepspeed"}, (0, 0), (8, 2)),
+        ({"zero": 1, "precision": "fp32"}, (0, 0), (4, 4)),
+        ({"zero": 1, "framework": "deepspeed"}, (0, 0), (4, 2)),
+        ({"zero": 3, "framework": "deepspeed"}, (2, 2), (0, 0)),
         ({"zero": 2, "framework": "deepspeed", "grad_dtype": "bf16"}, (0, 4), (0, 2)),
     ],
 )
@@ -179,15 +181,27 @@ def test_fsdp_waits_for_what_outlasts_a_layer_and_for_its_exposed_share(ideal):
     )
 
 
-def test_the_gradient_sync_hides_unless_deepspeeds_bf16_optimizer_runs_it(ideal):
-    def sync_s(**settings):
-        costing = ideal(gpus=8, global_batch=8, zero=1, dp_exposed=0.25, **settings).step.costing
+def test_the_sync_hides_only_where_the_framework_runs_it_beside_the_passes(ideal):
+    def sync_s(zero=1, **settings):
+        costing = ideal(gpus=8, global_batch=8, zero=zero, dp_exposed=0.25, **settings).step.costing
         return costing.tail(costing.body[0], vpp=1).sync_s / (PARAMETERS * 7 / 8 / LINK)
 
     assert sync_s() == approx(6 / 4)
     assert sync_s(overlap_dp=False) == approx(6)
-    assert sync_s(framework="deepspeed") == approx(10)
-    assert sync_s(framework="deepspeed", grad_dtype="bf16") == approx(6 / 4)
+    assert sync_s(framework="nanotron") == approx(8 / 4 + 2)
+    assert sync_s(framework="deepspeed") == approx(4 + 2)
+    assert sync_s(framework="deepspeed", grad_dtype="bf16") == approx(4 / 4 + 2)
+    assert sync_s(framework="deepspeed", optimizer_offload=True) == approx(4 / 4 + 2)
+    assert sync_s(framework="deepspeed", grad_dtype="bf16", zero=0, overlap_dp=True) == approx(4)
+
+
+@pytest.mark.parametrize(
+    ("zero", "grad_dtype", "moved"), [(3, "fp32", 8), (3, "bf16", 4), (2, "bf16", 4), (2, "fp32", 0)]
+)
+def test_deepspeed_fetches_and_returns_an_offloaded_sum_of_gradients_in_each_backward(ideal, zero, grad_dtype, moved):
+    settings = {"framework": "deepspeed", "zero": zero, "grad_dtype": grad_dtype, "optimizer_offload": True}
+    assert ideal(global_batch=4, **settings).state.scatter_s == approx(moved * PARAMETERS / (0.8 * 10e9))
+    assert ideal(global_batch=1, **settings).state.scatter_s == 0
 
 
 def test_a_hop_takes_the_link_the_network_or_the_way_between_pods(ideal):

@@ -153,9 +153,9 @@ def test_adapters_are_counted_as_peft_counts_them():
     assert moments_gib * GIB == pytest.approx(8 * 3_407_872)
 
 
-def test_an_unfused_activation_saves_one_more_tensor():
+def test_megatrons_unfused_activation_saves_both_factors_of_its_product():
     more_gib = rank(fused_activation=False).activations_gib - rank().activations_gib
-    assert more_gib * GIB == pytest.approx(32 * 2 * 4096 * 14336)
+    assert more_gib * GIB == pytest.approx(2 * 32 * 2 * 4096 * 14336)
 
 
 def test_the_loaders_mask_is_on_both_end_stages_and_is_not_split_by_cp():
@@ -197,6 +197,15 @@ def test_an_offloaded_zero_keeps_its_gradients_on_the_host_which_may_not_do():
     assert [predicted(host_memory_gib=gib, **settings).host_fits for gib in (None, 100, 500)] == [None, False, True]
 
 
+@pytest.mark.parametrize(
+    ("zero", "grad_dtype", "width"), [(2, "fp32", 4 / 8), (2, "bf16", 0), (1, "fp32", 4), (1, "bf16", 2)]
+)
+def test_below_stage_3_an_offloaded_zero_adds_gradients_up_on_the_device(zero, grad_dtype, width):
+    """DeepSpeed's `_build_compact_grad_partition_buffer`, and at stage 1 each parameter's `grad_accum`."""
+    held = rank(framework="deepspeed", zero=zero, grad_dtype=grad_dtype, optimizer_offload=True)
+    assert held.gradients_gib * GIB == pytest.approx(width * PARAMETERS)
+
+
 def test_the_output_says_that_the_host_is_too_small(cli):
     flags = ["--device", "h100", "--gpus", 8, "--zero", 1, "--optimizer-offload", "--host-memory-gib", 100]
     assert "does not fit: a node has 100 GiB" in cli("estimate", "llama3-8b", *flags).out
@@ -213,3 +222,11 @@ def test_an_old_fsdp1_keeps_each_recomputed_layers_input_and_its_gradient_under_
 
     assert added_gib(lora_rank=16) == pytest.approx(32 * 4 * 4096 * 4096 * 2 / 2**30)
     assert added_gib() == 0
+
+
+def test_under_mtp_megatrons_last_stage_has_an_embedding_beside_even_a_tied_head():
+    def last_weights_gib(tied):
+        model = {"layers": 4, "hidden": 1024, "ffn_hidden": 4096, "heads": 8, "vocab": 65536, "mtp_layers": 1}
+        return predicted({"model": model | {"tied_embeddings": tied}}, pp=2).memory_by_rank[-1].weights_gib
+
+    assert last_weights_gib(tied=True) == last_weights_gib(tied=False)
