@@ -12,7 +12,7 @@ UNQUANTISED_MATMULS = ("head", "router")
 # Transformer Engine builds each of these norms into the matmul beside it. Those before experts and MLA stand alone.
 FUSED_WITH_MATMUL = ("mlp_norm", "mlp_up", "qkv", "mamba_norm", "mamba_in", "linear_norm", "linear_in")
 # Its offloading takes only the tensors that its own modules mark. Routing and the grouped matmuls mark none.
-UNMARKED = ("router", "top_k", "experts_up", "experts_clamp", "experts_act", "experts_down")
+UNMARKED = ("router", "top_k", "experts_up", "experts_clamp", "experts_act", "experts_act_steps", "experts_down")
 UNMARKED_UNDER_CP = ("qkv_heads", "attention")
 # Megatron clamps the gate and the up-projection apart, and joins them again. In units of both together:
 CLAMP_FORWARD_PASSES = 4
@@ -26,6 +26,8 @@ def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
         ops = [_without_norm_recompute(op) if _is_fused_norm(op, shard) else op for op in ops]
     if framework.transformer_engine and _clamps_apart(shard):
         ops = [each for op in ops for each in (*_clamp_before(op), op)]
+    if framework.transformer_engine:
+        ops = [each for op in ops for each in _with_activation_steps(op, shard)]
     if framework.combine_saved_bytes:
         ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
     if framework.combines_gathered_tokens:
@@ -71,6 +73,31 @@ def _clamp_before(op: Op) -> list[Op]:
         launches=CLAMP_LAUNCHES,
     )
     return [clamp]
+
+
+def _with_activation_steps(op: Op, shard: Shard) -> list[Op]:
+    """Megatron's unfused activation saves the results of its steps. Any recompute of it keeps only its input."""
+    if not op.name.endswith("_act"):
+        return [op]
+    is_gated = shard.model.gated_mlp
+    is_routed = op.name == "experts_act"
+    if is_gated and not shard.has_fused_activation:
+        width_bytes = op.saved_bytes / 3  # the gate, the up-projection and the activated gate
+        # After a clamp the two halves are tensors of their own, and nothing saves the up-projection's.
+        inputs = 1 if is_routed and _clamps_apart(shard) else 2
+        steps = 2  # the activated gate, and the up-projection plus `glu_linear_offset`, even if that is 0
+    elif is_routed and not is_gated:
+        width_bytes = op.saved_bytes
+        inputs = 1
+        steps = 0
+    else:
+        return [op]
+    if is_routed:
+        steps += 1  # the result, before the router's probabilities scale it
+    saved_steps = Op(
+        f"{op.name}_steps", saved_bytes=steps * width_bytes, rerun_by=op.rerun_by, dropped_by=op.rerun_by, launches=0
+    )
+    return [op._replace(saved_bytes=inputs * width_bytes), saved_steps]
 
 
 def _is_fused_norm(op: Op, shard: Shard) -> bool:

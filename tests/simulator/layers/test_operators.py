@@ -1,7 +1,11 @@
 """Bytes of single operators, worked by hand. They seldom decide a peak, so whole predictions do not guard them."""
 
+import pytest
+
 from planner import catalog
 from simulator.layers.attention_core import attention_core
+from simulator.layers.habits import with_habits
+from simulator.layers.mlp import mlp
 from simulator.layers.moe import experts
 from simulator.layers.shard import Shard
 from simulator.spec import Job, Model
@@ -40,3 +44,29 @@ def test_the_backward_of_a_grouped_matmul_holds_the_gradients_of_its_input_and_o
     up, down = (op for op in experts(sparse) if op.parameters)
     assert up.temp_bytes == 2 * (2 * 128) * (64 + 2 * 48)
     assert down.temp_bytes == 2 * (2 * 128) * (48 + 64)
+
+
+EXPERTS = {"moe": {"experts": 8, "top_k": 1, "expert_ffn_hidden": 160}}
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "is_fused", "widths"),
+    [
+        (mlp, SHAPE, True, 2),
+        (mlp, SHAPE, False, 4),  # both halves, the activated gate, and the other half plus its offset
+        (experts, SHAPE | EXPERTS, True, 2),
+        (experts, SHAPE | EXPERTS, False, 5),  # and their product, which the probabilities scale
+        (mlp, SHAPE | {"gated_mlp": False}, True, 1),
+        (experts, SHAPE | EXPERTS | {"gated_mlp": False}, True, 2),
+    ],
+)
+def test_the_widths_that_megatron_saves_for_an_activation(build, shape, is_fused, widths):
+    rank = shard(shape, {"fused_activation": is_fused})
+    ops = [op for op in with_habits(build(rank), rank) if "_act" in op.name]
+    assert sum(op.saved_bytes for op in ops) == widths * 2 * 128 * 160
+
+
+def test_recomputing_the_unfused_activation_of_experts_keeps_only_its_input():
+    rank = shard(SHAPE | EXPERTS, {"fused_activation": False})
+    ops = [op for op in with_habits(experts(rank), rank) if "_act" in op.name and "moe_act" not in op.dropped_by]
+    assert sum(op.saved_bytes for op in ops) == 2 * 2 * 128 * 160
