@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from searchspaces.rules.devices import BEFORE_BLACKWELL, check_dispatch_group, check_dispatcher, check_kernels
 from searchspaces.rules.rules import Rules, check_experts, check_interleaving, check_widths, parts_of, recomputes_layers
+from simulator.layers.recurrent import delta_projection_width, mamba_projection_width
 from simulator.scenario import Scenario
 from simulator.spec import Job, Model, Strategy
 
@@ -77,24 +78,37 @@ def _check_dense(scenario: Scenario, s: Strategy) -> Iterator[str]:
             yield f"tp {s.tp} is neither a divisor nor a multiple of the {model.kv_heads} KV heads"
         elif (width := 2 * model.kv_heads * model.head_dim) % s.tp:
             yield f"tp {s.tp} does not divide the width {width} of the keys and values"
-    if s.tp > 1 and "mlp" in parts_of(model):
-        yield from _check_quantized_shard(scenario.job, "tp", s.tp, model.ffn_hidden)
-    if s.tp > 1 and model.moe:
-        yield from _check_quantized_shard(scenario.job, "tp", s.tp, model.moe.shared_ffn_hidden)
+    if scenario.job.is_quantised:
+        for part, width in _split_widths(model).items():
+            yield from _check_quantized_shard(scenario.job, "tp", s.tp, part, width)
     if s.tp > 1 and s.overlap_tp:
         yield from _check_tp_overlap(scenario, s)
     if s.cp > 1:
         yield from _check_context(model, s)
 
 
-def _check_quantized_shard(job: Job, name: str, degree: int, width: int) -> Iterator[str]:
+def _split_widths(model: Model) -> dict[str, int]:
+    """The sides of matrices that TP splits, apart from attention's, which it splits by whole heads."""
+    widths = {}
+    if "mlp" in parts_of(model):
+        widths["the MLP"] = model.ffn_hidden
+    if model.moe:
+        widths["the shared experts"] = model.moe.shared_ffn_hidden
+    if model.mamba:
+        widths["Mamba's input projection"] = mamba_projection_width(model.mamba)
+    if model.linear_attention:
+        widths["linear attention's input projection"] = delta_projection_width(model.linear_attention)
+    return widths
+
+
+def _check_quantized_shard(job: Job, name: str, degree: int, part: str, width: int) -> Iterator[str]:
     if not job.is_quantised or width % degree:
         return
     is_mxfp8 = fp8_recipe(job) == "mxfp8"
     kind = "mxfp8" if is_mxfp8 else job.precision
     multiple = MXFP8_MULTIPLE if is_mxfp8 else FP8_MULTIPLE
     if width // degree % multiple:
-        yield f"{kind} needs widths in multiples of {multiple}, and {name} {degree} leaves {width // degree}"
+        yield f"{kind} needs widths in multiples of {multiple}, and {name} {degree} leaves {width // degree} of {part}"
 
 
 def _check_tp_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:
@@ -132,10 +146,9 @@ def _check_experts(scenario: Scenario, s: Strategy) -> Iterator[str]:
         return
     yield from check_experts(scenario, s)
     yield from check_dispatch_group(scenario, s)
-    if s.etp > 1:
-        yield from _check_quantized_shard(scenario.job, "etp", s.etp, moe.expert_ffn_hidden)
-        if moe.bias:
-            yield "experts with biases need etp 1"
+    yield from _check_quantized_shard(scenario.job, "etp", s.etp, "an expert", moe.expert_ffn_hidden)
+    if s.etp > 1 and moe.bias:
+        yield "experts with biases need etp 1"
 
 
 def _check_ep_overlap(scenario: Scenario, s: Strategy) -> Iterator[str]:

@@ -62,6 +62,7 @@ def test_tp_above_the_kv_heads():
             {"recompute_modules": "mlp"},
             "both whole layers and modules",
         ),
+        ("megatron", "qwen3-next-80b-a3b", MXFP8 | {"tp": 2}, {"tp": 4}, "leaves 3088 of linear attention's input"),
         ("megatron", "llama2-7b", {"tp": 32}, {"precision": "fp8"}, "multiples of 16"),
         ("megatron", "gpt-oss-20b", {"cp": 2, "cp_mode": "a2a"}, {"cp_mode": "all_gather"}, "sinks"),
         ("megatron", "gemma2-9b", {"cp": 2, "cp_mode": "all_gather"}, {"cp_mode": "ring"}, "sliding window"),
