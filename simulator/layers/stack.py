@@ -1,6 +1,6 @@
 """A model as an ordered list of layer kinds, each a list of parts that yield operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -66,6 +66,17 @@ class LayerKind(NamedTuple):
         return any(part.build in (attention.attention, attention.windowed_attention) for part in self.parts)
 
 
+def mtp_kind(kinds: Sequence[str]) -> str:
+    """The layer between a multi-token-prediction module's entry and its head: one more like the model's last.
+
+    Where each part is a layer, as in Nemotron-H, it is attention and the last feed-forward part.
+    """
+    feed_forwards = [kind for kind in kinds if kind in ("mlp", "moe")]
+    if feed_forwards and "attention" in kinds and not any("+" in kind for kind in kinds):
+        return f"attention+{feed_forwards[-1]}"
+    return kinds[-1]
+
+
 class Stack:
     """`layers` indexes `kinds`, sub-models first. `first` and `last` ride on the pipeline's end stages."""
 
@@ -92,8 +103,7 @@ class Stack:
         self.counts = [self.layers.count(kind) for kind in range(len(self.kinds))]
         trains_embedding = not (model.frozen or job.lora_rank)
         self.first = LayerKind("embedding", (*entry, Part(ends.embedding, has_backward=trains_embedding)))
-        # A multi-token-prediction module is one more layer like the last, with an entry and a head of its own.
-        mtp = (Part(ends.mtp_entry), *ordered[-1].parts, Part(ends.mtp_head))
+        mtp = (Part(ends.mtp_entry), *self._parts(mtp_kind(names)), Part(ends.mtp_head))
         self.last = LayerKind("head", (*mtp * model.mtp_layers, Part(ends.head)))
         self._refuse_unused()
 

@@ -7,6 +7,7 @@ from typing import Any
 from planner.frameworks.megatron import read_layers
 from planner.frameworks.megatron.read_layers import HYBRID, LINEAR_PERIOD, experts, hybrid_letters
 from planner.frameworks.megatron.read_numerics import LATENT, has_dropout, numerics, position_kind
+from planner.inputs.huggingface.layers import LETTERS, mtp_notes
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import Settings
 
@@ -71,6 +72,8 @@ def fill_model(reading: Reading, args: Settings) -> None:
     )
     model = reading.values.setdefault("model", {})
     model["numerics"] = numerics(args, has_experts="moe" in model, has_mtp=bool(model.get("mtp_layers")))
+    if model.get("mtp_layers") and model.get("layer_pattern") and args.has(*HYBRID):
+        reading.notes += mtp_notes(args.spell(next(filter(args.has, HYBRID))), _mtp_parts(args), model["layer_pattern"])
 
 
 def model_changes(reading: Reading, args: Settings) -> None:
@@ -140,6 +143,13 @@ def _learned_positions(args: Settings) -> int:
 def _mtp_layers(args: Settings) -> int:
     in_pattern = str(args.raw(*HYBRID)).count("/")
     return in_pattern or args.count_or_zero(*_MTP)
+
+
+def _mtp_parts(args: Settings) -> list[str]:
+    """What follows a hybrid pattern's last slash. Megatron wants the same after each."""
+    _, slash, letters = str(args.raw(*HYBRID)).rpartition("/")
+    parts = LETTERS | {"G": "linear", "+": "attention"}
+    return [parts.get(letter, letter) for letter in letters] if slash else []
 
 
 def _moe(args: Settings) -> Values | None:

@@ -199,6 +199,15 @@ def _limits(scenario: Scenario) -> Iterator[str]:
         yield "job.document_tokens: the flags' data loader gives shapes that vary, and CUDA graphs need fixed ones"
 
 
+def _objections(run: Run) -> Iterator[str]:
+    # `GPTDataset` passes on the documents' own lengths, at which the gated delta net's `_resolve_cu_seqlens` raises.
+    if run.model.linear_attention and run.job.document_tokens and run.strategy.cp > 1:
+        yield (
+            f"linear attention needs cp {run.strategy.cp} to divide each document's length, and the flags' data loader "
+            "does not pad them; give --cp 1, or export --to megatron-bridge and set its pad_seq_to_mult to 2 x cp"
+        )
+
+
 TARGET = Target(
     "megatron",
     lambda run: flag_list(run).export(run),
@@ -207,5 +216,6 @@ TARGET = Target(
     model_keys=megatron_model.KEYS,
     reasons=megatron_model.REASONS | choices.REASONS,
     limits=_limits,
+    objections=_objections,
     start=lambda run: flag_list(run).start(run),
 )

@@ -8,6 +8,7 @@ from planner.frameworks.writing.text import Flags
 from searchspaces.rules.megatron import is_hybrid
 from searchspaces.rules.rules import parts_of
 from simulator.arithmetic import round_up
+from simulator.layers.stack import mtp_kind
 from simulator.spec import Model
 
 KEYS = frozenset(
@@ -75,6 +76,10 @@ def limits(model: Model) -> Iterator[str]:
 
 
 def notes(model: Model) -> Iterator[str]:
+    if model.mamba:
+        yield "Mamba layers need the packages mamba-ssm and causal-conv1d"
+    if model.linear_attention:
+        yield "linear attention needs the package flash-linear-attention"
     if model.mamba and model.mamba.chunk != MAMBA_CHUNK:
         yield f"Megatron scans Mamba layers in chunks of {MAMBA_CHUNK}, and the figures assume {model.mamba.chunk}"
 
@@ -182,6 +187,7 @@ def symbols_per_layer(model: Model) -> int:
 def hybrid_pattern(model: Model, layers_per_stage: Sequence[int]) -> str:
     """A letter for each part, a bar between stages, and a slash before each MTP layer."""
     symbols = SYMBOLS | ({"attention": "+", "window": "+"} if model.mla else {})
-    layers = ["".join(symbols[part] for part in kind.split("+")) for kind in model.layer_kinds()]
+    kinds = model.layer_kinds()
+    *layers, mtp = ("".join(symbols[part] for part in kind.split("+")) for kind in (*kinds, mtp_kind(kinds)))
     ends = zip(layers_per_stage, accumulate(layers_per_stage), strict=True)
-    return "|".join("".join(layers[end - size : end]) for size, end in ends) + f"/{layers[-1]}" * model.mtp_layers
+    return "|".join("".join(layers[end - size : end]) for size, end in ends) + f"/{mtp}" * model.mtp_layers

@@ -38,6 +38,8 @@ from planner.frameworks.writing.text import (
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.scenario import Scenario
 
+SCAN_FALLBACK = "Without them transformers scans in plain PyTorch, and those layers take several times the memory"
+
 
 def config(run: Run) -> dict[str, Any]:
     cluster = run.scenario.cluster
@@ -89,6 +91,10 @@ def _notes(run: Run) -> list[str]:
     if uses_liger(job):
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
     notes += write_attention.notes(model, job)
+    if model.mamba:
+        notes.append(f"the figures assume the packages mamba-ssm and causal-conv1d. {SCAN_FALLBACK}")
+    if model.linear_attention:
+        notes.append(f"the figures assume the packages flash-linear-attention and causal-conv1d. {SCAN_FALLBACK}")
     if head_environment(run):
         notes.append("FSDP_IGNORED_MODULES lets Liger's loss read the head, which must then stay frozen")
     if job.objective != "sft":

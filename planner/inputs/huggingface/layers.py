@@ -1,10 +1,11 @@
 """Which kind each layer of a Hugging Face model is. The rules are named in configs/huggingface.yaml."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from planner.inputs.settings import Settings
 from simulator.errors import InputError
+from simulator.layers.stack import mtp_kind
 from simulator.spec.model import KEY_THAT_A_PART_NEEDS
 from simulator.spec.record import MAX_LAYERS, suggest
 
@@ -20,7 +21,7 @@ _MIXERS = {
 }
 _BLOCKS = {"mamba": "mamba", "linear_attention": "mamba", "attention": "attention", "full_attention": "attention"}
 _BLOCKS |= {"mlp": "mlp", "moe": "moe"}
-_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
 def _has_rope(config: Settings, index: int) -> bool:
@@ -61,7 +62,7 @@ def layer_kinds(config: Settings, mixers: str, experts: str | None) -> list[str]
         config.accept("num_hidden_layers", "n_shared_experts")  # the class counts the pattern, and builds one
         if config.states("layer_types"):
             return listed_kinds(config, "layer_types", _BLOCKS)
-        return listed_kinds(config, "hybrid_override_pattern", _LETTERS)
+        return listed_kinds(config, "hybrid_override_pattern", LETTERS)
     layers = config.need("num_hidden_layers", most=MAX_LAYERS)
     routed = _routed(config, experts, layers)
     return [f"{mixer}+{'moe' if i in routed else 'mlp'}" for i, mixer in enumerate(_mixers(config, mixers, layers))]
@@ -106,7 +107,7 @@ def _routed(config: Settings, rule: str | None, layers: int) -> set[int]:
 
 def listed_kinds(config: Settings, key: str, known: Mapping[str, str], layers: int | None = None) -> list[str]:
     """The meaning of each entry of a list with one for each layer. MTP layers may follow the model's own in it."""
-    names = list(config.typed(key, "text")) if known is _LETTERS else config.items(key)
+    names = list(config.typed(key, "text")) if known is LETTERS else config.items(key)
     if layers is not None:
         if len(names) not in (layers, layers + config.count_or_zero("num_nextn_predict_layers")):
             raise InputError(f"{config.spell(key)} lists {len(names)} layers, but the model has {layers}")
@@ -117,6 +118,25 @@ def listed_kinds(config: Settings, key: str, known: Mapping[str, str], layers: i
         if name not in known:
             raise InputError(f"{config.spell(key)}: unknown layer type {name[:40]!r}; {suggest(name, known)}")
     return [known[name] for name in names]
+
+
+def stated_mtp_notes(config: Settings, kinds: Sequence[str]) -> list[str]:
+    """Nemotron-H lists the parts of its MTP layers, under either of two keys."""
+    if not config.uses("num_nextn_predict_layers"):
+        return []
+    for key, known in (("mtp_layers_block_type", _BLOCKS), ("mtp_hybrid_override_pattern", LETTERS)):
+        if config.uses(key):
+            return mtp_notes(config.spell(key), listed_kinds(config, key, known), kinds)
+    return []
+
+
+def mtp_notes(setting: str, stated_parts: Sequence[str], kinds: Sequence[str]) -> list[str]:
+    """A plan has no key for the parts of an MTP layer, so it warns of any that differ from the assumed ones."""
+    stated = "+".join(stated_parts)
+    assumed = mtp_kind(kinds)
+    if not stated or stated == assumed:
+        return []
+    return [f"{setting} makes an MTP layer {stated[:60]}, but one is priced and exported as {assumed}"]
 
 
 def set_layers(model: dict[str, Any], kinds: list[str]) -> None:

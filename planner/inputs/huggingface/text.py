@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from planner import catalog
-from planner.inputs.huggingface.layers import layer_kinds, set_layers, window
+from planner.inputs.huggingface.layers import layer_kinds, set_layers, stated_mtp_notes, window
 from planner.inputs.huggingface.numerics import numerics, routing_groups
 from planner.inputs.huggingface.special import SPECIAL
 from planner.inputs.huggingface.unused import unused_notes
@@ -66,6 +66,7 @@ def text_model(model_type: str, given: Settings, notes: list[str]) -> Values:
     set_layers(model, kinds)
     model["numerics"] = numerics(config, family["numerics"], model)
     notes += _notes(config, model, model_type)
+    notes += stated_mtp_notes(config, kinds)
     notes += unused_notes(config, has_mtp="mtp_layers" in model)
     return model
 
