@@ -29,7 +29,8 @@ def reruns_of(timed_ops: Iterable[tuple[Op, float, float]]) -> list[Rerun]:
         if op.dropped_by:
             spared_bytes[op.dropped_by] += op.saved_bytes
         if op.kernel != "attention":  # the policy keeps attention's output
-            times_s[_POLICY] += rerun_s - op.per_op_kept_share * kernel_s
+            unkept_s = kernel_s if op.per_op_keeps_traffic else rerun_s
+            times_s[_POLICY] += unkept_s - op.per_op_kept_share * kernel_s
             spared_bytes[_POLICY] += op.saved_bytes - op.per_op_kept_bytes
     return [Rerun(modules, times_s[modules], spared_bytes[modules]) for modules in times_s | spared_bytes]
 

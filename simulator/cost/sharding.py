@@ -9,6 +9,7 @@ from simulator.cost.state import (
     accumulated_gradient_bytes,
     calls_for_bf16_optimizer,
     compute_width,
+    defers_reduction,
     gradient_width,
     held_bytes,
     optimizer_width,
@@ -38,7 +39,9 @@ class Replicas(NamedTuple):
     pp: int
     zero: int
     zero_group: int | None = None
-    accumulates: bool = False  # a step has several micro-batches; without, a rank holds the least
+    # Whether a step has several micro-batches. Where that is open, as in the search's bounds, a state has the least
+    # bytes and the least times of both cases.
+    accumulates: bool | None = None
 
 
 class State(NamedTuple):
@@ -129,12 +132,16 @@ def _group_state(
         copies=copies,
         vocabulary=0 if routed else parameters.vocabulary,
         routed=routed,
-        accumulates=replicas.accumulates,
+        accumulates=bool(replicas.accumulates),
     )
     optimizer_s = _optimizer_s(scenario, group) + _muon_s(scenario, group, routed=routed)
+    traffic = _traffic(scenario, network, group, stride, copies)
+    if replicas.accumulates is None and scenario.framework.data_parallel == "pytorch":
+        accumulating = _traffic(scenario, network, group._replace(accumulates=True), stride, copies)
+        traffic = _Traffic._make(map(min, traffic, accumulating))
     return State(
         **held_bytes(scenario, group)._asdict(),
-        **_traffic(scenario, network, group, stride, copies)._asdict(),
+        **traffic._asdict(),
         optimizer_s=optimizer_s,
         copy_s=_copy_s(scenario, group),
     )
@@ -163,7 +170,22 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     elif group.trained:
         scatter_s = gradients_s + network.ring_s(within)
         reduce_s += 2 * network.ring_s(across)  # layer by layer too, and twice round
+        if defers_reduction(scenario, group):
+            reduce_s += scatter_s
+            scatter_s = 0.0
+        elif _all_reduces_each_pass(scenario, group):
+            scatter_s += reduce_s
+            reduce_s = 0.0
     return _Traffic(gather_s, scatter_s + _host_sum_s(scenario, group), reduce_s, broadcast_s)
+
+
+def _all_reduces_each_pass(scenario: Scenario, group: ParameterGroup) -> bool:
+    """In PyTorch's HSDP an all-reduce follows every reduce-scatter, unless the trainer turns it off.
+
+    With a single micro-batch that is the same as once a step.
+    """
+    framework = scenario.framework
+    return group.accumulates and framework.data_parallel == "pytorch" and not framework.defers_hybrid_all_reduce
 
 
 def _host_sum_s(scenario: Scenario, group: ParameterGroup) -> float:

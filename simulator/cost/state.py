@@ -80,6 +80,9 @@ def reduction_width(scenario: Scenario, zero: int) -> int:
     # fp32 can only mean the type that is sent.
     if scenario.framework.deepspeed_zero and zero > 0:
         return compute_width(scenario.job)
+    # Accelerate's mixed precision gives FSDP one type for weights and sums alike. Only the shards are fp32.
+    if scenario.framework.hugging_face and zero >= 2:
+        return compute_width(scenario.job)
     return FP32 if scenario.framework.reduces_in_fp32 else gradient_width(scenario.job)
 
 
@@ -182,6 +185,12 @@ def offloads_shards(job: Job) -> bool:
     return job.optimizer_offload or job.weight_offload
 
 
+def defers_reduction(scenario: Scenario, group: ParameterGroup) -> bool:
+    """Under FSDP's `no_sync`, only a step's last backward reduces the gradients."""
+    is_off = scenario.framework.data_parallel == "pytorch" and not scenario.job.sync_each_batch
+    return is_off and group.scatters_each_pass and group.accumulates
+
+
 def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float) -> Held:
     job = scenario.job
     hugging_face = scenario.framework.hugging_face
@@ -202,12 +211,12 @@ def _under_pytorch(scenario: Scenario, group: ParameterGroup, whole_bytes: float
     elif not job.fused_optimizer and job.optimizer == "adam":  # it takes the root of all second moments at once
         held = held._replace(update_bytes=moment_width * group.owned)
 
-    reduced_bytes = (compute_width(job) if hugging_face else reduction_width(scenario, group.zero)) * group.trained
+    reduced_bytes = reduction_width(scenario, group.zero) * group.trained
     # With one rank and no cast to make, the shard itself serves as the whole weight, unless it is on the host.
     has_whole_copy = group.shards > 1 or (is_fp32 and not hugging_face) or offloads_shards(job)
     if has_whole_copy and (group.zero == 2 or group.stays_whole):
         held = held._replace(weight_bytes=held.weight_bytes + whole_bytes)
-    if group.stays_whole or (group.scatters_each_pass and group.accumulates and not job.sync_each_batch):
+    if group.stays_whole or defers_reduction(scenario, group):
         # Whole gradients add up until the last micro-batch, and are freed as their shards are made.
         return held._replace(gradient_bytes=reduced_bytes, late_gradient_bytes=0.0)
     if group.zero < 2 and group.copies > 1:  # DDP's buckets

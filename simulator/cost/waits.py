@@ -27,6 +27,9 @@ def with_waits(passes: Passes, grid: Grid, kind: LayerKind, replicas: Replicas, 
         totals = _with_uneven_documents(scenario, grid, replicas, totals)
     if hooks_s := _hooks_s(scenario, grid, replicas):
         totals = _with_hooks(passes, grid, kind, totals, hooks_s)
+    if replicas.zero == 3 and scenario.framework.deepspeed_zero:
+        # Stage 3's own `F.linear` saves its input only after the matmul, so a recompute cannot stop before that.
+        totals = totals._replace(skipped_s=0.0)
     if stalls_tp(scenario, replicas.tp, replicas.pp):
         floor_s = scenario.constants.tp_stall_s * (replicas.tp + 1)
         totals = _with_host_floor(totals, FORWARD_STALL_SHARE * floor_s, (1 - FORWARD_STALL_SHARE) * floor_s)

@@ -1,7 +1,7 @@
 """Self-attention (multi-head, grouped, latent, windowed) and cross-attention."""
 
 from simulator.arithmetic import ceil_div
-from simulator.layers.attention_core import attention_core, pads_values
+from simulator.layers.attention_core import attention_core, pads_values, saves_gathered_keys
 from simulator.layers.op import Collective, Op
 from simulator.layers.shard import Shard
 from simulator.spec import Model
@@ -133,9 +133,11 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
     heads = ceil_div(model.heads, shard.tp)
     qk_dim = mla.qk_nope_head_dim + mla.qk_rope_head_dim
     latent_width = mla.q_lora_rank + mla.kv_lora_rank + mla.qk_rope_head_dim
-    ops = [shard.linear("latent_down", model.hidden, latent_width, dropped_by=("layernorm",))]
+    shares_input = shard.framework.gathers_before_latents
+    latents = shard._replace(sequence_parallel=False) if shares_input else shard
+    ops = [latents.linear("latent_down", model.hidden, latent_width, dropped_by=("layernorm",))]
     if mla.q_lora_rank:
-        ops.append(shard.norm("q_latent_norm", mla.q_lora_rank))
+        ops.append(latents.norm("q_latent_norm", mla.q_lora_rank))
 
     up = ("mla_up_proj",)
     q_inputs = mla.q_lora_rank or model.hidden
@@ -143,11 +145,25 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
     # Rotating a slice of each head means rebuilding the queries and keys.
     rebuilt_bytes = shard.value_bytes * shard.tokens * heads * 2 * qk_dim
     v_dim = qk_dim if pads_values(shard) else mla.v_head_dim
+    keys = latents._replace(cp=1) if saves_gathered_keys(shard) else latents  # CP gathers the latents
+    ops += [
+        latents.linear("q_up", q_inputs, model.heads * qk_dim, "column", saves_input=mla.q_lora_rank > 0, rerun_by=up),
+        latents.norm("kv_latent_norm", mla.kv_lora_rank),
+        keys.linear("kv_up", mla.kv_lora_rank, kv_width, "column", rerun_by=up),
+    ]
+    if shares_input:
+        ops = _with_shared_input(ops, shard)
     return [
         *ops,
-        shard.linear("q_up", q_inputs, model.heads * qk_dim, "column", saves_input=mla.q_lora_rank > 0, rerun_by=up),
-        shard.norm("kv_latent_norm", mla.kv_lora_rank),
-        shard.linear("kv_up", mla.kv_lora_rank, kv_width, "column", rerun_by=up),
         Op("rotary", moved_bytes=2 * rebuilt_bytes, rerun_by=up, launches=8),
         *attention_core(shard, keys=shard.seq_len, window=window, kv_heads=heads, qk_dim=qk_dim, v_dim=v_dim),
     ]
+
+
+def _with_shared_input(projections: list[Op], shard: Shard) -> list[Op]:
+    """TP ranks exchange the input of the first projection, as for a column-parallel one, and nothing in between."""
+    down, *others = projections
+    size_bytes = shard.value_bytes * shard.tokens * shard.model.hidden
+    traffic = shard._replace(overlap_tp=False).tp_traffic("column", size_bytes, trained=down.trainable > 0)
+    down = down._replace(forward_comm=traffic.forward, backward_comm=traffic.backward)
+    return [down, *(op._replace(forward_comm=(), backward_comm=()) for op in others)]

@@ -40,9 +40,7 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     span = min(window or document, document)
     kernel_span = span  # the keys of one call of the kernel
     launches = KERNEL_LAUNCHES
-    # PyTorch's all-gather only replaces the ring's sends. Its kernel still runs once for each rank's keys.
-    gathers_for_ring = shard.cp_mode == "all_gather" and shard.framework.attention_kernel != "vendor"
-    is_ring = shard.cp > 1 and (shard.cp_mode == "ring" or gathers_for_ring)
+    is_ring = _is_ring(shard)
     merges_eagerly = shard.framework.data_parallel == "pytorch"
     if is_ring:
         kernel_span = min(span, own_keys)
@@ -50,11 +48,16 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
 
     traffic = _cp_traffic(shard, q_bytes + out_bytes, kv_bytes)
     sinks = heads if model.attention_sinks else 0
+    input_bytes = q_bytes + kv_bytes
     copied_bytes = _copied_input_bytes(shard, q_bytes, kv_bytes, out_bytes)
+    if saves_gathered_keys(shard):
+        input_bytes = q_bytes + shard.cp * kv_bytes
+        if not model.mla:  # the all-gather is part of the kernel's module, so `per_op` keeps what it delivered
+            copied_bytes = shard.cp * kv_bytes
     ops = [
         Op(
             "qkv_heads",
-            saved_bytes=q_bytes + kv_bytes - copied_bytes,
+            saved_bytes=input_bytes - copied_bytes,
             dropped_by=("mla_up_proj",) if model.mla else (),
             launches=0,
         ),
@@ -80,12 +83,34 @@ def attention_core(shard: Shard, *, keys: int, window: int, kv_heads: int, qk_di
     elif is_ring:  # each step's partial output, or partial gradient, is added to the running one
         merged_bytes = (shard.cp - 1) * 2 * (out_bytes + kv_bytes)
         ops.append(Op("ring_merge", moved_bytes=merged_bytes, rerun_by=CORE, launches=0))
-    elif shard.cp > 1:  # what is exchanged is put in order, as causal CP gives each rank a piece from each end
+    elif shard.cp > 1 and not _gathers_once(shard):
+        # What is exchanged is put in order, as causal CP gives each rank a piece from each end.
         exchanged_bytes = q_bytes + kv_bytes + out_bytes if shard.cp_mode == "a2a" else shard.cp * kv_bytes
         ops.append(Op("cp_reorder", moved_bytes=2 * exchanged_bytes, rerun_by=CORE, launches=REORDER_LAUNCHES))
     if shard.job.attention == "unfused":
         ops.append(_scores(shard, keys, heads, qk_dim))
     return ops
+
+
+def saves_gathered_keys(shard: Shard) -> bool:
+    return shard.cp > 1 and shard.cp_mode == "all_gather" and shard.framework.saves_gathered_keys
+
+
+def _gathers_once(shard: Shard) -> bool:
+    """Flex attention reads the gathered keys as they are, since its mask knows their order.
+
+    No release of torchtitan runs latent attention in a ring.
+    """
+    return saves_gathered_keys(shard) and (shard.framework.attends_to_gathered_keys or shard.model.mla is not None)
+
+
+def _is_ring(shard: Shard) -> bool:
+    """Whether the kernel runs once for each rank's keys."""
+    if shard.cp == 1 or _gathers_once(shard):
+        return False
+    # PyTorch's all-gather only replaces the ring's sends.
+    gathers_for_ring = shard.cp_mode == "all_gather" and shard.framework.attention_kernel != "vendor"
+    return shard.cp_mode == "ring" or gathers_for_ring
 
 
 def pads_values(shard: Shard) -> bool:
@@ -159,6 +184,10 @@ def _cp_traffic(shard: Shard, q_and_out_bytes: int, kv_bytes: int) -> Traffic:
         tensors = 4
         swap = Collective("all_to_all", "cp", (q_and_out_bytes + kv_bytes) / tensors, calls=tensors)
         return Traffic(forward=(swap,), backward=(swap,))
+    if _gathers_once(shard):
+        return _traffic_of_one_gather(shard, kv_bytes)
+    if shard.framework.data_parallel == "pytorch":
+        return _pytorch_ring_traffic(shard, kv_bytes)
     if shard.cp_mode == "all_gather":
         gather = Collective("all_gather", "cp", cp * kv_bytes)
         scatter = Collective("reduce_scatter", "cp", cp * kv_bytes)
@@ -167,3 +196,31 @@ def _cp_traffic(shard: Shard, q_and_out_bytes: int, kv_bytes: int) -> Traffic:
     forward = Collective("send_recv", "cp", kv_bytes, overlapped=True, calls=cp - 1)
     backward = forward._replace(size_bytes=2 * kv_bytes)
     return Traffic(forward=(forward,), backward=(backward,))
+
+
+def _traffic_of_one_gather(shard: Shard, kv_bytes: int) -> Traffic:
+    """From torchtitan's `cp_all_gather_tensors`. Keys and values go apart, and their gradients are added in fp32."""
+    if mla := shard.model.mla:  # only the latent and the rotated key, from which each rank makes all keys and values
+        values = shard.cp * shard.tokens * (mla.kv_lora_rank + mla.qk_rope_head_dim)
+    else:
+        values = shard.cp * kv_bytes // shard.value_bytes
+    tensors = 2
+    gather = Collective("all_gather", "cp", shard.value_bytes * values / tensors, calls=tensors)
+    scatter = Collective("reduce_scatter", "cp", FP32 * values / tensors, calls=tensors)
+    return Traffic(forward=(gather,), backward=(scatter,))
+
+
+def _pytorch_ring_traffic(shard: Shard, kv_bytes: int) -> Traffic:
+    """From its `_templated_ring_attention_backward`.
+
+    However the keys and values are fetched, their gradients go round the ring in fp32, all the way back to their own
+    rank. No kernel is left to hide the last of those sends.
+    """
+    cp = shard.cp
+    if shard.cp_mode == "all_gather":
+        fetch = Collective("all_gather", "cp", cp * kv_bytes)
+    else:
+        fetch = Collective("send_recv", "cp", kv_bytes, overlapped=True, calls=cp - 1)
+    last_send = Collective("send_recv", "cp", FP32 * kv_bytes / shard.value_bytes)
+    earlier_sends = last_send._replace(overlapped=True, calls=cp - 1)
+    return Traffic(forward=(fetch,), backward=(fetch, earlier_sends, last_send))

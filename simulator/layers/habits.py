@@ -1,7 +1,7 @@
 """What one framework or kernel library does otherwise than the rest, as edits of a part's operators."""
 
 from simulator.layers.hugging_face_experts import is_gpt_oss_kind, with_expert_habits
-from simulator.layers.op import Op
+from simulator.layers.op import Collective, Op
 from simulator.layers.pytorch_habits import with_pytorch_habits
 from simulator.layers.shard import WORD, Shard
 
@@ -32,6 +32,8 @@ def with_habits(ops: list[Op], shard: Shard) -> list[Op]:
         ops = [_saving_expert_outputs(op, shard) if op.name == "combine" else op for op in ops]
     if framework.combines_gathered_tokens:
         ops = [_saving_other_ranks_tokens(op, shard) if op.name == "top_k" else op for op in ops]
+    if _gathers_for_router(shard):
+        ops = [_with_gathered_routing(op, shard) for op in ops]
     if shard.lora_rank and shard.job.base_weights in QUANTISED_WIDTHS:
         ops = [each for op in ops for each in (*_dequantising(op, shard), op)]
     ops = with_pytorch_habits(with_expert_habits(ops, shard), shard)
@@ -134,6 +136,26 @@ def _saving_other_ranks_tokens(top_k: Op, shard: Shard) -> Op:
     return top_k._replace(saved_bytes=top_k.saved_bytes + other_bytes, moved_bytes=top_k.moved_bytes + other_bytes)
 
 
+def _gathers_for_router(shard: Shard) -> bool:
+    """Shared experts would already list that all-gather and reduce-scatter as their own."""
+    moe = shard.model.moe
+    has_gather = shard.framework.combines_gathered_tokens and shard.sequence_parallel
+    return has_gather and moe is not None and not moe.shared_ffn_hidden
+
+
+def _with_gathered_routing(op: Op, shard: Shard) -> Op:
+    """torchtitan 0.2.2 gathers an MoE's input over TP, and reduce-scatters its output.
+
+    It takes the input's gradient to be the same on all ranks, so the backward only gathers that of the output.
+    """
+    gather = Collective("all_gather", "tp", shard.tp * shard.hidden_bytes)
+    if op.name == "router":
+        return op._replace(forward_comm=(gather,))
+    if op.name == "top_k":  # in place of `combine`, which must not depend on TP
+        return op._replace(forward_comm=(gather._replace(kind="reduce_scatter"),), backward_comm=(gather,))
+    return op
+
+
 def _dequantising(op: Op, shard: Shard) -> list[Op]:
     """bitsandbytes writes a matrix out in 16 bits before each matmul, in the forward and again in the backward."""
     if op.kernel != "matmul" or op.name in UNQUANTISED_MATMULS or not op.parameters:
@@ -155,14 +177,16 @@ def _is_scattered(op: Op) -> bool:
 
 
 def _under_alternate_policy(op: Op, shard: Shard) -> Op:
-    """torchtitan 0.2.2 counts a layer's dense matmuls, and keeps the outputs of the odd ones and of collectives.
+    """torchtitan 0.2.2 counts a layer's dense matmuls, and keeps the outputs of the odd ones and of reduce-scatters.
 
-    Those are the queries, the values, the gate and the MLP's output. Grouped matmuls all run again.
+    The former are the queries, the values, the gate and the MLP's output. Grouped matmuls and all-gathers run again.
     """
     model = shard.model
     # That release's DeepSeek also keeps what the all-to-all delivers; its Qwen3 does not.
     if op.name in ("dispatch", "combine") and model.mla and shard.ep > 1 and shard.framework.is_before("0.3"):
-        return op._replace(per_op_kept_bytes=shard.value_bytes * routed_values(shard))
+        return op._replace(per_op_kept_bytes=shard.value_bytes * routed_values(shard), per_op_keeps_traffic=True)
+    if op.name == "top_k" and _is_scattered(op):
+        return op._replace(per_op_kept_bytes=shard.hidden_bytes, per_op_keeps_traffic=True)
     if op.kernel != "matmul" or op.name.startswith("experts_"):
         return op
     share = 0.0
@@ -181,13 +205,13 @@ def _under_alternate_policy(op: Op, shard: Shard) -> Op:
         kept_bytes += shard.hidden_bytes
     if not (kept_bytes or share):
         return op
-    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=share)
+    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=share, per_op_keeps_traffic=_is_scattered(op))
 
 
 def _under_region_policy(op: Op, shard: Shard) -> Op:
     """In torchtitan 0.4.0 each matmul is a region. The exported policy reruns an MLP's first, and the routed experts.
 
-    Another region's output is kept if the code that runs again reads it.
+    Another region's output is kept if the code that runs again reads it. A matmul's TP collective shares its fate.
     """
     if op.kernel != "matmul" or op.name in ("mlp_up", "shared_up", "experts_up", "experts_down"):
         return op
@@ -196,6 +220,6 @@ def _under_region_policy(op: Op, shard: Shard) -> Op:
         kept_bytes = 0
     elif op.name == "attention_out":
         kept_bytes = shard.hidden_bytes
-    elif op.name == "qkv" and shard.sequence_parallel:
+    elif op.name in ("qkv", "latent_down") and shard.sequence_parallel:
         kept_bytes += op.saved_bytes  # its gathered input
-    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=1)
+    return op._replace(per_op_kept_bytes=kept_bytes, per_op_kept_share=1, per_op_keeps_traffic=bool(op.forward_comm))

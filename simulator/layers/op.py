@@ -47,6 +47,7 @@ class Op(NamedTuple):
     adapters: tuple[float, ...] = ()  # for each of a matmul's LoRA adapters, its share of the outputs
     pieces: int = 1  # of its rows, in which a matmul runs; each reads the weights, and adds to their gradient
     skipped_in_recompute: bool = False  # full recompute ends before it, as no backward reads its result
+    per_op_keeps_traffic: bool = False  # `per_op` keeps what its forward's collectives deliver, and does not rerun them
 
     @property
     def vocabulary_parameters(self) -> float:

@@ -49,6 +49,15 @@ class Framework(Record):
     saves_gathered_input: bool = Field(
         default=False, description="Under SP a matmul saves its input after the all-gather"
     )
+    gathers_before_latents: bool = Field(
+        default=False, description="Under TP latent attention's whole input is shared, and each rank makes all latents"
+    )
+    saves_gathered_keys: bool = Field(
+        default=False, description="CP's all-gather saves the keys and values of the whole sequence for the backward"
+    )
+    attends_to_gathered_keys: bool = Field(
+        default=False, description="After that all-gather, attention is one flex kernel, and not PyTorch's ring"
+    )
     mxfp8_saves_16_bits: bool = Field(
         default=False, description="An MXFP8 linear layer saves its input as it came, and quantises it in the backward"
     )
@@ -91,6 +100,9 @@ class Framework(Record):
     )
     reduces_in_fp32: bool = Field(
         default=False, description="FSDP accumulates and reduces whole gradients in fp32, whatever `grad_dtype` is"
+    )
+    defers_hybrid_all_reduce: bool = Field(
+        default=False, description="PyTorch's HSDP all-reduces between its groups only in a step's last backward"
     )
     unsharded_in_pipeline: bool = Field(default=False, description="With PP, ZeRO keeps weights and gradients whole")
     all_reduces_gradients: bool = Field(

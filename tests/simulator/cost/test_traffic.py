@@ -140,6 +140,8 @@ def test_ep_overlap_hides_no_more_than_both_passes_kernels(ideal):
         ({"zero": 1, "precision": "fp32"}, (0, 0), (4, 4)),
         ({"zero": 1, "framework": "deepspeed"}, (0, 0), (4, 2)),
         ({"zero": 3, "framework": "deepspeed"}, (2, 2), (0, 0)),
+        ({"zero": 3, "framework": "transformers"}, (2, 2), (0, 0)),
+        ({"zero": 0, "framework": "transformers"}, (0, 0), (8, 0)),
         ({"zero": 2, "framework": "deepspeed", "grad_dtype": "bf16"}, (0, 4), (0, 2)),
     ],
 )
