@@ -3,13 +3,15 @@
 import json
 import re
 import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from planner import catalog
-from planner.frameworks.export import export, job_refusals
+from planner.frameworks.export import checked, export, job_refusals
 from planner.frameworks.torchtitan.flavors import FLAVORS
+from planner.frameworks.torchtitan.short_run import recipe_start
 from planner.inputs.loading import complete, gather
 from planner.scenarios import priced, scenario_of
 
@@ -229,6 +231,14 @@ def holds(found, expected):
     if isinstance(expected, dict):
         return all(holds(found[key], value) for key, value in expected.items())
     return found == expected
+
+
+def test_torchtitan_takes_a_trials_recipe_as_a_short_run(tmp_path):
+    plan = complete(gather("llama3-8b", {"framework": "torchtitan", "device": "h100", "gpus": 8, "zero": 3}))
+    run, _ = checked(plan, "torchtitan", None)
+    subprocess.run(["bash", "-c", recipe_start(run, steps=7).setup], cwd=tmp_path, check=True)
+    (found,) = ask("torchtitan", [{"path": str(tmp_path / "planner_trial.py"), "config": "trial", "world_size": 8}])
+    assert (found.get("steps"), found.get("log_freq")) == (7, 1), found
 
 
 def test_torchtitan_0_2_2_parses_the_toml(tmp_path):

@@ -58,8 +58,9 @@ class Script:
                 return
             changed, answers = pending.popleft()
             shell = self.follow(answers)
+            launches = find(shell)
             still_open = [question for question in shell.asked if question not in answers]
-            if launches := find(shell):
+            if launches:
                 yield Way(shell, launches, changed)
                 for question in still_open:
                     if question not in tried and not shell.asked[question].presumed:

@@ -141,6 +141,7 @@ class Commands(Statements):
                 self.files[new] = self.files[old]
             case _ if name not in _QUIET and name != "exec":
                 return self._start_program(words, settings)
+        self.commands.append(words)
         return True
 
     def _whole_number(self, expression: str) -> Text | None:

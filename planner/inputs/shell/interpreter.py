@@ -26,6 +26,8 @@ _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
 _RUNNER = re.compile(r"(.*/)?((ba|z|da|s|pd)?sh|sbatch|srun|qsub|mpirun|mpiexec|nohup|setsid|env|timeout|torchrun)")
 _COMMAND_LINE = re.compile(r"\s*[^\s-].*\s--\w", re.S)
 _SETS_UP_TOOLS = re.compile(r"activate|conda|set_env|bashrc|profile")
+# The machine's and the account's start-up files hold no setting of a run, and much that is not worth following.
+_MACHINES_OWN = re.compile(r"/etc/.*|/.*/(bin/activate|conda\.sh|\.bashrc|\.bash_profile|\.profile)")
 # Given a script and the words that start it, the variables that a batch system would add.
 Scheduler = Callable[[str, Sequence[str]], Mapping[str, str]]
 
@@ -121,6 +123,8 @@ class Shell(Commands):
     def _source(self, name: str) -> None:
         if text := self.written(name):
             self.follow(text, "return")
+        elif _MACHINES_OWN.fullmatch(name):
+            return
         elif path := self._find_script(name):
             with self._entering(path) as script:
                 self.follow(script, "return")
@@ -139,9 +143,10 @@ class Shell(Commands):
     def _start_program(self, words: list[Text], settings: list[Text]) -> Verdict:
         """Record a program, unless it is handed commands or a script. Then those are followed."""
         self._printed.append(None)
-        words = [*settings, *words]
-        if not self._hands_over(words):
-            self.launches.append(Launch((*self._outer, *words), self._environment(words), self._scripts))
+        line = [*settings, *words]
+        if not self._hands_over(line):
+            self.commands.append(words)
+            self.launches.append(Launch((*self._outer, *line), self._environment(line), self._scripts))
         return None
 
     def _environment(self, words: Sequence[Text]) -> dict[str, Text]:

@@ -19,6 +19,7 @@ from planner.inputs.shell.values import origin, origins, shown, unknown
 from planner.inputs.shell.variables import Variables
 
 _COMPOUNDS = ("compound_statement", "subshell", "for_statement", "while_statement", "if_statement", "case_statement")
+_TO_A_FILE = (">", ">>", ">|", "&>", "&>>")
 _STEPS_A_STATEMENT = 4
 _PARSING_STEPS = 10
 _READS_OPTIONS = re.compile(r"getopts|\$\{?[#1]")
@@ -50,6 +51,15 @@ class Question:
     presumed: bool = False  # it asks whether a variable is set, and the user's --env does not set it
 
 
+@dataclass(frozen=True)
+class Redirection:
+    """Output that a command sends to a file."""
+
+    written: Text  # such as `2>> "$LOG"`
+    target: str
+    launches: range  # the numbers of the programs whose output it is
+
+
 class Statements(Assignments):
     """One way through a script. A condition that it cannot decide takes its answer from `answers`, or is false."""
 
@@ -58,6 +68,9 @@ class Statements(Assignments):
         self.answers = answers
         self.asked: dict[str, Question] = {}  # by their text, in order
         self.files: dict[str, Text | None] = {}  # those that the script writes; None if their text is not known
+        self.commands: list[list[Text]] = []  # the words of each that runs a program, and not a script
+        self.redirections: list[Redirection] = []
+        self.in_background: set[int] = set()  # the numbers of the programs that are started with `&`
         self._code = Code.of(Text())
         self._functions: dict[str, tuple[Code, Node]] = {}
         self._printed: list[Text | None] = []  # None is output that is not known
@@ -140,11 +153,14 @@ class Statements(Assignments):
                 continue
             self.budget.spend(_STEPS_A_STATEMENT)
             handler: Callable[[Node], Verdict] = getattr(self, f"_on_{node.type}", self._on_group)
+            launched_before = self.launched()
             if redirections := self._redirections_of(node):
                 with self._redirected(redirections):
                     verdict = handler(node)
             else:
                 verdict = handler(node)
+            if self.launched() > launched_before and node.next_sibling and node.next_sibling.type == "&":
+                self.in_background.update(range(launched_before, self.launched()))
         return verdict
 
     def _redirections_of(self, node: Node) -> list[Token]:
@@ -161,14 +177,20 @@ class Statements(Assignments):
         writes = [token for token in redirections if re.match(r"1?>(?!&)|&>", code.chars[token.start : token.end])]
         if reads:
             self._input = self._read_from(reads[-1])
+        to_files = [token for token in redirections if token.sign in _TO_A_FILE]
+        targets = {token.start: self.text(code[token.target_start : token.end]).chars for token in to_files}
         start = len(self._printed)
+        launched_before = self.launched()
         try:
             yield
         finally:
             if reads:
                 self._input = input_before
+            launches = range(launched_before, self.launched())
+            for token in to_files:
+                self.redirections.append(Redirection(code[token.start : token.end], targets[token.start], launches))
         if writes:
-            name = self.text(code[writes[-1].target_start : writes[-1].end]).chars
+            name = targets[writes[-1].start]
             kept = [self.files.get(name)] if writes[-1].sign.endswith(">>") else []
             self.files[name] = _whole([*kept, *self._printed[start:]])
         if writes or any(re.fullmatch(r"1?>&2", code.chars[token.start : token.end]) for token in redirections):

@@ -35,6 +35,7 @@ def complexity(given: Plan, layout: Layout) -> int:
     points = [
         (changes_checkpoints(given, sharding.zero), 6),
         *((True, 4 if choice.library else 3) for choice in layout.choices),
+        (dense.tp > given.cluster.nvlink_domain, 3),
         (layout.schedule not in WELL_TRIED_SCHEDULES, 2),
         (experts.overlap_ep, 2),
         (experts.etp > 1, 2),

@@ -8,15 +8,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from planner import catalog
 from planner.evidence import as_input
 from planner.files import read_text
 from planner.frameworks.apply import apply
-from planner.frameworks.editing.dialect import Values, Written
 from planner.frameworks.editing.flag_files import flag_file
-from planner.frameworks.export import export
-from planner.frameworks.registry import FRAMEWORKS
+from planner.frameworks.editing.stated import run_of
+from planner.frameworks.export import checked, export, own_format
 from planner.frameworks.scripts.read import is_script
+from planner.frameworks.torchtitan import short_run as torchtitan_trial
 from planner.frameworks.transformers.short_run import trial_arguments
+from planner.frameworks.writing import scripts
+from planner.frameworks.writing.flag_list import TRIAL as MOCK_TRIAL
 from planner.inputs.caller import Caller
 from planner.inputs.loading import Input
 from planner.inputs.reading import Source
@@ -25,6 +28,8 @@ from planner.trials.tuning.folder import TrialCommand
 from planner.trials.tuning.launchers import in_allocation
 from planner.trials.tuning.pools import digest, plan_key
 from planner.trials.tuning.request import TuneOptions
+from planner.trials.tuning.script_copy import CHECKPOINT_FLAG, ScriptCopier
+from planner.trials.tuning.shortening import Shortening
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
@@ -34,17 +39,9 @@ from simulator.layers.hook import Hook
 _UNWANTED_DIRECTIVE = re.compile(
     r"#SBATCH\s+(?:--(?:array|dependency|begin|output|error|open-mode|requeue|signal|mail-\w+)\b|-[adoeb])"
 )
-# Only the training command is edited. The script's other lines run as they are, so some must not be there.
-# Those are lines that remove or move checkpoints, submit the next job, or start the unedited original.
-_RISKY_LINE = re.compile(
-    r"(?m)^[^#\n]*?(?<![\w-])(?:(?:rm|mv|rsync)\s[^\n]*(?i:ckpt|checkpoint|save|output)|scontrol requeue)[^\n]*"
-    r"|^[^#\n\"']*?(?<![\w.-])sbatch\s[^\n]*"
-    r"|^[^#\n]*?(?<![\w./-])(?:srun|mpirun|ssh|exec|bash|sh)\s[^\n]*\$\{?(?:0|BASH_SOURCE)[^\n]*"
-)
-_PATH_PART = re.compile(r"\$\((?:dirname|basename) [^\n)]*\)")
-_CHECKPOINT_FLAG = re.compile(r"--(?:save|load|output[-_]dir|resume[-_]from[-_]checkpoint)(?![\w-])")
 _MULTI_NODE_LAUNCHER = re.compile(r"(?m)^[^#\n]*?(?<![\w-])(?:srun|mpirun|mpiexec|pdsh|ssh|deepspeed)\s")
 _OWN_PATH = re.compile(r"\$\{BASH_SOURCE(?:\[0\])?")
+_STARTERS = {"slurm": scripts.slurm, "torchrun": scripts.torchrun}
 _STOCK_PROGRAM = re.compile(r"\$\{TRAIN_SCRIPT:-([^}]+)\}")
 
 
@@ -80,6 +77,8 @@ class ExportedScript(CommandMaker):
 
     def __init__(self, caller: Caller, steps: int, launcher: str, hook: Hook | None) -> None:
         super().__init__(caller.arguments, dict(caller.environment), os.environ.get("TRAIN_SCRIPT"))
+        if flag := CHECKPOINT_FLAG.search(" ".join(caller.arguments or ())):
+            raise InputError(f"--arg {flag[0]} would hand a trial your checkpoints; leave it out")
         self._caller = caller
         self._steps = steps
         self._launcher = launcher
@@ -89,23 +88,58 @@ class ExportedScript(CommandMaker):
         if plan.job.trainer not in ON_ACCELERATE:  # an export has the Trainer's flags, which these tools do not take
             title = TITLES[plan.job.trainer]
             raise InputError(f"put the line that starts {title} in a shell script and tune that, or give a COMMAND")
-        is_one_node = plan.cluster.gpus <= plan.cluster.gpus_per_node
-        needs_srun = self._launcher == "slurm" or not is_one_node
-        if needs_srun and self._launcher == "local" and not in_allocation():
-            raise InputError("its ranks are on several nodes; use an allocation, --launcher slurm, or a COMMAND")
-        text = export(plan, "slurm" if needs_srun else "torchrun", self._hook).text
+        text = self._script_text(plan)
         if "${1:?" in text and not self._caller.arguments:
             raise InputError(f"{plan.framework} has no stock training program; name yours, and its flags, with --arg")
         if (stock := _STOCK_PROGRAM.search(text)) and self._launcher != "none":
             program = {**os.environ, **self._caller.environment}.get("TRAIN_SCRIPT", stock[1])
             if not os.path.isfile(program):
                 raise InputError(f"{program} is not here; work in its folder, or give --env TRAIN_SCRIPT=PATH")
-        words = _sourcing_script("trial", self._caller)
-        if plan.framework.startswith("transformers"):
-            words += [
-                word for name, value in trial_arguments(self._steps).items() for word in (f"--{name}", str(value))
-            ]
+        words = [*_sourcing_script("trial", self._caller), *self._shortening_arguments(plan)]
         return TrialCommand(words, text, _directives(text, plan))
+
+    def _script_text(self, plan: Plan) -> str:
+        starter = _starter(plan, self._launcher)
+        if _format_of(plan) != "torchtitan":
+            return export(plan, starter, self._hook).text
+        run, _ = checked(plan, "torchtitan", self._hook)
+        return _STARTERS[starter](run, torchtitan_trial.recipe_start(run, self._steps)).text
+
+    def _shortening_arguments(self, plan: Plan) -> list[str]:
+        """They come last, and so replace any of the user's own."""
+        steps = str(self._steps)
+        name = _format_of(plan)
+        if name.startswith("transformers"):
+            return [word for key, value in trial_arguments(self._steps).items() for word in (f"--{key}", str(value))]
+        if name == "torchtitan-toml":
+            return torchtitan_trial.toml_arguments(self._steps)
+        if name not in ("megatron", "mindspeed"):
+            return []
+        if self._caller.arguments:
+            return ["--exit-interval", steps, "--log-interval", "1"]
+        return [*MOCK_TRIAL.split(), "--train-iters", steps]
+
+
+class OwnToml(CommandMaker):
+    """The user's torchtitan TOML with the plan applied and cut short, under an exported launch line."""
+
+    def __init__(self, config: Path, caller: Caller, options: TuneOptions, launcher: str, hook: Hook | None) -> None:
+        super().__init__(read_text(config), caller.arguments, dict(caller.environment))
+        self.apply_arguments = (str(config),)
+        self._config = config
+        self._caller = caller
+        self._options = options
+        self._launcher = launcher
+        self._hook = hook
+
+    def command_for(self, plan: Plan) -> TrialCommand:
+        copy = self._options.folder.resolve() / f"{plan_key(plan)}.toml"
+        shortening = Shortening(self._options.steps)
+        applied = apply(plan, self._config, copy, further=shortening.changes, hook=self._hook)
+        run = run_of(plan, self._hook)
+        text = _STARTERS[_starter(plan, self._launcher)](run, torchtitan_trial.toml_start(run, copy)).text
+        words = _sourcing_script("trial", self._caller)
+        return TrialCommand(words, text, _directives(text, plan), applied.files, shortening.inputs)
 
 
 class OwnScript(CommandMaker):
@@ -117,11 +151,7 @@ class OwnScript(CommandMaker):
         self._caller = Caller.of(settings)
         text = read_text(script)
         super().__init__(text, self._caller.arguments, dict(self._caller.environment))
-        if risk := _RISKY_LINE.search(_PATH_PART.sub("...", text)):
-            raise InputError(f"{script}: a trial would also run `{risk[0].strip():.80}`; tune a copy without that line")
-        for name, value in os.environ.items():
-            if _CHECKPOINT_FLAG.search(value) and re.search(rf"\$\{{?{re.escape(name)}\b", text):
-                raise InputError(f"{script}: ${name} would hand a trial your checkpoints; unset it")
+        self._copier = ScriptCopier(script, self._caller)
         self.apply_arguments = (
             str(script),
             *(f"--arg={argument}" for argument in self._caller.arguments or ()),
@@ -137,27 +167,22 @@ class OwnScript(CommandMaker):
     def command_for(self, plan: Plan) -> TrialCommand:
         if self._starts_one_node and plan.cluster.gpus > plan.cluster.gpus_per_node:
             raise InputError(f"{self._script} starts only one node; call it with srun, or use --launcher none")
-        shortened = []
-
-        def shorten(written: Written) -> Values:
-            for support in FRAMEWORKS:
-                for name in support.short_runs:
-                    if changes := support.load(name)(written, self._options.steps):
-                        shortened.append(written)
-                        return dict(changes)
-            return {}
-
+        shortening = Shortening(self._options.steps)
         output = self._options.folder.resolve() / f"{plan_key(plan)}.sh"  # which names the copies of its configs
-        applied = apply(plan, self._script, output, settings=self._settings, further=shorten, hook=self._hook)
-        if not shortened:
+        applied = apply(
+            plan, self._script, output, settings=self._settings, further=shortening.changes, hook=self._hook
+        )
+        if not shortening.has_found_the_run:
             raise InputError(
                 f"{self._script}: its checkpoints cannot be turned off for sure in this format; give a COMMAND"
             )
+        outputs = [path for flag in shortening.output_flags for path in self._copier.values_of(flag)]
+        copy = self._copier.harmless(applied.text.removeprefix("\ufeff"), [*outputs, *shortening.outputs])
         # The copy is sourced under the original's name, so that it finds what lies beside the original.
-        text = _OWN_PATH.sub("${0", applied.text.removeprefix("\ufeff").replace("$BASH_SOURCE", "${BASH_SOURCE}"))
+        text = _OWN_PATH.sub("${0", copy.text.replace("$BASH_SOURCE", "${BASH_SOURCE}"))
         configs = {path: config for path, config in applied.files.items() if path != output}
-        words = _sourcing_script(_name_in_scratch(self._script), self._caller)
-        return TrialCommand(words, text, _directives(text, plan), configs)
+        words = _sourcing_script(_name_in_scratch(self._script), self._caller, waits=copy.trains_in_background)
+        return TrialCommand(words, text, _directives(text, plan), configs, shortening.inputs)
 
 
 def command_maker(
@@ -168,7 +193,23 @@ def command_maker(
     for given in inputs:
         if isinstance(given, str | Path) and _is_launch_script(Path(given)):
             return OwnScript(Path(given), settings, options, launcher, hook)
+    for given in inputs:
+        if isinstance(given, str | Path) and Path(given).suffix.lower() == ".toml":
+            return OwnToml(Path(given), Caller.of(settings), options, launcher, hook)
     return ExportedScript(Caller.of(settings), options.steps, launcher, hook)
+
+
+def _format_of(plan: Plan) -> str:
+    """That of the exported script's training command."""
+    return own_format(catalog.framework(plan.framework, plan.framework_version)) or "megatron"
+
+
+def _starter(plan: Plan, launcher: str) -> str:
+    is_one_node = plan.cluster.gpus <= plan.cluster.gpus_per_node
+    needs_srun = launcher == "slurm" or not is_one_node
+    if needs_srun and launcher == "local" and not in_allocation():
+        raise InputError("its ranks are on several nodes; use an allocation, --launcher slurm, or a COMMAND")
+    return "slurm" if needs_srun else "torchrun"
 
 
 def _is_launch_script(path: Path) -> bool:
@@ -185,9 +226,13 @@ def _name_in_scratch(script: Path) -> str:
     return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _sourcing_script(name: str, caller: Caller) -> list[str]:
+def _sourcing_script(name: str, caller: Caller, *, waits: bool = False) -> list[str]:
+    """With `waits`, it ends only when all that the script has put in the background has."""
     assignments = [f"{variable}={value}" for variable, value in caller.environment.items()]
-    return ["env", *assignments, "bash", "-c", 'source "$PLANNER_SCRIPT"', name, *(caller.arguments or ())]
+    line = 'source "$PLANNER_SCRIPT"'
+    if waits:
+        line = f"trap wait EXIT; {line}"
+    return ["env", *assignments, "bash", "-c", line, name, *(caller.arguments or ())]
 
 
 def _directives(script: str, plan: Plan) -> list[str]:

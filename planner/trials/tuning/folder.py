@@ -1,25 +1,16 @@
-"""One trial's files, and the scratch copy of the working folder that it runs in."""
+"""One trial's files."""
 
 import os
-import re
 import shlex
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from planner.files import make_folder, write_json, write_text
 from planner.plan import Plan
+from planner.trials.tuning.mirror import mirror
 
-LARGEST_COPY_BYTES = 2**20  # a smaller file is copied, so that a trial that overwrites it does no harm
 LOG_SUFFIXES = (".log", ".out", ".err")
-# What earlier runs left, which a trial must neither resume from nor write into.
-_OUTPUT_NAME = re.compile(
-    r"(?i)ckpt|checkpoint|^(saves?|out|outputs?|results?|runs|logs?|wandb|tensorboard|tb|nemo_experiments)$"
-    r"|\.(log|out|err|pt|pth|safetensors)$"
-)
-_CHECKPOINT_SIGNS = ("latest_checkpointed_iteration.txt", "latest", "checkpoint-[0-9]*", "checkpoint/step-[0-9]*")
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,7 @@ class TrialCommand:
     script: str | None = None  # a text that the words find at $PLANNER_SCRIPT
     directives: Sequence[str] = ()  # #SBATCH lines
     files: Mapping[Path, str] = field(default_factory=dict)  # edited copies of the configs that the script names
+    inputs: Sequence[str] = ()  # paths that it reads, which may lie among earlier runs' outputs
 
 
 class TrialFolder:
@@ -80,22 +72,7 @@ class TrialFolder:
         for path, text in command.files.items():
             write_text(path, text)
         write_text(self.script, self.script_text(command, steps))
-        self._mirror(Path.cwd())
-
-    def _mirror(self, origin: Path) -> None:
-        """Relative paths find the user's code and data, while what the trial writes beside them stays here."""
-        for entry in origin.iterdir():
-            copy = self.work / entry.name
-            if entry.resolve() in self.path.parents or os.path.lexists(copy):
-                continue
-            with suppress(OSError):  # what we cannot read, the trial cannot either
-                if _is_output(entry):
-                    if entry.is_dir():
-                        copy.mkdir()
-                elif entry.is_file() and entry.stat().st_size <= LARGEST_COPY_BYTES:
-                    shutil.copy(entry, copy)
-                else:
-                    copy.symlink_to(entry)
+        mirror(Path.cwd(), self.work, self.path.parent, command.inputs)
 
     def logs(self) -> list[Path]:
         """The script's output, and then any that it sent to files of its own, or that the launcher wrote."""
@@ -115,14 +92,6 @@ class TrialFolder:
     def exit_status(self) -> int | None:
         text = self._status.read_text("utf-8").strip() if self._status.exists() else ""
         return int(text) if text.isdecimal() else None
-
-
-def _is_output(entry: Path) -> bool:
-    if entry.suffix in (".py", ".sh"):
-        return False
-    if _OUTPUT_NAME.search(entry.name):
-        return True
-    return entry.is_dir() and any(any(entry.glob(sign)) for sign in _CHECKPOINT_SIGNS)
 
 
 def _quoted(value: object) -> str:

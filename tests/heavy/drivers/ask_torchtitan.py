@@ -51,7 +51,7 @@ def verdict(request):
 
     path = Path(request["path"])
     with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
-        config = ConfigLoader().load(["--module", path.stem, "--config", "plan"])
+        config = ConfigLoader().load(["--module", path.stem, "--config", request.get("config", "plan")])
     ranks = ParallelismContext.from_config(
         config.parallelism, DistributedTopology(world_size=request["world_size"]), dump_folder=""
     )
@@ -64,6 +64,8 @@ def verdict(request):
             "pp": ranks.pp,
             "ep": ranks.ep,
         },
+        "steps": training.steps,
+        "log_freq": config.metrics.log_freq,
         "layers": len(config.model.layers),
         "hidden": config.model.dim,
         "vocab": config.model.vocab_size,

@@ -75,11 +75,43 @@ def test_a_config_that_the_script_names_is_copied(cli, project):
     assert config["job"]["dump_folder"] == "./trial-output" and (project / "job.toml").read_text() == TOML
 
 
-@pytest.mark.parametrize("line", ['rm -rf "$CHECKPOINTS"/iter_*', "[ -e done ] || sbatch $0", 'srun bash "$0" worker'])
+@pytest.mark.parametrize(
+    "line", ["clean() { rm -r $CHECKPOINTS; }", "[ -e done ] || sbatch $0", 'srun bash "$0" worker']
+)
 def test_a_script_that_would_do_harm_is_refused(cli, project, line):
     (project / "jobs/train.sh").write_text(f"{MEGATRON}{line}\n")
     done = cli("tune", "jobs/train.sh", *NARROW)
     assert done.status == 2 and line in done.err
+
+
+def test_a_bare_toml_is_tried_with_its_own_data_and_few_steps(cli, project):
+    (project / "job.toml").write_text(TOML.replace("[training]", '[training]\ndataset_path = "/data/c4"'))
+    done = cli("tune", "job.toml", "--gpus", 8, *NARROW, "--launcher", "local")
+    assert done.status == 0, done.err
+    config = tomllib.loads(Path("trials/trial-1/config.toml").read_text())
+    assert (config["training"]["dataset_path"], config["training"]["steps"]) == ("/data/c4", 4)
+    assert not config["checkpoint"]["enable"] and "Next: planner apply trials/plan.yaml job.toml" in done.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        (("--framework", "torchtitan", "--framework-version", "0.2.2"), "--training.steps 4 --metrics.log_freq 1"),
+        (("--framework", "torchtitan"), "--config trial"),
+        ((), "--train-iters 4"),
+        (("--arg=--train-iters=5000",), "--exit-interval 4 --log-interval 1"),
+    ],
+)
+def test_an_exported_script_ends_after_the_trials_steps(cli, project, flags, limit):
+    (project / "pretrain_gpt.py").touch()
+    done = cli("tune", "llama3-8b", "--gpus", 8, *flags, *NARROW, "--launcher", "local")
+    assert done.status == 0, done.err
+    assert " ".join(Path("trials/trial-1/words").read_text().split()).endswith(limit)
+
+
+def test_an_argument_cannot_hand_an_exported_script_the_checkpoints(cli, project):
+    done = cli("tune", "gpt2", "--gpus", 2, *NARROW, "--arg=--load=/runs/real", "--dry-run")
+    assert done.status == 2 and "--arg --load would hand a trial your checkpoints" in done.err
 
 
 def test_without_a_script_the_exported_one_trains_on_mock_data(cli, project):
