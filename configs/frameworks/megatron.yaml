@@ -8,7 +8,6 @@ vocab_multiple: 128
 fused_activation: true
 async_tp_backward: true
 placeholder_gradients: true
-splits_pipeline_traffic: true
 userbuffers: true
 transformer_engine: true
 plain_loss_bytes: 6  # the 16-bit logits, and an fp32 copy that it works on in place

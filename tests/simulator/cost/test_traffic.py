@@ -213,6 +213,13 @@ def test_a_hop_takes_the_link_the_network_or_the_way_between_pods(ideal):
     assert hops_s == approx([HIDDEN_BYTES / rate for rate in rates])
 
 
+@pytest.mark.parametrize(("sequence_parallel", "share"), [(True, 1 / 4), (False, 1)])
+def test_megatrons_tp_ranks_share_a_hop_only_under_sequence_parallelism(ideal, sequence_parallel, share):
+    """As in its `get_tensor_shapes`."""
+    priced = ideal(gpus=8, tp=4, pp=2, global_batch=2, sequence_parallel=sequence_parallel)
+    assert priced.step.costing.hop_bytes() == share * HIDDEN_BYTES
+
+
 def test_the_ends_of_a_pipeline_all_reduce_a_tied_embedding(ideal):
     table = ideal({"tied_embeddings": True}, gpus=16, pp=2, global_batch=16).step.table
     assert table.step_s == approx(4 * 1024 * 1024 / NIC)
