@@ -20,8 +20,9 @@ from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.soundness import checked_strategy
-from simulator.spec import Strategy
+from simulator.spec import GIB, Strategy
 from simulator.step.estimate import Step, predict
+from simulator.step.headroom import outside_allocator_bytes
 from simulator.step.prediction import Prediction
 
 MOST_RUNS_CONSULTED = 48  # of other jobs, the nearest first; each costs one simulation
@@ -29,6 +30,8 @@ NOISE_VARIANCE = 0.15  # of a residual, as a share of the variance that like pla
 STALL_RESIDUAL = 0.35  # the further a residual is beyond this, the likelier a stall, and the less is passed on
 REPEAT_SPREAD = 1.02  # of a step time, when one plan is run again
 LEAST_SAVING = 0.05  # of its memory, that a switch must save for a plan that ran out of it to get another chance
+# Published runs reserve 0.72 to 1.32 times their prediction. One that is further off is more often of another config.
+MISFIT_RATIO = 1.45
 CLEARANCE = 1.005  # by which a plan that ran out of memory is shown to be over
 
 
@@ -38,6 +41,21 @@ class _Residual(NamedTuple):
     job_distance: float  # from the job that is being planned
     is_variant: bool  # of that job, or that job itself
     log_ratio: float
+    heritable: float  # the part of it that other layouts may inherit
+
+
+def memory_ratio(measured: Measured, predicted: Prediction) -> float:
+    """Measured over predicted, of the surest peak that a finished run has. 1 without any."""
+    if measured.oom:
+        return 1.0
+    if measured.peak_allocated_gib:
+        return measured.peak_allocated_gib / predicted.peak_allocated_gib
+    return (measured.peak_reserved_gib or predicted.peak_reserved_gib) / predicted.peak_reserved_gib
+
+
+def is_misfit(ratio: float) -> bool:
+    """For a `memory_ratio`."""
+    return not 1 / MISFIT_RATIO <= ratio <= MISFIT_RATIO
 
 
 class Measurements:
@@ -69,8 +87,9 @@ class Measurements:
         """This job's strategies that were timed and never ran out of memory, with their step times, fastest first."""
         found = {}
         for run in self._own_runs:
-            times_s = _times_s(self.outcomes(run.strategy))
-            if times_s and not self.ran_out(run.strategy):
+            outcomes = self.outcomes(run.strategy)
+            times_s = _times_s(outcomes)
+            if times_s and not any(outcome.oom for outcome in outcomes):
                 found[similarity.identity(run.strategy)] = (run.strategy, median(times_s))
         return sorted(found.values(), key=lambda pair: pair[1])
 
@@ -80,18 +99,28 @@ class Measurements:
         return [run.measured for run in self._own_runs if similarity.identity(run.strategy) == wanted]
 
     def ran_out(self, strategy: Strategy) -> bool:
-        """Whether this plan ran out of memory, or else one that is all but the same and needs no more of it."""
+        """Whether this plan ran out of memory, or else one that is all but the same and needs no more of it.
+
+        A failure does not count if the same plan also finished.
+        """
         if outcomes := self.outcomes(strategy):
-            return any(outcome.oom for outcome in outcomes)
+            return all(outcome.oom for outcome in outcomes)
         for place in self._variants:
             distance, job = self._jobs[place]
             for run in job.runs:
                 if run.measured.oom and similarity.recomputes_no_more(strategy, run.strategy):
+                    if self._also_finished(job, run.strategy):
+                        continue
                     failed = self._plan.replace(job=job.job)
                     least_gib = (1 - LEAST_SAVING) * self._allocated_gib(failed, run.strategy)
                     if distance == 0 or self._allocated_gib(self._plan, strategy) >= least_gib:
                         return True
         return False
+
+    def _also_finished(self, job: MeasuredJob, strategy: Strategy) -> bool:
+        wanted = similarity.identity(strategy)
+        runs = (run for _, other in self._jobs if similarity.job_distance(job, other) == 0 for run in other.runs)
+        return any(similarity.identity(run.strategy) == wanted for run in runs if not run.measured.oom)
 
     def _allocated_gib(self, plan: Plan, strategy: Strategy) -> float:
         return predict(scenario_of(plan, self._hook), strategy).peak_allocated_gib
@@ -121,15 +150,21 @@ class Measurements:
         elif (factor := self.time_factor(strategy)) != 1:
             predicted = _retimed(predicted, factor * predicted.step_time_s)
         finished = [outcome for outcome in outcomes if not outcome.oom]
+        peaks = {}
         for key in ("peak_allocated_gib", "peak_reserved_gib"):
-            if peaks := [peak for outcome in finished if (peak := getattr(outcome, key))]:
-                predicted = predicted.replace(**{key: max(peaks)}, measured=(*predicted.measured, key))
+            if readings := [peak for outcome in finished if (peak := getattr(outcome, key))]:
+                peaks[key] = max(readings)
+        if peaks:
+            outside_gib = outside_allocator_bytes(scenario_of(self._plan, self._hook), strategy) / GIB
+            predicted = _resized(predicted, Measured.parse(peaks), outside_gib)
+            predicted = predicted.replace(**peaks, measured=(*predicted.measured, *peaks))
         if outcomes:
             predicted = predicted.replace(measured=(*predicted.measured, "fits"))
         if finished:
-            predicted = _fitting(predicted, keep_margin=self._plan.margin_gib is not None)
-        if self.ran_out(strategy):
-            predicted = _unsafe(predicted) if finished else _over(predicted)
+            has_failed_too = len(finished) < len(outcomes)
+            predicted = _fitting(predicted, keep_margin=has_failed_too or self._plan.margin_gib is not None)
+        elif self.ran_out(strategy):
+            predicted = _over(predicted)
         return predicted
 
     def _log_factor(self, layout: similarity.LayoutTraits) -> float:
@@ -144,7 +179,7 @@ class Measurements:
     @cached_property
     def _log_factor_limits(self) -> tuple[float, float]:
         """A plan inherits no more than some run has to give."""
-        ratios = [run.log_ratio if run.is_variant else _heritable(run.log_ratio) for run in self._residuals]
+        ratios = [run.log_ratio if run.is_variant else run.heritable for run in self._residuals]
         return min([0.0, *ratios]), max([0.0, *ratios])
 
     @cached_property
@@ -160,7 +195,7 @@ class Measurements:
             for column, other in enumerate(self._residuals):
                 apart = job_distance(one.job, other.job) + similarity.layout_distance(one.layout, other.layout)
                 kernel[row, column] += similarity.likeness(apart)
-        heritable = [_heritable(run.log_ratio) for run in self._residuals]
+        heritable = [run.heritable for run in self._residuals]
         return list(map(float, np.linalg.solve(kernel, heritable)))
 
     @cached_property
@@ -177,12 +212,17 @@ class Measurements:
                     plan = plan.replace(model=job.model, cluster=job.cluster, job=job.job)
                 scenario = scenario_of(plan, self._hook)
                 try:
-                    simulated_s = Step(scenario, checked_strategy(scenario, run.strategy)).timing.step_s
+                    strategy = checked_strategy(scenario, run.strategy)
+                    simulated_s = Step(scenario, strategy).timing.step_s
                 except InputError as error:
                     raise InputError(f"the calibration holds a run that is impossible: {error}") from None
                 log_ratio = math.log(run.measured.step_time_s / simulated_s)
                 layout = similarity.layout_traits(run.strategy)
-                residuals.append(_Residual(layout, place, distance, place in self._variants, log_ratio))
+                heritable = _heritable(log_ratio)
+                has_peak = run.measured.peak_allocated_gib or run.measured.peak_reserved_gib
+                if has_peak and is_misfit(memory_ratio(run.measured, predict(scenario, strategy))):
+                    heritable = 0.0  # its time may be another config's too
+                residuals.append(_Residual(layout, place, distance, place in self._variants, log_ratio, heritable))
         return residuals
 
 
@@ -208,6 +248,29 @@ def _retimed(predicted: Prediction, step_s: float) -> Prediction:
     )
 
 
+def _resized(predicted: Prediction, measured: Measured, outside_gib: float) -> Prediction:
+    """Brings the ranks in line with a run's peaks. All that the allocator holds is scaled alike.
+
+    Reserved memory includes cache, which the allocator gives back before it fails. So a reading of it that is below
+    the prediction may only have had less cache, and counts no further than as a limit on what the pool needs.
+    """
+    factor = memory_ratio(measured, predicted)
+    reserved_gib = measured.peak_reserved_gib or math.inf
+    if not measured.peak_allocated_gib:
+        largest_pool_gib = max(rank.needed_gib for rank in predicted.memory_by_rank) - outside_gib
+        factor = min(max(factor, 1.0), reserved_gib / largest_pool_gib)
+    ranks = []
+    for rank in predicted.memory_by_rank:
+        parts = {key: factor * gib for key, gib in rank if key not in ("needed_gib", "margin_gib")}
+        pool_gib = min(factor * (rank.needed_gib - outside_gib), reserved_gib)
+        ranks.append(rank.replace(**parts, needed_gib=max(pool_gib, parts["allocated_gib"]) + outside_gib))
+    return predicted.replace(
+        peak_allocated_gib=factor * predicted.peak_allocated_gib,
+        peak_reserved_gib=min(factor * predicted.peak_reserved_gib, predicted.capacity_gib),
+        memory_by_rank=tuple(ranks),
+    )
+
+
 def _fitting(predicted: Prediction, *, keep_margin: bool) -> Prediction:
     """A plan that ran needs no more than the device has, and no margin for doubt. A margin asked for stays."""
     ranks = []
@@ -216,13 +279,6 @@ def _fitting(predicted: Prediction, *, keep_margin: bool) -> Prediction:
         ranks.append(rank.replace(needed_gib=needed_gib, margin_gib=rank.margin_gib if keep_margin else 0.0))
     safe = all(rank.needed_gib + rank.margin_gib <= predicted.capacity_gib for rank in ranks)
     return predicted.replace(fits=True, safe=safe, memory_by_rank=tuple(ranks))
-
-
-def _unsafe(predicted: Prediction) -> Prediction:
-    """For a plan that both finished and failed: the margin takes all that is left."""
-    limit_gib = CLEARANCE * predicted.capacity_gib
-    ranks = [rank.replace(margin_gib=limit_gib - rank.needed_gib) for rank in predicted.memory_by_rank]
-    return predicted.replace(safe=False, memory_by_rank=tuple(ranks))
 
 
 def _over(predicted: Prediction) -> Prediction:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from planner.evidence import streams
+from planner.evidence.out_of_memory import OUT_OF_MEMORY
 from planner.inputs.reading import Reading
 from simulator.errors import InputError
 
@@ -21,8 +22,9 @@ _RUN_LIST = re.compile(r'(?s)\s*(?:\[.*"measured"\s*:|- .*\n  measured:)')
 _LINK_DATA = re.compile(r'(?m)^replay_timings:|"replay_timings"\s*:')
 _RUN_LINE = re.compile(
     r"- arguments -{5}|elapsed time per iteration \(m?s\):\s*\d|device mesh with [\[(p]|step:\s*[\d,]+\s+loss:"
-    r'|(?:CUDA|HIP|NPU|XPU) out of memory|OutOfMemoryError:|^\{.*"(?:measured|traced)"\s*:|^measured:'
+    r'|^\{.*"(?:measured|traced)"\s*:|^measured:'
     r"|\{'(?:loss|train_runtime)': "
+    rf"|{OUT_OF_MEMORY}"
 )
 _LINK_LINE = re.compile(r"#\s*(?:nThread \d|Rank\s+\d+\s.{0,40}Pid|size\s+count\s+type)")
 # All inputs are first read alone, and then again with the values of all. Under keys that begin with this, the first

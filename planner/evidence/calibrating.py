@@ -7,7 +7,7 @@ from typing import Any
 from planner.evidence import streams
 from planner.evidence.learning import Learnt, learn
 from planner.evidence.plan_records import run_of
-from planner.evidence.records import Evidence
+from planner.evidence.records import Evidence, SpoiltRunError
 from planner.evidence.sources import read_evidence
 from planner.inputs.loading import Input, gather
 from planner.inputs.reading import Reading
@@ -35,17 +35,24 @@ def calibrate(
         start = Calibration.parse(context.values["calibration"], "calibration")
     notes = list(context.notes)
     files = []
+    spoilt = []
     paths = {given.resolve(): given for given in evidence if isinstance(given, Path)}  # twice is no more evidence
     for path in paths.values():
-        found = read_evidence(path, context, progress, collective=collective)
+        try:
+            found = read_evidence(path, context, progress, collective=collective)
+        except SpoiltRunError as error:
+            spoilt.append(f"left out: {error}")
+            continue
         notes += found.notes
         if found.skipped_lines:
             notes.append(f"{path}: lines skipped: {found.skipped_lines:,}")
         files.append((path, found))
     if runs := [run_of(Path(), given.to_dict(), context) for given in evidence if isinstance(given, Plan)]:
         files.append((Path("measured plans"), Evidence(runs)))
+    if spoilt and not files:
+        raise InputError("\n".join(["nothing is left to learn from", *spoilt]))
     learnt = learn(files, context, hook, start)
-    learnt.notes[:0] = notes
+    learnt.notes[:0] = [*notes, *spoilt]
     return learnt
 
 
@@ -60,5 +67,7 @@ def calibrated_on_itself(plan: Plan, hook: Hook | None = None) -> Plan:
         learnt = learn([(Path("the input"), Evidence([plan]))], Reading({}), hook, plan.calibration)
     except InputError as error:
         return plan.replace(notes=(*plan.notes, f"the input's measurement is not used: {error}"))
-    note = "the search is calibrated on the input's own measurement; `planner calibrate` can add more runs"
-    return plan.replace(calibration=learnt.calibration, notes=(*plan.notes, note))
+    notes = ["the search is calibrated on the input's own measurement; `planner calibrate` can add more runs"]
+    if not learnt.comparisons:  # it was left out of the fit, and the notes say why
+        notes = learnt.notes
+    return plan.replace(calibration=learnt.calibration, notes=(*plan.notes, *notes))

@@ -23,11 +23,11 @@ from planner.evidence.fitting.appraisal import (
 )
 from planner.evidence.fitting.disagreements import collective_disagreements, run_disagreements
 from planner.evidence.fitting.measured_run import MeasuredRun, jobs_of, kept_plans
-from planner.evidence.fitting.plausibility import believable, memory_doubts, possible
+from planner.evidence.fitting.plausibility import believable, memory_doubts, of_their_plans, overruled, possible
 from planner.evidence.fitting.run_factors import fit_memory, fit_time
 from planner.evidence.fitting.setting import Files
 from planner.evidence.fitting.verdicts import Verdict, margin_factor, verdict_factors
-from planner.evidence.observations import measured_of
+from planner.evidence.observations import MARGINS, MEMORY, measured_of
 from planner.evidence.records import Evidence
 from planner.files import naming
 from planner.inputs.reading import Reading
@@ -78,8 +78,18 @@ class Learnt:
         }
 
 
-def learn(files: Files, context: Reading, hook: Hook | None = None, start: Calibration | None = None) -> Learnt:
-    """`start` is an earlier calibration to add to. One that a record carries is set aside, as is its margin."""
+def learn(
+    files: Files,
+    context: Reading,
+    hook: Hook | None = None,
+    start: Calibration | None = None,
+    *,
+    plans_are_certain: bool = False,
+) -> Learnt:
+    """`start` is an earlier calibration to add to. One that a record carries is set aside, as is its margin.
+
+    `plans_are_certain` if the runs were started from their plans, and not matched with them afterwards.
+    """
     notes: list[str] = []
     skipped_lines = sum(evidence.skipped_lines for _, evidence in files)
     device = setting.device_of(files, context)
@@ -89,9 +99,14 @@ def learn(files: Files, context: Reading, hook: Hook | None = None, start: Calib
         raise InputError(f"the calibration to add to is for {start.device}, and the evidence is from {device.name}")
 
     found = _runs(files, start, hook)
+    if _overrules_a_kept_failure(found):
+        notes.append("an earlier failure is overruled, so memory is fitted anew on the runs that the calibration keeps")
+        others = {name: factor for name, factor in start.factors.items() if name not in (*MEMORY, *MARGINS)}
+        start = start.replace(factors=others)
+        found = _runs(files, start, hook)
     traced = [run for run in found if run.is_traced]
     real = possible([run for run in found if not run.is_traced], notes)
-    runs = believable(real, notes)
+    runs = believable(real if plans_are_certain else of_their_plans(real, notes), notes)
     base = _base_constants([*runs, *traced], device, context, start)
     cluster = setting.cluster_of(device, context, [run.plan for run in runs])
     collectives = links.timed_collectives(files, cluster, device, base)
@@ -154,6 +169,15 @@ def _runs(files: Files, start: Calibration, hook: Hook | None) -> list[MeasuredR
     given = {jobs_of([run]) for run in runs} if start.jobs else set()
     kept = [prepared(None, f"earlier run {number}", plan) for number, plan in enumerate(kept_plans(start), 1)]
     return [*(run for run in kept if jobs_of([run]) not in given), *runs]
+
+
+def _overrules_a_kept_failure(runs: Sequence[MeasuredRun]) -> bool:
+    """Whether a new run finished where an earlier one did not. The earlier factors were bent to that failure."""
+    kept = [run for run in runs if run.path is None]
+    if not any(run.measured.oom for run in kept):
+        return False
+    now = [run for run in overruled([run for run in runs if not run.is_traced]) if run.path is None]
+    return len(now) > len(overruled(kept))
 
 
 def _base_constants(runs: Sequence[MeasuredRun], device: Device, context: Reading, start: Calibration) -> Constants:

@@ -14,6 +14,10 @@ KernelKind = Literal["memory", "matmul", "grouped", "flash2", "vendor", "launch"
 WARM_UP_STEPS = 2  # the first builds kernels and communicators; the second, the optimizer's state
 
 
+class SpoiltRunError(InputError):
+    """The log is well formed, but what befell its run makes it no evidence of the plan."""
+
+
 class CollectiveTiming(NamedTuple):
     kind: CollectiveKind
     ranks: int
@@ -44,17 +48,20 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     traced: list[Plan] = field(default_factory=list)  # as `runs`, with the peaks that `planner verify` found
     kernels: list[KernelTiming] = field(default_factory=list)
+    spoilt: list[str] = field(default_factory=list)  # why runs were left out, from each SpoiltRunError
 
     @property
     def is_empty(self) -> bool:
         return not (self.runs or self.collectives or self.traced or self.kernels)
 
     def add_runs(self, logged: Iterable[T], plan_of: Callable[[T, list[str]], Plan]) -> list[str]:
-        """`plan_of` also gets the notes. Returns why any run could not be used."""
+        """`plan_of` also gets the notes. Returns why any run could not be read."""
         errors = []
         for run in logged:
             try:
                 self.runs.append(plan_of(run, self.notes))
+            except SpoiltRunError as error:
+                self.spoilt.append(str(error))
             except InputError as error:
                 errors.append(str(error))
         return errors

@@ -1,6 +1,5 @@
 """Joins what a file says of a run with what the user gave, into one complete and measured plan."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,10 +13,6 @@ from simulator.errors import InputError
 from simulator.soundness import checked_strategy
 
 T = TypeVar("T")
-OUT_OF_MEMORY = re.compile(  # as PyTorch's allocator, the runtime and NCCL each report it
-    r"(?:CUDA|HIP|NPU|XPU)(?: error:)? out of memory|torch\.(?:\w+\.)?OutOfMemoryError"
-    r"|(?:Cuda|HIP) failure (?:2 )?'out of memory'"
-)
 
 
 def after_warm_up(readings: list[T], *, from_start: bool) -> list[T]:

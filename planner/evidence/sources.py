@@ -6,10 +6,11 @@ from statistics import median
 
 from planner.evidence import plan_records, streams
 from planner.evidence.nccl_tests import NcclTestsLog
+from planner.evidence.out_of_memory import MemoryErrors
 from planner.evidence.plan_records import MOST_ERRORS_SHOWN
-from planner.evidence.records import Evidence
+from planner.evidence.records import Evidence, SpoiltRunError
 from planner.evidence.replay import timings
-from planner.evidence.runs import OUT_OF_MEMORY, measured_plan
+from planner.evidence.runs import measured_plan
 from planner.evidence.traces.reading import by_pipeline_rank, measure
 from planner.files import naming
 from planner.frameworks.registry import FRAMEWORKS
@@ -29,6 +30,8 @@ def read_evidence(
     """`context` fills in what the file lacks. `collective` names the test of nccl-tests output that does not."""
     with naming(path):
         evidence = _read(path, context, progress, collective)
+    if evidence.is_empty and evidence.spoilt:
+        raise SpoiltRunError(f"{path}: {evidence.spoilt[-1]}")
     evidence.notes = list(dict.fromkeys(evidence.notes))
     return evidence
 
@@ -61,21 +64,24 @@ def _read_trace(path: Path, context: Reading, progress: streams.Progress | None)
 def _read_log(path: Path, context: Reading, progress: streams.Progress | None, collective: str | None) -> Evidence:
     """One pass serves every format, since a log may begin with any amount of other output."""
     evidence = Evidence()
-    ran_out = False
+    memory_errors = MemoryErrors()
     logs = [support.load(name)(path, context) for support in FRAMEWORKS for name in support.logs]
     logs.append(NcclTestsLog(path, collective))
     for line in streams.lines(path, evidence.notes, progress):
-        ran_out = ran_out or ("emory" in line and bool(OUT_OF_MEMORY.search(line)))
+        memory_errors.feed(line)
         for log in logs:
             log.feed(line)
     errors = list(dict.fromkeys(error for log in logs if log.found for error in log.add_to(evidence)))
-    if ran_out and not any(log.found for log in logs):  # the standard error of a run, kept apart from its output
-        evidence.runs.append(measured_plan(Reading({}), context, {"oom": True}))
-    if not evidence.runs and not evidence.collectives and (errors or not any(log.found for log in logs)):
+    if memory_errors and not any(log.found for log in logs):  # the standard error of a run, kept apart from its output
+        if memory_errors.ran_out:
+            evidence.runs.append(measured_plan(Reading({}), context, {"oom": True}))
+        else:
+            evidence.spoilt.append(str(memory_errors.other_cause))
+    if evidence.is_empty and (errors or not (evidence.spoilt or any(log.found for log in logs))):
         unknown = (
             "holds nothing to learn from; expected, as UTF-8, plans with `measured`, a training log, "
             "nccl-tests output with its header, a merged trace or replay timings"
         )
         raise InputError("; ".join([*(errors[:MOST_ERRORS_SHOWN] or [unknown]), *evidence.notes[:1]]))
-    evidence.notes += [f"{path}: left out: {error}" for error in errors[:MOST_ERRORS_SHOWN]]
+    evidence.notes += [f"{path}: left out: {error}" for error in (*errors, *evidence.spoilt)][:MOST_ERRORS_SHOWN]
     return evidence

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from planner import similarity
 from planner.evidence.fitting import links
-from planner.evidence.fitting.measured_run import MeasuredRun
+from planner.evidence.fitting.measured_run import MeasuredRun, by_plan
 from planner.evidence.fitting.setting import Files
 from planner.evidence.observations import collective_s
 from simulator.spec import Cluster, Constants, Device
@@ -15,17 +14,14 @@ COLLECTIVE_RATIO = 1.8
 
 
 def run_disagreements(runs: Sequence[MeasuredRun]) -> Iterator[str]:
-    by_plan: dict[object, list[MeasuredRun]] = {}
-    for run in runs:
-        plan = run.plan
-        model = plan.model.replace(name="")
-        key = (plan.framework, model, plan.cluster, plan.job, similarity.identity(plan.chosen))
-        by_plan.setdefault(key, []).append(run)
-    for repeats in by_plan.values():
+    for repeats in by_plan(runs):
         failed = [run for run in repeats if run.measured.oom]
         finished = [run for run in repeats if not run.measured.oom]
         if failed and finished:
-            yield f"{failed[0].name} and {finished[0].name} disagree: the same plan ran out of memory, and finished"
+            yield (
+                f"{failed[0].name} and {finished[0].name} disagree: the same plan ran out of memory, and finished. "
+                "So it fits, and the failure is left out of the fit"
+            )
         times = sorted((time_s, run.name) for run in finished if (time_s := run.measured.step_time_s))
         if times and times[-1][0] > STEP_RATIO * times[0][0]:
             fast_s, fast = times[0]

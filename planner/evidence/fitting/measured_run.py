@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from planner import similarity
 from planner.plan import Calibration, Measured, MeasuredJob, MeasuredStrategy, Plan
 from simulator.scenario import Scenario
 from simulator.soundness import checked_strategy
@@ -21,6 +22,20 @@ class MeasuredRun(NamedTuple):
 
     def predicted(self, factors: Mapping[str, float]) -> Prediction:
         return predict(self.scenario.calibrated(factors), checked_strategy(self.scenario, self.plan.chosen))
+
+
+def by_plan(runs: Iterable[MeasuredRun]) -> list[list[MeasuredRun]]:
+    """The runs of each plan. A log and a script may write one plan differently."""
+    by_strategy: dict[object, list[list[MeasuredRun]]] = {}
+    for run in runs:
+        plan = run.plan
+        groups = by_strategy.setdefault((plan.framework, similarity.identity(plan.chosen)), [])
+        repeats = next((group for group in groups if similarity.job_distance(plan, group[0].plan) == 0), None)
+        if repeats is None:
+            groups.append([run])
+        else:
+            repeats.append(run)
+    return [repeats for groups in by_strategy.values() for repeats in groups]
 
 
 def jobs_of(runs: Iterable[MeasuredRun]) -> tuple[MeasuredJob, ...]:

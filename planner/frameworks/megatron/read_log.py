@@ -8,8 +8,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from planner.evidence.out_of_memory import MemoryErrors
 from planner.evidence.records import Evidence
-from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, with_measured
+from planner.evidence.runs import after_warm_up, run_plan, with_measured
+from planner.evidence.step_health import NOT_FINITE, Health, check_trained
 from planner.frameworks.megatron.read_arguments import from_arguments
 from planner.inputs.reading import Reading
 from planner.plan import Plan
@@ -21,6 +23,9 @@ _ITERATION = re.compile(r"iteration\s+(\d{1,12})/\s*\d+\s*\|")
 _ELAPSED = re.compile(rf"elapsed time per iteration \((ms|s)\):\s*{_NUMBER}(?:/[\d.]+)?\s*\|")
 _BATCH = re.compile(r"global batch size:\s*(\d{1,12})\s*\|")
 _SKIPPED = re.compile(r"number of skipped iterations:\s*[1-9]")
+_BAD_LOSS = re.compile(rf"loss: *{NOT_FINITE}|number of nan iterations:\s*[1-9]")
+_BAD_GRADIENTS = re.compile(rf"grad norm: *{NOT_FINITE}")
+_GRADIENTS = re.compile(r"grad norm: *[\d.]*[1-9]")  # without clipping, the norm is zero or absent
 _MEMORY = re.compile(
     r"\[Rank (\d{1,7})\] \(after (\d{1,12}) iterations\) memory \(MB\) \| allocated: [\d.]+ \| "
     rf"max allocated: {_NUMBER} \| reserved: {_NUMBER} \| max reserved: {_NUMBER}"
@@ -32,7 +37,7 @@ MAX_LITERAL = 2000  # characters; a longer value, such as a list of data sets, s
 class _Interval(NamedTuple):
     time_s: float
     global_batch: int | None
-    has_skips: bool  # an overflow skips the optimizer, so the interval is too fast
+    health: Health  # the worst of its iterations
 
 
 @dataclass
@@ -41,7 +46,7 @@ class _LoggedRun:
     intervals: dict[int, _Interval] = field(default_factory=dict)
     peaks_mib: dict[int, tuple[float, float]] = field(default_factory=dict)  # by rank: allocated and reserved
     memory_after: int = 0  # iterations
-    oom: bool = False
+    memory_errors: MemoryErrors = field(default_factory=MemoryErrors)
 
 
 class MegatronLog:
@@ -77,8 +82,7 @@ class MegatronLog:
                     max(old[1], float(reserved), float(most_reserved)),
                 )
                 run.memory_after = max(run.memory_after, int(after))
-        if "emory" in line and OUT_OF_MEMORY.search(line):
-            run.oom = True
+        run.memory_errors.feed(line)
 
     def _add_interval(self, run: _LoggedRun, line: str) -> None:
         iteration, elapsed, batch = _ITERATION.search(line), _ELAPSED.search(line), _BATCH.search(line)
@@ -86,7 +90,7 @@ class MegatronLog:
             self._skipped += 1
             return
         time_s = float(elapsed[2]) / (1e3 if elapsed[1] == "ms" else 1)
-        interval = _Interval(time_s, int(batch[1]) if batch else None, bool(_SKIPPED.search(line)))
+        interval = _Interval(time_s, int(batch[1]) if batch else None, _health(line))
         run.intervals.setdefault(int(iteration[1]), interval)
 
     def add_to(self, evidence: Evidence) -> list[str]:
@@ -111,13 +115,19 @@ class MegatronLog:
             found = from_arguments(run.arguments | old | ramped, str)
         else:
             found = Reading({"job": {"global_batch": batch}})
-        steady = after_warm_up(intervals, from_start=bool(run.arguments) or 1 in run.intervals)
-        times_s = [one.time_s for one in steady if not one.has_skips and one.global_batch in (batch, None)]
-        if not (times_s or run.peaks_mib or run.oom):
+        steady = dict(after_warm_up(list(run.intervals.items()), from_start=bool(run.arguments) or 1 in run.intervals))
+        times_s = [
+            one.time_s for one in steady.values() if one.health == "trained" and one.global_batch in (batch, None)
+        ]
+        run.memory_errors.check(has_timed_steps=bool(times_s))
+        oom = run.memory_errors.ran_out
+        if not oom:
+            check_trained({iteration: one.health for iteration, one in steady.items()})
+        if not (times_s or run.peaks_mib or oom):
             raise InputError("a run has no iteration after its warm-up, no memory line and no out-of-memory error")
         plan = run_plan(found, self._context)
-        measured: dict[str, Any] = {"oom": run.oom, "step_time_s": median(times_s) if times_s else None}
-        return with_measured(plan, measured if run.oom else measured | self._memory(run, plan, notes))
+        measured: dict[str, Any] = {"oom": oom, "step_time_s": median(times_s) if times_s else None}
+        return with_measured(plan, measured if oom else measured | self._memory(run, plan, notes))
 
     def _memory(self, run: _LoggedRun, plan: Plan, notes: list[str]) -> dict[str, float]:
         strategy = plan.chosen
@@ -127,10 +137,26 @@ class MegatronLog:
         if not seen >= set(range(strategy.pp)):
             notes.append(f"{self._path}: memory is left out, since not every pipeline rank's is in the log")
             return {}
+        skipped = [step for step, one in run.intervals.items() if step <= run.memory_after and one.health == "skipped"]
+        if skipped and len(skipped) == run.memory_after:
+            notes.append(f"{self._path}: memory is left out, since it was read before the optimizer had its state")
+            return {}
         if run.memory_after < 2:
             notes.append(f"{self._path}: memory was read after one iteration, and later peaks may be higher")
         allocated, reserved = (max(column) / 1024 for column in zip(*run.peaks_mib.values(), strict=True))
         return {"peak_allocated_gib": allocated, "peak_reserved_gib": reserved}
+
+
+def _health(line: str) -> Health:
+    """Megatron-LM prints only a loss that is at least zero, so a NaN leaves the line without one. Forks differ."""
+    if _BAD_LOSS.search(line):
+        return "not finite"
+    if _SKIPPED.search(line):
+        return "skipped"
+    lacks_loss = "loss scale:" in line and "loss:" not in line
+    if _BAD_GRADIENTS.search(line) or (lacks_loss and not _GRADIENTS.search(line)):
+        return "not finite"
+    return "trained"
 
 
 def _literal(text: str) -> Any:

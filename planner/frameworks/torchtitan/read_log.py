@@ -8,8 +8,10 @@ from statistics import median
 from typing import Any
 
 from planner.evidence.drivers import shipped_device
+from planner.evidence.out_of_memory import MemoryErrors
 from planner.evidence.records import Evidence
-from planner.evidence.runs import OUT_OF_MEMORY, after_warm_up, run_plan, with_measured
+from planner.evidence.runs import after_warm_up, run_plan, with_measured
+from planner.evidence.step_health import NOT_FINITE, check_trained
 from planner.inputs.reading import Reading
 from planner.plan import Plan
 from simulator.arithmetic import round_up
@@ -21,6 +23,7 @@ _STEP = re.compile(
     r"(?<!validate )step:\s*(\d[\d,]{0,14})\s+loss:.{0,200}?memory:\s*(\d{1,6}(?:\.\d+)?)GiB"
     r".{0,40}?[tw]ps:\s*(\d[\d,]{0,14})\s+[a-z]"
 )
+_BAD_STEP = re.compile(rf"(?<!validate )step:\s*(\d[\d,]{{0,14}})\s+loss:\s*(?:\S+\s+grad_norm:\s*)?{NOT_FINITE}")
 _OLD_MESH = re.compile(r"device mesh with [\[(]([^\])]{0,200})[\])], [\[(]([\d, ]{0,100})[\])]")
 _PAIR = re.compile(r'\b(\w{1,40})"?(?:=|: )([^,\s)]{1,40})')
 _CAPACITY = re.compile(r"capacity: (.{1,100}?) with (\d{1,6}(?:\.\d+)?)GiB")
@@ -67,7 +70,8 @@ class _LoggedRun:
     tokens_per_s: dict[int, int] = field(default_factory=dict)  # of one device, by step
     reserved_gib: float = 0
     step_lines: int = 0
-    oom: bool = False
+    bad_steps: set[int] = field(default_factory=set)  # whose loss or gradients are not finite on some rank
+    memory_errors: MemoryErrors = field(default_factory=MemoryErrors)
     saves_no_region: bool = False  # whatever its class, such a policy recomputes whole layers
 
 
@@ -85,19 +89,19 @@ class TorchtitanLog:
 
     def feed(self, line: str) -> None:
         run = self._runs[-1]
+        run.memory_errors.feed(line)
         if "step:" in line and "loss:" in line and "validate step:" not in line:
             steps = _STEP.findall(line)
             self._skipped += not steps
+            run.bad_steps.update(map(_whole, _BAD_STEP.findall(line)))
             for step, reserved, rate in steps:
                 run.tokens_per_s.setdefault(_whole(step), _whole(rate))
                 run.reserved_gib = max(run.reserved_gib, float(reserved))
                 run.step_lines = run.step_lines + 1
         elif "device mesh with" in line and (mesh := _mesh(line)):
-            if run.tokens_per_s or run.oom:  # a restart appends a new run to the same file
+            if run.tokens_per_s or run.memory_errors:  # a restart appends a new run to the same file
                 self._runs.append(run := _LoggedRun())
             run.mesh = run.mesh or mesh
-        elif "emory" in line and OUT_OF_MEMORY.search(line):
-            run.oom = True
         elif "capacity: " in line and (capacity := _CAPACITY.search(line)):
             run.device = shipped_device(capacity[1], float(capacity[2]) * GIB)
         elif run.mesh and not run.tokens_per_s:
@@ -127,8 +131,13 @@ class TorchtitanLog:
 
     def _plan(self, run: _LoggedRun, notes: list[str]) -> Plan:
         from_start = bool(run.mesh) or 1 in run.tokens_per_s
-        rates = [rate for rate in after_warm_up(list(run.tokens_per_s.values()), from_start=from_start) if rate]
-        if not rates and not run.oom:
+        steady = after_warm_up(list(run.tokens_per_s), from_start=from_start)
+        rates = [run.tokens_per_s[step] for step in steady if run.tokens_per_s[step] and step not in run.bad_steps]
+        run.memory_errors.check(has_timed_steps=bool(rates))
+        oom = run.memory_errors.ran_out
+        if not oom:
+            check_trained({step: "not finite" if step in run.bad_steps else "trained" for step in steady})
+        if not rates and not oom:
             raise InputError("a run has no step after its warm-up, and no out-of-memory error")
         given = self._context.values
         found = Reading({"framework": "torchtitan", **_layout(run, given)})
@@ -154,10 +163,10 @@ class TorchtitanLog:
         if run.parameters and abs(counted / run.parameters - 1) > 0.02:
             raise InputError(f"the run has {run.parameters:,} parameters, not {counted:,.0f}; give its --model")
         tokens = plan.job.global_batch * plan.job.seq_len
-        measured = {"oom": run.oom, "step_time_s": tokens / (median(rates) * plan.cluster.gpus) if rates else None}
-        if not run.oom and plan.chosen.pp > 1 and run.step_lines < plan.cluster.gpus * len(run.tokens_per_s):
+        measured = {"oom": oom, "step_time_s": tokens / (median(rates) * plan.cluster.gpus) if rates else None}
+        if not oom and plan.chosen.pp > 1 and run.step_lines < plan.cluster.gpus * len(run.tokens_per_s):
             notes.append(f"{self._path}: memory is left out, since not every pipeline rank's is in the log")
-        elif not run.oom:
+        elif not oom:
             measured["peak_reserved_gib"] = run.reserved_gib or None
         return with_measured(plan, measured)
 

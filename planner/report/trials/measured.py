@@ -9,6 +9,7 @@ from simulator.step.prediction import Prediction
 
 PEAKS = {"peak_allocated_gib": "allocated", "peak_reserved_gib": "reserved"}
 LEAST_CORRECTION_SHOWN = 0.005
+RESERVED_TOLERANCE = 1.05  # a run that reserved no more than this times the prediction agrees with it
 
 
 def signed_error(predicted: float, measured: float) -> str:
@@ -52,6 +53,8 @@ def _own_run(given: Mapping[str, object], predicted: Prediction) -> list[str]:
             expected_gib = getattr(predicted, key)
             beside = f"; predicted {expected_gib:.1f} ({signed_error(expected_gib, peak_gib)})"
             lines.append(f"{peak_gib:.1f} GiB {kind}" + ("" if key in predicted.measured else beside))
+    if measured.peak_reserved_gib:
+        lines += _about_cache(measured.peak_reserved_gib, predicted)
     return lines
 
 
@@ -66,4 +69,17 @@ def _from_calibration(predicted: Prediction) -> list[str]:
     if "fits" in predicted.measured and not predicted.fits:
         lines.append("this plan ran out of memory")
     peaks = [f"{getattr(predicted, key):.1f} GiB {kind}" for key, kind in PEAKS.items() if key in predicted.measured]
-    return [*lines, ", ".join(peaks)] if peaks else lines
+    if peaks:
+        lines.append(", ".join(peaks))
+    if "peak_reserved_gib" in predicted.measured:
+        lines += _about_cache(predicted.peak_reserved_gib, predicted)
+    return lines
+
+
+def _about_cache(reserved_gib: float, predicted: Prediction) -> list[str]:
+    """If a run reserved more than its plan is said to need, and the predicted cache accounts for that."""
+    needed_gib = max(rank.needed_gib for rank in predicted.memory_by_rank)
+    if not needed_gib < reserved_gib <= RESERVED_TOLERANCE * predicted.peak_reserved_gib:
+        return []
+    cache_gib = reserved_gib - predicted.peak_allocated_gib
+    return [f"about {cache_gib:.1f} of it is cache; the allocator frees most of that before it fails"]

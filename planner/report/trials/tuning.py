@@ -14,6 +14,7 @@ STOPS = {
     "budget": "The budget covers no further trial.",
     "nothing to gain": "It stopped early, as no untried plan is likely to gain 1%.",
     "no plan left": "No other plan can be tried.",
+    "common fault": "It stopped early, as further trials would fail in the same way.",
 }
 
 

@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Literal
 
 from planner.evidence import streams
-from planner.evidence.records import WARM_UP_STEPS
-from planner.evidence.runs import OUT_OF_MEMORY
+from planner.evidence.fitting.plausibility import impossible_time
+from planner.evidence.out_of_memory import HOST_RAN_OUT, MemoryErrors
+from planner.evidence.records import WARM_UP_STEPS, SpoiltRunError
 from planner.evidence.sources import read_evidence
 from planner.files import read_data
 from planner.inputs.reading import Reading
 from planner.plan import Measured, Plan
+from planner.scenarios import scenario_of
 from planner.trials.tuning.folder import TrialFolder
 from planner.trials.tuning.request import TrialOutcome, TuneOptions
 from simulator.errors import InputError
+from simulator.layers.hook import Hook
 
 Cause = Literal["enough steps", "silence", "time limit"]  # for which `tune` stops a trial
 LINGER_S = 5  # that a trial gets to end by itself once it has done its steps
@@ -30,8 +33,8 @@ _STEP = re.compile(
 _PREEMPTED = re.compile(r"DUE TO (?:PREEMPTION|NODE FAILURE|JOB REQUEUE)")
 _TIME_LIMIT = re.compile(r"DUE TO TIME LIMIT")
 _HUNG = re.compile(r"Watchdog caught collective operation timeout|NCCL watchdog got stuck")
-_HOST_MEMORY = re.compile(r"oom[-_]kill|DefaultCPUAllocator: can't allocate memory")
-_ERROR = re.compile(r"\b\w*(?:Error|Exception)\b: .*|\berror: .*|.*command not found")
+_EXCEPTION = re.compile(r"\b\w*(?:Error|Exception)\b: .*")
+_ERROR = re.compile(rf"{_EXCEPTION.pattern}|\berror: .*|.*command not found")
 # What a log may say of its own run, which must be the trial's.
 _CHECKED = {
     "strategy": ("tp", "pp", "cp", "ep", "micro_batch"),
@@ -72,7 +75,7 @@ class Watch:
         self._options = options
         self._read_bytes: dict[Path, int] = {}
         self._steps = _Steps()
-        self._ran_out = False
+        self._memory_errors = MemoryErrors()
         self._started_at: float | None = None
         self._heard_at = 0.0
         self._done_at: float | None = None
@@ -92,7 +95,7 @@ class Watch:
         if self._done_at is None and self._steps.reach(self._options.steps):
             self._done_at = now
         patience_s = self._options.hang_after_s
-        if self._ran_out:
+        if self._memory_errors.ran_out or self._memory_errors.device_in_use:
             patience_s = min(patience_s, OUT_OF_MEMORY_SILENCE_S)
         if self._done_at is not None and now - self._done_at > LINGER_S:
             return "enough steps"
@@ -109,20 +112,49 @@ class Watch:
                 text = file.read().decode(errors="replace")
                 self._read_bytes[path] = file.tell()
             self._steps.read(streams.without_colours(text))
-            self._ran_out |= bool(OUT_OF_MEMORY.search(text))
+            for line in text.splitlines():
+                self._memory_errors.feed(line)
             has_news |= bool(text)
         return has_news
 
 
-def judge(folder: TrialFolder, plan: Plan, steps: int, ending: str = "", cause: Cause | None = None) -> TrialOutcome:
+def judge(
+    folder: TrialFolder, plan: Plan, hook: Hook | None, steps: int, ending: str = "", cause: Cause | None = None
+) -> TrialOutcome:
     """`ending` is the launcher's word for it. `cause` is why `tune` stopped it, if it did."""
     started_at = folder.started_at()
     elapsed_s = max(0.0, folder.last_written_at() - started_at) if started_at else 0
     try:
         outcome = _from_result(folder.result) or _from_logs(folder, plan, steps, ending, cause)
+        if outcome.measured and outcome.ending == "finished":
+            _check_possible(outcome.measured["step_time_s"], plan, hook)
     except InputError as error:
         outcome = TrialOutcome("crashed", reason=str(error).replace(f"{folder.path}/", ""))
     return outcome._replace(elapsed_s=elapsed_s)
+
+
+def errors_before_any_step(folder: TrialFolder) -> frozenset[str]:
+    """What a crashed trial's logs complain of, without what differs between any two trials. Nothing if it did a step.
+
+    The first error alone would not tell two crashes apart, since it may be a harmless one about an optional package.
+    """
+    steps_seen = _Steps()
+    exceptions = set()
+    other_error = ""
+    for path in folder.logs():
+        for line in streams.lines(path, []):
+            steps_seen.read(line)
+            text = line.replace(str(folder.path), "").strip()
+            if exception := _EXCEPTION.search(text):
+                exceptions.add(exception[0])
+            elif not other_error and (_ERROR.search(text) or "No such file or directory" in text):
+                other_error = text
+    return frozenset() if steps_seen else frozenset(exceptions or filter(None, [other_error]))
+
+
+def _check_possible(step_s: float, plan: Plan, hook: Hook | None) -> None:
+    if why := impossible_time(step_s, scenario_of(plan, hook)):
+        raise InputError(f"its time is impossible: {why}")
 
 
 def _from_result(path: Path) -> TrialOutcome | None:
@@ -148,15 +180,21 @@ def _from_measured(measured: Measured) -> TrialOutcome:
 def _from_logs(folder: TrialFolder, plan: Plan, steps: int, ending: str, cause: Cause | None) -> TrialOutcome:
     steps_seen = _Steps()
     signs: dict[re.Pattern[str], str] = {}  # the first line of each kind
+    memory_errors = MemoryErrors()
     for path in folder.logs():
         for line in streams.lines(path, []):
             steps_seen.read(line)
-            for pattern in (OUT_OF_MEMORY, _PREEMPTED, _TIME_LIMIT, _HUNG, _HOST_MEMORY, _ERROR):
+            memory_errors.feed(line)
+            for pattern in (_PREEMPTED, _TIME_LIMIT, _HUNG, _ERROR):
                 if pattern not in signs and (found := pattern.search(line)):
                     signs[pattern] = found[0].strip()[:LONGEST_REASON]
-    if OUT_OF_MEMORY in signs:
+    if memory_errors.ran_out:
         return TrialOutcome("out of memory", Measured(oom=True).to_dict())
+    if memory_errors.device_in_use:  # which says as little of the plan as a pre-emption does
+        return TrialOutcome("pre-empted", reason=memory_errors.device_in_use)
     failure = _failure(folder.exit_status(), ending, cause, signs)
+    if (failure or not steps_seen) and memory_errors.host_ran_out:  # the other ranks then hang, or are killed
+        failure = TrialOutcome("crashed", reason=HOST_RAN_OUT)
     if failure and not steps_seen.reach(steps):  # after its steps, it may end as it likes
         return failure
     if not steps_seen:
@@ -174,8 +212,8 @@ def _failure(
         return TrialOutcome("hung", reason=signs[_HUNG])
     if cause == "time limit" or ending in ("TIMEOUT", "DEADLINE") or _TIME_LIMIT in signs:
         return TrialOutcome("timed out", reason="it reached --timeout, or the end of --budget")
-    if ending == "OUT_OF_MEMORY" or _HOST_MEMORY in signs:
-        return TrialOutcome("crashed", reason="the host, not the device, ran out of memory")
+    if ending == "OUT_OF_MEMORY":
+        return TrialOutcome("crashed", reason=HOST_RAN_OUT)
     was_asked_to_stop = status == SIGNALLED + signal.SIGTERM or _PREEMPTED in signs
     if was_asked_to_stop or ending in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "CANCELLED"):
         return TrialOutcome("pre-empted", reason="it was stopped from outside")
@@ -192,6 +230,8 @@ def _read_logs(folder: TrialFolder, plan: Plan) -> Measured:
     for path in folder.logs():
         try:
             runs = read_evidence(path, context).runs
+        except SpoiltRunError as error:
+            raise InputError(str(error).removeprefix(f"{path}: ")) from None
         except InputError as error:
             errors.append(error)
             continue

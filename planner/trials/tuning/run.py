@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from shlex import join
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 from planner.files import write_data
 from planner.inputs.loading import Input
@@ -17,10 +18,11 @@ from planner.optimize.study.storage import quiet
 from planner.plan import Plan
 from planner.scenarios import priced
 from planner.trials.tuning.commands import CommandMaker, command_maker
+from planner.trials.tuning.common_faults import common_fault
 from planner.trials.tuning.folder import TrialCommand, TrialFolder
 from planner.trials.tuning.launchers import Launcher, launcher_for
 from planner.trials.tuning.outcomes import Cause, Watch, judge
-from planner.trials.tuning.pools import Listed, Pool, Searched, plan_key
+from planner.trials.tuning.pools import Listed, Pool, Searched, digest, plan_key
 from planner.trials.tuning.request import (
     CALIBRATION_FILE,
     PLAN_FILE,
@@ -41,6 +43,11 @@ OnTrial = Callable[[Trial], None]  # called when a trial starts, and again when 
 MOST_REFUSALS_SHOWN = 3
 FIRST_POLL_S = 0.01
 LONGEST_POLL_S = 0.5
+# Megatron's loss scale starts at 2**32, and halves with each step that it skips.
+FP16_EXTRA_STEPS = 20
+SKIPS_FIRST_STEPS = (
+    f"fp16 skips its first steps while the loss scale comes down, so a trial runs {FP16_EXTRA_STEPS} more"
+)
 FRESH_ROUTER = (
     "a trial's router is fresh, and loads the experts unlike a trained one, so time and memory may differ in "
     "real training; calibrate on that run's log once it has settled"
@@ -72,6 +79,8 @@ def tune(
     else:
         narrowed = load_space(space, settings)
         pool = Searched(load_job(inputs, settings, narrowed), narrowed, hook)
+    if pool.example.job.precision == "fp16":
+        options = replace(options, steps=options.steps + FP16_EXTRA_STEPS)
     with quiet(), ExitStack() as stack:
         launcher = launcher_for(options, pool.example.cluster.gpus)
         maker = command_maker(inputs, settings, options, launcher.name, hook)
@@ -108,6 +117,8 @@ class _Tuning:
         self._notes = list(pool.notes)
         if pool.example.model.moe and pool.example.job.moe_routing == "dropless":
             self._notes.append(FRESH_ROUTER)
+        if pool.example.job.precision == "fp16":
+            self._notes.append(SKIPS_FIRST_STEPS)
 
     def run(self) -> TuneResult:
         self._resume()
@@ -122,6 +133,9 @@ class _Tuning:
                     self._study.end(trial, TrialOutcome("interrupted", elapsed_s=watch.elapsed_s()))
         if not self._study.counted():
             raise InputError(self._why_none())
+        if fault := common_fault(self._study.counted(), self._options.folder):
+            self._notes.append(fault.words)
+            self._study.give_back(fault.trials)
         return self._result()
 
     def _resume(self) -> None:
@@ -134,16 +148,18 @@ class _Tuning:
             is_silent = time.time() - folder.last_written_at() > self._options.hang_after_s
             if launcher.name == "none" and has_output and (is_silent or not is_running):
                 cause: Cause | None = "silence" if is_running else None
-                self._progress(self._study.end(trial, judge(folder, trial.plan, self._options.steps, cause=cause)))
+                self._progress(self._study.end(trial, self._judge(trial, cause=cause)))
             elif launcher.name == self._launcher.name == "none":
                 self._running[trial.number] = (trial, Watch(folder, self._options, self._expected_s(trial.plan)))
             else:  # only a trial that had ended before the kill is believed
-                outcome = judge(folder, trial.plan, self._options.steps, "CANCELLED" if is_running else "")
+                outcome = self._judge(trial, "CANCELLED" if is_running else "")
                 self._study.end(trial, outcome if outcome.measured else outcome._replace(ending="interrupted"))
 
     def _start_trials(self) -> None:
         study = self._study
         while len(self._running) < self._at_once and len(study.counted()) < self._options.trials:
+            if common_fault(study.counted(), self._options.folder):
+                return
             asked = ask(study.study, self._sampler.distributions)
             if asked is None:
                 return
@@ -172,13 +188,16 @@ class _Tuning:
                     continue
                 watched_s = 0 if ending else watch.elapsed_s()
                 self._launcher.stop(watch.folder)
-                outcome = judge(watch.folder, trial.plan, self._options.steps, ending or "", None if ending else cause)
+                outcome = self._judge(trial, ending or "", None if ending else cause)
                 ended = self._study.end(trial, outcome._replace(elapsed_s=max(outcome.elapsed_s, watched_s)))
                 del self._running[trial.number]
                 self._progress(ended)
                 return
             time.sleep(pause_s)
             pause_s = min(LONGEST_POLL_S, 1.2 * pause_s)
+
+    def _judge(self, trial: Trial, ending: str = "", cause: Cause | None = None) -> TrialOutcome:
+        return judge(self._folder(trial), trial.plan, self._hook, self._options.steps, ending, cause)
 
     def _folder(self, trial: Trial) -> TrialFolder:
         return TrialFolder(self._options.folder, trial.number)
@@ -200,13 +219,27 @@ class _Tuning:
         return ((budget - self._study.gpu_hours()) * SECONDS_AN_HOUR - set_aside) / plan.cluster.gpus
 
     def _can_try(self, plan: Plan) -> bool:
+        """Not if it differs from a tried plan only in what never reaches the command."""
+        what_runs = self._what_runs(plan)
+        others = (trial.plan for trial in self._study.counted() if plan_key(trial.plan) != plan_key(plan))
+        return what_runs is not None and what_runs not in map(self._what_runs, others)
+
+    def _what_runs(self, plan: Plan) -> str | None:
+        """A digest of its trial's command and files, or None if no trial can be made of it."""
         key = plan_key(plan)
         if key not in self._commands and key not in self._refusals:
             try:
                 self._commands[key] = self._maker.command_for(plan)
             except InputError as error:
                 self._refusals[key] = str(error)
-        return key in self._commands
+        command = self._commands.get(key)
+        if command is None:
+            return None
+        if command.script is None or "PLANNER_PLAN" in command.script:  # it reads the whole plan
+            return key
+        script = [line for line in command.script.splitlines() if not line.startswith("# ")]
+        texts = [*command.words, *script, *command.directives, *command.files.values()]
+        return digest([text.replace(key, "") for text in texts])  # the copies of configs are named after the plan
 
     def _refusal_notes(self) -> list[str]:
         return [f"a promising plan was passed over: {why}" for why in self._refusals.values()][:MOST_REFUSALS_SHOWN]
@@ -230,6 +263,8 @@ class _Tuning:
             return "dry run"
         if self._running:
             return "waiting"
+        if common_fault(self._study.counted(), self._options.folder):
+            return cast("Stop", "common fault")
         return "trial limit" if len(self._study.counted()) >= self._options.trials else self._sampler.refusal
 
     def _result(self) -> TuneResult:

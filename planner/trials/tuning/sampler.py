@@ -63,7 +63,8 @@ class BestChanceSampler(FiniteSampler):
         prospects = list(self._prospects.values())
         tried = [(keys.index(plan_key(trial.plan)), trial) for trial in trials]
         chances = odds.chances(prospects, tried)
-        if not trials and self._pool.favourite:
+        is_first = all(trial.outcome and trial.outcome.ending == "pre-empted" for trial in trials)
+        if is_first and self._pool.favourite:
             chances[keys.index(plan_key(self._pool.favourite))] = math.inf
         has_time_to_beat = any(trial.step_s or trial.outcome is None for trial in trials)
         least_chance = LEAST_CHANCE if has_time_to_beat else LEAST_CHANCE_TO_FIT
@@ -91,7 +92,8 @@ class BestChanceSampler(FiniteSampler):
             if start and not start.is_for(runs[0].cluster.device_name):
                 start = None
             try:
-                learnt = learn([(Path("trials"), Evidence(runs))], Reading({}), self._hook, start)
+                files = [(Path("trials"), Evidence(runs))]
+                learnt = learn(files, Reading({}), self._hook, start, plans_are_certain=True)
             except InputError as error:  # what a trial reported cannot be true; its time still counts
                 self.notes = [str(error)]
             else:

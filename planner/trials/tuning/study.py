@@ -2,7 +2,7 @@
 
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +69,7 @@ class TrialStudy:
             raise InputError(f"{folder} holds the trials of another job, or of other candidates; give a new --dir")
         self.study.set_user_attr("job", fingerprint)
         self._command_digest = command_digest
+        self._given_back: list[int] = stored.user_attrs.get("given back", [])  # numbers, by earlier calls
         self._trials: dict[int, Trial] = {}  # by number
         self._command_digests: dict[int, str] = {}
         self._launchers: dict[int, Launcher] = {}
@@ -88,13 +89,19 @@ class TrialStudy:
         self._launchers[number] = LAUNCHERS[begun["launcher"]](begun["mark"])
 
     def counted(self) -> list[Trial]:
-        """Without those that were interrupted, or that failed under a script or command that has since changed."""
+        """Without those that were interrupted or given back, or that failed under a script or command since changed."""
         return [trial for trial in self._trials.values() if self._counts(trial)]
 
     def _counts(self, trial: Trial) -> bool:
         if trial.outcome is None or trial.outcome.measured:
             return True
-        return trial.outcome.ending != "interrupted" and self._command_digests[trial.number] == self._command_digest
+        if trial.outcome.ending == "interrupted" or trial.number in self._given_back:
+            return False
+        return self._command_digests[trial.number] == self._command_digest
+
+    def give_back(self, trials: Iterable[Trial]) -> None:
+        """From the next call on, these failed trials do not count. Their cause may be mended outside the script."""
+        self.study.set_user_attr("given back", [*self._given_back, *(trial.number for trial in trials)])
 
     def unfinished(self) -> list[tuple[Trial, Launcher]]:
         """Each with the launcher that started it."""

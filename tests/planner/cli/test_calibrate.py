@@ -104,10 +104,56 @@ def test_a_run_that_finished_fits(calibrate, share):
     assert predicted(plan, calibrate([record(plan, oom=False)]).factors).fits
 
 
-def test_a_plan_that_both_finished_and_failed_fits_but_is_not_safe(calibrate):
+@pytest.mark.parametrize(("share", "is_safe"), [(0.8, True), (0.98, False)])
+def test_a_finished_run_overrules_a_failure_of_its_plan(calibrate, share, is_safe):
+    """The plan keeps its margin, though, which a plan that only ever finished does without."""
+    plan = filling(share)
+    done = calibrate([record(plan, oom=True), record(plan, oom=False)])
+    after = planner.estimate(plan, calibration=done.saved).predicted
+    assert done.factors == {} and "disagree" in done.err
+    assert (after.fits, after.safe) == (True, is_safe)
+
+
+def test_a_later_run_undoes_what_a_failure_taught(calibrate, tmp_path):
     plan = filling(0.8)
-    after = predicted(plan, calibrate([record(plan, oom=False), record(plan, oom=True)]).factors)
-    assert predicted(plan).safe and after.fits and not after.safe
+    assert calibrate([record(plan, oom=True)]).factors["context_gib"] > 1.5
+    (tmp_path / "c.yaml").rename(tmp_path / "first.yaml")
+    done = calibrate([record(plan, oom=False)], "--calibration", "first.yaml")
+    assert done.factors == {} and "overruled" in done.err
+
+
+@pytest.mark.parametrize("key", ["peak_allocated_gib", "peak_reserved_gib"])
+@pytest.mark.parametrize("ratio", [0.55, 1.8])
+def test_a_run_of_another_config_speaks_for_its_own_plan_only(calibrate, key, ratio):
+    def misread(layout):
+        expected = predicted(plan_of(layout))
+        return record(plan_of(layout), step_time_s=1.3 * expected.step_time_s, **{key: ratio * getattr(expected, key)})
+
+    run = misread((8, 1, 1))
+    done = calibrate([run, run])
+    assert done.factors == {} and "probably not the run's" in done.err
+    own = planner.estimate(plan_of((8, 1, 1)), calibration=done.saved).predicted
+    assert getattr(own, key) == run["measured"][key]
+    other = planner.estimate(plan_of((4, 1, 1)), calibration=done.saved).predicted
+    assert other == predicted(plan_of((4, 1, 1)))
+    seconded = calibrate([run, misread((4, 4, 1))])
+    assert seconded.factors["memory_scale"] == pytest.approx(ratio, rel=0.1)
+
+
+def test_a_time_beyond_the_devices_peak_is_left_out(calibrate):
+    """By 6 FLOPs for each of 7.5 billion weights and 2**20 tokens, 32 devices of 312 TFLOP/s need 4.7 s at least."""
+    good = timed({"time_scale": 1.3}, (1, 1, 1))
+    done = calibrate([*good, record(plan_of(LAYOUTS[3]), step_time_s=4.6)])
+    assert "run 4: left out" in done.err and "peak is 312" in done.err and done.saved == calibrate(good).saved
+    # An H100 has 989 TFLOP/s in 16 bits, for which the least is 1.5 s, and twice that rate in fp8.
+    for precision, status in (("bf16", 2), ("fp8", 0)):
+        calibrate([record(plan_of(LAYOUTS[3], device="h100", precision=precision), step_time_s=1.4)], status=status)
+
+
+def test_samples_of_unknown_length_may_be_any_amount_faster(calibrate):
+    job = {"framework": "transformers", "zero": 3}
+    calibrate([record(plan_of((1, 1, 1), **job), step_time_s=2)])
+    calibrate([record(plan_of((1, 1, 1), packing=True, **job), step_time_s=2)], status=2)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +327,7 @@ def test_it_shows_each_run_and_the_direction_of_its_error(calibrate, cli):
 
 def test_evidence_that_disagrees_is_named(calibrate, tmp_path):
     plan = plan_of(LAYOUTS[0])
-    twice = [record(plan, step_time_s=time_s) for time_s in (4, 6)]
+    twice = [record(plan, step_time_s=time_s) for time_s in (8, 12)]
     assert "run 1 and runs.jsonl, run 2 disagree" in calibrate(twice).err
     done = calibrate([], timings(tmp_path / "well.json", 2, 150), timings(tmp_path / "sick.json", 2, 20))
     assert "well.json and" in done.err and "sick.json disagree" in done.err
@@ -291,7 +337,8 @@ def test_evidence_that_disagrees_is_named(calibrate, tmp_path):
 
 
 def test_factors_that_fit_worse_than_none_are_not_written(calibrate):
-    done = calibrate(timed({}, (1.3, 1.3, 0.3)))
+    slow = {"name": "mine", "like": "a100", "memory_gb_per_s": 200}  # so that the fast run stays under the peak rate
+    done = calibrate(timed({}, (1.3, 1.3, 0.3), device=slow))
     assert done.factors == {} and "no constant is moved" in done.err
 
 

@@ -21,7 +21,9 @@ def test_a_log_gives_its_plan_with_its_measurement(cli, synthetic, name):
 
 
 def test_a_search_from_a_log_counts_its_run(cli, synthetic):
-    done = cli("search", synthetic.write("train.log", synthetic.megatron_log()), "--device", "a100", "--json")
+    done = cli(
+        "search", synthetic.write("train.log", synthetic.megatron_log(memory_ranks=())), "--device", "a100", "--json"
+    )
     baseline = done.json()["baseline"]
     assert baseline["measured"]["step_time_s"] == baseline["predicted"]["step_time_s"] == 1
     assert "calibrated on the input's own measurement" in done.err

@@ -15,6 +15,9 @@ import pytest
 import planner
 from planner.optimize.study.storage import open_storage
 from planner.trials.tuning import outcomes
+from planner.trials.tuning.commands import OwnCommand
+from planner.trials.tuning.folder import TrialCommand
+from planner.trials.tuning.pools import plan_key
 
 JOB = {"device": "h100", "gpus": 8, "seq_len": 4096, "global_batch": 64}
 # All within a few percent of each other, so that each is worth a trial.
@@ -259,3 +262,71 @@ def test_a_job_is_searched_and_other_families_are_in_reach(cli, tmp_path, monkey
 def test_bad_requests_are_refused(cli, tmp_path, arguments, message):
     done = cli("tune", "--dir", tmp_path / "trials", *arguments)
     assert done.status == 2 and message in done.err
+
+
+@pytest.mark.parametrize(
+    ("action", "reason"),
+    [
+        (prints(12, step_ms=400).replace("64 |", "64 | loss scale: 1.0 | grad norm: nan |"), "not finite"),
+        (prints(12, step_ms=400).replace("64 |", "64 | number of skipped iterations: 1 |"), "no optimizer step"),
+        # 6 FLOPs for each of 1.2 billion weights and 2**18 tokens take 8 H100s 0.24 s at their peak.
+        (prints(12, step_ms=200), "impossible"),
+        (reports(step_time_s=0.2), "impossible"),
+    ],
+)
+def test_a_trial_that_did_not_really_train_neither_wins_nor_teaches(tune, tmp_path, action, reason):
+    found = tune(
+        "abcd", ["bash", "-c", f"if mkdir {tmp_path}/once; then {action}; else {prints(12)}; fi"], "--trials", 2
+    )
+    assert reason in found["trials"][0]["measured"]["reason"] and found["plan"]["measured"]["step_time_s"] == 0.5
+    assert [run["measured"]["step_time_s"] for job in found["calibration"]["jobs"] for run in job["runs"]] == [0.5]
+
+
+def test_an_fp16_trial_outlasts_the_steps_that_it_skips(tune):
+    line = " iteration $i/ 99 | elapsed time per iteration (ms): 500.0 | number of skipped iterations: $((i < 18)) |"
+    found = tune(
+        [plan_of("a", tp=1, precision="fp16")],
+        ["bash", "-c", f'for i in $(seq $PLANNER_STEPS); do echo "{line}"; done'],
+    )
+    assert found["plan"]["measured"]["step_time_s"] == 0.5
+
+
+BUSY = (
+    "CUDA out of memory. Tried to allocate 2.00 MiB. GPU 0 has a total capacity of 79.11 GiB of which 0 bytes is free. "
+    "Process 7 has 77.11 GiB memory in use. Including non-PyTorch memory, this process has 2.00 GiB memory in use. "
+    "Of the allocated memory 1.00 GiB is allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
+)
+
+
+@pytest.mark.parametrize(
+    ("error", "plans_tried", "words"),
+    [(BUSY, 1, "a device in use"), ("FileNotFoundError: $PWD/data.json", 2, "the command's, not the plans'")],
+)
+def test_a_fault_that_is_not_the_plans_stops_the_tuning_until_it_is_mended(tune, tmp_path, error, plans_tried, words):
+    command = ["bash", "-c", f'[ -e {tmp_path}/mended ] || {{ echo "{error}"; exit 1; }}; {prints(12)}']
+    found = tune("abcd", command, "--trials", 4, status=1)
+    assert (len(tried(found)), len(set(tried(found))), found["stopped"]) == (2, plans_tried, "common fault")
+    assert found["calibration"] is None and words in " ".join(found["notes"])
+    (tmp_path / "mended").touch()
+    again = tune("abcd", command, "--trials", 1)
+    assert tried(again) == tried(found)[:1] and again["plan"]["measured"]["step_time_s"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "action", [f"echo 'ImportError: no apex'; echo ValueError: {ID}", f"{prints(1)}; echo 'ValueError: late'"]
+)
+def test_crashes_that_may_be_the_plans_do_not_stop_it(tune, action):
+    assert len(tried(tune("abcd", ["bash", "-c", f"{action}; exit 1"], "--trials", 3, status=1))) == 3
+
+
+def test_plans_with_the_same_command_and_files_are_tried_once(tune, monkeypatch):
+    def command_for(maker, plan):
+        config = Path(f"trials/{plan_key(plan)}.json").resolve()
+        script = f"cat {config}; {prints(12)}"
+        files = {config: str(plan.chosen.micro_batch)}  # only `d` has its own
+        return TrialCommand(["bash", "-c", 'source "$PLANNER_SCRIPT"'], script, files=files)
+
+    monkeypatch.setattr(OwnCommand, "command_for", command_for)
+    for trials in (1, 4):  # a later call knows them too
+        found = tune("abcd", ["true"], "--trials", trials)
+    assert len(tried(found)) == 2 and "d" in tried(found)
