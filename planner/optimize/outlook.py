@@ -1,7 +1,7 @@
 """What a user should know beside the winner: what else would gain, and what would make it lose."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from planner.optimize.balance.balancer import Budget
@@ -14,6 +14,7 @@ from planner.scenarios import scenario_of
 from searchspaces.knobs import KNOBS, Choice, job_settings, strategy_settings, with_choices
 from searchspaces.layouts import Layouts, divisors
 from searchspaces.rules import objections
+from simulator.layers.hook import Hook
 from simulator.scenario import Scenario
 from simulator.step.estimate import Step
 
@@ -40,8 +41,18 @@ def per_stage_gain(objective: Objective, winner: Solved) -> float | None:
     if objective.roomy_bound_s(layout, cutoff_s) >= cutoff_s:
         return None  # memory is not what holds it back
     finer = Objective(objective.plan, objective.hook, layouts, finest, objective.tables)
-    gain = winner.step_s / finer.solve(layout, QUICK_GAP, cutoff_s, QUICK_BUDGET).step_s - 1
+    solved = finer.solve(layout, QUICK_GAP, cutoff_s, QUICK_BUDGET)
+    gain = _shown_step_s(objective, winner) / _shown_step_s(finer, solved) - 1
     return gain if gain >= WORTH_SAYING else None
+
+
+def _shown_step_s(objective: Objective, solved: Solved) -> float:
+    """As `estimate` gives it. The search corrects whole layouts, but a plan that was run has a time of its own."""
+    if solved.strategy is None or not objective.measurements(solved.layout.choices):
+        return objective.without_handicap_s(solved.layout, solved.step_s)
+    predicted = objective.plan_of(solved).predicted
+    assert predicted
+    return predicted.step_time_s
 
 
 def better_batches(gpus: int, batch: int) -> tuple[int, ...]:
@@ -67,7 +78,7 @@ def suggestions(objective: Objective, winner: Solved) -> list[Suggestion]:
     if has_fp8 and acceptance(scenario)(with_choices(scenario, [FP8])):
         groups.append([FP8])
 
-    winner_s = objective.without_handicap_s(winner.layout, winner.step_s)
+    winner_s = _shown_step_s(objective, winner)
     found = []
     for choices in groups:
         gains = {choice: winner_s / _step_with_s(objective, winner, choice) - 1 for choice in choices}
@@ -91,7 +102,7 @@ def _step_with_s(objective: Objective, winner: Solved, choice: Choice) -> float:
     for bound_s, leaf in sorted(other.leaves(layout), key=lambda pair: pair[0]):
         handicap = other.caution.factor(leaf)  # bounds and solutions include it, and a gain must not
         if bound_s < handicap * cutoff_s and other.split_rules(leaf):
-            return other.solve(leaf, QUICK_GAP, handicap * cutoff_s, QUICK_BUDGET).step_s / handicap
+            return _shown_step_s(other, other.solve(leaf, QUICK_GAP, handicap * cutoff_s, QUICK_BUDGET))
     return math.inf
 
 
@@ -101,9 +112,9 @@ def reversals(objective: Objective, winner: Plan, runners_up: Sequence[Plan]) ->
     for cause, slowed in (("network", _slower_network), ("host", _slower_host)):
         if cause == "network" and winner.cluster.gpus <= winner.cluster.nvlink_domain:
             continue
-        own_s = Step(slowed(scenario_of(winner, objective.hook)), winner.chosen).timing.step_s
+        own_s = _slowed_step_s(winner, slowed, objective.hook)
         times_s = {
-            place: Step(slowed(scenario_of(other, objective.hook)), other.chosen).timing.step_s
+            place: _slowed_step_s(other, slowed, objective.hook)
             for place, other in enumerate(runners_up)
             # Slowing never speeds a plan up. One that is faster already lost to a handicap, and is no reversal.
             if other.predicted and winner.predicted.step_time_s <= other.predicted.step_time_s < own_s / CLEAR_LOSS
@@ -111,6 +122,14 @@ def reversals(objective: Objective, winner: Plan, runners_up: Sequence[Plan]) ->
         place = min(times_s, key=times_s.__getitem__, default=None)
         if place is not None and CLEAR_LOSS * times_s[place] < own_s:
             yield Reversal(cause, place, round(own_s / times_s[place] - 1, 4))
+
+
+def _slowed_step_s(plan: Plan, slowed: Callable[[Scenario], Scenario], hook: Hook | None) -> float:
+    """With the correction that a calibration's runs made to the plan's own time."""
+    predicted = plan.predicted
+    assert predicted
+    correction = predicted.step_time_s / (predicted.simulated_step_time_s or predicted.step_time_s)
+    return correction * Step(slowed(scenario_of(plan, hook)), plan.chosen).timing.step_s
 
 
 def _slower_network(scenario: Scenario) -> Scenario:

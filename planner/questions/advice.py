@@ -7,7 +7,7 @@ numerics or the job are combined with the others only when nothing harmless will
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from planner.frameworks.export import job_refusals
 from planner.optimize.savers import STATE_OFFLOADS, Alters, with_savers
@@ -21,8 +21,12 @@ from simulator.layers.counts import count_parameters
 from simulator.layers.hook import Hook
 from simulator.schedules import stages_by_rank
 from simulator.soundness import checked_strategy
+from simulator.spec import Cluster, Job
 from simulator.step.estimate import predict
 from simulator.step.prediction import Prediction
+
+if TYPE_CHECKING:
+    from planner.measurements import Measurements
 
 MOST_SHOWN = 5  # of those that alter nothing
 SLOWEST_SHOWN = 1.5  # times the fastest of them
@@ -125,6 +129,7 @@ class _Adviser:
         self.accepts = accepts
         self.parameters = parameters
         self.work_left = float(SINGLES_WORK)
+        self._measurements: dict[tuple[Job, Cluster], Measurements] = {}
 
     def may_fit(self, base: Fix, remedies: Sequence[Remedy] = ()) -> bool:
         """False if the state overflows however it is sharded, even with any offloading among `remedies`."""
@@ -147,11 +152,22 @@ class _Adviser:
             if objections(scenario, plan.chosen) or not self.accepts(plan):
                 return None
             self.work_left -= 1 + plan.chosen.stages * plan.chosen.pp / PIPELINE_SIZE_OF_ONE_PLAN
-            predicted = predict(scenario, plan.chosen)
+            predicted = self._corrected(plan, predict(scenario, plan.chosen))
         except InputError:
             return None
         remedies = tuple(dict.fromkeys((*base.remedies, remedy)))
         return Fix(plan.replace(predicted=predicted, objections=()), predicted, remedies)
+
+    def _corrected(self, plan: Plan, predicted: Prediction) -> Prediction:
+        """By the runs that a calibration keeps, as the plan to be fixed is, and as `estimate` would give it."""
+        if not (plan.calibration and plan.calibration.jobs):
+            return predicted
+        from planner.measurements import Measurements  # NumPy is slow to import
+
+        key = (plan.job, plan.cluster)
+        if key not in self._measurements:
+            self._measurements[key] = Measurements.of(plan, self.hook)
+        return self._measurements[key].corrected(plan.chosen, predicted)
 
     def tried(self, base: Fix, remedy: Remedy) -> list[Fix]:
         """The legal variants that had to be priced to find the remedy's best, mildest first."""

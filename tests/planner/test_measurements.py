@@ -5,6 +5,9 @@ import pytest
 import planner
 from planner.evidence.calibrating import calibrate
 from planner.measurements import Measurements
+from planner.optimize.outlook import reversals
+from planner.optimize.problem import objective_of
+from planner.optimize.result import Options
 
 JOB = {"device": "a100", "gpus": 32, "seq_len": 4096, "global_batch": 256}
 
@@ -119,3 +122,50 @@ def test_turning_a_switch_does_not_escape_a_measurement(one_slow):
     assert graphed.step_time_s / graphed.simulated_step_time_s == pytest.approx(
         slow.step_time_s / slow.simulated_step_time_s
     )
+
+
+def test_a_fix_is_priced_as_its_flags_would_be(cli, tmp_path):
+    job = JOB | {"tp": 2, "micro_batch": 2}
+    runs = [plan_of(**job).replace(measured={"oom": True}), run_of(0.9, tp=2), run_of(1.1, tp=4, micro_batch=2)]
+    plan = plan_of(calibration=calibrate(runs, {}).calibration, **job)
+    plan.save(tmp_path / "plan.yaml")
+    fixes = cli("estimate", tmp_path / "plan.yaml", "--json").json()["advice"]["suggestions"]
+    assert runs[1].measured["step_time_s"] in [fix["step_time_s"] for fix in fixes]
+    for fix in fixes:
+        fixed = cli("estimate", tmp_path / "plan.yaml", *fix["flags"], "--json").json()["predicted"]
+        assert fixed["safe"] and fixed["step_time_s"] == pytest.approx(fix["step_time_s"])
+
+
+def test_a_reversal_starts_from_the_measured_times():
+    def loss_on_a_slower_network(slowdown):
+        runs = [run_of(tp=8, zero=3, micro_batch=4), run_of(slowdown, tp=8, pp=4)]
+        runs[0] = runs[0].replace(measured={"step_time_s": 0.999 * runs[1].measured["step_time_s"] / slowdown})
+        calibration = calibrate(runs, {}).calibration.replace(factors={})
+        winner, other = (planner.estimate(run.replace(measured=None), calibration=calibration) for run in runs)
+        found = reversals(objective_of(winner, Options(), None), winner, [other])
+        return next(some.gain for some in found if some.cause == "network")
+
+    assert (1 + loss_on_a_slower_network(1)) / (1 + loss_on_a_slower_network(1.01)) == pytest.approx(1.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("key", ["peak_allocated_gib", "peak_reserved_gib"])
+@pytest.mark.parametrize("ratio", [0.6, 1, 1.8])
+def test_the_memory_needed_follows_a_measured_peak(key, ratio):
+    plan = plan_of(tp=4)
+    before = plan.predicted.memory_by_rank[0]
+    peak_gib = ratio * getattr(plan.predicted, key)
+    calibration = calibrate([plan.replace(measured={key: peak_gib})], {}).calibration.replace(factors={})
+    (rank,) = plan_of(tp=4, calibration=calibration).predicted.memory_by_rank
+    assert 0.9 * peak_gib < rank.needed_gib < peak_gib + 1.1 * (before.needed_gib - before.allocated_gib)
+    assert rank.allocated_gib <= peak_gib * 1.000001
+    assert ratio != 1 or rank.needed_gib == pytest.approx(before.needed_gib)
+
+
+def test_memory_reserved_beyond_the_need_is_explained(cli, tmp_path):
+    plan = planner.estimate("llama3-8b", framework="torchtitan", device="h100", gpus=8, global_batch=8, tp=1, zero=3)
+    reserved_gib = plan.predicted.peak_reserved_gib
+    assert reserved_gib > plan.predicted.memory_by_rank[0].needed_gib
+    run = plan.replace(measured={"peak_reserved_gib": reserved_gib})
+    for given in (run, plan.replace(calibration=calibrate([run], {}).calibration)):
+        given.save(tmp_path / "plan.yaml")
+        assert "of it is cache" in cli("estimate", tmp_path / "plan.yaml").out
