@@ -117,6 +117,7 @@ def _state_offloads(scenario: Scenario) -> list[Choice]:
 
 
 def _gradient_sync(scenario: Scenario) -> list[Choice]:
+    """Only ever turned on. Off sends less, but Accelerate then adds up the micro-batches' gradients in 16 bits."""
     return [_choice("sync", "gradients reduced after each micro-batch", sync_each_batch=True)]
 
 

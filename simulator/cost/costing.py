@@ -224,7 +224,8 @@ class Costing:
         forward_s += gather_wait_s + unfetched_share * (state.gather_s - gather_wait_s)
         forward_s += FORWARD_SHARE * state.copy_s
         if backward_s:
-            backward_s += fsdp_backward_wait_s(state.gather_s, state.scatter_s, backward_s + rerun_s, self._fsdp_share)
+            cover_s = backward_s + rerun_s
+            backward_s += fsdp_backward_wait_s(state.regather_s, state.scatter_s, cover_s, self._fsdp_share)
             backward_s += BACKWARD_SHARE * state.copy_s
         return forward_s, backward_s
 

@@ -56,7 +56,8 @@ class State(NamedTuple):
     gathered_bytes: float  # whole weights that ZeRO-3 holds while the layer runs
     scattered_bytes: float  # whole gradients that ZeRO-2 and 3 hold until they are reduced
     resume_bytes: float  # alive only while a checkpoint is loaded
-    gather_s: float  # before each forward and each backward
+    gather_s: float  # before each forward
+    regather_s: float  # before each backward
     scatter_s: float  # after each backward
     reduce_s: float  # once a step, after the last backward
     broadcast_s: float  # once a step, for the updated weights
@@ -70,6 +71,7 @@ class State(NamedTuple):
 
 class _Traffic(NamedTuple):
     gather_s: float
+    regather_s: float
     scatter_s: float
     reduce_s: float
     broadcast_s: float
@@ -152,7 +154,8 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     within = network.place(group.shards, stride)
     across = network.place(max(1, copies // group.shards), stride * group.shards)
 
-    gathered = group.stored if group.zero == 3 else group.trained  # below stage 3, frozen weights are never sharded
+    is_fsdp = group.zero >= 2 and scenario.framework.data_parallel == "pytorch"
+    gathered = group.stored if group.zero == 3 or is_fsdp else group.trained  # elsewhere frozen weights stay whole
     weights_s = network.collective_s("all_gather", within, compute_width(scenario.job) * gathered)
     gradients_s = _reduction_s(scenario, network, group, within)
 
@@ -165,6 +168,11 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
     if scenario.job.weight_offload:  # each pass first fetches this rank's shard
         shard_bytes = compute_width(scenario.job) * group.stored / group.shards
         gather_s += shard_bytes / host_copy_rate(scenario.device, scenario.cluster)
+    regather_s = gather_s
+    if is_fsdp and group.zero == 2 and group.scatters_each_pass and group.accumulates and group.stored:
+        # FSDP keeps whole weights only from a forward to its backward, so each micro-batch gathers them anew.
+        gather_s += weights_s + network.ring_s(within)
+        broadcast_s = 0.0
     if not group.scatters_each_pass:
         reduce_s += gradients_s
     elif group.trained:
@@ -176,7 +184,7 @@ def _traffic(scenario: Scenario, network: Network, group: ParameterGroup, stride
         elif _all_reduces_each_pass(scenario, group):
             scatter_s += reduce_s
             reduce_s = 0.0
-    return _Traffic(gather_s, scatter_s + _host_sum_s(scenario, group), reduce_s, broadcast_s)
+    return _Traffic(gather_s, regather_s, scatter_s + _host_sum_s(scenario, group), reduce_s, broadcast_s)
 
 
 def _all_reduces_each_pass(scenario: Scenario, group: ParameterGroup) -> bool:

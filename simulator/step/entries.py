@@ -62,6 +62,7 @@ def entries(step: Step, run: LayerRun) -> list[Entry]:
 def _alone(priced: PricedOp, layer_totals: Totals, modules: tuple[str, ...] | None) -> Recomputed:
     """What recompute would do to a layer that held only this operator, and kept no input."""
     if modules is None:
-        return Recomputed(0 if priced.op.skipped_in_recompute else priced.forward_s, saved_bytes=0)
+        is_skipped = priced.op.skipped_in_recompute and layer_totals.skipped_s > 0
+        return Recomputed(0 if is_skipped else priced.forward_s, saved_bytes=0)
     reruns = reruns_of([(priced.op, priced.forward_s, priced.kernel.forward_s)])
     return selective(layer_totals._replace(reruns=reruns, saved_bytes=priced.op.saved_bytes, input_bytes=0), modules)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from simulator.cost.operators import PricedOp, Transfer
+from simulator.cost.recompute import PER_OP
 from simulator.cost.table import LayerRun, slot_times
 from simulator.cost.totals import Times, Totals
 from simulator.hardware.host import host_copy_rate
@@ -50,6 +51,8 @@ class LayerScripts:
             op = entry.priced.op
             kernel = entry.priced.kernel
             comm = entry.priced.forward_comm
+            if op.per_op_keeps_traffic and PER_OP in (self._step.modules(self._run) or ()):
+                comm = []
             if entry.rerun_s:
                 kernel_s = entry.rerun_s - sum(transfer.exposed_s for transfer in comm)
                 share = kernel_s / kernel.forward_s if kernel.forward_s else 0
@@ -155,7 +158,7 @@ class LayerScripts:
         draft = PassDraft(phase)
         own_s = time_s / step.costing.straggling
         if phase != "weight" and body.now_s:
-            gather_s = self._scale * state.gather_s
+            gather_s = self._scale * (state.regather_s if phase == "backward" else state.gather_s)
             scatter_s = self._scale * state.scatter_s if phase == "backward" else 0
             draft.beside(FSDP_TRAFFIC, "all_gather", gather_s, 0, group="dp", bytes=round(state.gathered_bytes))
             draft.beside(

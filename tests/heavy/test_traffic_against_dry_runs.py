@@ -52,6 +52,8 @@ CASES = {
     "old hsdp": ("llama3-8b", OLD | HYBRID),
     "hsdp": ("llama3-8b", TRAINER | FULL | HYBRID),
     "hsdp without sync": ("llama3-8b", TRAINER | HYBRID | {"sync_each_batch": False}),
+    "fsdp stage 2": ("llama3-8b", TRAINER | {"zero": 2, "micro_batches": 2}),
+    "fsdp stage 2, lora": ("llama3-8b", TRAINER | FULL | {"zero": 2, "lora_rank": 16}),
     "lora": ("llama3-8b", TRAINER | FULL | {"lora_rank": 16}),
     "deepspeed stage 2": ("llama3-8b", DEEPSPEED | FULL | {"zero": 2, "micro_batches": 2}),
     "deepspeed stage 3": ("llama3-8b", DEEPSPEED | FULL),

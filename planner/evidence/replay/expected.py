@@ -76,8 +76,10 @@ def _in_passes(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
         for op in step.costing.passes.stack.ops(part, step.costing.passes.shard(grid)):
             if modules is None:
                 reruns = True
+            elif "per_op" in modules:
+                reruns = op.kernel != "attention" and not op.per_op_keeps_traffic
             else:
-                reruns = op.kernel != "attention" if "per_op" in modules else bool(set(op.rerun_by) & set(modules))
+                reruns = bool(set(op.rerun_by) & set(modules))
             for collective in (*op.forward_comm * (1 + (reruns and part.has_backward)), *op.backward_comm):
                 if (ranks := getattr(step.strategy, collective.group)) > 1:
                     key = SENDS if collective.kind == "send_recv" else (collective.kind, ranks)
@@ -91,7 +93,7 @@ def _between_replicas(step: Step, run: LayerRun) -> Iterator[tuple[Key, float]]:
     for key in list(meter.seen):
         meter.wanted = key
         state = layer_state(step.scenario, meter, step.costing.replicas, totals.parameters)
-        each_pass = state.gather_s + any(totals.backward) * (state.gather_s + state.scatter_s)
+        each_pass = state.gather_s + any(totals.backward) * (state.regather_s + state.scatter_s)
         yield key, step.table.shape.micro_batches * each_pass + state.reduce_s + state.broadcast_s
 
 

@@ -37,6 +37,7 @@ class StateArrays(NamedTuple):
     gathered_bytes: Array
     scattered_bytes: Array
     gather_s: Array
+    regather_s: Array
     scatter_s: Array
     reduce_s: Array
     broadcast_s: Array
@@ -211,8 +212,8 @@ def _sharded_passes_s(options: OptionArrays, work: Work, states: StateArrays) ->
     """A layer's forward and backward with its waits for sharded weights, and how much of that recompute could fill."""
     share = options.fsdp_share[..., None]
     forward_wait_s = fsdp_forward_wait_s(states.gather_s, work.forward_s, share)
-    backward_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, work.backward_s, share)
-    least_wait_s = fsdp_backward_wait_s(states.gather_s, states.scatter_s, np.array(np.inf), share)
+    backward_wait_s = fsdp_backward_wait_s(states.regather_s, states.scatter_s, work.backward_s, share)
+    least_wait_s = fsdp_backward_wait_s(states.regather_s, states.scatter_s, np.array(np.inf), share)
     has_backward = work.backward_s > 0
     backward_s = np.where(has_backward, work.backward_s + backward_wait_s, 0)
     return work.forward_s + forward_wait_s, backward_s, np.where(has_backward, backward_wait_s - least_wait_s, 0)

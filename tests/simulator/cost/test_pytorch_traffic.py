@@ -105,6 +105,14 @@ def test_hsdp_reduces_accumulated_gradients_so_often(ideal, settings, each_backw
     assert (state.scatter_s, state.reduce_s) == approx((time_s(*each_backward), time_s(*once)))
 
 
+@pytest.mark.parametrize("lora_rank", [0, 16])
+def test_fsdp_stage_2_gathers_all_weights_before_each_forward_and_before_no_backward(ideal, lora_rank):
+    state = ideal(gpus=8, global_batch=32, lora_rank=lora_rank, **TRAINER | {"zero": 2}).state
+    adapters = lora_rank * (4 * 2 * 1024 + 3 * (1024 + 4096))
+    assert state.gather_s == approx(2 * (PARAMETERS + adapters) * 7 / 8 / LINK)
+    assert (state.regather_s, state.broadcast_s) == (0, 0)
+
+
 @pytest.mark.parametrize("sync_each_batch", [True, False])
 @pytest.mark.parametrize("zero", [2, 3])
 def test_a_state_that_leaves_accumulation_open_is_below_both_cases(ideal, zero, sync_each_batch):
@@ -116,7 +124,7 @@ def test_a_state_that_leaves_accumulation_open_is_below_both_cases(ideal, zero, 
         replicas = costing.replicas._replace(accumulates=accumulates)
         return layer_state(priced.step.scenario, costing.passes.network, replicas, totals(priced).parameters)
 
-    for field in ("static_bytes", "gather_s", "scatter_s", "reduce_s", "broadcast_s"):
+    for field in ("static_bytes", "gather_s", "regather_s", "scatter_s", "reduce_s", "broadcast_s"):
         assert getattr(state(None), field) <= min(getattr(state(known), field) for known in (False, True))
 
 
