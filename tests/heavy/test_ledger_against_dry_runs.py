@@ -201,6 +201,35 @@ def test_torchtitan_keeps_its_tensors_in_the_types_that_are_priced(tmp_path):
     assert allocated == pytest.approx([0] * len(cases), abs=0.05)
 
 
+def test_torchtitans_chunked_loss_adds_up_the_heads_gradient_beside_all_activations(tmp_path):
+    job = {"framework": "torchtitan", "framework_version": "0.4.0", "device": "h100", "gpus": 8, "seq_len": 4096}
+    job |= {"global_batch": 32, "micro_batch": 2, "zero": 3, "cross_entropy_chunks": 8}
+    cases = [
+        ("llama3-8b", {}),
+        ("llama3-8b", {"tp": 2}),
+        ("llama3-8b", {"pp": 2}),
+        ("llama3-8b", {"grad_dtype": "bf16"}),
+        ("llama3.2-1b", {}),
+    ]
+    plans = []
+    for preset, settings in cases:
+        model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
+        plans.append(planner.estimate({"model": model.to_dict()}, **job | settings))
+    allocated, _ = errors(plans, dry_runs(plans, tmp_path))
+    assert allocated == pytest.approx([0] * len(cases), abs=0.025)
+
+
+def test_torchtitans_context_parallelism_saves_what_is_priced(tmp_path):
+    job = {"framework": "torchtitan", "framework_version": "0.4.0", "device": "h100", "gpus": 8, "seq_len": 32768}
+    job |= {"global_batch": 8, "zero": 3, "cp": 4}
+    cases = [{"cp_mode": "all_gather"}, {"cp_mode": "a2a"}, {"cp_mode": "all_gather", "pp": 2}]
+    model = planner.load("llama3-8b", device="h100").model.replace(layers=LAYERS)
+    plans = [planner.estimate({"model": model.to_dict()}, **job | settings) for settings in cases]
+    assert all(map(is_traceable, plans))
+    allocated, _ = errors(plans, dry_runs(plans, tmp_path))
+    assert allocated == pytest.approx([0] * len(cases), abs=0.03)
+
+
 def test_the_command_traces_a_plan_for_calibrate_to_learn_from(cli, tmp_path):
     (tmp_path / "short.json").write_text(json.dumps(random_job(random.Random(0), "torchtitan 0.4.0")[0]))
     flags = ["--framework", "torchtitan", "--device", "h100", "--gpus", 8, "--pp", 2, "--global-batch", 8]

@@ -154,7 +154,7 @@ def prepare(run: Run, tracer: Tracer) -> Callable[[], None]:
     trained = [parameter for part in parts for parameter in part.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW([{"params": trained}], fused=True)
     tracer.forget_set_up()
-    tokens_each = config.training.num_tokens_per_microbatch_per_dp_rank
+    tokens_each = config.training.num_tokens_per_microbatch_per_dp_rank // run.strategy.cp  # as the loader shares them
 
     def run_pipeline() -> None:
         tokens = torch.zeros(run.micro_batches * tokens_each, dtype=torch.long)

@@ -66,6 +66,8 @@ def obstacles(plan: Plan) -> Iterator[str]:
     has_own_chunks = job.loss_kernel == "chunked" and job.trainer != "transformers"  # the Trainer's is Liger's kernel
     # There the experts are gathered inside the checkpoint, and torch 2.13 insists that it reruns the same operators.
     gathers_in_checkpoint = plan.framework_version == "torchtitan 0.2.2" and strategy.ep > 1
+    # Elsewhere CP is PyTorch's ring or DeepSpeed's wrapper around the attention kernel, which has a stand-in here.
+    shares_out_keys_itself = is_torchtitan and plan.framework_version != "torchtitan 0.2.2"
     parts = {
         "per_op recompute with EP in this release": gathers_in_checkpoint and "per_op" in strategy.recompute_modules,
         f"{job.precision} kernels": job.is_quantised,
@@ -78,7 +80,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
         "16-bit moments beside fp32 weights": job.optimizer_dtype == "bf16" and job.master_weights != "none",
         "a chunked loss": not is_torchtitan and (job.cross_entropy_chunks > 1 or has_own_chunks),
         "Liger's fused experts": model.moe and job.fused_kernels and not is_torchtitan,
-        "context parallelism": strategy.cp > 1,
+        "context parallelism": strategy.cp > 1 and not shares_out_keys_itself,
         "TP overlap": strategy.overlap_tp and strategy.tp > 1,
         f"the {job.moe_dispatcher} dispatcher": model.moe and job.moe_dispatcher != "alltoall",
         "sub-models, or a frozen model": model.encoders or model.frozen,

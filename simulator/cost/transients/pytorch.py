@@ -3,10 +3,15 @@
 from simulator.cost.state import compute_width, offloads_shards
 from simulator.cost.transients.base import Autograd, Counted, Ends, Priced
 from simulator.layers.loss import loss_kernel, loss_pieces
-from simulator.layers.shard import FP32
+from simulator.layers.shard import FP32, Shard
 
 # Without a pipeline the next forward fills part of a reduce buffer's block with activations. From dry runs.
 IDLE_OUTGROWN_SHARE = 0.5
+
+
+def _reduces_head_in_loss(shard: Shard) -> bool:
+    """torchtitan's `ChunkedLossWrapper` adds up its pieces' gradients of the head, and reduces them after the last."""
+    return shard.job.cross_entropy_chunks > 1 and not shard.framework.hugging_face and not shard.lora_rank
 
 
 class Unsharded(Autograd):
@@ -93,7 +98,12 @@ class Pipelined(Autograd):
         if shard.framework.whole_embedding_gradient and shard.tp > 1:
             # It adds up whole too, and this TP rank's rows are copied out of it only as the step ends.
             embedding_bytes += (shard.tp - 1) * self.first.state.gradient_bytes - self.gradients(self.first)
-        return Ends(embedding_bytes, self._at_head(at_loss_bytes, logit_bytes + self.head_gradient))
+        head_bytes = self._at_head(at_loss_bytes, logit_bytes + self.head_gradient)
+        if _reduces_head_in_loss(shard):
+            # It does so in every micro-batch: a copy of the whole sum, its shard, and that of the earlier ones.
+            reducing_bytes = self.last.state.gradient_bytes * (1 + 2 / self.copies)
+            head_bytes = max(head_bytes, self.head_gradient + reducing_bytes)
+        return Ends(embedding_bytes, head_bytes)
 
     def idle_bytes(self, held: Counted, spare_bytes: float) -> float:
         """The pools of the streams that gather the weights before the step, and reduce the gradients after it."""
@@ -173,7 +183,20 @@ class Fsdp(Autograd):
             return 0.0
         return shard.model.layers * layer.totals.input_bytes
 
+    def _chunked_head_bytes(self) -> float:
+        """While the loss runs, the head's weights stay whole beside the sum, and all activations are still there."""
+        if not _reduces_head_in_loss(self.shard):
+            return 0.0
+        head = self.first if self.shard.model.tied_embeddings else self.last
+        sum_bytes = head.state.scattered_bytes
+        in_a_piece_bytes = max(self.last.totals.workspace_bytes, self.head_gradient)
+        return self.gathered(head) + sum_bytes + max(in_a_piece_bytes, self._reduced(head))
+
     def ends(self) -> Ends:
+        ends = self._ends_in_one_piece()
+        return ends._replace(head_bytes=max(ends.head_bytes, self._chunked_head_bytes()))
+
+    def _ends_in_one_piece(self) -> Ends:
         first = self.first
         last = self.last
         prefetched_bytes = self.in_transit(self.main)

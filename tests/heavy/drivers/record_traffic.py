@@ -74,16 +74,7 @@ class Recorder(Tracer):
         log.append({"phase": phase, "module": "/".join(self.modules[-2:]), **entry})
 
 
-def with_own_tokens(build_recipe, run):
-    """The dry run leaves out the loader, which gives each rank of a CP group its share of the tokens."""
-    config = build_recipe(run)
-    config.training.num_tokens_per_microbatch_per_dp_rank //= run.strategy.cp
-    return config
-
-
 def record(path):
-    if recipes := sys.modules.get("planner.frameworks.torchtitan.dry_run_recipe"):
-        fake_device.wrap(recipes, "_recipe", with_own_tokens)
     fake_device.Tracer = Recorder
     worker.STEPS = 1
     worker.trace(Plan.model_validate_json(path.read_bytes()), pipeline_rank=0)

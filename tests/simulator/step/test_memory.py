@@ -230,3 +230,11 @@ def test_under_mtp_megatrons_last_stage_has_an_embedding_beside_even_a_tied_head
         return predicted({"model": model | {"tied_embeddings": tied}}, pp=2).memory_by_rank[-1].weights_gib
 
     assert last_weights_gib(tied=True) == last_weights_gib(tied=False)
+
+
+@pytest.mark.parametrize(("layout", "traced_gib"), [({}, 13.18), ({"tp": 2}, 8.82), ({"pp": 2}, 14.80)])
+def test_torchtitans_chunked_loss_holds_the_heads_summed_gradient_beside_all_activations(layout, traced_gib):
+    model = planner.load("llama3-8b", device="h100").model.replace(layers=4)
+    job = {"framework": "torchtitan", "framework_version": "0.4.0", "zero": 3, "cross_entropy_chunks": 8}
+    estimated = predicted({"model": model.to_dict()}, micro_batch=2, **job, **layout)
+    assert estimated.peak_allocated_gib == pytest.approx(traced_gib, rel=0.02)
