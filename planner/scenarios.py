@@ -44,7 +44,7 @@ def scenario_of(plan: Plan, hook: Hook | None = None, fitted: catalog.Fitted | N
     return scenario.calibrated(own.factors) if own else scenario
 
 
-def _corrected(plan: Plan, strategy: Strategy, predicted: Prediction, hook: Hook | None) -> Prediction:
+def corrected(plan: Plan, strategy: Strategy, predicted: Prediction, hook: Hook | None) -> Prediction:
     """By any runs that the plan's calibration keeps."""
     if not (plan.calibration and plan.calibration.jobs):
         return predicted
@@ -68,7 +68,7 @@ def all_priced(plans: Sequence[Plan], hook: Hook | None = None) -> list[Plan]:
     return [
         plan.replace(
             strategy=strategy,
-            predicted=_corrected(plan, strategy, predicted, hook),
+            predicted=corrected(plan, strategy, predicted, hook),
             objections=refused,
             hook=hook.name if hook else None,
         )

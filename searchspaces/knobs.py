@@ -118,6 +118,8 @@ def _state_offloads(scenario: Scenario) -> list[Choice]:
 
 def _gradient_sync(scenario: Scenario) -> list[Choice]:
     """Only ever turned on. Off sends less, but Accelerate then adds up the micro-batches' gradients in 16 bits."""
+    if scenario.framework.data_parallel != "pytorch":
+        return []
     return [_choice("sync", "gradients reduced after each micro-batch", sync_each_batch=True)]
 
 

@@ -161,7 +161,7 @@ class _Editing:
             self.changes_framework = True
         wanted = self._wanted(stated.plan, documents)
         check_allowed(wanted, self._own(stated, wanted), [document.dialect.format for document in documents])
-        self.notes += starting_notes(self.plan, wanted, self._own(stated, wanted))
+        self.notes += starting_notes(self.plan, wanted, self._own(stated, wanted), self.hook)
         for _ in range(MAX_ROUNDS):
             before = dict(self.draft.texts)
             self._edit_once(stated, wanted)

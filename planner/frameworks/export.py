@@ -9,7 +9,7 @@ from planner.frameworks.registry import FRAMEWORKS
 from planner.frameworks.writing.target import Export, Run, Target, effective_job
 from planner.frameworks.writing.text import uneven_nodes
 from planner.plan import Plan
-from planner.scenarios import scenario_of
+from planner.scenarios import corrected, scenario_of
 from searchspaces.rules import job_objections, objections, rules_of, without_idle_overlaps
 from searchspaces.rules.torchtitan import FIRST_WITHOUT_TOML
 from simulator.errors import InputError
@@ -125,6 +125,8 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
         if getattr(strategy, overlap) and strategy.gpus > 1:
             warnings.append(f"expect no gain from {overlap}: {why}")
     predicted = predict(scenario, strategy)
+    if is_own_framework:
+        predicted = corrected(plan, strategy, predicted, hook)
     if not predicted.fits:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
     elif not predicted.safe:

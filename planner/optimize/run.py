@@ -139,12 +139,12 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
     if stopped or plan is not simulated[0]:
         return result
     try:
-        resident = offload_suggestions(given, study.options, objective.hook, winner_s, study.deadline)
+        resident = offload_suggestions(given, study.options, objective.hook, _step_s(plan), study.deadline)
         return replace(
             result,
             per_stage_gain=outlook.per_stage_gain(objective, winner),
             suggestions=(*resident, *outlook.suggestions(objective, winner)),
-            fewer_gpus=on_fewer_gpus(objective, study.options, winner_s, study.deadline),
+            fewer_gpus=on_fewer_gpus(objective, study.options, _step_s(plan), study.deadline),
             reversals=tuple(outlook.reversals(objective, plan, alternatives)),
         )
     except KeyboardInterrupt:

@@ -83,6 +83,13 @@ def test_a_failure_that_no_constant_explains_still_holds_for_its_plan():
     assert fits(recompute_layers=3) and fits(pp=2)
 
 
+def test_an_export_warns_by_what_was_measured():
+    failed = plan_of(tp=8).replace(measured={"oom": True})
+    plan = plan_of(tp=8, calibration=calibrate([failed], {}).calibration)
+    assert not any("does not fit" in warning for warning in planner.export(plan_of(tp=8), "megatron").warnings)
+    assert any("does not fit" in warning for warning in planner.export(plan, "megatron").warnings)
+
+
 def test_a_uniformly_slow_cluster_keeps_the_order_of_its_plans():
     runs = [run_of(1.4, tp=2), run_of(1.4, tp=8), run_of(1.4, tp=2, pp=4)]
     assert calibrate(runs, {}).calibration.factors == pytest.approx({"time_scale": 1.4}, rel=0.005)

@@ -9,8 +9,10 @@ from planner.frameworks.export import FORMATS
 from planner.frameworks.scripts.agreement import is_from_branches
 from planner.frameworks.writing.target import Run
 from planner.plan import Plan
+from planner.scenarios import corrected
 from searchspaces.rules import objections
 from simulator.errors import InputError
+from simulator.layers.hook import Hook
 from simulator.soundness import checked_strategy
 from simulator.step.estimate import predict
 
@@ -47,12 +49,15 @@ def check_allowed(wanted: Run, own: Run, formats: list[str | None]) -> None:
         )
 
 
-def starting_notes(plan: Plan, wanted: Run, own: Run) -> list[str]:
+def starting_notes(plan: Plan, wanted: Run, own: Run, hook: Hook | None) -> list[str]:
     notes = []
     framework = wanted.scenario.framework.name
-    if plan.framework != framework:
+    predicted = predict(wanted.scenario, wanted.strategy)
+    if plan.framework == framework:
+        predicted = corrected(plan, wanted.strategy, predicted, hook)
+    else:
         notes.append(f"the plan's figures are for {plan.framework}, and the file is for {framework}")
-    if not predict(wanted.scenario, wanted.strategy).fits:
+    if not predicted.fits:
         notes.append(
             f"the plan does not fit in the memory of {wanted.scenario.device.name}; `planner estimate` says why"
         )

@@ -13,7 +13,7 @@ PLAN_FILE = "plan.yaml"
 CALIBRATION_FILE = "calibration.yaml"
 # `interrupted` is the only one that does not use up a trial: it was `tune` itself that was stopped.
 Ending = Literal["finished", "out of memory", "crashed", "hung", "timed out", "pre-empted", "interrupted"]
-Stop = Literal["trial limit", "budget", "nothing to gain", "no plan left", "waiting", "dry run"]
+Stop = Literal["trial limit", "budget", "nothing to gain", "no plan left", "waiting", "dry run", "common fault"]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from shlex import join
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
 from planner.files import write_data
 from planner.inputs.loading import Input
@@ -264,7 +264,7 @@ class _Tuning:
         if self._running:
             return "waiting"
         if common_fault(self._study.counted(), self._options.folder):
-            return cast("Stop", "common fault")
+            return "common fault"
         return "trial limit" if len(self._study.counted()) >= self._options.trials else self._sampler.refusal
 
     def _result(self) -> TuneResult:

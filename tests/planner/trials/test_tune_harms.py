@@ -8,7 +8,7 @@ import pytest
 TORCHRUN = """#!/bin/bash
 for word in "$@"; do case "$word" in *hosts|*/base|*/text) ls "$word"* > /dev/null || exit 3 ;; esac; done
 sleep 0.2
-for i in 1 2 3 4; do echo " iteration $i/ 99 | elapsed time per iteration (ms): 500.0 |"; done
+for i in 1 2 3 4; do echo " iteration $i/ 99 | elapsed time per iteration (ms): 50000.0 |"; done
 """
 SRUN = """#!/bin/bash
 while [[ $1 == -* ]]; do

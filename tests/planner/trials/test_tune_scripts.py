@@ -10,7 +10,7 @@ import pytest
 TORCHRUN = """#!/bin/bash
 printf '%s\\n' "$@" > "$(dirname "$PLANNER_PLAN")/words"
 for word in "$@"; do case "$word" in *.toml) cp "$word" "$(dirname "$PLANNER_PLAN")/config.toml" ;; esac; done
-for i in 1 2 3 4; do echo " iteration $i/ 99 | elapsed time per iteration (ms): 500.0 |"; done
+for i in 1 2 3 4; do echo " iteration $i/ 99 | elapsed time per iteration (ms): 50000.0 |"; done
 """
 MEGATRON = """#!/bin/bash
 #SBATCH --partition=big
