@@ -17,6 +17,7 @@ RING_KV_BUFFERS = 3  # the gradients of the keys and values, and a buffer in eac
 # Unfused attention. The saved bytes of a score are from Korthikanti et al. 2022, section 4.1.
 SCORE_BYTES_WITH_DROPOUT = 5  # the softmax's output, the mask, and the dropout's output
 SCORE_BYTES_WITHOUT_DROPOUT = 2
+MASK_BYTES = 1
 SCORE_TRAFFIC_WITHOUT_DROPOUT = 0.65  # of `Constants.score_bytes`, which counts dropout's reads and writes
 SCORE_BACKWARD_FACTOR = 1.7
 # Hugging Face's moves 28 bytes against those 13: the matmuls' 4, scaling 4, the mask 6, softmax 8, and the cast 6.
@@ -148,6 +149,22 @@ def _kv_buffers(shard: Shard) -> int:
     return RING_KV_BUFFERS
 
 
+def _eager_score_bytes(shard: Shard) -> tuple[int, int]:
+    """What Hugging Face's `eager_attention_forward` saves of each score, and what its backward adds."""
+    model = shard.model
+    value_bytes = shard.value_bytes
+    softmax_bytes = value_bytes if model.attention_sinks else FP32  # only gpt-oss's does not cast to fp32 and back
+    later_bytes = 0  # saved after the softmax, and so freed before its backward
+    if model.dropout:
+        later_bytes = MASK_BYTES + value_bytes
+    elif softmax_bytes != value_bytes:  # the copy that the second matmul reads
+        later_bytes = value_bytes
+    saved_bytes = softmax_bytes + later_bytes
+    if model.numerics and model.numerics.attention_softcap:  # tanh saves its output
+        saved_bytes += value_bytes
+    return saved_bytes, 2 * softmax_bytes - later_bytes
+
+
 def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
     """The mask, softmax and dropout of unfused attention, on the whole matrix of scores."""
     scores = shard.tokens * keys * heads
@@ -158,9 +175,10 @@ def _scores(shard: Shard, keys: int, heads: int, qk_dim: int) -> Op:
         traffic_share = SCORE_TRAFFIC_WITHOUT_DROPOUT
         saved_bytes = SCORE_BYTES_WITHOUT_DROPOUT * scores
     temp_bytes = 2 * shard.value_bytes * scores
-    if shard.framework.hugging_face:  # its softmax runs in fp32, and is cast back
-        saved_bytes += FP32 * scores
-        temp_bytes = 2 * FP32 * scores
+    if shard.framework.hugging_face:
+        saved_width, temp_width = _eager_score_bytes(shard)
+        saved_bytes = saved_width * scores
+        temp_bytes = temp_width * scores
         traffic_share = HUGGING_FACE_SCORE_TRAFFIC
     return Op(
         "scores",

@@ -14,6 +14,7 @@ from simulator.step.trust import unvalidated
 COMMUNICATOR_MARGIN_GIB = 0.6  # for each; older releases of NCCL connect every algorithm at once
 UNKNOWN_FRAMEWORK_MARGIN_GIB = 0.5
 DROPLESS_MARGIN = 0.05  # a hot expert's rank saves more than its share
+USUAL_LOAD_SPREAD = 1  # for which that margin is sized; the excess is in proportion to the spread
 UNVALIDATED_MARGIN = 0.05
 STEP_GRAPH_MARGIN = 0.05  # a whole step's graph has a pool of its own, which nothing else can use
 LOGIT_MARGIN_BYTES = 1  # frameworks differ most in how many copies of the logits they make
@@ -67,7 +68,7 @@ def headroom(scenario: Scenario, grid: Grid, pp: int) -> Headroom:
     if unvalidated(scenario):
         margin_share += UNVALIDATED_MARGIN
     if grid.experts.ep > 1 and job.moe_routing == "dropless":
-        margin_share += DROPLESS_MARGIN
+        margin_share += DROPLESS_MARGIN * max(1, (job.expert_load_spread or 0) / USUAL_LOAD_SPREAD)
     if job.has_step_graph:
         margin_share += STEP_GRAPH_MARGIN
     margin_gib = COMMUNICATOR_MARGIN_GIB * communicators(scenario, grid, pp)

@@ -79,6 +79,7 @@ def obstacles(plan: Plan) -> Iterator[str]:
         f"the {job.objective} objective": job.objective != "sft",
         "16-bit moments beside fp32 weights": job.optimizer_dtype == "bf16" and job.master_weights != "none",
         "a chunked loss": not is_torchtitan and (job.cross_entropy_chunks > 1 or has_own_chunks),
+        "experts in a loop, whose shapes depend on the data": model.moe and job.expert_kernel == "loop",
         "Liger's fused experts": model.moe and job.fused_kernels and not is_torchtitan,
         "context parallelism": strategy.cp > 1 and not shares_out_keys_itself,
         "TP overlap": strategy.overlap_tp and strategy.tp > 1,

@@ -238,3 +238,28 @@ def test_torchtitans_chunked_loss_holds_the_heads_summed_gradient_beside_all_act
     job = {"framework": "torchtitan", "framework_version": "0.4.0", "zero": 3, "cross_entropy_chunks": 8}
     estimated = predicted({"model": model.to_dict()}, micro_batch=2, **job, **layout)
     assert estimated.peak_allocated_gib == pytest.approx(traced_gib, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "traced_gib"),
+    [
+        ("gemma2-9b", {"seq_len": 8192}, 73.33),  # its softcap saves one more copy of the scores
+        ("gpt-oss-20b", {}, 34.21),  # its softmax stays in 16 bits
+        ("llama3-8b", {}, 27.19),
+        ("llama3-8b", {"seq_len": 8192, "recompute_layers": "all"}, 32.91),
+    ],
+)
+def test_hugging_faces_eager_attention_holds_what_dry_runs_do(preset, settings, traced_gib):
+    model = planner.load(preset, device="h100").model.replace(layers=4)
+    job = {"framework": "transformers", "zero": 3, "global_batch": 16, "attention": "unfused"}
+    estimated = predicted({"model": model.to_dict()}, **job | settings)
+    assert estimated.peak_allocated_gib == pytest.approx(traced_gib, rel=0.02)
+
+
+def test_a_measured_imbalance_widens_the_margin():
+    def first_rank(spread):
+        job = {"gpus": 64, "global_batch": 64, "ep": 32, "zero": 1, "expert_load_spread": spread}
+        return predicted("qwen3-30b-a3b", **job).memory_by_rank[0]
+
+    usual, skewed = first_rank(1), first_rank(3)
+    assert skewed.margin_gib - usual.margin_gib == pytest.approx(2 * 0.05 * usual.allocated_gib)
