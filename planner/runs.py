@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     error: str | None = None
 
     def fits(self, tolerance_gib: float) -> bool:
-        if not self.plan or not (predicted := self.plan.predicted):
+        if not self.plan or not (predicted := self.plan.predicted) or predicted.overfills_host:
             return False
         limit_gib = predicted.capacity_gib - (self.plan.margin_gib or 0) + tolerance_gib
         return all(rank.needed_gib <= limit_gib for rank in predicted.memory_by_rank)

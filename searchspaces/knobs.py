@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from searchspaces.rules.trainer import loss_needs_logits
 from simulator.scenario import Scenario
-from simulator.spec import GIB, Job
+from simulator.spec import GIB, Cluster, Job
 
 # What a knob can change. The narrower it is, the more work its choices share in a search.
 Reach = Literal[
@@ -106,7 +106,12 @@ def host_room_bytes(scenario: Scenario) -> float:
     cluster = scenario.cluster
     if cluster.host_memory_gib is None:
         return GIB * scenario.device.memory_gib
-    return GIB * USABLE_HOST_SHARE * cluster.host_memory_gib / min(cluster.gpus, cluster.gpus_per_node)
+    return USABLE_HOST_SHARE * host_bytes_a_gpu(cluster)
+
+
+def host_bytes_a_gpu(cluster: Cluster) -> float:
+    assert cluster.host_memory_gib is not None
+    return GIB * cluster.host_memory_gib / min(cluster.gpus, cluster.gpus_per_node)
 
 
 def _state_offloads(scenario: Scenario) -> list[Choice]:

@@ -129,6 +129,10 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
         predicted = corrected(plan, strategy, predicted, hook)
     if not predicted.fits:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
+    elif predicted.overfills_host:
+        warnings.append(
+            f"the plan offloads {predicted.host_memory_gib:,.0f} GiB, which does not fit in a node's memory"
+        )
     elif not predicted.safe:
         warnings.append("the plan fits, but with less memory to spare than its margin")
     if predicted.fits and predicted.fails_to_resume:

@@ -52,10 +52,7 @@ def nothing_fits(miss: Miss, options: Options, hook: Hook | None, *, is_proven: 
     verdict = f"nothing fits on {cluster}."
     if not is_proven:
         verdict = f"no plan that fits on {cluster} was found within the limit of effort; --time-limit SECONDS lifts it."
-    lines = [
-        f"{verdict} The nearest plan ({layout}) is {max(miss.over_gib, 0.1):,.1f} GiB a GPU over, "
-        f"with the safety margin. {finder.more_gpus()}"
-    ]
+    lines = [f"{verdict} The nearest plan ({layout}) {_shortfall(miss, hook)}. {finder.more_gpus()}"]
     if lossless := finder.fewest_savers((), _LOSSLESS):
         lines.append(f"On these GPUs it fits with {finder.flags(lossless)}.")
     # Where lossless savers do, other numerics are worth it only if they spare the slowest of those.
@@ -64,6 +61,15 @@ def nothing_fits(miss: Miss, options: Options, hook: Hook | None, *, is_proven: 
         lines.append("These fit on these GPUs, but change what is trained, the first the least:")
         lines += [f"  {finder.flags(savers)}" for savers in trades]
     return NothingFitsError("\n".join(lines))
+
+
+def _shortfall(miss: Miss, hook: Hook | None) -> str:
+    predicted = priced(miss.plan, hook).predicted
+    assert predicted
+    if predicted.overfills_host:
+        node_gib = miss.plan.cluster.host_memory_gib
+        return f"offloads {predicted.host_memory_gib:,.0f} GiB to a host that has {node_gib:,.0f}"
+    return f"is {max(miss.over_gib, 0.1):,.1f} GiB a GPU over, with the safety margin"
 
 
 class _WayFinder:

@@ -20,15 +20,18 @@ from planner.optimize.caution import Caution
 from planner.optimize.tables import Tables, split_rules_of
 from planner.plan import Plan
 from planner.scenarios import priced
-from searchspaces.knobs import Choices, host_room_bytes, job_settings
-from searchspaces.layout import Layout
+from searchspaces.knobs import Choices, host_bytes_a_gpu, host_room_bytes, job_settings
+from searchspaces.layout import Layout, Sharding
 from searchspaces.layouts import Layouts
 from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
+from simulator.cost.grid import Grid
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
 from simulator.schedules import SCHEDULES, Shape
+from simulator.soundness import checked_strategy
 from simulator.spec import GIB, Strategy
+from simulator.step.estimate import predict
 
 if TYPE_CHECKING:
     from planner.measurements import Measurements
@@ -136,7 +139,8 @@ class Objective:
         may_recompute = counts != (0,) and not would_mix and self.layouts.legal(layout, recompute_layers="all")
         may_keep_all = (counts is None or 0 in counts) and self.layouts.legal(layout)
         has_own_offload = self._has_own_offload(layout)
-        if may_recompute and may_keep_all and not has_own_offload:
+        input_fills_host = self._input_offloads_to_known_host(layout)
+        if may_recompute and may_keep_all and not (has_own_offload or input_fills_host):
             return rules
         allowed = [0] if may_keep_all else []
         if may_recompute:
@@ -144,7 +148,15 @@ class Objective:
         if has_own_offload:
             room_bytes = host_room_bytes(self.layouts.scenario)
             allowed = [count for count in allowed if self.tables.host_bytes(layout, count) <= room_bytes]
+        elif input_fills_host:  # if no count suits the host the layout is still legal, and `solve` turns it down
+            room_bytes = host_bytes_a_gpu(self.plan.cluster)
+            allowed = [count for count in allowed if self.tables.host_bytes(layout, count) <= room_bytes] or allowed
         return rules._replace(recompute_counts=tuple(allowed)) if allowed else None
+
+    def _input_offloads_to_known_host(self, layout: Layout) -> bool:
+        """Its activations, and without a pipeline. Then recomputing more layers may spare the host."""
+        is_known = self.plan.cluster.host_memory_gib is not None
+        return is_known and self.plan.job.activation_offload and layout.sharding.pp == 1
 
     def _has_own_offload(self, layout: Layout) -> bool:
         """Whether the search, and not the input, has turned on the offloading of activations."""
@@ -320,9 +332,30 @@ class Objective:
         split = without_idle_recompute(table, limits_bytes, rules, best.split)
         strategy = with_split(layout.strategy(self.layouts.gpus), split, self.plan.model)
         runs = self.measurements(layout.choices)
-        if runs and runs.ran_out(strategy):
+        if (runs and runs.ran_out(strategy)) or self._overfills_host(layout, strategy):
             return Solved(layout, math.inf)
         return Solved(layout, bound_s, best.step_s, strategy)
+
+    def state_overfills_host(self) -> bool:
+        """Whether no layout can help: each has at least the offloaded state of plain data parallelism."""
+        cluster = self.plan.cluster
+        job = self.plan.job
+        if cluster.host_memory_gib is None or not (job.optimizer_offload or job.weight_offload):
+            return False
+        if self.layouts.scenario.framework.data_parallel == "pytorch":  # smaller groups may spare FSDP's padding
+            return False
+        shardings = (Sharding(pp=1, zero=zero, zero_group=None, overlap_dp=False) for zero in self.layouts.rules.zeros)
+        plain = (Layout(Grid(), sharding) for sharding in shardings)
+        return min(map(self.tables.host_state_bytes, plain)) > host_bytes_a_gpu(cluster)
+
+    def _overfills_host(self, layout: Layout, strategy: Strategy) -> bool:
+        """Another split would move little off the host, so the best one speaks for its layout."""
+        scenario = self.layouts.variants.scenario_of(layout.choices)
+        job = scenario.job
+        offloads = job.optimizer_offload or job.weight_offload or job.activation_offload
+        if scenario.cluster.host_memory_gib is None or not offloads:
+            return False
+        return predict(scenario, checked_strategy(scenario, strategy)).overfills_host
 
     def _cases(self, layout: Layout, rules: SplitRules) -> list[tuple[float, SplitRules]]:
         """Where one count of recomputed layers serves all stages, each count is a case of its own. Best bound first."""

@@ -47,7 +47,7 @@ def search(plan: Plan, options: Options, hook: Hook | None = None, progress: OnP
             own_options = replace(options, study=f"{options.study}-{choice.name}")
             with suppress(InputError):  # no layout is legal with it
                 other, interrupted = _run_study(offloading, own_options, hook, progress, patience_s)
-                if other.findings.best and _fits_the_host(other.objective.plan_of(other.findings.best)):
+                if other.findings.best:
                     return _finish(plan, other, (choice,), interrupted=interrupted)
                 if other.findings.best is None and not other.nothing_fits:
                     is_proven = False
@@ -71,11 +71,6 @@ def _run_study(
             raise
         return study, True
     return study, False
-
-
-def _fits_the_host(plan: Plan) -> bool:
-    assert plan.predicted
-    return plan.predicted.host_fits is not False
 
 
 def _why_stopped(study: LayoutSearch) -> Stop | None:

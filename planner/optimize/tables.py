@@ -74,12 +74,18 @@ class Tables:
         """Without a pipeline: what one GPU keeps on the host, if it recomputes so many layers whole."""
         costing = self.costing(layout)
         kinds = costing.passes.stack.layers
-        total = costing.first.state.host_bytes + costing.last.state.host_bytes
+        total = self.host_state_bytes(layout)
         for kind, (layer, count) in enumerate(zip(costing.body, self.kind_counts, strict=True)):
             full = kinds[:full_layers].count(kind)
-            total += count * layer.state.host_bytes + full * costing.cost(layer, None).host_bytes
+            total += full * costing.cost(layer, None).host_bytes
             total += (count - full) * costing.cost(layer, layout.recompute_modules).host_bytes
         return total
+
+    def host_state_bytes(self, layout: Layout) -> float:
+        """Of `host_bytes`, the weights, gradients and optimizer state."""
+        costing = self.costing(layout)
+        layers = zip(self.kind_counts, costing.body, strict=True)
+        return sum(count * layer.state.host_bytes for count, layer in [(1, costing.first), *layers, (1, costing.last)])
 
     def headroom(self, layout: Layout) -> Headroom:
         return headroom(self.layouts.variants.scenario_of(layout.choices), layout.grid, layout.sharding.pp)

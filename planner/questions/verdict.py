@@ -53,7 +53,7 @@ def judge(
         known = export_objections(plan, hook)  # such as a model that it cannot build, which no flag changes
         fixes = advise(plan, hook, lambda other: export_objections(other, hook) <= known)
     return Advice(
-        verdict=_verdict(over_gib, tolerance_gib),
+        verdict="over" if plan.predicted.overfills_host else _verdict(over_gib, tolerance_gib),
         limit_gib=limit_gib,
         fullest_rank=fullest,
         over_gib=overs_gib[fullest],

@@ -45,7 +45,9 @@ def advice_text(plan: Plan, advice: Advice) -> str:
     assert plan.predicted
     if plan.predicted.safe:
         return verdict_line(plan, advice)
-    blocks = ["\n".join([verdict_line(plan, advice), *cause_lines(plan, advice)])]
+    is_only_the_host = plan.predicted.overfills_host and not advice.ranks_over
+    causes = [] if is_only_the_host else cause_lines(plan, advice)
+    blocks = ["\n".join([verdict_line(plan, advice), *causes])]
     for alters, heading in HEADINGS.items():
         if suggestions := [suggestion for suggestion in advice.suggestions if suggestion.alters == alters]:
             blocks.append(f"{heading}\n{_table(suggestions)}")
@@ -75,6 +77,9 @@ def verdict_line(plan: Plan, advice: Advice) -> str:
         limit += f" ({capacity:,.1f} less the margin of {plan.margin_gib:g})"
     who = f"pipeline rank {advice.fullest_rank}" if plan.chosen.pp > 1 else "each GPU"
     needs = f"{who} needs {rank.needed_gib:,.1f} GiB of {limit}"
+    if plan.predicted.overfills_host and not advice.ranks_over:
+        offloaded = f"{plan.predicted.host_memory_gib:,.0f} GiB"
+        return f"Does not fit: it offloads {offloaded} to a host that has {plan.cluster.host_memory_gib:,.0f}."
     if advice.verdict == "over":
         others = len(advice.ranks_over) - 1
         more = f" {others} more {'rank is' if others == 1 else 'ranks are'} over too." if others else ""

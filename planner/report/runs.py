@@ -13,6 +13,8 @@ def row(outcome: Outcome) -> str:
     if not outcome.plan or not (p := outcome.plan.predicted):
         return f"{name:<24} error on line {outcome.line}: {printable(outcome.error)}"
     verdict = "safe" if p.safe else "fits, inside the margin" if p.fits else "does not fit"
+    if p.fits and p.overfills_host:
+        verdict = "does not fit the host"
     return _ROW.format(
         name,
         words.seconds(p.step_time_s),

@@ -59,6 +59,8 @@ def verdict(plan: Plan) -> str:
             return f"does not fit: {-beyond_gib:.1f} GiB over, with the margin of {plan.margin_gib:g}"
     if not predicted.fits:
         return f"does not fit: {-spare_gib:.1f} GiB over"
+    if predicted.overfills_host:
+        return f"fits the GPUs with {spare_gib:.1f} GiB to spare, but not the host"
     if not predicted.safe:
         return f"fits with {spare_gib:.1f} GiB to spare, which is inside the safety margin"
     return f"fits with {spare_gib:.1f} GiB to spare"
@@ -68,7 +70,7 @@ def host_memory(plan: Plan, predicted: Prediction) -> str:
     if not predicted.host_memory_gib:
         return ""
     needed = f"{predicted.host_memory_gib:,.0f} GiB of each node's memory"
-    if predicted.host_fits is False:
+    if predicted.overfills_host:
         return f"{needed}, which does not fit: a node has {plan.cluster.host_memory_gib:,.0f} GiB"
     return needed
 

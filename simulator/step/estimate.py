@@ -164,6 +164,8 @@ def _prediction(step: Step) -> Prediction:
     host_gib = _host_memory_gib(step, peak_by_rank)
     resume_gib = _resume_needed_gib(step, room, peak_by_rank)
     node_gib = scenario.cluster.host_memory_gib
+    host_fits = host_gib <= node_gib if host_gib and node_gib else None
+    keeps_margin = all(rank.needed_gib + rank.margin_gib <= capacity_gib for rank in memory)
     return Prediction(
         step_time_s=step_s,
         step_time_range_s=step_time_range_s(scenario.constants, step_s, unvalidated),
@@ -173,10 +175,10 @@ def _prediction(step: Step) -> Prediction:
         peak_reserved_gib=step.reserved_bytes(room, peak_by_rank) / GIB,
         capacity_gib=capacity_gib,
         host_memory_gib=host_gib,
-        host_fits=host_gib <= node_gib if host_gib and node_gib else None,
+        host_fits=host_fits,
         resume_needed_gib=resume_gib if resume_gib > fullest.needed_gib else None,
         fits=fullest.needed_gib <= capacity_gib,
-        safe=all(rank.needed_gib + rank.margin_gib <= capacity_gib for rank in memory),
+        safe=keeps_margin and host_fits is not False,
         micro_batches=step.table.shape.micro_batches,
         time_by_cause_s=step.time_by_cause(),
         memory_by_rank=memory,

@@ -43,5 +43,9 @@ class Prediction(Record):
     )
 
     @property
+    def overfills_host(self) -> bool:
+        return self.host_fits is False
+
+    @property
     def fails_to_resume(self) -> bool:
         return (self.resume_needed_gib or 0) > self.capacity_gib

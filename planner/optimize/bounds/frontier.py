@@ -55,7 +55,8 @@ class Frontier:
         self._recomputes_s: dict[Layout, float] = whole._recomputes_s if whole else {}
         self._kinds = np.array(objective.tables.passes(()).stack.layers)
         self.expanded = 0
-        self._push(0, expand=self._push_dense_grids)
+        if not objective.state_overfills_host():
+            self._push(0, expand=self._push_dense_grids)
 
     def within(self, restriction: Restriction) -> "Frontier":
         """A fresh frontier over a part of the space. It shares the bounds that have been worked out."""
