@@ -2,13 +2,14 @@
 title: axolotl
 read: >-
   accelerator_config activation_offloading adapter attn_implementation base_model base_model_config batch_flattening
-  batch_size bf16 bfloat16 chunked_cross_entropy context_parallel_size cut_cross_entropy deepspeed dp_replicate_size
-  dp_shard_size dpo_padding_free dpo_use_liger_kernel eager_attention experts_implementation float16 fp16 fp8 fsdp
-  fsdp_config gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs liger_cross_entropy
-  liger_fused_linear_cross_entropy liger_glu_activation liger_rms_norm liger_swiglu load_in_4bit load_in_8bit
-  lora_dropout lora_r lora_target_linear lora_target_modules max_steps micro_batch_size num_epochs optimizer
-  pad_to_sequence_len plugins precompute_ref_log_probs reward_model rl sample_packing sequence_len
-  sequence_parallel_degree tensor_parallel_size torch_compile torch_compile_backend
+  batch_size bf16 bfloat16 bnb_config_kwargs.bnb_4bit_use_double_quant chunked_cross_entropy context_parallel_size
+  cut_cross_entropy deepspeed dp_replicate_size dp_shard_size dpo_padding_free dpo_use_liger_kernel eager_attention
+  eval_batch_size experts_implementation float16 fp16 fp8 fsdp fsdp_config gradient_accumulation_steps
+  gradient_checkpointing gradient_checkpointing_kwargs liger_cross_entropy liger_fused_linear_cross_entropy
+  liger_glu_activation liger_rms_norm liger_swiglu load_in_4bit load_in_8bit lora_dropout lora_r lora_target_linear
+  lora_target_modules max_steps micro_batch_size num_epochs optimizer pad_to_sequence_len plugins
+  precompute_ref_log_probs reward_model rl sample_packing sequence_len sequence_parallel_degree tensor_parallel_size
+  tf32 torch_compile torch_compile_backend
 other_job: >-
   expert_parallel_size peft_layer_replication overrides_of_model_config.* model_config.* use_onebitllms trainer_cls
 less_memory: >-
@@ -39,7 +40,7 @@ harmless: >-
   dpo_loss_type dpo_loss_weights dpo_norm_loss dpo_use_logits_to_keep dpo_use_weighting dsv4_bf16_all
   dsv4_fp4_grouped_mode dsv4_fp8_lora_kernel dsv4_fp8_nonexpert_mode dsv4_shared_mlp_lora_kernel dynamic_checkpoint.*
   eaft_alpha eaft_k early_stopping_patience ebft.* embedding_lr embedding_lr_scale embeddings_skip_upcast
-  env_capabilities eot_tokens eta_min eval_batch_size eval_causal_lm_metrics eval_max_new_tokens eval_sample_packing
+  env_capabilities eot_tokens eta_min eval_causal_lm_metrics eval_max_new_tokens eval_sample_packing
   eval_sequence_len eval_steps eval_strategy eval_table_size evals_per_epoch evaluation_strategy
   excess_length_strategy experimental_skip_move_to_device fix_untrained_tokens flash_attention flash_attn_d512
   flash_attn_fuse_qkv flash_attn_rms_norm flash_optimum flex_attention flex_attn_compile_kwargs.* float32
@@ -77,7 +78,7 @@ harmless: >-
   save_steps save_strategy save_total_limit saves_per_epoch scaling_softmax scaling_softmax_bias
   scaling_softmax_factor sdp_attention sdpa_varlen seed shrink_embeddings shuffle_before_merging_datasets
   shuffle_merged_datasets simpo_gamma skip_prepare_dataset special_tokens.* streaming streaming_multipack_buffer_size
-  strict swanlab_* test_datasets tf32 tiled_mlp_num_shards tiled_mlp_use_original_mlp tokenizer_config
+  strict swanlab_* test_datasets tiled_mlp_num_shards tiled_mlp_use_original_mlp tokenizer_config
   tokenizer_legacy tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast tokenizer_use_mistral_common tokens.*
   torch_compile_mode torch_compile_options.* torchdistx_path total_num_tokens total_supervised_tokens
   trackio_project_name trackio_run_name trackio_space_id train_on_inputs trl.* trust_remote_code type_of_model

@@ -7,6 +7,10 @@ less_memory:
   bf16: bf16_master_weights_and_grads bf16_optimizer_states
   fp16: fp16_master_weights_and_grads
   zero_optimization: zero_quantized_nontrainable_weights
+more_memory:
+  zero_optimization: >
+    memory_efficient_linear=true module_granularity_threshold retain_gpu_grad_partition_until_step
+    stage3_module_granularity_threshold zero_hpz_partition_size=1
 faster:
   zero_optimization: zero_quantized_gradients zero_quantized_weights
   zero_optimization.offload_optimizer: super_offload
@@ -16,7 +20,7 @@ differs:
     progressive_layer_drop.* quantization.* sparse_attention.* weight_quantization.*
   amp: enabled
   compile: deepcompile
-  zero_optimization: reflow.* zenflow.* zero_hpz_partition_size=1
+  zero_optimization: reflow.* zenflow.*
 read:
   ".": gradient_accumulation_steps train_batch_size train_micro_batch_size_per_gpu
   bf16: enabled immediate_grad_update
@@ -27,7 +31,11 @@ read:
   optimizer: type
   tensor_parallel: autotp_size vocab_parallel_ce_backend vocab_parallel_lm_head
   torch_autocast: enabled
-  zero_optimization: cpu_offload cpu_offload_param cpu_offload_params mics_shard_size overlap_comm stage
+  zero_optimization: >
+    cpu_offload cpu_offload_param cpu_offload_params max_live_parameters max_reuse_distance mics_shard_size
+    model_persistence_threshold overlap_comm param_persistence_threshold prefetch_bucket_size reduce_bucket_size stage
+    stage3_max_live_parameters stage3_max_reuse_distance stage3_model_persistence_threshold
+    stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size
   zero_optimization.offload_optimizer: device ratio
   zero_optimization.offload_param: device
 harmless:
@@ -74,14 +82,14 @@ harmless:
     allgather_bucket_size allgather_partitions allgather_sequential compute_grad_norm contiguous_gradients
     cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks gather_16bit_weights_on_model_save
     ignore_unused_parameters leaf_module leaf_module.* legacy_stage1 load_from_fp32_weights log_trace_cache_warnings
-    max_live_parameters max_reuse_distance memory_efficient_linear mics_hierarchical_params_gather
-    model_persistence_threshold module_granularity_threshold offload_optimizer offload_param override_module_apply
-    param_persistence_threshold parameter_alignment pipeline_loading_checkpoint prefetch_bucket_size reduce_bucket_size
-    reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients save_muon_momentum_buffer_in_memory
+    mics_hierarchical_params_gather
+    offload_optimizer offload_param override_module_apply
+    parameter_alignment pipeline_loading_checkpoint
+    reduce_scatter reflow round_robin_gradients save_muon_momentum_buffer_in_memory
     stage3_allgather_sequential stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
-    stage3_max_live_parameters stage3_max_reuse_distance stage3_model_persistence_threshold
-    stage3_module_granularity_threshold stage3_param_persistence_threshold stage3_prefetch_bucket_size
-    stage3_use_all_reduce_for_fetch_params sub_group_size use_all_reduce_for_fetch_params
+
+
+    stage3_use_all_reduce_for_fetch_params use_all_reduce_for_fetch_params
     use_multi_rank_bucket_allreduce zenflow
   zero_optimization.offload_optimizer: >
     buffer_count cpuadam_cores_perc fast_init nvme_path pin_memory pipeline_read pipeline_write

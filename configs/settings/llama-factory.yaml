@@ -2,9 +2,9 @@
 title: LLaMA-Factory
 includes: [trainer]
 read: >-
-  cutoff_len disable_gradient_checkpointing enable_liger_kernel finetuning_type flash_attn freeze_vision_tower
-  lora_dropout lora_rank lora_target max_samples model_name_or_path neat_packing packing pref_loss pure_bf16
-  quantization_bit stage use_muon use_unsloth_gc
+  cutoff_len disable_gradient_checkpointing double_quantization enable_liger_kernel finetuning_type flash_attn
+  freeze_vision_tower lora_dropout lora_rank lora_target max_samples model_name_or_path neat_packing packing pref_loss
+  pure_bf16 quantization_bit stage use_muon use_unsloth_gc
 other_job: >-
   use_mca use_hyper_parallel use_kt use_llama_pro mixture_of_depths freeze_language_model ray_num_workers=1 fp8
 less_memory: >-
@@ -21,7 +21,7 @@ harmless: >-
   audio_sampling_rate badam_mask_mode badam_mode badam_start_block badam_switch_interval badam_switch_mode
   badam_update_ratio badam_verbose block_diag_attn buffer_size cache_dir compute_accuracy compute_dtype
   create_new_adapter crop_to_patches data_shared_file_system dataset dataset_dir default_system device_map.*
-  disable_shuffling do_sample double_quantization dpo_label_smoothing eaft_alpha early_stopping_steps enable_thinking
+  disable_shuffling do_sample dpo_label_smoothing eaft_alpha early_stopping_steps enable_thinking
   enable_torch_profiler eval_dataset eval_num_beams eval_on_each_dataset export_device export_dir export_hub_model_id
   export_legacy_format export_quantization_bit export_quantization_dataset export_quantization_maxlen
   export_quantization_nsamples export_size fp8_backend fp8_enable_fsdp_float8_all_gather freeze_extra_modules

@@ -2,8 +2,9 @@
 title: ms-swift
 includes: [trainer]
 read: >-
-  attn_impl experts_impl freeze_vit lora_dropout lora_rank max_length model packing packing_length padding_free
-  quant_bits rlhf_type sequence_parallel_size target_modules target_regex torch_dtype train_type tuner_type
+  attn_impl bnb_4bit_use_double_quant experts_impl freeze_vit lora_dropout lora_rank max_length model packing
+  packing_length padding_free quant_bits rlhf_type sequence_parallel_size target_modules target_regex torch_dtype
+  train_type tuner_type
 other_job: >-
   deepspeed_autotp_size device_map task_type=causal_lm freeze_llm use_ray
 less_memory: >-
@@ -11,14 +12,14 @@ less_memory: >-
   tuner_backend=peft use_logits_to_keep
 more_memory: >-
   modules_to_save target_parameters trainable_parameters trainable_parameters_regex use_dora ref_model enable_dft_loss
-  enable_channel_loss
+  enable_channel_loss zero_hpz_partition_size=1
 differs: >-
-  zero_hpz_partition_size optimizer quant_method=bnb callbacks max_pixels
+  optimizer quant_method=bnb callbacks max_pixels
 harmless: >-
   ENV.* acc_strategy adalora_beta1 adalora_beta2 adalora_deltaT adalora_init_r adalora_orth_reg_weight
   adalora_target_r adalora_tfinal adalora_tinit adapter_act adapter_length adapters add_non_thinking_prefix
   add_version agent_template aligner_lr beta bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_quant_type
-  bnb_4bit_use_double_quant boft_block_num boft_block_size boft_dropout boft_n_butterfly_factor cached_dataset
+  boft_block_num boft_block_size boft_dropout boft_n_butterfly_factor cached_dataset
   cached_val_dataset center_rewards_coefficient check_model columns.* cpo_alpha create_checkpoint_symlink
   custom_dataset_info custom_register_path dataset dataset_num_proc dataset_shuffle decision_drop_instructions
   decision_shuffle_fields decision_state_as_text decision_subsample_options desirable_weight device_groups

@@ -2,8 +2,9 @@
 title: the Trainer
 read: >-
   accelerator_config activation_checkpointing activation_checkpointing_kwargs bf16 deepspeed fp16 fsdp fsdp_config
-  gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs liger_kernel_config max_steps
-  num_train_epochs optim per_device_train_batch_size torch_compile torch_compile_backend use_liger_kernel
+  fsdp_min_num_params gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs
+  liger_kernel_config max_steps num_train_epochs optim per_device_eval_batch_size per_device_train_batch_size tf32
+  torch_compile torch_compile_backend use_liger_kernel
 other_job: >-
   parallelism_config parallelism_config.* use_cpu no_cuda mp_parameters
 less_memory: >-
@@ -19,17 +20,17 @@ harmless: >-
   ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout debug disable_tqdm dispatch_batches
   do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_delay eval_do_concat_batches
   eval_on_start eval_steps eval_strategy eval_use_gather_object evaluation_strategy fp16_backend fp16_full_eval
-  fp16_opt_level fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap generation_config.* generation_max_length
+  fp16_opt_level fsdp_transformer_layer_cls_to_wrap generation_config.* generation_max_length
   generation_num_beams greater_is_better group_by_length half_precision_backend hub_always_push hub_model_id
   hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip include_for_metrics include_inputs_for_metrics
   include_num_input_tokens_seen include_tokens_per_second jit_mode_eval label_names learning_rate length_column_name
   load_best_model_at_end local_rank log_level log_level_replica log_on_each_node logging_dir logging_first_step
   logging_nan_inf_filter logging_steps logging_strategy lr_scheduler_kwargs.* lr_scheduler_type max_grad_norm
   metric_for_best_model neftune_noise_alpha optim_args output_dir overwrite_output_dir past_index
-  per_device_eval_batch_size per_gpu_eval_batch_size per_gpu_train_batch_size prediction_loss_only project push_to_hub
+  per_gpu_eval_batch_size per_gpu_train_batch_size prediction_loss_only project push_to_hub
   push_to_hub_model_id push_to_hub_organization push_to_hub_token ray_scope remove_unused_columns report_to
   restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_on_each_node save_only_model
-  save_safetensors save_steps save_strategy save_total_limit seed skip_memory_metrics sortish_sampler tf32
+  save_safetensors save_steps save_strategy save_total_limit seed skip_memory_metrics sortish_sampler
   torch_compile_mode torchdynamo tpu_metrics_debug tpu_num_cores trackio_bucket_id trackio_space_id
   trackio_static_space_id train_sampling_strategy use_legacy_prediction_loop use_mps_device warmup_ratio warmup_steps
   weight_decay

@@ -2,10 +2,11 @@
 title: the Trainer or TRL
 includes: [trainer]
 read: >-
-  activation_offloading attn_implementation bits block_size cutoff_len dtype experts_implementation load_in_4bit
-  load_in_8bit lora_dropout lora_enable lora_r lora_rank lora_target_modules max_length max_seq_len max_seq_length
-  model_id model_max_length model_name model_name_or_path model_path packing pad_to_max_length padding_free
-  precompute_ref_log_probs q_lora target_modules use_4bit_quantization use_lora use_peft use_peft_lora
+  activation_offloading attn_implementation bits block_size bnb_4bit_use_double_quant cutoff_len double_quant dtype
+  experts_implementation load_in_4bit load_in_8bit lora_dropout lora_enable lora_r lora_rank lora_target_modules
+  max_length max_seq_len max_seq_length model_id model_max_length model_name model_name_or_path model_path packing
+  pad_to_max_length padding_free precompute_ref_log_probs q_lora target_modules use_4bit_quantization
+  use_bnb_nested_quant use_lora use_nested_quant use_peft use_peft_lora
 less_memory: >-
   use_liger_loss use_logits_to_keep reference_free
 more_memory: >-
@@ -25,5 +26,5 @@ harmless: >-
   pad_to_multiple_of pad_token padding_value precompute_ref_batch_size preprocessing_num_workers ref_adapter_name
   ref_model_init_kwargs.* ref_model_mixup_alpha ref_model_sync_steps router_aux_loss_coef rpo_alpha shuffle_dataset
   simpo_gamma streaming sync_ref_model test_split_size token tokenizer_name tokenizer_name_or_path tools.* torch_dtype
-  train_file truncation_mode trust_remote_code undesirable_weight use_bnb_nested_quant use_fast_tokenizer
+  train_file truncation_mode trust_remote_code undesirable_weight use_fast_tokenizer
   use_flash_attention_2 use_flash_attn use_rslora use_weighting validation_file validation_split_percentage

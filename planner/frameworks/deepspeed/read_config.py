@@ -1,9 +1,14 @@
 """DeepSpeed's JSON config. It holds no model, sequence length or GPU count."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from planner import catalog
+from planner.frameworks.deepspeed import sizes
+from planner.frameworks.writing.tf32 import PYTORCHS_SWITCH, tf32_note
 from planner.inputs.accounting import account
+from planner.inputs.merging import merge
 from planner.inputs.reading import Reading, Source, Unknown
 from planner.inputs.settings import LESS_MEMORY, MORE_MEMORY, Cases, Settings
 from simulator.errors import InputError
@@ -70,7 +75,19 @@ def read(source: Source) -> Reading | None:
     if reading.values["strategy"].get("tp", 1) > 1 and not config.on(_SPLIT_HEAD):
         note = f"without {_SPLIT_HEAD}, TP splits the logits only of a tied head; they are priced as split"
         reading.warn_of_more_memory(_SPLIT_HEAD, f"{note} ({MORE_MEMORY})")
+    sizes.check(config)
     account(reading, config, "deepspeed")
+    return replace(reading, refine=lambda given: merge([reading, _warnings(config, given)]))
+
+
+def _warnings(config: Settings, given: Mapping[str, Any]) -> Reading:
+    """Those that depend on the other inputs."""
+    settled = Settings(given)
+    reading = sizes.warnings(config, settled)
+    if settled.word("job.precision") == "fp32" and settled.has("cluster.device"):
+        device = catalog.device_of(catalog.cluster_device(settled.raw("cluster.device")))
+        if device.has_bf16:
+            reading.notes.append(tf32_note(PYTORCHS_SWITCH))
     return reading
 
 
@@ -104,8 +121,20 @@ def _is_stated(config: Settings, name: str) -> bool:
 
 
 def sharding(data: Mapping[str, Any]) -> Reading:
-    """What the config decides when the flags of Megatron-DeepSpeed or of a Trainer decide the batch."""
+    """What the config decides when the flags of Megatron-DeepSpeed decide the batch."""
     config = _settings(data)
+    reading = _beside_flags(config)
+    return merge([reading, sizes.warnings(config, Settings(reading.values))])
+
+
+def trainer_sharding(data: Mapping[str, Any]) -> Reading:
+    """The same for a Trainer. `refine` gives only the warnings about the config's sizes."""
+    config = _settings(data)
+    return replace(_beside_flags(config), refine=lambda given: sizes.warnings(config, Settings(given)))
+
+
+def _beside_flags(config: Settings) -> Reading:
+    sizes.check(config)
     reading = _sharding(config)
     for name in ("tensor_parallel.autotp_size", "expert_parallel.autoep_size"):
         if str(config.peek(name)) not in ("None", "0", "1"):

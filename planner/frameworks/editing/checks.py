@@ -7,7 +7,10 @@ from planner.frameworks.editing.draft import Uneditable
 from planner.frameworks.editing.stated import Stated, choices, differences
 from planner.frameworks.export import FORMATS
 from planner.frameworks.scripts.agreement import is_from_branches
+from planner.frameworks.transformers.write_attention import document_notes
 from planner.frameworks.writing.target import Run
+from planner.frameworks.writing.tf32 import tf32_notes
+from planner.inputs.added_memory import with_a_figure
 from planner.plan import Plan
 from planner.scenarios import corrected
 from searchspaces.rules import objections
@@ -65,6 +68,9 @@ def starting_notes(plan: Plan, wanted: Run, own: Run, hook: Hook | None) -> list
     trained = [f"{key} from {changed[key][0]} to {changed[key][1]}" for key in _CHANGE_THE_TRAINING if key in changed]
     if trained:
         notes.append(f"the plan also changes what is trained: {', '.join(trained)}")
+    notes += tf32_notes(wanted)
+    if wanted.scenario.framework.hugging_face and "job.document_tokens" in changed:
+        notes += document_notes(wanted.model, wanted.job)
     if framework in ("megatron", "mindspeed"):
         notes += _checkpoint_notes(own, wanted)
     if framework == "deepspeed" and wanted.strategy.tp > 1:
@@ -117,15 +123,17 @@ def remaining_notes(stated: Stated, own: Run, wanted: Run, only_held: Collection
             raise Uneditable(f"{key} stays unknown ({why}); --arg and --env choose the branch to edit")
     planned = choices(wanted)
     elsewhere = [f"{key} {_shown(planned[key])}" for key in dict.fromkeys([*stated.unknown, *unsaid]) if key in planned]
+    # Under the plan's sharding, a size that the file has always had may start to count.
+    added_memory = with_a_figure(stated.plan.notes)
     if not elsewhere:
-        return []
+        return added_memory
     note = f"the plan assumes what the file does not say: {', '.join(elsewhere)}"
     lacking = [
         key.partition(".")[2] for key in dict.fromkeys(unsaid) if key.startswith("strategy.") and planned[key] is True
     ]
     if lacking:
         note += f". A search with {' '.join('--no-' + key.replace('_', '-') for key in lacking)} plans without that"
-    return [note]
+    return [*added_memory, note]
 
 
 def _shown(value: Any) -> str:

@@ -41,6 +41,13 @@ _NO_MESH = {
 }
 
 
+def _double_quantisation(run: Run, file: File, name: str) -> Settings:
+    """nf4 is priced with it, so a file that turns to nf4 gets it. It is on unless the file names it."""
+    if not file.has(name):
+        return {}
+    return {name: True if run.job.base_weights == "nf4" else file.get(name)}
+
+
 def _factory(run: Run, file: File) -> Settings:
     job = run.job
     settings = {
@@ -52,6 +59,7 @@ def _factory(run: Run, file: File) -> Settings:
         "flash_attn": shared.attention(run, file.get("flash_attn"), eager="disabled", automatic="auto"),
         "finetuning_type": "lora" if job.lora_rank else "full",
         "quantization_bit": _BITS.get(job.base_weights),
+        **_double_quantisation(run, file, "double_quantization"),
         "packing": job.packing,
         **shared.trainer_sharding(run, file),
     }
@@ -84,6 +92,7 @@ def _axolotl(run: Run, file: File) -> Settings:
         "adapter": None,
         "load_in_4bit": job.base_weights == "nf4",
         "load_in_8bit": job.base_weights == "int8",
+        **_double_quantisation(run, file, "bnb_config_kwargs.bnb_4bit_use_double_quant"),
         file.name_among("context_parallel_size sequence_parallel_degree"): strategy.cp if strategy.cp > 1 else None,
         "attn_implementation": shared.attention(run, file.get("attn_implementation")),
         "experts_implementation": experts_name(run, file.get("experts_implementation")),
@@ -164,6 +173,7 @@ def _swift(run: Run, file: File) -> Settings:
         file.name_among("tuner_type train_type"): "lora" if job.lora_rank else "full",
         "quant_method": "bnb" if job.base_weights in _BITS else None,
         "quant_bits": _BITS.get(job.base_weights),
+        **_double_quantisation(run, file, "bnb_4bit_use_double_quant"),
         "bnb_4bit_quant_storage": script_arguments(run).get("bnb_4bit_quant_storage"),
         **liger_arguments(job, as_flags=file.is_command),
         "fsdp": _swift_fsdp(run, file),

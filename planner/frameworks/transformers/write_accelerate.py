@@ -35,6 +35,7 @@ from planner.frameworks.writing.text import (
     uneven_nodes,
     words,
 )
+from planner.frameworks.writing.tf32 import tf32_notes
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.scenario import Scenario
 
@@ -91,6 +92,8 @@ def _notes(run: Run) -> list[str]:
     if uses_liger(job):
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
     notes += write_attention.notes(model, job)
+    notes += write_attention.document_notes(model, job)
+    notes += tf32_notes(run)
     if model.mamba:
         notes.append(f"the figures assume the packages mamba-ssm and causal-conv1d. {SCAN_FALLBACK}")
     if model.linear_attention:
@@ -190,6 +193,9 @@ def _objections(run: Run) -> Iterator[str]:
         yield f"{uneven}, but Accelerate starts the same number on each"
     if not uses_deepspeed(run) and not strategy.overlap_dp and strategy.gpus > 1:
         yield "DDP and FSDP always overlap their traffic"
+    has_pytorchs_cp = strategy.cp > 1 and uses_fsdp(run) and job.trainer in ON_ACCELERATE
+    if has_pytorchs_cp and write_attention.skips_other_documents(job) and not job.packing:  # a rule refuses packing
+        yield "job.document_tokens: PyTorch's CP has only the causal mask, so it cannot keep documents apart"
     if job.activation_offload and strategy.activation_offload_share < 1:
         yield "it offloads the activations of all layers or none"
 

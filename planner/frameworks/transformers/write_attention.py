@@ -10,6 +10,19 @@ _PACKAGES = {
     "flash_attention_3": "flash-attn-3",
     "flash_attention_4": "flash-attn-4",
 }
+# What makes each tool pack its samples and keep them apart.
+_PACKING_SWITCHES = {
+    "transformers": "DataCollatorWithFlattening, or TRL's --packing true",
+    "trl": "--packing true",
+    "llama-factory": "neat_packing: true",
+    "axolotl": "sample_packing: true",
+    "ms-swift": "--packing true",
+}
+
+
+def skips_other_documents(job: Job) -> bool:
+    """Whether the estimate leaves out the scores between the documents of a sequence."""
+    return job.attention != "unfused" and (job.document_tokens or job.seq_len) < job.seq_len
 
 
 def beyond_sdpa(model: Model) -> str | None:
@@ -29,7 +42,7 @@ def implementation(model: Model, job: Job) -> str:
         return job.attention_kernel.replace("flash", "flash_attention_")
     if model.has_attention_sinks:  # FlashAttention-2 has none. FlexAttention masks packed samples by their positions.
         return "flex_attention"
-    lacks_padding = job.packing or job.padding == "none"
+    lacks_padding = job.packing or job.padding == "none" or skips_other_documents(job)
     if job.attention == "flash" and (lacks_padding or beyond_sdpa(model)):
         return "flash_attention_2"
     return "sdpa"
@@ -44,6 +57,20 @@ def notes(model: Model, job: Job) -> list[str]:
     if name in _PACKAGES:
         return [f"{name} needs the package {_PACKAGES[name]}, or `pip install kernels` to fetch it from the Hub"]
     return []
+
+
+def document_notes(model: Model, job: Job) -> list[str]:
+    """No flag of the Trainer's does this: transformers finds the documents in what the collator gives it."""
+    if not skips_other_documents(job):
+        return []
+    assumption = f"the figures assume that attention skips the scores between documents of {job.document_tokens} tokens"
+    name = implementation(model, job)
+    if name == "sdpa":
+        return [f"{assumption}, but sdpa computes them all and masks them, so the real run is slower"]
+    return [
+        f"{assumption}. That takes {name}, and a collator that packs a micro-batch into one row, with position_ids "
+        f"that restart at each document and no attention_mask: {_PACKING_SWITCHES[job.trainer]}"
+    ]
 
 
 def _runs_only_eagerly(model: Model) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from planner.report.terminal import table
+from planner.report.words import printable
 from planner.trials.verify import TracedRank, Verification
 from simulator.spec import GIB
 
@@ -37,7 +38,7 @@ def verification_text(result: Verification) -> str:
             rows.append(_row(f"allocated on rank {rank.rank}", rank.peak_allocated_gib, estimated_gib))
     verdict = "fits" if traced.fits else "does not fit"
     blocks = [
-        f"In a dry run the plan {verdict} in {predicted.capacity_gib:.1f} GiB.",
+        f"In a dry run the plan {verdict} in {predicted.capacity_gib:.1f} GiB{printable(result.plan.doubt())}.",
         table(rows),
         _alive_lines(max(traced.ranks, key=lambda rank: rank.peak_allocated_gib)),
     ]

@@ -24,9 +24,11 @@ def read(source: Source) -> Reading:
 
 def read_alone(place: Place) -> Reading:
     """Without the Trainer's arguments."""
-    reading = merge([place.cluster, read_launcher(place)])
+    launcher = read_launcher(place)
+    reading = merge([place.cluster, launcher])
     if place.given is None:
         return reading
+    sharding.add_warnings([launcher], place.given.values, reading)
     # The Trainer's defaults, unless another input states its arguments.
     defaults = Reading({"framework": place.given.word("framework", default="transformers")})
     if not place.given.has("strategy.zero"):

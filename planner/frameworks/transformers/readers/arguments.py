@@ -1,14 +1,16 @@
 """The TrainingArguments of Hugging Face's Trainer, which every fine-tuning tool here builds on.
 
 Each tool's reader puts its settings and defaults under these names. What the Trainer leaves to the script goes by
-TRL's: model_name_or_path, max_length, dtype, attn_implementation, use_peft, lora_r, packing and so on. Two more are
-ours: `objective`, and `mixed_if_possible` for a tool that takes the device's best 16-bit type unless told otherwise.
+TRL's: model_name_or_path, max_length, dtype, attn_implementation, use_peft, lora_r, packing and so on. Others are
+`double_quantization`, `objective`, and `mixed_if_possible` for a tool that takes the device's best 16-bit type unless
+told otherwise.
 """
 
 import re
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
-from planner.frameworks.transformers.readers import sharding
+from planner.frameworks.transformers.readers import sharding, unpriced
 from planner.frameworks.transformers.readers.accelerate import read_launcher
 from planner.frameworks.transformers.readers.model import named_model, read_adapters
 from planner.frameworks.transformers.readers.place import Place
@@ -61,7 +63,18 @@ def read_trainer(arguments: Settings, place: Place, trainer: str, own: Reading |
     arguments.accept("dtype")
     if place.given is not None:
         _complete(arguments, place.given, place.device(), reading)
+        settled = _settled(reading, place.given)
+        sharding.add_warnings(parts, settled, reading)
+        unpriced.warn(arguments, Settings(settled), place.device(), reading)
     return reading
+
+
+def _settled(reading: Reading, given: Settings) -> dict[str, Any]:
+    """What all the inputs say, with what only the second reading finds: the named model, and the weights' type."""
+    settled = {**reading.values, **given.values}
+    for section in ("model", "job", "strategy"):
+        settled[section] = {**reading.values.get(section, {}), **given.section(section).values}
+    return settled
 
 
 def _read_batch(arguments: Settings, reading: Reading) -> None:
@@ -196,9 +209,11 @@ def _sharding(arguments: Settings, place: Place) -> Reading:
         words = [word.lower() for word in arguments.items("fsdp")]
     except Unknown as why:
         return Reading({"framework": "transformers"}, unknown={"strategy.zero": str(why)})
+    if arguments.has("fsdp_min_num_params"):  # transformers 4 has it as a flag too
+        config = config.with_defaults({"min_num_params": arguments.peek("fsdp_min_num_params")})
     reading = sharding.fsdp(config, words, place)
     account(reading, config, "trainer-fsdp")
-    return merge([missing, reading])
+    return replace(merge([missing, reading]), refine=reading.refine)
 
 
 def _complete(arguments: Settings, given: Settings, device: Device | None, reading: Reading) -> None:

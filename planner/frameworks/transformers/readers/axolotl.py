@@ -10,7 +10,7 @@ from planner.inputs.accounting import account
 from planner.inputs.reading import Reading
 from planner.inputs.settings import DIFFERS, Settings
 
-_DEFAULTS = {"max_length": 512, "per_device_train_batch_size": 1, "num_train_epochs": 1}
+_DEFAULTS = {"max_length": 512, "per_device_train_batch_size": 1, "num_train_epochs": 1, "tf32": "auto"}
 _NAMES = {
     "model_name_or_path": "base_model_config base_model",
     "max_length": "sequence_len",
@@ -19,6 +19,8 @@ _NAMES = {
     "optim": "optimizer",
     "packing": "sample_packing",
     "pad_to_max_length": "pad_to_sequence_len",
+    "double_quantization": "bnb_config_kwargs.bnb_4bit_use_double_quant",
+    "per_device_eval_batch_size": "eval_batch_size",
 }
 _OBJECTIVES = {"": "sft", "dpo": "dpo", "ipo": "dpo", "kto": "dpo", "orpo": "pairs", "simpo": "pairs"}
 _ONLINE = ("grpo", "gdpo", "ebft")
@@ -74,11 +76,12 @@ def _as_trainer_arguments(settings: Settings) -> Settings:
 
     return (
         settings.renamed(_NAMES)
-        .with_defaults(_DEFAULTS)
+        .with_defaults(_DEFAULTS | {"per_device_eval_batch_size": settings.peek("micro_batch_size") or 1})
         .with_rules(
             {
                 "gradient_accumulation_steps": accumulation,
                 "objective": objective,
+                "do_eval": lambda: settings.uses("val_set_size", "test_datasets"),
                 "bf16": bf16,
                 "fp16": lambda: settings.on("fp16") and not bf16(),
                 "mixed_if_possible": is_auto,

@@ -20,7 +20,7 @@ def read(settings: Settings, place: Place) -> Reading:
     settings = settings.with_defaults({new: _DEFAULTS[old] for new, old in _NAMES.items()} | _DEFAULTS)
     arguments = _as_trainer_arguments(settings)
     own = Reading({})
-    own.fill("job", samples=lambda: _samples(settings), document_tokens=lambda: _attended_tokens(arguments))
+    own.fill("job", samples=lambda: _samples(settings), document_tokens=lambda: _attended_tokens(arguments, place))
     if settings.word("stage") == "kto":
         own.notes.append(KTO_NOTE)
     if (kind := settings.word("finetuning_type")) in ("oft", "freeze"):
@@ -87,6 +87,9 @@ def _samples(settings: Settings) -> int | None:
     return count if count and count <= MAX_SIZE else None
 
 
-def _attended_tokens(arguments: Settings) -> int | None:
-    """Only neat packing masks attention between samples."""
-    return arguments.need("max_length") if arguments.on("packing") and not arguments.on("neat_packing") else None
+def _attended_tokens(arguments: Settings, place: Place) -> int | None:
+    """Only neat packing masks attention between samples. Otherwise it spans the sequence, whichever input sets that."""
+    if not arguments.on("packing") or arguments.on("neat_packing"):
+        return None
+    given_length = place.given.count("job.seq_len") if place.given else None
+    return given_length or arguments.need("max_length")

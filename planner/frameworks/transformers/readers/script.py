@@ -21,6 +21,7 @@ NAMES = {
     "lora_r": "lora_r lora_rank",
     "lora_target_modules": "lora_target_modules target_modules",
     "load_in_4bit": "load_in_4bit q_lora use_4bit_quantization",
+    "double_quantization": "use_bnb_nested_quant use_nested_quant double_quant bnb_4bit_use_double_quant",
 }
 OBJECTIVES = {"sft": "sft", "dpo": "dpo", "kto": "dpo", "reward": "pairs", "orpo": "pairs", "cpo": "pairs"}
 ONLINE = ("grpo", "rloo", "ppo", "online_dpo", "xpo", "nash_md")
@@ -43,7 +44,7 @@ def read(settings: Settings, place: Place, method: str = "", is_trl: bool = Fals
         return "pairs" if settings.on("precompute_ref_log_probs") else OBJECTIVES.get(method, "sft")
 
     if is_trl or keys & TRL_KEYS:
-        arguments = arguments.with_defaults(_TRL_DEFAULTS | {"dtype": "float32"})
+        arguments = arguments.with_defaults(_TRL_DEFAULTS | {"dtype": "float32", "double_quantization": False})
         is_bf16_by_default = not settings.has("bf16") and not settings.uses("fp16")
         arguments = arguments.with_values({"bf16": True}) if is_bf16_by_default else arguments
         if not is_trl and not arguments.has("use_liger_kernel"):

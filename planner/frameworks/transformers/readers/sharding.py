@@ -7,6 +7,7 @@ from typing import Any
 
 from planner.files import naming
 from planner.frameworks.deepspeed import read_config as deepspeed
+from planner.frameworks.transformers.readers import fsdp_units
 from planner.frameworks.transformers.readers.place import Place
 from planner.inputs.reading import Reading, Unknown
 from planner.inputs.settings import MORE_MEMORY, Settings
@@ -29,12 +30,21 @@ _MEANINGS = {
 _FSDP_NAMES = (
     *("version", "reshard_after_forward", "sharding_strategy", "auto_wrap_policy"),
     *("offload_params", "cpu_offload", "activation_checkpointing", "activation_checkpointing_offload"),
+    *("min_num_params", "limit_all_gathers"),
 )
 _STAGE_IN_A_NAME = re.compile(r"(?<![a-z])(?:zero|z|stage)[-_]?([0-3])(?!\d)")
 
 
+def add_warnings(parts: Sequence[Reading], given: Mapping[str, Any], reading: Reading) -> None:
+    """What a sharding's sizes add depends on the model and the job, so its reading's `refine` gives those warnings."""
+    for warnings in (part.refine(given) for part in parts if part.refine):
+        reading.notes += warnings.notes
+        reading.doubts += warnings.doubts
+
+
 def fsdp(config: Settings, words: Sequence[str], place: Place) -> Reading:
     """`words` are those of the Trainer's `fsdp`. The config's keys may start with `fsdp_`."""
+    config_of_launcher = config is place.launcher
     config = config.renamed({name: f"fsdp_{name} {name}" for name in _FSDP_NAMES})
     if others := [word for word in words if word not in (*_STRATEGIES, "offload", "auto_wrap", "true")]:
         raise InputError(f"fsdp: expected {', '.join(_STRATEGIES)}, offload or auto_wrap, not {others[0][:40]!r}")
@@ -74,6 +84,7 @@ def fsdp(config: Settings, words: Sequence[str], place: Place) -> Reading:
     unwrapped = f"FSDP wraps no layers, so it gathers the whole model at once ({MORE_MEMORY})"
     for note in config.notes([(lambda own: own.word("auto_wrap_policy") == "no_wrap", unwrapped)]):
         reading.warn_of_more_memory(config.spell("auto_wrap_policy"), note)
+    reading.refine = lambda given: fsdp_units.warnings(config, words, config_of_launcher, Settings(given))
     return reading
 
 
@@ -102,7 +113,7 @@ def named_deepspeed(settings: Settings, name: str, place: Place) -> Reading:
 
 def usual_zero_config(stage: int, offloads: bool) -> dict[str, Any]:
     """What the tools ship under names such as zero3_offload."""
-    config: dict[str, Any] = {"stage": stage}
+    config: dict[str, Any] = {"stage": stage, "reduce_bucket_size": "auto"}
     if offloads:
         config["offload_optimizer"] = {"device": "cpu"}
     if offloads and stage == 3:
@@ -112,7 +123,7 @@ def usual_zero_config(stage: int, offloads: bool) -> dict[str, Any]:
 
 def zero(data: Mapping[str, Any]) -> Reading:
     """The batch sizes are left out: the Trainer refuses any that are not its own."""
-    reading = deepspeed.sharding(data)
+    reading = deepspeed.trainer_sharding(data)
     reading.values["framework"] = "transformers-deepspeed"
     config = Settings(data)
 

@@ -14,6 +14,7 @@ from planner.inputs.settings import DIFFERS, LESS_MEMORY, Settings
 
 _DEFAULTS = {
     "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
     "gradient_checkpointing": True,
     "lora_r": 8,
     "lora_dropout": 0.05,
@@ -31,11 +32,13 @@ _NAMES = {
     "lora_target_modules": "target_regex target_modules",
     "freeze_vision_tower": "freeze_vit",
     "tuner_type": "tuner_type train_type",
+    "double_quantization": "bnb_4bit_use_double_quant",
 }
 _OBJECTIVES = {"": "sft", "dpo": "dpo", "kto": "dpo", **dict.fromkeys(("orpo", "simpo", "cpo", "rm"), "pairs")}
 _ONLINE = ("grpo", "ppo", "gkd")
 SAMPLES_A_STEP = 16  # what its default accumulation aims at
 ZERO_PRESET = re.compile(r"zero([0-3])(_offload)?")
+PRESET_BUCKET = 2e8  # gradients, in its configs for stages 1 and 2
 FSDP2_PRESET = {"version": 2, "reshard_after_forward": True, "activation_checkpointing": True}
 
 
@@ -83,6 +86,8 @@ def _as_trainer_arguments(settings: Settings, place: Place) -> Settings:
             return settings.raw("deepspeed")
         config = usual_zero_config(int(preset[1]), offloads=bool(preset[2]))
         config["zero_optimization"]["overlap_comm"] = False
+        if preset[1] in ("1", "2"):
+            config["zero_optimization"]["reduce_bucket_size"] = PRESET_BUCKET
         return config
 
     def fsdp_file() -> dict[str, Any]:
