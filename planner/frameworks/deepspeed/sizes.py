@@ -34,6 +34,9 @@ _ALIASES = {
     "param_persistence_threshold": "stage3_param_persistence_threshold",
     "model_persistence_threshold": "stage3_model_persistence_threshold",
 }
+# Stages 1 and 2 have their buckets only during the backward. In a dry run of Llama 3.1 8B, a lone one of this size
+# fitted into blocks that were free by then, and one of 5e8 reserved 0.9 GiB more.
+ABSORBED_BUCKET = 2e8
 SMALLEST_USUAL_MATRIX = 1e6  # parameters; for when the model is not known
 
 
@@ -119,6 +122,8 @@ def _warn_of_bucket(engine: _Engine) -> None:
         return
     assumed_buckets = 1 if engine.stage == 3 else 2
     buckets = assumed_buckets if given.uses("strategy.overlap_dp") else 1
+    if engine.stage < 3 and buckets == 1 and size <= ABSORBED_BUCKET:
+        return
     copied = 0 if engine.has_adapters else min(size, engine.parameters) - min(assumed, engine.parameters)
     width = FP32 if sums_in_fp32 else engine.width
     engine.warn("reduce_bucket_size", described, width * (buckets * size - assumed_buckets * assumed + copied))

@@ -91,10 +91,10 @@ def test_the_edited_file_is_the_plan(folder, name, changes):
         changes = {key: value for key, value in changes.items() if key not in FP32_STATE}
     assert {key: values[key] for key in changes} == changes
     assert (back.job.global_batch, back.job.master_weights) == (plan.job.global_batch, plan.job.master_weights)
-    # Accelerate's own ZeRO config and ms-swift's preset have no way to set the bucket.
+    # Accelerate's own ZeRO config has no way to set the bucket.
     expected = [
         "is taken to load",
-        *(["reduce_bucket_size"] if name in ("accelerate.yaml", "trl.sh", "swift.sh") else []),
+        *(["reduce_bucket_size"] if name in ("accelerate.yaml", "trl.sh") else []),
     ]
     assert [note for note in back.notes if not any(words in note for words in expected)] == []
 

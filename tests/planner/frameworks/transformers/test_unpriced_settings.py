@@ -82,6 +82,7 @@ def under_zero(sizes):
             {"reduce_bucket_size": 3 * 2 * (5e8 - AUTO_BUCKET)},
         ),
         ({"stage": 2, "stage3_max_live_parameters": 1e10}, {}),
+        ({"stage": 2, "overlap_comm": False, "reduce_bucket_size": 2e8}, {}),  # ms-swift's zero2
         ({"stage": 0, "reduce_bucket_size": 1e9}, {}),
         ({"stage3_max_live_parameters": 3e9}, {"stage3_max_live_parameters": 2 * 2e9}),
         ({"stage3_max_live_parameters": None, "max_live_parameters": 3e9}, {"max_live_parameters": 2 * 2e9}),
