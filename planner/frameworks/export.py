@@ -8,6 +8,7 @@ from planner import catalog
 from planner.frameworks.registry import FRAMEWORKS
 from planner.frameworks.writing.target import Export, Run, Target, effective_job
 from planner.frameworks.writing.text import uneven_nodes
+from planner.frameworks.writing.tf32 import tf32_notes
 from planner.plan import Plan
 from planner.scenarios import corrected, scenario_of
 from searchspaces.rules import job_objections, objections, rules_of, without_idle_overlaps
@@ -112,6 +113,7 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
         advice = f". `planner search --framework {writer.framework}` plans within its rules" if ruled_out else ""
         raise InputError(f"{name} cannot express this plan: {'; '.join(reasons)}{advice}{plan.doubt()}")
     warnings = [uneven] if (uneven := uneven_nodes(run)) else []
+    warnings += tf32_notes(run)
     if not is_own_framework:
         warnings.append(
             f"the plan's figures are for {plan.framework}; "

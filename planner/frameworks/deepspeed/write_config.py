@@ -7,7 +7,6 @@ from typing import Any
 from planner.frameworks.writing.environment import CUDA_ALLOCATOR, allocator
 from planner.frameworks.writing.target import Export, Run, Start, Target
 from planner.frameworks.writing.text import content_name, routing_notes, shell_exports, shell_file
-from planner.frameworks.writing.tf32 import tf32_notes
 from planner.frameworks.writing.unplanned import source_note
 from simulator.cost.state import calls_for_bf16_optimizer
 from simulator.scenario import Scenario
@@ -127,7 +126,6 @@ def _trainer_note(run: Run) -> str:
 def _write(run: Run) -> Export:
     config = _config(run)
     notes = [source_note(run.model, "your training code"), _left_to_code(run), _trainer_note(run), *routing_notes(run)]
-    notes += tf32_notes(run)
     if run.job.expandable_segments:
         notes.append(f"the figures assume {CUDA_ALLOCATOR}=expandable_segments:True in the environment")
     return Export(json.dumps(config, indent=2) + "\n", config, tuple(notes))
@@ -163,7 +161,6 @@ TARGET = Target(
             *("lora_rank", "lora_targets", "lora_dropout", "base_weights"),
             *("optimizer", "fused_optimizer", "optimizer_offload", "weight_offload"),
             *("meta_device_init", "expandable_segments"),
-            "sync_each_batch",  # FSDP's alone, so it has no effect here
         }
     ),
     job_values={

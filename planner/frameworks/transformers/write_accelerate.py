@@ -35,7 +35,6 @@ from planner.frameworks.writing.text import (
     uneven_nodes,
     words,
 )
-from planner.frameworks.writing.tf32 import tf32_notes
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.scenario import Scenario
 
@@ -93,7 +92,6 @@ def _notes(run: Run) -> list[str]:
         notes.append("--use_liger_kernel needs `pip install liger-kernel`")
     notes += write_attention.notes(model, job)
     notes += write_attention.document_notes(model, job)
-    notes += tf32_notes(run)
     if model.mamba:
         notes.append(f"the figures assume the packages mamba-ssm and causal-conv1d. {SCAN_FALLBACK}")
     if model.linear_attention:

@@ -132,6 +132,8 @@ def effective_job(scenario: Scenario) -> Job:
         idle.append("cuda_graph_scope")
     if job.fused_activation == scenario.framework.fused_activation:
         idle.append("fused_activation")
+    if scenario.framework.data_parallel != "pytorch":
+        idle.append("sync_each_batch")
     if not job.lora_rank:
         idle += ["lora_targets", "lora_dropout"]
     if set(job.lora_targets) == set(Job.model_fields["lora_targets"].default):

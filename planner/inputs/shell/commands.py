@@ -15,7 +15,7 @@ from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import known_part, origin, shown, unknown
 
 # These succeed, and start nothing.
-_QUIET = {"mkdir", "cd", "rm", "cp", "mv", "touch", "chmod", "sleep", "ulimit", "trap", "module", "shopt", "wait"}
+_QUIET = {"mkdir", "rm", "cp", "mv", "touch", "chmod", "sleep", "ulimit", "trap", "module", "shopt", "wait"}
 _OUTSIDE_VARIABLE = re.compile(r"\$(\w+)")
 
 
@@ -96,6 +96,8 @@ class Commands(Statements):
                 return self._run(words[1:], settings, node)
             case ["set", *_]:
                 self._set(words[1:])
+            case ["cd" | "pushd" | "popd", *_]:
+                self.variables.change_folder(name, rest)
             case ["shift", *_]:
                 return self._shift("".join(rest[:1]) or "1")
             case ["unset", *_]:
@@ -141,7 +143,7 @@ class Commands(Statements):
                 self.files[new] = self.files[old]
             case _ if name not in _QUIET and name != "exec":
                 return self._start_program(words, settings)
-        self.commands.append(words)
+        self._note_executed(words)
         return True
 
     def _whole_number(self, expression: str) -> Text | None:

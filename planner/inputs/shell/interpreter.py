@@ -145,7 +145,7 @@ class Shell(Commands):
         self._printed.append(None)
         line = [*settings, *words]
         if not self._hands_over(line):
-            self.commands.append(words)
+            self._note_executed(words)
             self.launches.append(Launch((*self._outer, *line), self._environment(line), self._scripts))
         return None
 
@@ -204,7 +204,7 @@ class Shell(Commands):
     def _follow_under(self, outer: list[Text], arguments: list[Text], follow: Callable[[], object]) -> None:
         """Follow commands in a shell of their own, which knows only what is exported."""
         environment = self._environment(outer)
-        variables = Variables(dict(environment), set(environment), arguments=arguments)
+        variables = Variables(dict(environment), set(environment), arguments=arguments, folders=self.variables.folders)
         if arguments and origin(arguments[0].chars) == "$@":
             variables.arguments = None
         outer_before = self._outer

@@ -19,7 +19,7 @@ from planner.inputs.shell.values import origin, origins, shown, unknown
 from planner.inputs.shell.variables import Variables
 
 _COMPOUNDS = ("compound_statement", "subshell", "for_statement", "while_statement", "if_statement", "case_statement")
-_TO_A_FILE = (">", ">>", ">|", "&>", "&>>")
+_WITH_A_FILE = ("<", ">", ">>", ">|", "&>", "&>>")
 _STEPS_A_STATEMENT = 4
 _PARSING_STEPS = 10
 _READS_OPTIONS = re.compile(r"getopts|\$\{?[#1]")
@@ -52,12 +52,23 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Executed:
+    """A command that runs a program, and not a script or a function."""
+
+    words: list[Text]
+    folder: str  # that it runs in, from the script's first one
+    is_fed: bool  # by a pipe
+
+
+@dataclass(frozen=True)
 class Redirection:
-    """Output that a command sends to a file."""
+    """Of a command's input or output, from or to a file."""
 
     written: Text  # such as `2>> "$LOG"`
+    writes: bool
     target: str
-    launches: range  # the numbers of the programs whose output it is
+    folder: str
+    commands: range  # their numbers among those executed
 
 
 class Statements(Assignments):
@@ -68,7 +79,8 @@ class Statements(Assignments):
         self.answers = answers
         self.asked: dict[str, Question] = {}  # by their text, in order
         self.files: dict[str, Text | None] = {}  # those that the script writes; None if their text is not known
-        self.commands: list[list[Text]] = []  # the words of each that runs a program, and not a script
+        self.executed: list[Executed] = []
+        self._is_fed = False
         self.redirections: list[Redirection] = []
         self.in_background: set[int] = set()  # the numbers of the programs that are started with `&`
         self._code = Code.of(Text())
@@ -117,6 +129,9 @@ class Statements(Assignments):
                 yield
         finally:
             self.variables = before
+
+    def _note_executed(self, words: list[Text]) -> None:
+        self.executed.append(Executed(words, self.variables.folders[-1], self._is_fed))
 
     def _decide(self, verdict: Verdict, question: str, causes: Sequence[str]) -> bool:
         if verdict is not None:
@@ -177,18 +192,22 @@ class Statements(Assignments):
         writes = [token for token in redirections if re.match(r"1?>(?!&)|&>", code.chars[token.start : token.end])]
         if reads:
             self._input = self._read_from(reads[-1])
-        to_files = [token for token in redirections if token.sign in _TO_A_FILE]
+        to_files = [token for token in redirections if token.sign in _WITH_A_FILE]
         targets = {token.start: self.text(code[token.target_start : token.end]).chars for token in to_files}
         start = len(self._printed)
-        launched_before = self.launched()
+        folder = self.variables.folders[-1]
+        executed_before = len(self.executed)
         try:
             yield
         finally:
             if reads:
                 self._input = input_before
-            launches = range(launched_before, self.launched())
+            commands = range(executed_before, len(self.executed))
             for token in to_files:
-                self.redirections.append(Redirection(code[token.start : token.end], targets[token.start], launches))
+                written = code[token.start : token.end]
+                self.redirections.append(
+                    Redirection(written, token.sign != "<", targets[token.start], folder, commands)
+                )
         if writes:
             name = targets[writes[-1].start]
             kept = [self.files.get(name)] if writes[-1].sign.endswith(">>") else []
@@ -230,10 +249,13 @@ class Statements(Assignments):
 
     def _on_pipeline(self, node: Node) -> Verdict:
         input_before = self._input
+        was_fed = self._is_fed
         for stage in node.named_children:
             with self._capturing() as printed, self._in_subshell():
                 self._block([stage])
             self._input = _whole(printed)
+            self._is_fed = True
+        self._is_fed = was_fed
         self._printed.append(self._input)
         self._input = input_before
         return None

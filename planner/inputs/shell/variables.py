@@ -1,6 +1,7 @@
 """The shell's variables and arguments. Nothing is read from the real environment."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from planner.inputs.shell.text import Text
@@ -34,9 +35,20 @@ class Variables:
     exports_all: bool = False  # after `set -a`
     arguments: list[Text] | None = None  # None: the script's own, which are unknown
     shifted: int = 0  # how many of those unknown arguments `shift` has dropped
+    folders: tuple[str, ...] = ("",)  # the stack of `pushd`, which ends with the working one; "" is the first one
 
     def copy(self) -> "Variables":
         return replace(self, values=dict(self.values), exported=set(self.exported), integers=set(self.integers))
+
+    def change_folder(self, command: str, arguments: Sequence[str]) -> None:
+        """As `cd`, `pushd` or `popd` does."""
+        *below, current = self.folders
+        if command == "popd":
+            self.folders = tuple(below) or self.folders
+            return
+        names = [argument for argument in arguments if not argument.startswith("-")]
+        folder = os.path.join(current, names[0]) if names else unknown(command)
+        self.folders = (*self.folders, folder) if command == "pushd" else (*below, folder)
 
     def environment(self) -> dict[str, Text]:
         """What a program inherits."""

@@ -1,39 +1,48 @@
 """What the lines around a script's training command would do to the user's files, if a trial ran them.
 
 Scripts prune old checkpoints, convert or upload the new ones, and write their log over the last one. A trial has no
-checkpoint of its own, so all of that would hit the real run. The script is followed on paper to find those lines, and
-each comes with edits that would make it harmless.
+checkpoint of its own, so all of that would hit the real run. The script is followed on paper, and each such line comes
+with edits that would make it harmless. A path can be spelt in too many ways to tell every harmful line, so the rules
+ask what a trial needs:
+
+- After the training it needs nothing.
+- It needs no removal, but of a file that the script then writes anew.
+- It needs a file written only if something reads it before the training ends.
+- It needs the other programs ahead of the training, unless they are handed the real run's folders.
 """
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from fnmatch import fnmatch
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from planner.frameworks.editing import places
 from planner.frameworks.editing.draft import Draft, Edit
 from planner.frameworks.scripts.program import program_index
 from planner.inputs.shell.interpreter import Launch, Shell
-from planner.inputs.shell.statements import Redirection
+from planner.inputs.shell.statements import Executed, Redirection
 from planner.inputs.shell.text import Text
-from planner.inputs.shell.values import known_part, origin, shown
-from planner.trials.tuning.mirror import OUTPUT_NAME
+from planner.inputs.shell.values import origin, origins, shown
 
-_REMOVERS = {"rm", "rmdir", "mv", "unlink", "shred", "truncate", "-delete", "--delete", "--remove-source-files"}
-_ONLY_READ = {
-    *("cat", "ls", "find", "grep", "head", "tail", "stat", "du", "df", "wc", "awk", "jq"),
-    *("readlink", "realpath", "dirname", "basename", "cd", "pushd", "mkdir"),
+# These change no file that is there, whatever they are handed.
+_HARMLESS = {
+    *("cat", "ls", "find", "grep", "head", "tail", "stat", "du", "df", "wc", "awk", "sed", "cut", "sort", "tr", "jq"),
+    *("readlink", "realpath", "dirname", "basename", "date", "hostname", "seq", "uniq", "expr", "bc", "mkdir"),
+    *("echo", "printf", "true", "exec", "trap", "sleep", "wait", "kill", "ps", "pgrep", "squeue", "nvidia-smi"),
 }
-_RUNS_ANOTHER = {"-exec", "-execdir"}  # in `find`
-_SRUN_LOG = re.compile(r"--(output|error)(=.*)?|-[oe]")
-_SKIPPED = "echo skipped: "
-_PASSED_ON = "sh -c cat "  # ahead of `tee FILE`, which then only names the shell
+_BUT_NOT_WITH = {"find": ("-delete", "-exec", "-execdir"), "sed": ("-i", "--in-place")}
+_REMOVERS = {"rm", "rmdir", "mv", "unlink", "shred", "truncate", "-delete", "--delete", "--remove-source-files"}
+_COPIERS = ("cp", "rsync", "scp", "ln")  # they change only their last operand
+_LISTING = re.compile(r"(\$\(|`) ?(ls|find) ")
+_SRUN_LOG = re.compile(r"--(?:output|error)(=.*)?|-[oe](.+)?")
+# Put ahead of a command, these make it the arguments of another. In a pipe, that one must pass its input on.
+_SKIPPED = "true skipped: "
+_SKIPPED_IN_A_PIPE = "sh -c cat skipped: "
 
 
 class Harm(NamedTuple):
     line: str
-    cures: list[Edit]  # to try in turn; none if the line stands in another file
+    cures: list[Edit]  # to try in turn; none if the line stands in another file, or the training needs it
 
 
 class Harms:
@@ -42,99 +51,166 @@ class Harms:
     def __init__(self, shell: Shell, trainings: Sequence[Launch], outputs: Collection[str], draft: Draft) -> None:
         self._shell = shell
         self._trainings = trainings
-        self._outputs = set(map(_absolute, outputs)) - {os.getcwd()}
         self._draft = draft
-        self._read_by_training = {path for launch in trainings for path in _paths(launch.chars)}
+        # A launch has the very words of its command, after those of any commands that it runs under.
+        self._training_numbers = [
+            number
+            for number, command in enumerate(shell.executed)
+            if any(command.words[-1] is launch.words[-1] for launch in trainings)
+        ]
+        self._last_needed = max(self._training_numbers, default=len(shell.executed))
+        folders = {"", *(shell.executed[number].folder for number in self._training_numbers)}
+        self._outputs = {_absolute(folder, path) for folder in folders for path in outputs} - {os.getcwd()}
+        self._read_by_training = {  # a launch has the words of its launchers too
+            _absolute(folder, word) for launch in trainings for word in _operands(launch.chars) for folder in folders
+        }
+        self._read = self._read_by_training | self._paths_read_ahead()
 
     def __iter__(self) -> Iterator[Harm]:
-        for words in self._shell.commands:
-            if not any(words[-1] is launch.words[-1] for launch in self._trainings):
-                yield from self._of_command(words)
+        for number, command in enumerate(self._shell.executed):
+            if number not in self._training_numbers and self._must_be_skipped(command, number):
+                yield self._skipping(command)
         for redirection in self._shell.redirections:
-            yield from self._of_redirection(redirection)
+            if redirection.writes:
+                yield from self._of_redirection(redirection)
         for launch in self._trainings:
             yield from self._of_srun(launch.words[: program_index(launch.chars)])
 
-    def _of_command(self, words: list[Text]) -> Iterator[Harm]:
-        chars = [word.chars for word in words]
-        program = os.path.basename(chars[0])
-        paths = _paths(chars[1:])
-        parts = {os.path.basename(part) for word in chars for part in word.split()}
-        if program in ("echo", "printf", "trap"):
-            return
-        if program == "tee":
-            if not self._read_by_training.intersection(paths):
-                yield self._prefixed(words, words[0], _PASSED_ON)
-        elif program == "xargs":  # nothing tells what it is fed. It must go on reading, or the pipe would break
-            if parts & _REMOVERS and "echo" not in chars:
-                remover = next((word for word in words if os.path.basename(word.chars) in _REMOVERS), Text())
-                yield self._prefixed(words, remover, _SKIPPED)
-        elif parts & _REMOVERS:
-            if not all(map(self._may_be_removed, paths)):
-                yield self._prefixed(words, words[0], _SKIPPED)
-        elif (program not in _ONLY_READ or parts & _RUNS_ANOTHER) and any(map(self._is_in_an_output, paths)):
-            yield self._prefixed(words, words[0], _SKIPPED)
+    def logs(self) -> Iterator[str]:
+        """The files that the training, or a pipe behind it, writes. They are outputs of the real run too."""
+        for command in self._shell.executed[self._last_needed + 1 :]:
+            if _program(command) == "tee":
+                yield from _paths(command)
+        for redirection in self._shell.redirections:
+            is_late = redirection.commands.stop > self._last_needed
+            if redirection.writes and is_late and not redirection.target.startswith("/dev/"):
+                yield _absolute(redirection.folder, redirection.target)
 
-    def _prefixed(self, words: list[Text], word: Text, prefix: str) -> Harm:
-        line = " ".join(shown(each.chars) for each in words)
-        spans = places.spans(self._draft, [word])
+    def _paths_read_ahead(self) -> set[str]:
+        paths = set()
+        for command in self._shell.executed[: self._last_needed]:
+            if _program(command) not in ("echo", "printf", "tee", "touch", "true", *_REMOVERS):
+                paths.update(_paths(command))
+        for redirection in self._shell.redirections:
+            if not redirection.writes and redirection.commands.start <= self._last_needed:
+                paths.add(_absolute(redirection.folder, redirection.target))
+        return paths
+
+    # Commands.
+
+    def _must_be_skipped(self, command: Executed, number: int) -> bool:
+        if _is_harmless(command):
+            return False
+        if number > self._last_needed:
+            return not self._also_runs_ahead(command)
+        program = _program(command)
+        paths = _paths(command)
+        if program == "tee":
+            return not all(map(self._may_be_written, paths))
+        if program == "xargs":  # nothing tells what it is fed
+            return not _HARMLESS.intersection(word.chars for word in command.words) or _removes(command)
+        if _removes(command):
+            return not self._may_remove(program, paths)
+        if program == "touch":  # such as a flag that other nodes wait for
+            return False
+        if program in _COPIERS and not any(word.chars.startswith(("-t", "--target")) for word in command.words):
+            paths = paths[-1:]
+            if any(os.path.isfile(path) and not self._may_be_written(path) for path in paths):
+                return True
+        is_handed_a_listing = any(_LISTING.match(cause) for path in paths for cause in origins(path))
+        return is_handed_a_listing or any(map(self._is_in_an_output, [_absolute(command.folder, ""), *paths]))
+
+    def _also_runs_ahead(self, command: Executed) -> bool:
+        """As a line of a function may. It is then judged there."""
+        ahead = self._shell.executed[: self._last_needed]
+        words = [word.chars for word in command.words]
+        is_same_line = (other for other in ahead if other.words[0].span == command.words[0].span)
+        return any([word.chars for word in other.words] == words for other in is_same_line)
+
+    def _may_remove(self, program: str, paths: list[str]) -> bool:
+        if not paths or any(map(self._is_in_an_output, paths)):
+            return False
+        if program == "mv":  # it puts an input in place
+            return paths[-1] in self._read
+        written = {_absolute(each.folder, each.target) for each in self._shell.redirections if each.writes}
+        return program == "rm" and self._read.intersection(written).issuperset(paths)
+
+    def _skipping(self, command: Executed) -> Harm:
+        line = " ".join(shown(word.chars) for word in command.words)
+        prefix = _SKIPPED_IN_A_PIPE if command.is_fed else _SKIPPED
+        spans = places.spans(self._draft, command.words[:1])
         return Harm(line, [Edit(span.file, span.start, span.start, prefix) for span in spans])
 
+    # Output.
+
     def _of_redirection(self, redirection: Redirection) -> Iterator[Harm]:
-        """The output goes to the trial's own log. A file that the training command reads is left as it is."""
-        path = _absolute(redirection.target)
-        is_of_training = any(self._shell.launches[number] in self._trainings for number in redirection.launches)
-        is_process = redirection.target.startswith(">(")
-        is_kept = _looks_like_output(path) or self._is_in_an_output(path)
-        if path not in self._read_by_training and (is_of_training or is_process or is_kept):
-            instead = "2>&1" if redirection.written.chars.startswith("2") else ">&1"
-            ends = [redirection.written[:1], redirection.written[-1:]]  # `eval` joins its words with blanks of its own
-            cures = [Edit(*span, instead) for span in places.spans(self._draft, ends)]
-            yield Harm(shown(redirection.written.chars), cures)
+        """The output goes to the trial's own log."""
+        path = _absolute(redirection.folder, redirection.target)
+        line = shown(redirection.written.chars)
+        commands = [self._shell.executed[number] for number in redirection.commands]
+        is_of_training = any(number in redirection.commands for number in self._training_numbers)
+        is_of_all = [_program(command) for command in commands] == ["exec"]
+        is_late = redirection.commands.start > self._last_needed
+        if not (is_of_training or is_of_all):
+            if path.startswith("/dev/") or (self._may_be_written(path) and not is_late):
+                return
+            if path in self._read_by_training and not is_late:
+                yield Harm(f"{line}, in the real run's folder", [])
+                return
+        instead = "2>&1" if line.startswith("2") else ">&1"
+        ends = [redirection.written[:1], redirection.written[-1:]]  # `eval` joins its words with blanks of its own
+        yield Harm(line, [Edit(*span, instead) for span in places.spans(self._draft, ends)])
 
     def _of_srun(self, launcher_words: Sequence[Text]) -> Iterator[Harm]:
         """Only srun's own options count, which end at the next program: docker has an `-e` too."""
         chars = [word.chars for word in launcher_words]
         if "srun" not in chars:
             return
-        start = chars.index("srun") + 1
-        for at in range(start, len(chars)):
+        for at in range(chars.index("srun") + 1, len(chars)):
             if option := _SRUN_LOG.fullmatch(chars[at]):
-                words = launcher_words[at : at + (1 if option[2] else 2)]
+                has_its_value = any(option.groups())
+                words = launcher_words[at : at + (1 if has_its_value else 2)]
                 yield Harm(f"srun {shown(chars[at])}", list(places.removals(self._draft, words)))
             elif not chars[at].startswith("-") and (not chars[at - 1].startswith("-") or "=" in chars[at - 1]):
                 return
 
-    def _may_be_removed(self, path: str) -> bool:
-        is_written_anew = path in map(_absolute, self._shell.files) and not _looks_like_output(path)
-        holds_an_output = any(fnmatch(f"{output}/", f"{path}/*") for output in self._outputs)
-        if holds_an_output or self._is_in_an_output(path):
+    def _may_be_written(self, path: str) -> bool:
+        """If it is read, or lies in the scratch folder itself, as `.deepspeed_env` does, or would replace nothing."""
+        if self._is_in_an_output(path):
             return False
-        return is_written_anew or not (_starts_unknown(path) or _looks_like_output(path))
+        if path in self._read:
+            return True
+        return not origin(path) and (os.path.dirname(path) == os.getcwd() or not os.path.exists(path))
 
     def _is_in_an_output(self, path: str) -> bool:
-        return any(_is_within(path, output) for output in self._outputs)
+        return any(path == output or path.startswith(f"{output}/") for output in self._outputs)
 
 
-def _paths(words: Sequence[str]) -> list[str]:
+def _program(command: Executed) -> str:
+    return os.path.basename(command.words[0].chars)
+
+
+def _is_harmless(command: Executed) -> bool:
+    chars = [word.chars for word in command.words]
+    writing_options = _BUT_NOT_WITH.get(_program(command), ())
+    return _program(command) in _HARMLESS and not any(word.startswith(writing_options) for word in chars)
+
+
+def _removes(command: Executed) -> bool:
+    """Also under another program, as in `srun rm` or `ssh host "rm ..."`."""
+    parts = (part for word in command.words for part in word.chars.split())
+    return any(os.path.basename(part) in _REMOVERS for part in parts)
+
+
+def _paths(command: Executed) -> list[str]:
+    return [_absolute(command.folder, word) for word in _operands(word.chars for word in command.words[1:])]
+
+
+def _operands(words: Iterable[str]) -> list[str]:
     """All that may be a path, also in `--flag=PATH` or in a command line that is one word."""
     parts = (part for word in words for part in re.split(r"[\s=;]+", word))
-    return [_absolute(part) for part in parts if part and not part.startswith("-")]
+    return [part for part in parts if part and not part.startswith("-")]
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
-def _starts_unknown(path: str) -> bool:
-    first = os.path.relpath(path).partition("/")[0]
-    return bool(origin(first)) and not known_part(first)
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(f"{folder}/")
-
-
-def _looks_like_output(path: str) -> bool:
-    """By a name below the working folder, whose own name says nothing."""
-    return any(OUTPUT_NAME.search(shown(name)) for name in os.path.relpath(path).split("/"))
+def _absolute(folder: str, path: str) -> str:
+    return os.path.abspath(os.path.join(os.path.expanduser(folder), os.path.expanduser(path)))

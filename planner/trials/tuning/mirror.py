@@ -1,6 +1,7 @@
 """The scratch copy of the working folder that a trial runs in.
 
-Relative paths find the user's code and data there, while what the trial writes beside them stays there.
+Relative paths find the user's code and data there. What the trial writes at its top stays there, and so does what it
+writes into a folder of outputs, which is empty. Any other folder is a link to the real one.
 """
 
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 LARGEST_COPY_BYTES = 2**20  # a smaller file is copied, so that a trial that overwrites it does no harm
 # What earlier runs left, which a trial must neither resume from nor write into.
-OUTPUT_NAME = re.compile(
+_OUTPUT_NAME = re.compile(
     r"(?i)ckpt|checkpoint|^(saves?|out|outputs?|results?|runs|logs?|wandb|tensorboard|tb|nemo_experiments)$"
     r"|\.(log|out|err|pt|pth|safetensors)$"
 )
@@ -67,6 +68,6 @@ def _link_input(entry: Path, copy: Path) -> None:
 def _is_output(entry: Path) -> bool:
     if entry.suffix in (".py", ".sh"):
         return False
-    if OUTPUT_NAME.search(entry.name):
+    if _OUTPUT_NAME.search(entry.name):
         return True
     return entry.is_dir() and any(any(entry.glob(sign)) for sign in _CHECKPOINT_SIGNS)

@@ -23,13 +23,15 @@ from planner.inputs.shell.values import known_part, origin, shown
 from planner.trials.tuning.harms import Harm, Harms
 from simulator.errors import InputError
 
-# Lines that submit the next job or start the unedited original, and removals that following the script does not reach.
-_RISKY_LINE = re.compile(
-    r"(?m)^[^#\n]*?(?<![\w-])(?:(?<!skipped: )(?:rm|mv)\s[^\n]*(?i:ckpt|checkpoint|save|output)|scontrol requeue)[^\n]*"
+# Lines that submit the next job, or start the unedited original.
+_RESTART = re.compile(
+    r"(?m)^[^#\n]*?scontrol requeue[^\n]*"
     r"|^[^#\n\"']*?(?<![\w.-])sbatch\s[^\n]*"
     r"|^[^#\n]*?(?<![\w./-])(?:srun|mpirun|ssh|exec|bash|sh)\s[^\n]*\$\{?(?:0|BASH_SOURCE)[^\n]*"
 )
-_SKIPPED_COMMAND = re.compile(r"echo skipped: [^\n]*")
+# A last net, for what following the script did not reach.
+_REMOVAL = re.compile(r"(?m)^[^#\n]*?(?<![\w-])rm\s[^#\n]*(?i:ckpt|checkpoint|save|output)[^\n]*")
+_SKIPPED_COMMAND = re.compile(r"skipped: [^\n;&|]*")
 _PATH_PART = re.compile(r"\$\((?:dirname|basename) [^\n)]*\)")
 CHECKPOINT_FLAG = re.compile(r"--(?:save|load|output[-_]dir|resume[-_]from[-_]checkpoint)(?![\w-])")
 _RESUMES_OR_SAVES = re.compile(r"--(?:save|load|resume[-_]from[-_]checkpoint)(?:=|$)")
@@ -49,6 +51,8 @@ class ScriptCopier:
         self._caller = Caller(caller.arguments or (), {**os.environ, **caller.environment})
         self._find = find_training(Source(path, replace(caller, arguments=self._caller.arguments))).find
         text = read_text(path)
+        if restart := _RESTART.search(_PATH_PART.sub("...", text)):
+            raise self._refusal(restart[0].strip())
         self._originals = [launch for way in self._ways(text) for launch in way.launches]
         for name, value in os.environ.items():
             if CHECKPOINT_FLAG.search(value) and re.search(rf"\$\{{?{re.escape(name)}\b", text):
@@ -69,12 +73,14 @@ class ScriptCopier:
         """`text` has the training command of a trial. `outputs` are the real run's folders."""
         draft = Draft(self._path)
         draft.texts[self._path] = text.replace("\r\n", "\n")
+        logs = [log for way in self._ways(text) for log in Harms(way.shell, way.launches, (), draft).logs()]
+        outputs = [*outputs, *logs]
         while harm := next(self._harms(draft, outputs), None):
             if not self._cure(harm, draft, outputs):
                 raise self._refusal(harm.line)
         text = draft.text(self._path)
-        if risk := _RISKY_LINE.search(_PATH_PART.sub("...", _SKIPPED_COMMAND.sub("", text))):
-            raise self._refusal(risk[0].strip())
+        if removal := _REMOVAL.search(_SKIPPED_COMMAND.sub("", text)):
+            raise self._refusal(removal[0].strip())
         ways = self._ways(text)
         words = (word for way in ways for launch in way.launches for word in launch.chars)
         if flag := next(filter(_RESUMES_OR_SAVES.match, words), None):
@@ -115,7 +121,8 @@ class ScriptCopier:
 
 def _with_traps_followed(shell: Shell) -> list[Launch]:
     """Finds something on every way. A trial ends, or is stopped, so its handlers of signals run too."""
-    handlers = [words[1] for words in shell.commands if words[0].chars == "trap" and len(words) > 2]
+    traps = [command.words for command in shell.executed if command.words[0].chars == "trap"]
+    handlers = [words[1] for words in traps if len(words) > 2]
     for handler in handlers:
         with suppress(Unparsed):
             shell.follow(handler, "exit", "return")
@@ -127,9 +134,13 @@ def _trains_in_background(way: Way) -> bool:
 
 
 def _hidden_flags(launch: Launch) -> Iterator[str]:
-    """Words that a program's output fills in, and that may be flags. After an option, one is taken for its value."""
-    words = launch.chars[program_index(launch.chars) :]
-    for before, word in pairwise(words):
+    """Words that a program's output fills in, and that may be flags.
+
+    One that follows an option is taken for its value, and an option that names paths may have many.
+    """
+    option = ""
+    for before, word in pairwise(launch.chars[program_index(launch.chars) :]):
+        option = before if before.startswith("-") else option
         cause = origin(word) or ""
         if known_part(word) or not cause.startswith(("$(", "`")):
             continue
@@ -137,5 +148,5 @@ def _hidden_flags(launch: Launch) -> Iterator[str]:
         if file and os.path.isfile(file[1]):
             if CHECKPOINT_FLAG.search(read_text(Path(file[1]))):
                 yield shown(word)
-        elif not before.startswith("-"):
+        elif option != before and not option.endswith(("path", "paths")):
             yield shown(word)

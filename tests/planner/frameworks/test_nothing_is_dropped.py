@@ -93,7 +93,8 @@ SETTINGS = {
 # Values that a target runs alike.
 ALIKE = {
     ("deepspeed", "overlap_dp"),  # at zero 1
-    ("deepspeed", "sync_each_batch"),  # only FSDP has the choice
+    *((target, "sync_each_batch") for target in TARGETS if not target.startswith(("transformers", "torchtitan"))),
+    ("transformers-deepspeed", "sync_each_batch"),  # only PyTorch's FSDP has the choice
     ("mindformers", "fused_cross_entropy"),  # it has only the plain loss
     ("mindspeed", "loss_kernel"),  # its best is the native one
 }
