@@ -89,7 +89,9 @@ class Harms:
     def _paths_read_ahead(self) -> set[str]:
         paths = set()
         for command in self._shell.executed[: self._last_needed]:
-            if _program(command) not in ("echo", "printf", "tee", "touch", "true", *_REMOVERS):
+            if _program(command) in _COPIERS:
+                paths.update(_paths(command)[:-1])
+            elif _program(command) not in ("echo", "printf", "tee", "touch", "true", *_REMOVERS):
                 paths.update(_paths(command))
         for redirection in self._shell.redirections:
             if not redirection.writes and redirection.commands.start <= self._last_needed:
