@@ -278,8 +278,8 @@ def _fitting(predicted: Prediction, *, keep_margin: bool) -> Prediction:
         needed_gib = min(rank.needed_gib, predicted.capacity_gib)
         ranks.append(rank.replace(needed_gib=needed_gib, margin_gib=rank.margin_gib if keep_margin else 0.0))
     safe = all(rank.needed_gib + rank.margin_gib <= predicted.capacity_gib for rank in ranks)
-    host_fits = None if predicted.host_fits is None else True
-    return predicted.replace(fits=True, safe=safe, host_fits=host_fits, memory_by_rank=tuple(ranks))
+    safe = safe and not predicted.overfills_host  # the run's host may have been larger
+    return predicted.replace(fits=True, safe=safe, memory_by_rank=tuple(ranks))
 
 
 def _over(predicted: Prediction) -> Prediction:

@@ -20,6 +20,7 @@ from simulator.soundness import checked_strategy
 from simulator.spec import Framework
 from simulator.spec.record import suggest
 from simulator.step.estimate import predict
+from simulator.step.prediction import Prediction
 
 
 class _Formats(Mapping[str, Target]):
@@ -129,6 +130,11 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
     predicted = predict(scenario, strategy)
     if is_own_framework:
         predicted = corrected(plan, strategy, predicted, hook)
+    return run, [*warnings, *memory_warnings(predicted, scenario)]
+
+
+def memory_warnings(predicted: Prediction, scenario: Scenario) -> list[str]:
+    warnings = []
     if not predicted.fits:
         warnings.append(f"the plan does not fit in the memory of {scenario.device.name}; `planner estimate` says why")
     elif predicted.overfills_host:
@@ -142,4 +148,4 @@ def checked(plan: Plan, name: str, hook: Hook | None) -> tuple[Run, list[str]]:
             f"resuming from a checkpoint needs {predicted.resume_needed_gib:.1f} GiB and will fail, "
             "unless you load only the weights"
         )
-    return run, warnings
+    return warnings

@@ -25,6 +25,7 @@ from searchspaces.layout import Layout, Sharding
 from searchspaces.layouts import Layouts
 from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
+from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
@@ -332,9 +333,17 @@ class Objective:
         split = without_idle_recompute(table, limits_bytes, rules, best.split)
         strategy = with_split(layout.strategy(self.layouts.gpus), split, self.plan.model)
         runs = self.measurements(layout.choices)
-        if (runs and runs.ran_out(strategy)) or self._overfills_host(layout, strategy):
+        if runs and runs.ran_out(strategy):
             return Solved(layout, math.inf)
-        return Solved(layout, bound_s, best.step_s, strategy)
+        if not self._overfills_host(layout, strategy):
+            return Solved(layout, bound_s, best.step_s, strategy)
+        if layout.sharding.pp == 1:
+            return Solved(layout, math.inf)
+        # The balancer knows nothing of the host. An even split asks less of it, but proves nothing about the others.
+        even = Range(self.layouts.layers // table.shape.stages, ceil_div(self.layouts.layers, table.shape.stages))
+        if size_limits == even:
+            return Solved(layout, bound_s)
+        return self.solve(layout, gap, cutoff_s, budget, size_limits=even)._replace(bound_s=bound_s)
 
     def state_overfills_host(self) -> bool:
         """Whether no layout can help: each has at least the offloaded state of plain data parallelism."""
@@ -349,7 +358,6 @@ class Objective:
         return min(map(self.tables.host_state_bytes, plain)) > host_bytes_a_gpu(cluster)
 
     def _overfills_host(self, layout: Layout, strategy: Strategy) -> bool:
-        """Another split would move little off the host, so the best one speaks for its layout."""
         scenario = self.layouts.variants.scenario_of(layout.choices)
         job = scenario.job
         offloads = job.optimizer_offload or job.weight_offload or job.activation_offload

@@ -76,7 +76,7 @@ def shape_of(strategy: Strategy, global_batch: int) -> Shape:
     # With `overlap_ep` Megatron starts one more forward, but then runs each forward beside a backward, layer by layer.
     # So no more micro-batches are in flight than when the two take turns, which is how they are laid out here.
     is_interleaved = strategy.schedule == "interleaved" and strategy.pp > 1 and strategy.vpp > 1
-    pairs_passes = strategy.overlap_ep and is_interleaved
+    pairs_passes = strategy.overlap_ep and strategy.ep > 1 and is_interleaved
     return Shape(strategy.schedule, strategy.pp, strategy.vpp, micro_batches, pairs_passes=pairs_passes)
 
 

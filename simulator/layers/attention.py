@@ -163,7 +163,6 @@ def _latent_attention(shard: Shard, window: int) -> list[Op]:
 def _with_shared_input(projections: list[Op], shard: Shard) -> list[Op]:
     """TP ranks exchange the input of the first projection, as for a column-parallel one, and nothing in between."""
     down, *others = projections
-    size_bytes = shard.value_bytes * shard.tokens * shard.model.hidden
-    traffic = shard._replace(overlap_tp=False).tp_traffic("column", size_bytes, trained=down.trainable > 0)
-    down = down._replace(forward_comm=traffic.forward, backward_comm=traffic.backward)
+    column = shard._replace(overlap_tp=False).linear(down.name, shard.model.hidden, shard.model.hidden, "column")
+    down = down._replace(forward_comm=column.forward_comm, backward_comm=column.backward_comm)
     return [down, *(op._replace(forward_comm=(), backward_comm=()) for op in others)]

@@ -148,7 +148,7 @@ class Shard(NamedTuple):
         calls = len(matrices) if matrices and self.framework.separate_projections else 1
         launches = calls + 2 * len(adapted)  # an adapter is two thin matmuls
 
-        traffic = self.tp_traffic(split, exchanged_bytes, trained=trainable > 0)
+        traffic = self._tp_traffic(split, exchanged_bytes, trained=trainable > 0)
         return Op(
             name,
             "matmul",
@@ -178,7 +178,7 @@ class Shard(NamedTuple):
             return [1]
         return shares
 
-    def tp_traffic(self, split: Split, size_bytes: int, *, trained: bool) -> Traffic:
+    def _tp_traffic(self, split: Split, size_bytes: int, *, trained: bool) -> Traffic:
         """As in Megatron-LM (Shoeybi et al. 2019) and, with sequence parallelism, Korthikanti et al. 2022."""
         if self.tp == 1 or split == "none":
             return Traffic()

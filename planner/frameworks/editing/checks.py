@@ -5,7 +5,7 @@ from typing import Any
 
 from planner.frameworks.editing.draft import Uneditable
 from planner.frameworks.editing.stated import Stated, choices, differences
-from planner.frameworks.export import FORMATS
+from planner.frameworks.export import FORMATS, memory_warnings
 from planner.frameworks.scripts.agreement import is_from_branches
 from planner.frameworks.transformers.write_attention import document_notes
 from planner.frameworks.writing.target import Run
@@ -60,10 +60,7 @@ def starting_notes(plan: Plan, wanted: Run, own: Run, hook: Hook | None) -> list
         predicted = corrected(plan, wanted.strategy, predicted, hook)
     else:
         notes.append(f"the plan's figures are for {plan.framework}, and the file is for {framework}")
-    if not predicted.fits:
-        notes.append(
-            f"the plan does not fit in the memory of {wanted.scenario.device.name}; `planner estimate` says why"
-        )
+    notes += memory_warnings(predicted, wanted.scenario)
     changed = differences(own, wanted)
     trained = [f"{key} from {changed[key][0]} to {changed[key][1]}" for key in _CHANGE_THE_TRAINING if key in changed]
     if trained:

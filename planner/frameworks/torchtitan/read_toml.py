@@ -35,13 +35,15 @@ _FLOAT8_TABLES = ("quantize.linear.float8", "float8")  # the second is the name 
 
 
 def read(source: Source) -> Reading | None:
-    if source.suffix != ".toml" or not _is_torchtitan(source):
+    if not is_torchtitan(source):
         return None
     file = Settings(source.data)
     return replace(_Config(file, {}).reading(), refine=lambda given: _Config(file, given).reading())
 
 
-def _is_torchtitan(source: Source) -> bool:
+def is_torchtitan(source: Source) -> bool:
+    if source.suffix != ".toml":
+        return False
     if "flavor" in source.keys_at("model") or "activation_checkpoint" in source.keys_at():
         return True
     has_degrees = any(str(key).endswith("_degree") for key in source.keys_at("parallelism"))

@@ -136,7 +136,7 @@ def mtp_notes(setting: str, stated_parts: Sequence[str], kinds: Sequence[str]) -
     assumed = mtp_kind(kinds)
     if not stated or stated == assumed:
         return []
-    return [f"{setting} makes an MTP layer {stated[:60]}, but one is priced and exported as {assumed}"]
+    return [f"{setting} makes an MTP layer {stated[:60]}, but each of mtp_layers is priced and exported as {assumed}"]
 
 
 def set_layers(model: dict[str, Any], kinds: list[str]) -> None:

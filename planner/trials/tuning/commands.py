@@ -17,6 +17,7 @@ from planner.frameworks.editing.stated import run_of
 from planner.frameworks.export import checked, export, own_format
 from planner.frameworks.scripts.read import is_script
 from planner.frameworks.torchtitan import short_run as torchtitan_trial
+from planner.frameworks.torchtitan.read_toml import is_torchtitan
 from planner.frameworks.transformers.short_run import trial_arguments
 from planner.frameworks.writing import scripts
 from planner.frameworks.writing.flag_list import TRIAL as MOCK_TRIAL
@@ -28,7 +29,7 @@ from planner.trials.tuning.folder import TrialCommand
 from planner.trials.tuning.launchers import in_allocation
 from planner.trials.tuning.pools import digest, plan_key
 from planner.trials.tuning.request import TuneOptions
-from planner.trials.tuning.script_copy import CHECKPOINT_FLAG, ScriptCopier
+from planner.trials.tuning.script_copy import ScriptCopier
 from planner.trials.tuning.shortening import Shortening
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.arithmetic import ceil_div
@@ -41,6 +42,10 @@ _UNWANTED_DIRECTIVE = re.compile(
 )
 _MULTI_NODE_LAUNCHER = re.compile(r"(?m)^[^#\n]*?(?<![\w-])(?:srun|mpirun|mpiexec|pdsh|ssh|deepspeed)\s")
 _OWN_PATH = re.compile(r"\$\{BASH_SOURCE(?:\[0\])?")
+# The Trainer's --output_dir is not among them, since a trial's own replaces it.
+_CHECKPOINT_ARGUMENT = re.compile(
+    r"--(?:save|load|resume[-_]from[-_]checkpoint|checkpoint\.[\w-]+|job\.dump[-_]folder)(?==|$)"
+)
 _STARTERS = {"slurm": scripts.slurm, "torchrun": scripts.torchrun}
 _STOCK_PROGRAM = re.compile(r"\$\{TRAIN_SCRIPT:-([^}]+)\}")
 
@@ -77,8 +82,7 @@ class ExportedScript(CommandMaker):
 
     def __init__(self, caller: Caller, steps: int, launcher: str, hook: Hook | None) -> None:
         super().__init__(caller.arguments, dict(caller.environment), os.environ.get("TRAIN_SCRIPT"))
-        if flag := CHECKPOINT_FLAG.search(" ".join(caller.arguments or ())):
-            raise InputError(f"--arg {flag[0]} would hand a trial your checkpoints; leave it out")
+        _refuse_checkpoint_arguments(caller)
         self._caller = caller
         self._steps = steps
         self._launcher = launcher
@@ -125,6 +129,7 @@ class OwnToml(CommandMaker):
 
     def __init__(self, config: Path, caller: Caller, options: TuneOptions, launcher: str, hook: Hook | None) -> None:
         super().__init__(read_text(config), caller.arguments, dict(caller.environment))
+        _refuse_checkpoint_arguments(caller)
         self.apply_arguments = (str(config),)
         self._config = config
         self._caller = caller
@@ -194,9 +199,14 @@ def command_maker(
         if isinstance(given, str | Path) and _is_launch_script(Path(given)):
             return OwnScript(Path(given), settings, options, launcher, hook)
     for given in inputs:
-        if isinstance(given, str | Path) and Path(given).suffix.lower() == ".toml":
+        if isinstance(given, str | Path) and is_torchtitan(Source(Path(given))):
             return OwnToml(Path(given), Caller.of(settings), options, launcher, hook)
     return ExportedScript(Caller.of(settings), options.steps, launcher, hook)
+
+
+def _refuse_checkpoint_arguments(caller: Caller) -> None:
+    if flag := next(filter(None, map(_CHECKPOINT_ARGUMENT.match, caller.arguments or ())), None):
+        raise InputError(f"--arg {flag[0]} would hand a trial your checkpoints; leave it out")
 
 
 def _format_of(plan: Plan) -> str:
@@ -231,7 +241,7 @@ def _sourcing_script(name: str, caller: Caller, *, waits: bool = False) -> list[
     assignments = [f"{variable}={value}" for variable, value in caller.environment.items()]
     line = 'source "$PLANNER_SCRIPT"'
     if waits:
-        line = f"trap wait EXIT; {line}"
+        line = f"trap wait EXIT; {line}; wait"  # the script may exit, or set a trap of its own
     return ["env", *assignments, "bash", "-c", line, name, *(caller.arguments or ())]
 
 

@@ -30,7 +30,12 @@ _HARMLESS = {
     *("readlink", "realpath", "dirname", "basename", "date", "hostname", "seq", "uniq", "expr", "bc", "mkdir"),
     *("echo", "printf", "true", "exec", "trap", "sleep", "wait", "kill", "ps", "pgrep", "squeue", "nvidia-smi"),
 }
-_BUT_NOT_WITH = {"find": ("-delete", "-exec", "-execdir"), "sed": ("-i", "--in-place")}
+_BUT_NOT_WITH = {
+    "find": re.compile(r"-(delete|exec|ok|fprint)"),
+    "sed": re.compile(r"-[a-zA-Z]*i|--in-place"),
+    "sort": re.compile(r"-[a-zA-Z]*o|--output"),
+    "awk": re.compile(r"-i|--include"),
+}
 _REMOVERS = {"rm", "rmdir", "mv", "unlink", "shred", "truncate", "-delete", "--delete", "--remove-source-files"}
 _COPIERS = ("cp", "rsync", "scp", "ln")  # they change only their last operand
 _LISTING = re.compile(r"(\$\(|`) ?(ls|find) ")
@@ -193,9 +198,9 @@ def _program(command: Executed) -> str:
 
 
 def _is_harmless(command: Executed) -> bool:
-    chars = [word.chars for word in command.words]
-    writing_options = _BUT_NOT_WITH.get(_program(command), ())
-    return _program(command) in _HARMLESS and not any(word.startswith(writing_options) for word in chars)
+    writing_option = _BUT_NOT_WITH.get(_program(command))
+    writes = writing_option is not None and any(writing_option.match(word.chars) for word in command.words)
+    return _program(command) in _HARMLESS and not writes
 
 
 def _removes(command: Executed) -> bool:

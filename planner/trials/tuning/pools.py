@@ -28,8 +28,8 @@ class Pool(Protocol):
     notes: list[str]
     favourite: Plan | None  # the plan to try first, whatever its odds
 
-    def fingerprint(self) -> str:
-        """Equal for pools whose trials belong in one study."""
+    def fingerprints(self) -> list[str]:
+        """The first is equal for pools whose trials belong in one study. Earlier releases may have stored another."""
 
     def plans(self, calibration: Calibration | None) -> list[Plan]:
         """Those worth considering, given what has been learnt so far."""
@@ -72,8 +72,8 @@ class Listed:
         if len(errors) > MOST_ERRORS_SHOWN:
             self.notes.append(f"left out {len(errors):,} candidates in all")
 
-    def fingerprint(self) -> str:
-        return digest(sorted(map(plan_key, self._plans)))
+    def fingerprints(self) -> list[str]:
+        return [digest(sorted(map(plan_key, self._plans)))]
 
     def plans(self, calibration: Calibration | None) -> list[Plan]:
         return self._plans
@@ -90,8 +90,10 @@ class Searched:
         self._found: list[Plan] = []
         self.favourite: Plan | None = None  # what `search` recommends
 
-    def fingerprint(self) -> str:
-        return digest(_job_data(self.example))
+    def fingerprints(self) -> list[str]:
+        """Studies of a Megatron-Bridge config may be from a release that did not read its loader's mask."""
+        without_mask = self.example.replace(job=self.example.job.replace(dataloader_mask=False))
+        return [digest(_job_data(plan)) for plan in (self.example, without_mask)]
 
     def plans(self, calibration: Calibration | None) -> list[Plan]:
         plan = self.example.replace(calibration=calibration)

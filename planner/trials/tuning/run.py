@@ -108,7 +108,7 @@ class _Tuning:
         self._at_once = options.trials if options.dry_run else options.at_once or launcher.usual_at_once
         self._sampler = BestChanceSampler(pool, hook, lambda: self._study.counted(), self._can_afford, self._can_try)
         self._study: TrialStudy = TrialStudy(
-            options.folder, self._sampler, pool.fingerprint(), maker.digest, in_memory=options.dry_run
+            options.folder, self._sampler, pool.fingerprints(), maker.digest, in_memory=options.dry_run
         )
         self._running: dict[int, tuple[Trial, Watch]] = {}  # by number
         self._commands: dict[str, TrialCommand] = {}  # by the plan's key

@@ -33,7 +33,7 @@ _RESTART = re.compile(
 _REMOVAL = re.compile(r"(?m)^[^#\n]*?(?<![\w-])rm\s[^#\n]*(?i:ckpt|checkpoint|save|output)[^\n]*")
 _SKIPPED_COMMAND = re.compile(r"skipped: [^\n;&|]*")
 _PATH_PART = re.compile(r"\$\((?:dirname|basename) [^\n)]*\)")
-CHECKPOINT_FLAG = re.compile(r"--(?:save|load|output[-_]dir|resume[-_]from[-_]checkpoint)(?![\w-])")
+_CHECKPOINT_FLAG = re.compile(r"--(?:save|load|output[-_]dir|resume[-_]from[-_]checkpoint)(?![\w-])")
 _RESUMES_OR_SAVES = re.compile(r"--(?:save|load|resume[-_]from[-_]checkpoint)(?:=|$)")
 _READS_A_FILE = re.compile(r"(?:\$\(|`)(?:cat |< ?)(\S+)[)`]")
 
@@ -55,7 +55,7 @@ class ScriptCopier:
             raise self._refusal(restart[0].strip())
         self._originals = [launch for way in self._ways(text) for launch in way.launches]
         for name, value in os.environ.items():
-            if CHECKPOINT_FLAG.search(value) and re.search(rf"\$\{{?{re.escape(name)}\b", text):
+            if _CHECKPOINT_FLAG.search(value) and re.search(rf"\$\{{?{re.escape(name)}\b", text):
                 raise InputError(f"{path}: ${name} would hand a trial your checkpoints; unset it")
         for launch in self._originals:
             if hidden := next(_hidden_flags(launch), None):
@@ -146,7 +146,7 @@ def _hidden_flags(launch: Launch) -> Iterator[str]:
             continue
         file = _READS_A_FILE.fullmatch(cause)
         if file and os.path.isfile(file[1]):
-            if CHECKPOINT_FLAG.search(read_text(Path(file[1]))):
+            if _CHECKPOINT_FLAG.search(read_text(Path(file[1]))):
                 yield shown(word)
         elif option != before and not option.endswith(("path", "paths")):
             yield shown(word)

@@ -2,7 +2,7 @@
 
 import fcntl
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,7 +52,7 @@ class TrialStudy:
         self,
         folder: Path,
         sampler: optuna.samplers.BaseSampler,
-        fingerprint: str,
+        fingerprints: Sequence[str],
         command_digest: str,
         *,
         in_memory: bool,
@@ -65,9 +65,9 @@ class TrialStudy:
         else:
             self.study = open_study(str(storage), STUDY_NAME, sampler)
             stored = self.study
-        if stored.user_attrs.get("job", fingerprint) != fingerprint:
+        if stored.user_attrs.get("job", fingerprints[0]) not in fingerprints:
             raise InputError(f"{folder} holds the trials of another job, or of other candidates; give a new --dir")
-        self.study.set_user_attr("job", fingerprint)
+        self.study.set_user_attr("job", fingerprints[0])
         self._command_digest = command_digest
         self._given_back: list[int] = stored.user_attrs.get("given back", [])  # numbers, by earlier calls
         self._trials: dict[int, Trial] = {}  # by number

@@ -86,7 +86,10 @@ def test_a_config_with_another_mtp_layer_gets_a_warning(stated, warns):
     notes = []
     config = {"model_type": "nemotron_h", "hybrid_override_pattern": "M*E", "num_nextn_predict_layers": 1}
     model_values(config | stated, notes)
-    assert any("mamba+moe, but one is priced and exported as attention+moe" in note for note in notes) == warns
+    assert (
+        any("mamba+moe, but each of mtp_layers is priced and exported as attention+moe" in note for note in notes)
+        == warns
+    )
 
 
 @pytest.mark.parametrize(("letters", "warns"), [("*-", False), ("MM", True)])

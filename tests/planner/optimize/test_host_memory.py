@@ -3,6 +3,7 @@
 import pytest
 
 import planner
+from planner.evidence.calibrating import calibrate
 
 JOB = {"framework": "transformers-deepspeed", "device": "a100", "gpus": 8, "seq_len": 4096, "global_batch": 64}
 # Adam's fp32 weights and two moments alone take 12 bytes of each of 72.7 billion parameters: 812 GiB.
@@ -40,3 +41,19 @@ def test_offloaded_activations_are_cut_down_to_the_host():
     roomy = planner.search("llama3-8b", **job).plan.predicted
     tight = planner.search("llama3-8b", **job, host_memory_gib=0.9 * roomy.host_memory_gib).plan.predicted
     assert tight.host_fits and tight.safe
+
+
+def test_an_even_split_is_found_where_the_fastest_one_overfills_the_host():
+    job = {"device": "h100", "gpus": 8, "seq_len": 4096, "global_batch": 256, "optimizer_offload": True}
+    job |= {"pp": 2, "vpp": 1, "tp": 1, "cp": 1, "micro_batch": 1, "zero": 1}
+    fastest = planner.search("llama3-8b", **job).plan
+    even = planner.estimate("llama3-8b", **job, layers_per_stage="16,16")
+    host_gib = (fastest.predicted.host_memory_gib + even.predicted.host_memory_gib) / 2
+    assert planner.search("llama3-8b", **job, host_memory_gib=host_gib).plan.strategy.layers_per_stage == (16, 16)
+
+
+def test_a_run_on_a_larger_host_does_not_vouch_for_a_smaller():
+    job = JOB | {"zero": 3, "optimizer_offload": True, "recompute_layers": "all"}
+    run = planner.estimate("llama3-8b", **job, host_memory_gib=2000).replace(measured={"step_time_s": 9.0})
+    calibration = calibrate([run], {}).calibration
+    assert not planner.estimate("llama3-8b", **job, host_memory_gib=32, calibration=calibration).predicted.safe

@@ -86,6 +86,8 @@ def real_files(project):
         "TRAIN 2>&1 | grep -v Warning > $ROOT/store/a.txt",
         'TRAIN | while read line; do echo "$line" >> $ROOT/store/a.txt; done',
         "cp $0 $ROOT/store/a.txt\nTRAIN",
+        "sed -Ei s/real/none/ $RUN/iter_0004000/weights\nTRAIN\nsort -o $ROOT/store/a.txt prune.py",
+        "trap 'echo over' EXIT\nTRAIN &",
         "env > $RUN/environment\nTRAIN",
         "TRAIN 2>&1 | tee experiments/a/train.log",
         "cd $ROOT\nTRAIN |& tee -a logs/a.log",

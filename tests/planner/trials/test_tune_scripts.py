@@ -114,6 +114,31 @@ def test_an_argument_cannot_hand_an_exported_script_the_checkpoints(cli, project
     assert done.status == 2 and "--arg --load would hand a trial your checkpoints" in done.err
 
 
+def test_nor_can_one_turn_a_tomls_checkpoints_back_on(cli, project):
+    (project / "job.toml").write_text(TOML)
+    done = cli("tune", "job.toml", "--gpus", 8, *NARROW, "--arg=--checkpoint.enable", "--dry-run")
+    assert done.status == 2 and "--arg --checkpoint.enable would hand" in done.err
+
+
+def test_a_trials_own_output_folder_replaces_the_users(cli, project):
+    program = ["--arg", "train.py", "--arg=--output_dir", "--arg", "/runs/real"]
+    done = cli("tune", "llama3.2-1b", "--gpus", 8, "--framework", "transformers", *NARROW, *program, "--dry-run")
+    assert done.status == 0 and done.out.index("/runs/real") < done.out.index("--output_dir trial-output")
+
+
+def test_a_plan_in_toml_is_not_taken_for_torchtitans(cli, project):
+    (project / "job.toml").write_text('model = "gpt2"\nframework = "megatron"\n[cluster]\ngpus = 2\n')
+    assert "--mock-data" in cli("tune", "job.toml", *NARROW, "--launcher", "none", "--dry-run").out
+
+
+def test_a_study_resumes_where_only_the_loaders_mask_has_since_been_read(cli, project):
+    tune = ("tune", "gpt2", "--gpus", 2, *NARROW, "--launcher", "local")
+    (project / "pretrain_gpt.py").touch()
+    assert cli(*tune).status == 0
+    assert cli(*tune, "--dataloader-mask").status == 0
+    assert "holds the trials of another job" in cli(*tune, "--seq-len", 512).err
+
+
 def test_without_a_script_the_exported_one_trains_on_mock_data(cli, project):
     (project / "pretrain_gpt.py").touch()
     assert cli("tune", "gpt2", "--gpus", 2, *NARROW, "--launcher", "local").status == 0
