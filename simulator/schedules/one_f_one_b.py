@@ -16,8 +16,12 @@ def _order(shape: Shape, rank: int) -> Iterator[Work]:
 
 def _interleaved_order(shape: Shape, rank: int) -> Iterator[Work]:
     forwards, backwards = _passes(shape.micro_batches, group=shape.pp, vpp=shape.vpp)
-    warm_up = 2 * (shape.pp - rank - 1) + (shape.vpp - 1) * shape.pp + shape.extra_warm_up
-    return _in_turn(forwards, backwards, warm_up)
+    return _in_turn(forwards, backwards, interleaved_warm_up(shape, rank))
+
+
+def interleaved_warm_up(shape: Shape, rank: int) -> int:
+    """The forwards that a rank runs before forwards and backwards take turns."""
+    return 2 * (shape.pp - rank - 1) + (shape.vpp - 1) * shape.pp + shape.extra_warm_up
 
 
 @lru_cache(maxsize=16)

@@ -19,6 +19,11 @@ class Shape(NamedTuple):
     pairs_passes: bool = False  # each backward of the steady state runs together with the next forward
 
     @property
+    def has_pairs(self) -> bool:
+        """A short last group of micro-batches leaves no steady turns to pair."""
+        return self.pairs_passes and self.micro_batches % self.pp == 0
+
+    @property
     def stages(self) -> int:
         return self.pp * self.vpp
 

@@ -59,7 +59,7 @@ def _needs(stages: int) -> list[_Need]:
 def _with_partners(shape: Shape, rank: int) -> Iterator[tuple[Work, Work | None]]:
     """The rank's order, in which a backward that is half of a pair comes with its forward."""
     order = SCHEDULES[shape.schedule].order(shape, rank)
-    if not shape.pairs_passes or shape.micro_batches % shape.pp:  # a short last group has no steady turns
+    if not shape.has_pairs:
         return zip(order, repeat(None))
     steps: list[tuple[Work, Work | None]] = []
     last_direction = FORWARD

@@ -15,6 +15,7 @@ from planner.optimize.balance.splits import SplitRules
 from planner.optimize.balance.stretches import Array, Indices
 from planner.optimize.bounds.choices import RecomputeChoices, choices_of
 from planner.optimize.bounds.geometry import Geometry, geometry, opening_layers, usual_width, warm_up_shape
+from planner.optimize.bounds.paired import mean_hop_wait_s
 from planner.optimize.bounds.ranks import least_activation_bytes, least_recomputed, room_for_layers_bytes
 from simulator.cost.table import Table
 from simulator.schedules import Shape
@@ -42,8 +43,8 @@ def depth_bounds_s(
     all_rerun_s = model_s + len(table.layers) * whole.rerun_s
     kept = _undominated(choices, model_s, np.where(whole.full_layers > 0, all_rerun_s, 0))
     choices = RecomputeChoices._make([field.take(kept, axis=0) for field in choices])
-    shapes = tuple(warm_up_shape(table.shape._replace(vpp=vpp)) for vpp in vpps)
-    stacked = _stacked_geometry(shapes, len(table.layers), rules._replace(recompute_counts=None), skipped)
+    size_rules = rules._replace(recompute_counts=None)
+    stacked = _stacked_geometry(warm_up_shape(table.shape), tuple(vpps), len(table.layers), size_rules, skipped)
 
     # By vpp, choice, rank and layers held.
     layer_s = choices.layer_s[:, :, None]
@@ -69,6 +70,7 @@ def depth_bounds_s(
     reruns_s = len(table.layers) * np.minimum(choices.full_layers / stacked.largest_chunk, 1) * whole.rerun_s[kept]
     mean_load_s = (model_s[kept] + reruns_s) / table.shape.pp + starts_s
     mean_s = (table.shape.micro_batches * mean_load_s + wait_s).mean(axis=(-2, -1))
+    mean_s += _hop_waits_s(table.shape, tuple(vpps), table.hops_s)
     bounds_s: list[float] = np.maximum(np.maximum(shared_out_s, with_fewest_s), mean_s).min(axis=1).tolist()
     return bounds_s
 
@@ -110,10 +112,16 @@ def _undominated(choices: RecomputeChoices, *more_figures: Array) -> Indices:
 
 
 @lru_cache(maxsize=256)
-def _stacked_geometry(shapes: tuple[Shape, ...], layers: int, rules: SplitRules, skipped: int) -> Geometry:
+def _hop_waits_s(shape: Shape, vpps: tuple[int, ...], hops_s: tuple[float, ...]) -> Array:
+    """By vpp, with an axis for the choices."""
+    return np.array([[mean_hop_wait_s(shape._replace(vpp=vpp), hops_s)] for vpp in vpps])
+
+
+@lru_cache(maxsize=256)
+def _stacked_geometry(shape: Shape, vpps: tuple[int, ...], layers: int, rules: SplitRules, skipped: int) -> Geometry:
     """Each field that differs by vpp gets two axes in front: vpp, and one for the choices."""
-    width = usual_width(layers - skipped, shapes[0].pp)
-    each = [geometry(shape, (0,) * layers, rules, width, skipped) for shape in shapes]
+    width = usual_width(layers - skipped, shape.pp)
+    each = [geometry(shape._replace(vpp=vpp), (0,) * layers, rules, width, skipped) for vpp in vpps]
     alike = ("layers", "kind_counts", "kind_in_flight", "most_by_kind", "ranks", "has_embedding", "has_head")
     stacked: dict[str, Any] = {}
     for name in set(Geometry._fields) - set(alike):

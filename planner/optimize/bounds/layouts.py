@@ -88,7 +88,7 @@ def _pipeline_bounds_s(problem: _Problem) -> Array:
         alike = problem.rules.ranks_recompute_alike
         if not alike:  # some rank may recompute nothing
             choices = choices._replace(rerun_s=np.zeros_like(choices.rerun_s))
-        if len(table.rows) > 1:
+        if len(table.rows) > 1 or shape.has_pairs:
             bounds_s = np.maximum(
                 bounds_s, mean_rank_bound_s(table, choices, limits_bytes, by_rank.counts, alike=alike)
             )

@@ -5,6 +5,7 @@ import numpy as np
 from planner.optimize.balance.stretches import PLAIN, Array
 from planner.optimize.bounds.choices import RecomputeChoices
 from planner.optimize.bounds.geometry import Geometry
+from planner.optimize.bounds.paired import mean_hop_wait_s
 from planner.optimize.bounds.ranks import fill_and_drain_s, mean_tail_s
 from simulator.arithmetic import ceil_div
 from simulator.cost.table import Table, slot_times
@@ -21,6 +22,7 @@ def mean_rank_bound_s(
     shape = table.shape
     work_s = shape.micro_batches * _round_trip_s(table, choices, counts, counts.largest_chunk)[:, 0] / shape.pp
     idle_s = np.mean(fill_and_drain_s(table, choices, counts), axis=(-2, -1))
+    idle_s = idle_s + mean_hop_wait_s(shape, table.hops_s)
     step_s = work_s + idle_s + mean_tail_s(table, counts) + table.step_s
 
     static_bytes = np.array([row.static_bytes for row in table.rows]) @ counts.kind_counts

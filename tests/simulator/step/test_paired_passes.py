@@ -1,9 +1,11 @@
 """EP overlap in a pipeline, against a replay of the loop in megatron-core's `schedules.py`."""
 
 import random
+from statistics import mean
 
 import pytest
 
+from planner.optimize.bounds.paired import mean_hop_wait_s
 from simulator.schedules import Shape
 from simulator.step.pipeline import busy_path, critical_path
 
@@ -58,9 +60,12 @@ def test_the_step_is_that_of_megatrons_loop(seed):
     hops_s = [draw.choice([0, 0.05, 1])] * (shape.stages - 1)
     expected_s = replay_s(shape, forwards_s, backwards_s, hops_s)
     assert step_s(shape, forwards_s, backwards_s, hops_s) == pytest.approx(expected_s, rel=0.005)
+    busy_times_s = []
     for rank in range(pp):
         busy_s = busy_path(shape, rank).length_s([*forwards_s, *backwards_s, *[0] * shape.stages], hops_s)
         assert busy_s <= expected_s * (1 + 1e-9)
+        busy_times_s.append(busy_s)
+    assert mean(busy_times_s) + mean_hop_wait_s(shape, hops_s) <= expected_s * (1 + 1e-9)
 
 
 @pytest.mark.parametrize(("pairs_passes", "waited_s"), [(False, 0), (True, 0.25)])
