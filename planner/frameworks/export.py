@@ -94,7 +94,7 @@ def export(plan: Plan, target: str, hook: Hook | None = None) -> Export:
         if (start := FORMATS[inner].start) is None:
             raise InputError(f"{inner} does not run under torchrun; export its config with --to {inner}")
         run, warnings = checked(plan, inner, hook)
-        written = (scripts.slurm if name == "slurm" else scripts.torchrun)(run, start(run))
+        written = scripts.STARTERS[name](run, start(run))
     return replace(written, warnings=(*warnings, *written.warnings))
 
 

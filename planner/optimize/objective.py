@@ -27,6 +27,7 @@ from searchspaces.recompute import Modules
 from searchspaces.rules.rules import Granularity
 from simulator.arithmetic import ceil_div
 from simulator.cost.grid import Grid
+from simulator.cost.state import offloads_shards
 from simulator.cost.table import Table
 from simulator.layers.hook import Hook
 from simulator.schedules import SCHEDULES, Shape
@@ -348,8 +349,7 @@ class Objective:
     def state_overfills_host(self) -> bool:
         """Whether no layout can help: each has at least the offloaded state of plain data parallelism."""
         cluster = self.plan.cluster
-        job = self.plan.job
-        if cluster.host_memory_gib is None or not (job.optimizer_offload or job.weight_offload):
+        if cluster.host_memory_gib is None or not offloads_shards(self.plan.job):
             return False
         if self.layouts.scenario.framework.data_parallel == "pytorch":  # smaller groups may spare FSDP's padding
             return False
@@ -360,7 +360,7 @@ class Objective:
     def _overfills_host(self, layout: Layout, strategy: Strategy) -> bool:
         scenario = self.layouts.variants.scenario_of(layout.choices)
         job = scenario.job
-        offloads = job.optimizer_offload or job.weight_offload or job.activation_offload
+        offloads = offloads_shards(job) or job.activation_offload
         if scenario.cluster.host_memory_gib is None or not offloads:
             return False
         return predict(scenario, checked_strategy(scenario, strategy)).overfills_host

@@ -45,8 +45,7 @@ def advice_text(plan: Plan, advice: Advice) -> str:
     assert plan.predicted
     if plan.predicted.safe:
         return verdict_line(plan, advice)
-    is_only_the_host = plan.predicted.overfills_host and not advice.ranks_over
-    causes = [] if is_only_the_host else cause_lines(plan, advice)
+    causes = [] if _is_only_the_host_over(plan, advice) else cause_lines(plan, advice)
     blocks = ["\n".join([verdict_line(plan, advice), *causes])]
     for alters, heading in HEADINGS.items():
         if suggestions := [suggestion for suggestion in advice.suggestions if suggestion.alters == alters]:
@@ -57,6 +56,11 @@ def advice_text(plan: Plan, advice: Advice) -> str:
         why = f"{plan.framework} refuses this layout, and no" if plan.objections else "No"
         blocks.append(f"{why} small change of strategy was found that fits. `planner search` tries every layout.")
     return "\n\n".join(blocks)
+
+
+def _is_only_the_host_over(plan: Plan, advice: Advice) -> bool:
+    assert plan.predicted
+    return plan.predicted.overfills_host and not advice.ranks_over
 
 
 def without_offload_text(suggestions: Sequence[SuggestedPlan]) -> str:
@@ -77,7 +81,7 @@ def verdict_line(plan: Plan, advice: Advice) -> str:
         limit += f" ({capacity:,.1f} less the margin of {plan.margin_gib:g})"
     who = f"pipeline rank {advice.fullest_rank}" if plan.chosen.pp > 1 else "each GPU"
     needs = f"{who} needs {rank.needed_gib:,.1f} GiB of {limit}"
-    if plan.predicted.overfills_host and not advice.ranks_over:
+    if _is_only_the_host_over(plan, advice):
         offloaded = f"{plan.predicted.host_memory_gib:,.0f} GiB"
         return f"Does not fit: it offloads {offloaded} to a host that has {plan.cluster.host_memory_gib:,.0f}."
     if advice.verdict == "over":

@@ -123,6 +123,11 @@ def random_winner(seed):
             return plan
 
 
+def cut_plan(preset, settings):
+    model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
+    return planner.estimate({"model": model.to_dict()}, **settings)
+
+
 def dry_runs(plans, folder):
     """Each plan's traced ranks."""
     for is_old in (False, True):
@@ -193,10 +198,7 @@ def test_torchtitan_keeps_its_tensors_in_the_types_that_are_priced(tmp_path):
         ("llama3-8b", pure_bf16),
         ("llama3-8b", pure_bf16 | {"framework_version": "0.2.2", "pp": 2}),
     ]
-    plans = []
-    for preset, settings in cases:
-        model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
-        plans.append(planner.estimate({"model": model.to_dict()}, **job | settings))
+    plans = [cut_plan(preset, job | settings) for preset, settings in cases]
     allocated, _ = errors(plans, dry_runs(plans, tmp_path))
     assert allocated == pytest.approx([0] * len(cases), abs=0.05)
 
@@ -211,10 +213,7 @@ def test_torchtitans_chunked_loss_adds_up_the_heads_gradient_beside_all_activati
         ("llama3-8b", {"grad_dtype": "bf16"}),
         ("llama3.2-1b", {}),
     ]
-    plans = []
-    for preset, settings in cases:
-        model = planner.load(preset, device="h100").model.replace(layers=LAYERS)
-        plans.append(planner.estimate({"model": model.to_dict()}, **job | settings))
+    plans = [cut_plan(preset, job | settings) for preset, settings in cases]
     allocated, _ = errors(plans, dry_runs(plans, tmp_path))
     assert allocated == pytest.approx([0] * len(cases), abs=0.025)
 
@@ -223,8 +222,7 @@ def test_torchtitans_context_parallelism_saves_what_is_priced(tmp_path):
     job = {"framework": "torchtitan", "framework_version": "0.4.0", "device": "h100", "gpus": 8, "seq_len": 32768}
     job |= {"global_batch": 8, "zero": 3, "cp": 4}
     cases = [{"cp_mode": "all_gather"}, {"cp_mode": "a2a"}, {"cp_mode": "all_gather", "pp": 2}]
-    model = planner.load("llama3-8b", device="h100").model.replace(layers=LAYERS)
-    plans = [planner.estimate({"model": model.to_dict()}, **job | settings) for settings in cases]
+    plans = [cut_plan("llama3-8b", job | settings) for settings in cases]
     assert all(map(is_traceable, plans))
     allocated, _ = errors(plans, dry_runs(plans, tmp_path))
     assert allocated == pytest.approx([0] * len(cases), abs=0.03)

@@ -86,3 +86,6 @@ def _script(run: Run, start: Start, usage: str, directives: str, launcher: str, 
     text = f"#!/bin/bash\n{directives}{top}set -euo pipefail\n\n{start.setup}\n{call}\n"
     data = {"world_size": nodes * per_node, "nodes": nodes, "gpus_per_node": per_node, "script": text}
     return Export(text, data, tuple(start.notes))
+
+
+STARTERS = {"torchrun": torchrun, "slurm": slurm}

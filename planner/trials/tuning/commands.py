@@ -19,8 +19,8 @@ from planner.frameworks.scripts.read import is_script
 from planner.frameworks.torchtitan import short_run as torchtitan_trial
 from planner.frameworks.torchtitan.read_toml import is_torchtitan
 from planner.frameworks.transformers.short_run import trial_arguments
-from planner.frameworks.writing import scripts
 from planner.frameworks.writing.flag_list import TRIAL as MOCK_TRIAL
+from planner.frameworks.writing.scripts import STARTERS
 from planner.inputs.caller import Caller
 from planner.inputs.loading import Input
 from planner.inputs.reading import Source
@@ -46,7 +46,6 @@ _OWN_PATH = re.compile(r"\$\{BASH_SOURCE(?:\[0\])?")
 _CHECKPOINT_ARGUMENT = re.compile(
     r"--(?:save|load|resume[-_]from[-_]checkpoint|checkpoint\.[\w-]+|job\.dump[-_]folder)(?==|$)"
 )
-_STARTERS = {"slurm": scripts.slurm, "torchrun": scripts.torchrun}
 _STOCK_PROGRAM = re.compile(r"\$\{TRAIN_SCRIPT:-([^}]+)\}")
 
 
@@ -107,7 +106,7 @@ class ExportedScript(CommandMaker):
         if _format_of(plan) != "torchtitan":
             return export(plan, starter, self._hook).text
         run, _ = checked(plan, "torchtitan", self._hook)
-        return _STARTERS[starter](run, torchtitan_trial.recipe_start(run, self._steps)).text
+        return STARTERS[starter](run, torchtitan_trial.recipe_start(run, self._steps)).text
 
     def _shortening_arguments(self, plan: Plan) -> list[str]:
         """They come last, and so replace any of the user's own."""
@@ -142,7 +141,7 @@ class OwnToml(CommandMaker):
         shortening = Shortening(self._options.steps)
         applied = apply(plan, self._config, copy, further=shortening.changes, hook=self._hook)
         run = run_of(plan, self._hook)
-        text = _STARTERS[_starter(plan, self._launcher)](run, torchtitan_trial.toml_start(run, copy)).text
+        text = STARTERS[_starter(plan, self._launcher)](run, torchtitan_trial.toml_start(run, copy)).text
         words = _sourcing_script("trial", self._caller)
         return TrialCommand(words, text, _directives(text, plan), applied.files, shortening.inputs)
 

@@ -106,9 +106,10 @@ class ScriptCopier:
         """Keeps the first edit that leaves fewer harms, and the training command as it was."""
         before = draft.text(self._path)
         harms_before = len(list(self._harms(draft, outputs)))
+        training_before = self._training_words(before)
         for edit in harm.cures:
             draft.edit(edit)
-            is_same_training = self._training_words(draft.text(self._path)) == self._training_words(before)
+            is_same_training = self._training_words(draft.text(self._path)) == training_before
             if is_same_training and len(list(self._harms(draft, outputs))) < harms_before:
                 return True
             draft.texts[self._path] = before
