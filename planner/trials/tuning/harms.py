@@ -14,6 +14,7 @@ ask what a trial needs:
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from planner.frameworks.editing import places
@@ -23,6 +24,7 @@ from planner.inputs.shell.interpreter import Launch, Shell
 from planner.inputs.shell.statements import Executed, Redirection
 from planner.inputs.shell.text import Text
 from planner.inputs.shell.values import origin, origins, shown
+from planner.trials.tuning.mirror import is_linked
 
 # These change no file that is there, whatever they are handed.
 _HARMLESS = {
@@ -70,6 +72,7 @@ class Harms:
             _absolute(folder, word) for launch in trainings for word in _operands(launch.chars) for folder in folders
         }
         self._read = self._read_by_training | self._paths_read_ahead()
+        self._outside_scratch = set(self._paths_outside_scratch())
 
     def __iter__(self) -> Iterator[Harm]:
         for number, command in enumerate(self._shell.executed):
@@ -102,6 +105,16 @@ class Harms:
             if not redirection.writes and redirection.commands.start <= self._last_needed:
                 paths.add(_absolute(redirection.folder, redirection.target))
         return paths
+
+    def _paths_outside_scratch(self) -> Iterator[str]:
+        """A trial starts in the scratch folder. These paths do not start there, or climb out of it."""
+        named = [(each.folder, each.target) for each in self._shell.redirections]
+        for command in self._shell.executed:
+            named += [(command.folder, word) for word in _operands(word.chars for word in command.words[1:])]
+        for folder, name in named:
+            path = Path(os.path.expanduser(folder), os.path.expanduser(name))
+            if path.is_absolute() or ".." in path.parts:
+                yield _absolute(folder, name)
 
     # Commands.
 
@@ -187,7 +200,11 @@ class Harms:
             return False
         if path in self._read:
             return True
-        return not origin(path) and (os.path.dirname(path) == os.getcwd() or not os.path.exists(path))
+        return not origin(path) and (not os.path.exists(path) or self._is_in_scratch(path))
+
+    def _is_in_scratch(self, path: str) -> bool:
+        is_at_the_top = os.path.dirname(path) == os.getcwd() and path not in self._outside_scratch
+        return is_at_the_top and not is_linked(Path(path))
 
     def _is_in_an_output(self, path: str) -> bool:
         return any(path == output or path.startswith(f"{output}/") for output in self._outputs)

@@ -34,6 +34,12 @@ def mirror(origin: Path, scratch: Path, tuning: Path, inputs: Iterable[str] = ()
                     _link_input(origin / path, scratch / path)
 
 
+def is_linked(entry: Path) -> bool:
+    """Whether what a trial writes to this entry of the working folder reaches the real one."""
+    is_copied = entry.is_file() and entry.stat().st_size <= LARGEST_COPY_BYTES
+    return not (is_copied or _is_output(entry))
+
+
 def _mirror_entry(entry: Path, copy: Path, tuning: Path) -> None:
     if entry.resolve() == tuning or os.path.lexists(copy):
         return
@@ -42,10 +48,10 @@ def _mirror_entry(entry: Path, copy: Path, tuning: Path) -> None:
             copy.mkdir()
     elif entry.resolve() in tuning.parents:
         _link_beside_tuning(entry, copy, tuning)
-    elif entry.is_file() and entry.stat().st_size <= LARGEST_COPY_BYTES:
-        shutil.copy(entry, copy)
-    else:
+    elif is_linked(entry):
         copy.symlink_to(entry)
+    else:
+        shutil.copy(entry, copy)
 
 
 def _link_beside_tuning(folder: Path, copy: Path, tuning: Path) -> None:

@@ -126,6 +126,36 @@ def test_what_the_training_reads_is_there(cli, project, lines):
     assert done.status == 0, done.out + done.err
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "echo new > $ROOT/notes.txt",
+        "cd $ROOT\ndate >> notes.txt",
+        "echo new | tee $ROOT/notes.txt",
+        "cp prune.py $ROOT/notes.txt",
+        "echo new > ~/notes.txt",
+        "echo new > notes.txt",
+        "echo new > samples.jsonl",
+    ],
+)
+def test_a_file_in_the_working_folder_itself_stays(cli, project, monkeypatch, line):
+    monkeypatch.setenv("HOME", str(project))
+    files = {project / "notes.txt": "real", project / "samples.jsonl": "too large to copy\n" * 100_000}
+    for path, text in files.items():
+        path.write_text(text)
+    done = tune(cli, f"{line}\nTRAIN")
+    assert done.status == 0, done.out + done.err
+    assert all(path.read_text() == text for path, text in files.items())
+
+
+def test_a_launcher_finds_the_file_that_the_script_writes_beside_it(cli, project):
+    (project / ".deepspeed_env").write_text("OLD=1\n")
+    (project / "bin/check").write_text("#!/bin/bash\ngrep -q NEW .deepspeed_env")
+    (project / "bin/check").chmod(0o755)
+    assert tune(cli, "echo NEW=1 > .deepspeed_env\ncheck\nTRAIN").status == 0
+    assert (project / ".deepspeed_env").read_text() == "OLD=1\n"
+
+
 def test_the_tunings_folder_may_lie_beside_the_data(cli, project):
     (project / "data").mkdir()
     (project / "data/text.bin").touch()
