@@ -23,16 +23,22 @@ _DRIVER_NAMES = {
     r"MI250": "mi250x",
     r"(?:ASCEND ?)?910B\d?": "ascend-910b",
 }
+# What marks a card in a PCIe slot. The CNX and the A100X have a network adapter on the card. NVL72 is a rack.
+_PCIE_CARD = re.compile(r"PCIE|NVL\b|\bCNX\b|\bA100X\b")
 
 
 def shipped_device(driver_name: str, memory_bytes: float | None = None) -> str | None:
-    """The shipped device that a driver calls `driver_name`, unless that one has another amount of memory."""
+    """The shipped device that a driver calls `driver_name`, unless that one has other links or memory."""
     patterns = _DRIVER_NAMES | {name.upper(): name for name in catalog.names("devices")}
     name = next(
         (name for word, name in patterns.items() if re.search(rf"\b(?:{word})(?!\d)", driver_name.upper())), None
     )
+    if name is None:
+        return None
+    if _PCIE_CARD.search(driver_name.upper()) and catalog.device(name).topology != "pcie":
+        return None
     if not memory_bytes and (size := re.search(r"\b(\d{2,3}) ?GB\b", driver_name)) and "GH200" not in driver_name:
         memory_bytes = int(size[1]) * GIB
-    if name and memory_bytes and abs(memory_bytes / GIB / catalog.device(name).memory_gib - 1) > 0.12:
+    if memory_bytes and abs(memory_bytes / GIB / catalog.device(name).memory_gib - 1) > 0.12:
         return None
     return name
