@@ -45,9 +45,14 @@ TINY_LAYERS = 4
 class Peaks(NamedTuple):
     """What large, well-shaped kernels reach."""
 
-    flops_per_s: float
+    square_width: int  # of the two matrices that were multiplied
+    square_s: float
     copy_bytes: int  # read and written by the copy that was timed
     copy_s: float
+
+    @property
+    def flops_per_s(self) -> float:
+        return 2 * self.square_width**3 / self.square_s
 
 
 class _Benchmark(NamedTuple):
@@ -62,12 +67,12 @@ def probe(machine: Machine, seconds: float) -> Peaks:
     width = 256
     while machine.time_s(square := _square(machine, width), 0) < PROBE_S and width < LARGEST_PROBE_WIDTH:
         width *= 2
-    flops_per_s = 2 * width**3 / machine.time_s(square, HEATING_SHARE * seconds)
+    square_s = machine.time_s(square, HEATING_SHARE * seconds)
     most_bytes = min(LARGEST_COPY_BYTES, MEMORY_SHARE * machine.memory_gib * GIB / 2)
     size_bytes = 2**24
     while machine.time_s(copy := _copy(machine, size_bytes), 0) < PROBE_S and 2 * size_bytes <= most_bytes:
         size_bytes *= 2
-    return Peaks(flops_per_s, 2 * size_bytes, machine.time_s(copy, 20 * PROBE_S))
+    return Peaks(width, square_s, 2 * size_bytes, machine.time_s(copy, 20 * PROBE_S))
 
 
 def time_kernels(

@@ -1,7 +1,6 @@
 """One measurement of this machine, from its timings to a calibration."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,19 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from planner import catalog
 from planner.evidence.drivers import shipped_device
 from planner.evidence.learning import Learnt, learn
-from planner.evidence.records import CollectiveTiming, Evidence
+from planner.evidence.records import Evidence
 from planner.inputs.loading import Input, complete, gather
 from planner.inputs.reading import Reading
 from planner.plan import Calibration, Plan
 from planner.scenarios import scenario_of
+from planner.trials.measuring import figures
 from simulator.errors import InputError
-from simulator.hardware.host import FASTEST_PCIE_GB_PER_S
-from simulator.hardware.kernels import matmul_rate, memory_rate, sustained_share
 from simulator.layers.hook import Hook
 from simulator.spec import GIB, Device
 
 if TYPE_CHECKING:
-    from planner.trials.measuring.kernels import Peaks
     from planner.trials.measuring.machine import Machine
 
 GPU_SECONDS = 120
@@ -30,7 +27,6 @@ CPU_SECONDS = 3
 LONGEST_SECONDS = 3600
 GPU_MODEL = "llama3-8b"  # whose shapes are timed if the user names no model
 CPU_MODEL = "gpt2"
-PCIE_GB_PER_S = 32  # assumed between the devices of an unknown kind, until torchrun has timed them
 LARGEST_CONTEXT_GIB = 3  # more than this is another process's memory
 
 
@@ -68,10 +64,10 @@ def _measure(
     notes = [] if machine.is_gpu else ["PyTorch sees no GPU, so the CPU was measured, in 32 bits"]
     device = _known_device(machine, given, notes)
     is_new = device is None
-    _plan(given, machine, device or catalog.device("a100"))  # so that a bad input is refused before the wait
+    plan = _plan(given, machine, device or catalog.device("a100"))  # so that a bad input is refused before the wait
     context_gib = machine.context_gib()
     peaks = kernels.probe(machine, seconds)
-    device = device or _new_device(machine, peaks)
+    device = device or figures.new_device(machine, peaks, plan.framework)
     plan = _plan(given, machine, device)
     evidence = Evidence(kernels=kernels.time_kernels(machine, plan, hook, peaks, seconds, notes))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -81,7 +77,7 @@ def _measure(
     if int(os.environ.get("RANK", 0)) > 0:
         return None
     if is_new:
-        device = _with_links(device, evidence.collectives, plan.framework)
+        device = figures.with_links(device, evidence.collectives, plan)
         plan = _plan(given, machine, device)
 
     earlier = plan.calibration if settings.get("calibration") else None
@@ -114,37 +110,6 @@ def _plan(given: Reading, machine: "Machine", device: Device) -> Plan:
     return complete(reading, needs_strategy=False)
 
 
-def _new_device(machine: "Machine", peaks: "Peaks") -> Device:
-    """Its peak rates are those at which the shipped efficiencies give what was measured."""
-    name = re.sub(r"[^a-z0-9]+", "-", machine.name.lower()).strip("-")
-    unit = Device(
-        name=f"measured-{name}",
-        bf16_tflops=1,
-        has_bf16=machine.has_bf16,
-        memory_gib=round(machine.memory_gib, 2),
-        memory_gb_per_s=1,
-        compute_units=machine.compute_units,
-        link_gb_per_s=PCIE_GB_PER_S,
-        topology="pcie",
-        gpus_per_node=machine.devices,
-    )
-    constants = catalog.fitted().constants(unit, "megatron")
-    tflops = peaks.flops_per_s / (matmul_rate(unit, constants) * sustained_share(unit, constants))
-    gb_per_s = peaks.copy_bytes / peaks.copy_s / memory_rate(unit, constants)
-    return unit.replace(bf16_tflops=_rounded(tflops), memory_gb_per_s=_rounded(gb_per_s))
-
-
-def _with_links(device: Device, timings: Sequence[CollectiveTiming], framework: str) -> Device:
-    gathers = [timing for timing in timings if timing.kind == "all_gather" and timing.nodes == 1]
-    if not gathers:
-        return device
-    largest = max(gathers, key=lambda timing: timing.size_bytes)
-    bus_gb_per_s = largest.size_bytes * (1 - 1 / largest.ranks) / largest.time_s / 1e9
-    link_gb_per_s = _rounded(bus_gb_per_s / catalog.fitted().constants(device, framework).link_efficiency)
-    topology = "switched" if link_gb_per_s > FASTEST_PCIE_GB_PER_S else "pcie"
-    return device.replace(link_gb_per_s=link_gb_per_s, topology=topology)
-
-
 def _with_memory(
     start: Calibration, plan: Plan, machine: "Machine", context_gib: float, notes: list[str]
 ) -> Calibration:
@@ -159,7 +124,3 @@ def _with_memory(
         )
         line += f", of which a process holds {context_gib:.2f} before its first tensor"
     return start.replace(memory_gib=round(machine.memory_gib, 2), factors=factors, fitted_on=(*start.fitted_on, line))
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")
