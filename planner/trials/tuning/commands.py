@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,7 @@ from planner.trials.tuning.pools import digest, plan_key
 from planner.trials.tuning.request import TuneOptions
 from planner.trials.tuning.script_copy import ScriptCopier
 from planner.trials.tuning.shortening import Shortening
+from planner.trials.tuning.versions import version_of
 from searchspaces.rules.trainer import ON_ACCELERATE, TITLES
 from simulator.arithmetic import ceil_div
 from simulator.errors import InputError
@@ -54,8 +56,9 @@ class CommandMaker(ABC):
 
     apply_arguments: tuple[str, ...] = ()  # for `planner apply`, if a script of the user's is behind it
 
-    def __init__(self, *identity: object) -> None:
-        self.digest = digest(identity)  # changes when the user mends the command or the script
+    def __init__(self, version: str, *exact_inputs: object) -> None:
+        # They change when the user mends the command or the script. Earlier releases stored the second.
+        self.versions = (version, digest(exact_inputs))
 
     @abstractmethod
     def command_for(self, plan: Plan) -> TrialCommand:
@@ -70,7 +73,8 @@ class OwnCommand(CommandMaker):
             raise InputError(f"{words[0]}: no such command, or not executable")
         # The scratch folder mirrors the working one, but not what is above it.
         self._words = [os.path.abspath(word) if word.startswith("../") else word for word in words]
-        super().__init__(words, [Path(word).stat().st_mtime for word in words if os.path.isfile(word)])
+        files = [Path(word) for word in words if os.path.isfile(word)]
+        super().__init__(_version_of_line(words, Caller(), files), words, [path.stat().st_mtime for path in files])
 
     def command_for(self, plan: Plan) -> TrialCommand:
         return TrialCommand(self._words, directives=_directives("", plan))
@@ -80,7 +84,9 @@ class ExportedScript(CommandMaker):
     """Without arguments, a Megatron script trains on mock data. None of them loads or saves a checkpoint."""
 
     def __init__(self, caller: Caller, steps: int, launcher: str, hook: Hook | None) -> None:
-        super().__init__(caller.arguments, dict(caller.environment), os.environ.get("TRAIN_SCRIPT"))
+        program = {**os.environ, **caller.environment}.get("TRAIN_SCRIPT", "")
+        version = _version_of_line(["python", program, *(caller.arguments or ())], caller)
+        super().__init__(version, caller.arguments, dict(caller.environment), os.environ.get("TRAIN_SCRIPT"))
         _refuse_checkpoint_arguments(caller)
         self._caller = caller
         self._steps = steps
@@ -127,7 +133,8 @@ class OwnToml(CommandMaker):
     """The user's torchtitan TOML with the plan applied and cut short, under an exported launch line."""
 
     def __init__(self, config: Path, caller: Caller, options: TuneOptions, launcher: str, hook: Hook | None) -> None:
-        super().__init__(read_text(config), caller.arguments, dict(caller.environment))
+        version = _version_of_line(["python", *(caller.arguments or ())], caller, [config])
+        super().__init__(version, read_text(config), caller.arguments, dict(caller.environment))
         _refuse_checkpoint_arguments(caller)
         self.apply_arguments = (str(config),)
         self._config = config
@@ -154,8 +161,9 @@ class OwnScript(CommandMaker):
     ) -> None:
         self._caller = Caller.of(settings)
         text = read_text(script)
-        super().__init__(text, self._caller.arguments, dict(self._caller.environment))
         self._copier = ScriptCopier(script, self._caller)
+        version = version_of(script, text, self._caller)
+        super().__init__(version, text, self._caller.arguments, dict(self._caller.environment))
         self.apply_arguments = (
             str(script),
             *(f"--arg={argument}" for argument in self._caller.arguments or ()),
@@ -201,6 +209,11 @@ def command_maker(
         if isinstance(given, str | Path) and is_torchtitan(Source(Path(given))):
             return OwnToml(Path(given), Caller.of(settings), options, launcher, hook)
     return ExportedScript(Caller.of(settings), options.steps, launcher, hook)
+
+
+def _version_of_line(words: Sequence[str], caller: Caller, files: Sequence[Path] = ()) -> str:
+    """As of a script in the working folder that holds only this line."""
+    return version_of(Path("COMMAND"), shlex.join(words), caller, files)
 
 
 def _refuse_checkpoint_arguments(caller: Caller) -> None:

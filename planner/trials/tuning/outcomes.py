@@ -103,6 +103,16 @@ class Watch:
             return "silence"
         return "time limit" if self.elapsed_s() > self.limit_s else None
 
+    def limit_behind(self, cause: Cause | None) -> tuple[str, float] | None:
+        """The flag whose value stopped the trial, and that value."""
+        if cause == "silence":
+            flag = "--hang-after"
+        elif cause == "time limit":
+            flag = "--budget" if self.limit_s < self._options.timeout_s else "--timeout"
+        else:
+            return None
+        return flag, self._options.limits()[flag]
+
     def _read_on(self) -> bool:
         """Whether there was anything new. A line that is cut between two reads is missed, which only delays a stop."""
         has_news = False

@@ -1,5 +1,6 @@
 """What `tune` is asked, and what it answers."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -47,12 +48,18 @@ class TuneOptions:
         if self.sbatch and self.launcher != "slurm":
             raise InputError("--sbatch goes with --launcher slurm")
 
+    def limits(self) -> dict[str, float]:
+        """Those at which a trial is stopped, by their flags."""
+        budget = self.budget_gpu_hours or math.inf
+        return {"--hang-after": self.hang_after_s, "--timeout": self.timeout_s, "--budget": budget}
+
 
 class TrialOutcome(NamedTuple):
     ending: Ending
     measured: dict[str, Any] | None = None  # if it finished, or ran out of memory
     reason: str = ""  # otherwise
     elapsed_s: float = 0
+    limit: tuple[str, float] | None = None  # the flag that `tune` stopped it for, and its value then
 
 
 class Trial(NamedTuple):

@@ -90,6 +90,11 @@ def tune(
         return _Tuning(pool, maker, launcher, options, hook, progress).run()
 
 
+def _named(trials: Sequence[Trial]) -> str:
+    numbers = ", ".join(str(trial.number) for trial in trials)
+    return f"trials {numbers}" if len(trials) > 1 else f"trial {numbers}"
+
+
 class _Tuning:
     def __init__(
         self,
@@ -108,7 +113,7 @@ class _Tuning:
         self._at_once = options.trials if options.dry_run else options.at_once or launcher.usual_at_once
         self._sampler = BestChanceSampler(pool, hook, lambda: self._study.counted(), self._can_afford, self._can_try)
         self._study: TrialStudy = TrialStudy(
-            options.folder, self._sampler, pool.fingerprints(), maker.digest, in_memory=options.dry_run
+            options.folder, self._sampler, pool.fingerprints(), maker.versions, in_memory=options.dry_run
         )
         self._running: dict[int, tuple[Trial, Watch]] = {}  # by number
         self._commands: dict[str, TrialCommand] = {}  # by the plan's key
@@ -122,6 +127,7 @@ class _Tuning:
 
     def run(self) -> TuneResult:
         self._resume()
+        self._give_back_after_raised_limits()
         try:
             self._start_trials()
             while self._running and self._launcher.name != "none" and not self._options.dry_run:
@@ -133,10 +139,33 @@ class _Tuning:
                     self._study.end(trial, TrialOutcome("interrupted", elapsed_s=watch.elapsed_s()))
         if not self._study.counted():
             raise InputError(self._why_none())
-        if fault := common_fault(self._study.counted(), self._options.folder):
-            self._notes.append(fault.words)
-            self._study.give_back(fault.trials)
-        return self._result()
+        self._note_other_versions()
+        fault = common_fault(self._study.counted(), self._options.folder)
+        if fault is None:
+            return self._result()
+        self._notes.append(fault.words)
+        result = self._result()  # which still shows them
+        self._study.give_back(fault.trials)
+        return result
+
+    def _give_back_after_raised_limits(self) -> None:
+        for trial in self._study.counted():
+            if trial.outcome and trial.outcome.limit:
+                flag, value = trial.outcome.limit
+                if self._options.limits()[flag] > value:
+                    self._study.give_back([trial])
+
+    def _note_other_versions(self) -> None:
+        """Their times stay: most edits leave the speed as it was, and measuring again would spend GPU-hours unasked."""
+        others = self._study.of_other_versions()
+        version = "another version of the script or command, or of a file that it names"
+        if timed := [trial for trial in others if trial.step_s]:
+            self._notes.append(
+                f"{_named(timed)} ran under {version}. Such times still compete and calibrate, so if the change "
+                "affects speed or memory, the answer is wrong: give a new --dir"
+            )
+        if too_large := [trial for trial in others if trial.outcome and trial.outcome.ending == "out of memory"]:
+            self._notes.append(f"{_named(too_large)} ran out of memory under {version}, which no longer counts")
 
     def _resume(self) -> None:
         """Settles the trials that an earlier call left: scripts that the user was to run, or those that a kill cut."""
@@ -188,7 +217,10 @@ class _Tuning:
                     continue
                 watched_s = 0 if ending else watch.elapsed_s()
                 self._launcher.stop(watch.folder)
-                outcome = self._judge(trial, ending or "", None if ending else cause)
+                cause = None if ending else cause
+                outcome = self._judge(trial, ending or "", cause)
+                if outcome.ending in ("hung", "timed out"):
+                    outcome = outcome._replace(limit=watch.limit_behind(cause))
                 ended = self._study.end(trial, outcome._replace(elapsed_s=max(outcome.elapsed_s, watched_s)))
                 del self._running[trial.number]
                 self._progress(ended)

@@ -43,7 +43,9 @@ def _try_lock(descriptor: int) -> bool:
 
 
 class TrialStudy:
-    """`fingerprint` stands for the job, and `command_digest` for the script or command that runs a trial.
+    """`fingerprints` stand for the job, and `versions` for the script or command that runs a trial.
+
+    The first of each is stored, and any of them is recognised.
 
     A trial's plan, outcome and launcher are its user attributes, and its value is its step time.
     """
@@ -53,7 +55,7 @@ class TrialStudy:
         folder: Path,
         sampler: optuna.samplers.BaseSampler,
         fingerprints: Sequence[str],
-        command_digest: str,
+        versions: Sequence[str],
         *,
         in_memory: bool,
     ) -> None:
@@ -68,10 +70,10 @@ class TrialStudy:
         if stored.user_attrs.get("job", fingerprints[0]) not in fingerprints:
             raise InputError(f"{folder} holds the trials of another job, or of other candidates; give a new --dir")
         self.study.set_user_attr("job", fingerprints[0])
-        self._command_digest = command_digest
-        self._given_back: list[int] = stored.user_attrs.get("given back", [])  # numbers, by earlier calls
+        self._versions = versions
+        self._given_back = set(stored.user_attrs.get("given back", []))  # numbers
         self._trials: dict[int, Trial] = {}  # by number
-        self._command_digests: dict[int, str] = {}
+        self._trial_versions: dict[int, str] = {}
         self._launchers: dict[int, Launcher] = {}
         for frozen in self.study.trials:
             self._load(frozen)
@@ -85,7 +87,7 @@ class TrialStudy:
         outcome = frozen.user_attrs.get("outcome") if frozen.state.is_finished() else None
         plan = Plan.parse(begun["plan"], f"trial {number}")
         self._trials[number] = Trial(number, plan, TrialOutcome(**outcome) if outcome else None)
-        self._command_digests[number] = begun["command"]
+        self._trial_versions[number] = begun["command"]
         self._launchers[number] = LAUNCHERS[begun["launcher"]](begun["mark"])
 
     def counted(self) -> list[Trial]:
@@ -93,15 +95,20 @@ class TrialStudy:
         return [trial for trial in self._trials.values() if self._counts(trial)]
 
     def _counts(self, trial: Trial) -> bool:
-        if trial.outcome is None or trial.outcome.measured:
+        if trial.outcome is None or trial.step_s:
             return True
         if trial.outcome.ending == "interrupted" or trial.number in self._given_back:
             return False
-        return self._command_digests[trial.number] == self._command_digest
+        return self._trial_versions[trial.number] in self._versions
+
+    def of_other_versions(self) -> list[Trial]:
+        """Those that were made from another version of the script or command, whether they count or not."""
+        return [trial for number, trial in self._trials.items() if self._trial_versions[number] not in self._versions]
 
     def give_back(self, trials: Iterable[Trial]) -> None:
-        """From the next call on, these failed trials do not count. Their cause may be mended outside the script."""
-        self.study.set_user_attr("given back", [*self._given_back, *(trial.number for trial in trials)])
+        """These failed trials count no more. Their cause may be mended outside the script."""
+        self._given_back.update(trial.number for trial in trials)
+        self.study.set_user_attr("given back", sorted(self._given_back))
 
     def unfinished(self) -> list[tuple[Trial, Launcher]]:
         """Each with the launcher that started it."""
@@ -114,13 +121,13 @@ class TrialStudy:
         trial = Trial(asked.number + 1, plan)
         begun = {
             "plan": plan.to_dict(),
-            "command": self._command_digest,
+            "command": self._versions[0],
             "launcher": launcher.name,
             "mark": launcher.mark,
         }
         asked.set_user_attr("begun", begun)
         self._trials[trial.number] = trial
-        self._command_digests[trial.number] = self._command_digest
+        self._trial_versions[trial.number] = self._versions[0]
         self._launchers[trial.number] = launcher
         return trial
 
