@@ -50,12 +50,17 @@ def new_device(machine: "Machine", peaks: "Peaks", framework: str) -> Device:
     return unit.replace(bf16_tflops=_rate(square_s, peaks.square_s), memory_gb_per_s=_rate(copy_s, peaks.copy_s))
 
 
+def has_assumed_link(device: Device) -> bool:
+    return device.topology == "pcie" and device.link_gb_per_s == PCIE_GB_PER_S
+
+
 def with_links(device: Device, timings: Sequence[CollectiveTiming], plan: Plan) -> Device:
     """From the largest all-gather within a node."""
     gathers = [timing for timing in timings if timing.kind == "all_gather" and timing.nodes == 1]
     if not gathers:
         return device
     largest = max(gathers, key=lambda timing: timing.size_bytes)
+    device = device.replace(gpus_per_node=max(device.gpus_per_node, largest.ranks))
     constants = catalog.fitted().constants(device, plan.framework)
     node = plan.cluster.replace(gpus_per_node=largest.ranks, nvlink_domain=largest.ranks)
 

@@ -15,6 +15,7 @@ from planner.inputs.reading import Reading
 from planner.plan import Calibration, Plan
 from planner.scenarios import scenario_of
 from planner.trials.measuring import figures
+from planner.trials.measuring.device_file import DeviceFile
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.spec import GIB, Device
@@ -28,15 +29,22 @@ LONGEST_SECONDS = 3600
 GPU_MODEL = "llama3-8b"  # whose shapes are timed if the user names no model
 CPU_MODEL = "gpt2"
 LARGEST_CONTEXT_GIB = 3  # more than this is another process's memory
+LINK_FACTORS = ("link_efficiency", "pcie_share")
 
 
 class MeasuredMachine(NamedTuple):
     learnt: Learnt
     new_device: Device | None  # for a device that is not shipped; the calibration goes with it
+    changed_keys: tuple[str, ...]  # of that device, by the timing of its links
 
 
 def measure(
-    inputs: Sequence[Input], settings: Mapping[str, Any], *, seconds: float | None = None, hook: Hook | None = None
+    inputs: Sequence[Input],
+    settings: Mapping[str, Any],
+    device_file: DeviceFile,
+    *,
+    seconds: float | None = None,
+    hook: Hook | None = None,
 ) -> MeasuredMachine | None:
     """Under torchrun every rank must call this, and only the first gets the result.
 
@@ -48,13 +56,13 @@ def measure(
     if not find_spec("torch"):
         raise InputError("measuring needs PyTorch: pip install 'parallel-planner[torch]'")
     try:
-        return _measure(given, settings, seconds, hook)
+        return _measure(given, settings, device_file, seconds, hook)
     except RuntimeError as error:  # torch's errors, out of memory and a lost peer among them
         raise InputError(f"PyTorch could not run the measurement: {error}") from None
 
 
 def _measure(
-    given: Reading, settings: Mapping[str, Any], seconds: float | None, hook: Hook | None
+    given: Reading, settings: Mapping[str, Any], device_file: DeviceFile, seconds: float | None, hook: Hook | None
 ) -> MeasuredMachine | None:
     from planner.trials.measuring import collectives, kernels
     from planner.trials.measuring.machine import Machine
@@ -64,6 +72,19 @@ def _measure(
     notes = [] if machine.is_gpu else ["PyTorch sees no GPU, so the CPU was measured, in 32 bits"]
     device = _known_device(machine, given, notes)
     is_new = device is None
+    earlier = given.values["calibration"] if settings.get("calibration") else None
+    name = device.name if device else figures.device_name(machine)
+    if earlier and not earlier.is_for(name):
+        raise InputError(
+            f"the calibration to add to is for {earlier.device}, and this device is {name}; "
+            "give its device with --device, or leave the calibration out"
+        )
+    device = device or device_file.read(name)
+    if earlier and device is None:
+        raise InputError(
+            f"the calibration's factors are relative to its device file, and there is no {device_file.source}; "
+            "give that file with --device"
+        )
     plan = _plan(given, machine, device or catalog.device("a100"))  # so that a bad input is refused before the wait
     context_gib = machine.context_gib()
     peaks = kernels.probe(machine, seconds)
@@ -76,11 +97,13 @@ def _measure(
         notes.append("no link was timed; for that, run `torchrun --nproc-per-node gpu -m planner measure ...`")
     if int(os.environ.get("RANK", 0)) > 0:
         return None
-    if is_new:
-        device = figures.with_links(device, evidence.collectives, plan)
+    changed_keys: tuple[str, ...] = ()
+    if is_new and figures.has_assumed_link(device) and not _rests_on_link(earlier):
+        linked = figures.with_links(device, evidence.collectives, plan)
+        changed_keys = tuple(key for key, value in linked if value != getattr(device, key))
+        device = linked
         plan = _plan(given, machine, device)
 
-    earlier = plan.calibration if settings.get("calibration") else None
     start = _with_memory(earlier or Calibration(device=device.name), plan, machine, context_gib, notes)
     wiring = plan.cluster.to_dict() | {"device": device}
     learnt = learn(
@@ -90,7 +113,14 @@ def _measure(
         start,
     )
     learnt.notes[:0] = notes
-    return MeasuredMachine(learnt, device if is_new else None)
+    return MeasuredMachine(learnt, device if is_new else None, changed_keys)
+
+
+def _rests_on_link(calibration: Calibration | None) -> bool:
+    """Whether it was fitted to the device's link rate, which must then stay. A kept run has its own copy of it."""
+    if calibration is None:
+        return False
+    return bool(calibration.jobs) or any(name in calibration.factors for name in LINK_FACTORS)
 
 
 def _known_device(machine: "Machine", given: Reading, notes: list[str]) -> Device | None:
