@@ -1,7 +1,9 @@
 """One trial's files."""
 
 import os
+import re
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from planner.plan import Plan
 from planner.trials.tuning.mirror import mirror
 
 LOG_SUFFIXES = (".log", ".out", ".err")
+_STEPS = re.compile(r"(?m)^export PLANNER_STEPS=(\d{1,9})$")
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,11 @@ class TrialFolder:
             *(f"export {name}={_quoted(value)}" for name, value in variables.items()),
             "export PYTHONUNBUFFERED=1",
             f"export SLURM_SUBMIT_DIR={_quoted(self.work)}",  # which job scripts change to
-            f"cd {_quoted(self.work)} || exit",
+            self._change_of_folder(),
+            f"if rm {_quoted(self._status)} 2> /dev/null; then  # it has run before",
+            f"  mv -f {_quoted(self.log)} {_quoted(self.log)}.old",
+            f"  rm -f {_quoted(self.result)}",
+            "fi",
             f"touch {_quoted(self._started)}",
             f"{shlex.join(command.words)} >> {_quoted(self.log)} 2>&1",  # several nodes may each run it
             "status=$?",
@@ -62,17 +69,48 @@ class TrialFolder:
         ]
         return "\n".join(lines) + "\n"
 
+    def _change_of_folder(self) -> str:
+        return f"cd {_quoted(self.work)} || exit"
+
     def prepare(self, plan: Plan, command: TrialCommand, steps: int) -> None:
-        make_folder(self.work)
         for stale in (self.result, self.log, self.launcher_log, self._started, self._status):
             stale.unlink(missing_ok=True)
+        self.write_scripts(plan, command, steps)
+        self.renew_mirror(command)
+
+    def write_scripts(self, plan: Plan, command: TrialCommand, steps: int) -> None:
+        make_folder(self.path)
         write_json(self.plan, plan.to_dict())
         if command.script is not None:
             write_text(self._inner_script, command.script)
         for path, text in command.files.items():
             write_text(path, text)
         write_text(self.script, self.script_text(command, steps))
-        mirror(Path.cwd(), self.work, self.path.parent, command.inputs)
+
+    def renew_mirror(self, command: TrialCommand) -> None:
+        """It holds copies of the user's small files, which go out of date."""
+        if self.work.exists() and not any(self._own_logs()):
+            shutil.rmtree(self.work)  # which does not follow the links
+        mirror(Path.cwd(), make_folder(self.work), self.path.parent, command.inputs)
+
+    def is_written_for_here(self) -> bool:
+        """Not after the folder has moved."""
+        return self._change_of_folder() in self._written_script()
+
+    def steps(self) -> int | None:
+        """Those that its script asks for."""
+        found = _STEPS.search(self._written_script())
+        return int(found[1]) if found else None
+
+    def _written_script(self) -> str:
+        return self.script.read_text("utf-8", errors="replace") if self.script.is_file() else ""
+
+    def has_output(self) -> bool:
+        return bool(self.logs()) or self.result.exists()
+
+    def is_running(self) -> bool:
+        """As far as its files tell: a script that was killed leaves no exit status either."""
+        return self.started_at() is not None and self.exit_status() is None
 
     def logs(self) -> list[Path]:
         """The script's output, and then any that it sent to files of its own, or that the launcher wrote."""

@@ -26,6 +26,7 @@ LINGER_S = 5  # that a trial gets to end by itself once it has done its steps
 OUT_OF_MEMORY_SILENCE_S = 30  # the other ranks wait for the one that failed, often for many minutes
 SIGNALLED = 128  # a shell adds this to the number of the signal that ended a command
 LONGEST_REASON = 160
+_ENDED_WITH = "it ended with status {}"  # the reason of a crash of which its logs say nothing
 # A step of Megatron, of torchtitan, or of the transformers Trainer.
 _STEP = re.compile(
     r"iteration\s+(?P<iteration>\d{1,12})/\s*\d+\s*\||step:\s*(?P<step>\d[\d,]{0,14})\s+loss:|\{'loss': "
@@ -59,6 +60,9 @@ class _Steps:
                 self._numbers.add(int(number.replace(",", "")))
             else:
                 self._unnumbered += 1
+
+    def are_all_warm_up(self) -> bool:
+        return bool(self._numbers) and max(self._numbers) <= WARM_UP_STEPS
 
     def reach(self, steps: int) -> bool:
         if len(self._numbers) > WARM_UP_STEPS and max(self._numbers) - min(self._numbers) + 1 >= steps:
@@ -143,6 +147,21 @@ def judge(
     return outcome._replace(elapsed_s=elapsed_s)
 
 
+def judge_by_hand(folder: TrialFolder, plan: Plan, hook: Hook | None, options: TuneOptions) -> TrialOutcome | None:
+    """Of a trial that the user runs, of which only the files tell. None if they do not show its end."""
+    if not folder.has_output():
+        return None
+    steps = folder.steps() or options.steps
+    if folder.is_running():
+        is_silent = time.time() - folder.last_written_at() > options.hang_after_s
+        return judge(folder, plan, hook, steps, cause="silence") if is_silent else None
+    if folder.exit_status() is not None:
+        return judge(folder, plan, hook, steps)
+    # It ran elsewhere, and its log was copied here, perhaps too early. Short of its steps, only a failure ends it.
+    outcome = judge(folder, plan, hook, steps, "FAILED")
+    return None if outcome.reason == _ENDED_WITH.format(None) else outcome
+
+
 def errors_before_any_step(folder: TrialFolder) -> frozenset[str]:
     """What a crashed trial's logs complain of, without what differs between any two trials. Nothing if it did a step.
 
@@ -210,6 +229,8 @@ def _from_logs(folder: TrialFolder, plan: Plan, steps: int, ending: str, cause: 
     if not steps_seen:
         reason = signs.get(_ERROR, "it wrote no $PLANNER_RESULT, and its output shows no training step")
         return TrialOutcome("crashed", reason=reason)
+    if steps_seen.are_all_warm_up():
+        return TrialOutcome("crashed", reason=f"it ended within its {WARM_UP_STEPS} steps of warm-up")
     return _from_measured(_read_logs(folder, plan))
 
 
@@ -230,7 +251,7 @@ def _failure(
     if status == SIGNALLED + signal.SIGKILL:
         return TrialOutcome("crashed", reason="it was killed, which a host that runs out of memory does")
     if status or ending == "FAILED":
-        return TrialOutcome("crashed", reason=signs.get(_ERROR, f"it ended with status {status}"))
+        return TrialOutcome("crashed", reason=signs.get(_ERROR, _ENDED_WITH.format(status)))
     return None
 
 

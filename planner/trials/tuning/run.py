@@ -21,7 +21,7 @@ from planner.trials.tuning.commands import CommandMaker, command_maker
 from planner.trials.tuning.common_faults import common_fault
 from planner.trials.tuning.folder import TrialCommand, TrialFolder
 from planner.trials.tuning.launchers import Launcher, launcher_for
-from planner.trials.tuning.outcomes import Cause, Watch, judge
+from planner.trials.tuning.outcomes import Cause, Watch, judge, judge_by_hand
 from planner.trials.tuning.pools import Listed, Pool, Searched, digest, plan_key
 from planner.trials.tuning.request import (
     CALIBRATION_FILE,
@@ -169,20 +169,72 @@ class _Tuning:
 
     def _resume(self) -> None:
         """Settles the trials that an earlier call left: scripts that the user was to run, or those that a kill cut."""
-        for trial, launcher in self._study.unfinished():
-            folder = self._folder(trial)
-            launcher.stop_all()
-            has_output = bool(folder.logs()) or folder.result.exists()
-            is_running = folder.started_at() is not None and folder.exit_status() is None
-            is_silent = time.time() - folder.last_written_at() > self._options.hang_after_s
-            if launcher.name == "none" and has_output and (is_silent or not is_running):
-                cause: Cause | None = "silence" if is_running else None
-                self._progress(self._study.end(trial, self._judge(trial, cause=cause)))
-            elif launcher.name == self._launcher.name == "none":
-                self._running[trial.number] = (trial, Watch(folder, self._options, self._expected_s(trial.plan)))
-            else:  # only a trial that had ended before the kill is believed
-                outcome = self._judge(trial, "CANCELLED" if is_running else "")
+        for trial, launcher in self._study.with_launchers():
+            if launcher.name == "none":
+                self._read_by_hand(trial)
+            elif trial.outcome is None:
+                if not self._options.dry_run:  # which holds no lock, so the trial may be a live tuning's
+                    launcher.stop_all()
+                # Only a trial that had ended before the kill is believed.
+                outcome = self._judge(trial, "CANCELLED" if self._folder(trial).is_running() else "")
                 self._study.end(trial, outcome if outcome.measured else outcome._replace(ending="interrupted"))
+        for trial in self._study.counted():
+            if trial.outcome is None:
+                self._keep_waiting(trial)
+
+    def _read_by_hand(self, trial: Trial) -> None:
+        """Even after its end, as the user may run it again or replace its log. A time gives way only to a time."""
+        folder = self._folder(trial)
+        outcome = judge_by_hand(folder, trial.plan, self._hook, self._options)
+        if trial.outcome:
+            # A file that was copied has a new time, so the elapsed one is no news.
+            is_same = outcome and outcome._replace(elapsed_s=trial.outcome.elapsed_s) == trial.outcome
+            has_news = not is_same if outcome else folder.is_running()
+            would_lose_a_time = trial.step_s and not (outcome and outcome.ending == "finished")
+            if not has_news or would_lose_a_time:
+                return
+            trial = self._study.reopen(trial)
+        if outcome:
+            self._progress(self._study.end(trial, outcome))
+
+    def _keep_waiting(self, trial: Trial) -> None:
+        """For the user to run it, if this call leaves trials to the user, and the script can still take its plan."""
+        folder = self._folder(trial)
+        can_run = folder.is_running() or self._what_runs(trial.plan) is not None
+        if self._launcher.name != "none" or not can_run:
+            self._study.end(trial, TrialOutcome("interrupted"))
+            return
+        watch = Watch(folder, self._options, self._expected_s(trial.plan))
+        self._running[trial.number] = (trial, watch)
+        if folder.is_running():
+            return
+        if folder.has_output():
+            steps = folder.steps() or self._options.steps
+            self._notes.append(
+                f"the log of trial {trial.number} ends before its {steps} steps, and shows no error; "
+                f"copy the whole of it to {folder.log}"
+            )
+        if self._options.dry_run:
+            self._show(watch, self._commands[plan_key(trial.plan)])
+        else:
+            self._bring_up_to_date(trial)
+
+    def _bring_up_to_date(self, trial: Trial) -> None:
+        """Its scripts are rewritten only if they must be, since the user may have added to them."""
+        folder = self._folder(trial)
+        command = self._commands[plan_key(trial.plan)]
+        is_current = trial not in self._study.of_other_versions() and folder.steps() == self._options.steps
+        if not (is_current and folder.is_written_for_here()):
+            folder.write_scripts(trial.plan, command, self._options.steps)
+            self._study.mark_rewritten(trial)
+            self._notes.append(f"trial {trial.number} is written anew, as its script, steps or folder have changed")
+        folder.renew_mirror(command)
+
+    def _show(self, watch: Watch, command: TrialCommand) -> None:
+        """In a dry run, how the first trial would be started."""
+        start = join(self._launcher.start_line(watch.folder, watch.limit_s))
+        script = watch.folder.script_text(command, self._options.steps)
+        self._preview = self._preview or "\n".join(filter(None, [start, script, command.script]))
 
     def _start_trials(self) -> None:
         study = self._study
@@ -198,9 +250,7 @@ class _Tuning:
             command = self._commands[plan_key(plan)]
             self._running[trial.number] = (trial, watch)
             if self._options.dry_run:
-                start = join(self._launcher.start_line(watch.folder, watch.limit_s))
-                script = watch.folder.script_text(command, self._options.steps)
-                self._preview = self._preview or "\n".join(filter(None, [start, script, command.script]))
+                self._show(watch, command)
                 continue
             watch.folder.prepare(plan, command, self._options.steps)
             self._launcher.start(watch.folder, watch.limit_s)

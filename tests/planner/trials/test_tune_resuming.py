@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -132,10 +134,115 @@ def test_a_study_that_knows_a_script_by_its_exact_text_resumes(tune, monkeypatch
     [("--hang-after", 0.2, "hung"), ("--timeout", 0.2, "timed out"), ("--budget", 0.003, "timed out")],
 )
 def test_raising_the_limit_that_stopped_a_trial_gives_it_back(tune, monkeypatch, flag, low, ending):
-    monkeypatch.setenv("FIRST", "sleep 60")
+    monkeypatch.setenv("FIRST", "exec sleep 60")
     assert results(tune(*LOCAL, flag, low)) == [ending]
     monkeypatch.delenv("FIRST")
     other_flag = "--timeout" if flag == "--hang-after" else "--hang-after"
     assert results(tune(*LOCAL, flag, low, other_flag, 5000)) == [ending]
     assert results(tune(*LOCAL, flag, 60)) == [3]
     assert results(tune(*LOCAL, flag, low)) == [3]
+
+
+def run_by_hand(script="trials/trial-1/run.sh", **environment):
+    return subprocess.run(["bash", script], env=os.environ | environment, check=False).returncode
+
+
+def copy_log(steps):
+    """As from a run elsewhere."""
+    log = subprocess.check_output(["torchrun"], env=os.environ | {"STEPS": str(steps)})
+    Path("trials/trial-1/output.log").write_bytes(log)
+
+
+def waiting(found):
+    return [trial["number"] for trial in found["waiting"]]
+
+
+@pytest.mark.parametrize("steps", [0, 2, 5])
+def test_a_part_of_a_log_leaves_its_trial_waiting(tune, steps):
+    tune()
+    copy_log(steps)
+    found = tune()
+    assert (results(found), waiting(found)) == ([], [1]) and "ends before its 6 steps" in notes(found)
+    assert len(Path("trials/trial-1/output.log").read_text().splitlines()) == steps
+    copy_log(6)
+    assert results(tune()) == [3]
+
+
+def test_a_log_is_judged_by_the_steps_that_its_trial_was_given(tune):
+    tune()
+    copy_log(6)
+    assert results(tune("--trial-steps", 30)) == [3]
+
+
+def test_warm_up_alone_is_no_measurement(tune, monkeypatch):
+    monkeypatch.setenv("STEPS", "2")
+    found = tune(*LOCAL)
+    assert results(found) == ["crashed"] and "warm-up" in found["trials"][0]["measured"]["reason"]
+
+
+@pytest.mark.parametrize("failure", ["RuntimeError: no", OUT_OF_MEMORY])
+@pytest.mark.parametrize("is_read_between", [False, True])
+def test_a_trial_that_is_started_again_is_judged_by_its_last_run(tune, failure, is_read_between):
+    tune()
+    run_by_hand(FAIL=failure)
+    if is_read_between:
+        assert results(tune()) in (["crashed"], ["out of memory"])
+    environment = os.environ | {"FIRST": "echo started > $PIPE; read", "PIPE": os.path.abspath("bin/pipe")}
+    os.mkfifo("bin/pipe")
+    with subprocess.Popen(["bash", "trials/trial-1/run.sh"], env=environment, stdin=subprocess.PIPE):
+        Path("bin/pipe").read_text()
+        found = tune()
+    assert (results(found), waiting(found)) == ([], [1])
+    assert results(tune()) == [3] == results(tune())
+    assert failure in Path("trials/trial-1/output.log.old").read_text()
+
+
+def test_a_time_gives_way_only_to_a_newer_time(tune):
+    tune()
+    run_by_hand()
+    assert results(tune()) == [3]
+    run_by_hand(MS="2000")
+    assert results(tune()) == [2]
+    run_by_hand(FAIL="RuntimeError: no")
+    assert results(tune()) == [2]
+    shutil.rmtree("trials/trial-1")
+    assert results(tune()) == [2]
+
+
+def test_a_waiting_trial_follows_its_folder(tune):
+    tune()
+    Path("trials").rename("moved")
+    assert waiting(tune(folder="moved")) == [1]
+    assert run_by_hand("moved/trial-1/run.sh") == 0
+    assert results(tune(folder="moved")) == [3]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("train.sh", "torchrun", "MS=2000 torchrun"), ("env.sh", "", "export MS=2000")]
+)
+def test_a_waiting_trial_follows_the_script(tune, name, old, new):
+    tune()
+    edit(name, old, new)
+    assert "trial 1 is written anew" in notes(tune())
+    run_by_hand()
+    found = tune()
+    assert results(found) == [2] and "another version" not in notes(found)
+
+
+def test_otherwise_a_waiting_trial_keeps_the_users_edits(tune):
+    tune()
+    edit("trials/trial-1/run.sh", "#!/bin/bash\n", "#!/bin/bash\n#SBATCH --account=mine\n")
+    tune()
+    assert "--account=mine" in Path("trials/trial-1/run.sh").read_text()
+
+
+def test_a_dry_run_reads_the_logs_and_changes_nothing(tune):
+    def files():
+        return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path().rglob("*") if path.is_file()}
+
+    assert waiting(tune("--trials", 2)) == [1, 2]
+    run_by_hand("trials/trial-2/run.sh")
+    edit("train.sh", "--num-workers 0", "--num-workers 8")
+    before = files()
+    found = tune("--trials", 2, "--dry-run")
+    assert (results(found), waiting(found)) == ([3], [1]) and files() == before
