@@ -26,7 +26,7 @@ from simulator.step.headroom import outside_allocator_bytes
 from simulator.step.prediction import Prediction
 
 MOST_RUNS_CONSULTED = 48  # of other jobs, the nearest first; each costs one simulation
-NOISE_VARIANCE = 0.15  # of a residual, as a share of the variance that like plans have in common
+NOISE_VARIANCE = 0.1  # of a residual, as a share of the variance that like plans have in common
 STALL_RESIDUAL = 0.35  # the further a residual is beyond this, the likelier a stall, and the less is passed on
 REPEAT_SPREAD = 1.02  # of a step time, when one plan is run again
 LEAST_SAVING = 0.05  # of its memory, that a switch must save for a plan that ran out of it to get another chance
@@ -171,8 +171,10 @@ class Measurements:
         if same := [run for run in self._residuals if run.is_variant and run.layout == layout]:
             nearest = min(run.job_distance for run in same)
             return mean(run.log_ratio for run in same if run.job_distance == nearest)
-        distances = [run.job_distance + similarity.layout_distance(layout, run.layout) for run in self._residuals]
-        inherited = sum(similarity.likeness(d) * weight for d, weight in zip(distances, self._weights, strict=True))
+        inherited = 0.0
+        for run, weight in zip(self._residuals, self._weights, strict=True):
+            layouts_apart = similarity.layout_distance(layout, run.layout)
+            inherited += weight * similarity.likeness(run.job_distance, layouts_apart)
         least, most = self._log_factor_limits
         return min(max(inherited, least), most)
 
@@ -193,8 +195,8 @@ class Measurements:
         kernel = NOISE_VARIANCE * np.eye(len(self._residuals))
         for row, one in enumerate(self._residuals):
             for column, other in enumerate(self._residuals):
-                apart = job_distance(one.job, other.job) + similarity.layout_distance(one.layout, other.layout)
-                kernel[row, column] += similarity.likeness(apart)
+                layouts_apart = similarity.layout_distance(one.layout, other.layout)
+                kernel[row, column] += similarity.likeness(job_distance(one.job, other.job), layouts_apart)
         heritable = [run.heritable for run in self._residuals]
         return list(map(float, np.linalg.solve(kernel, heritable)))
 
@@ -217,6 +219,8 @@ class Measurements:
                 except InputError as error:
                     raise InputError(f"the calibration holds a run that is impossible: {error}") from None
                 log_ratio = math.log(run.measured.step_time_s / simulated_s)
+                if log_ratio < 0 < distance and place in self._variants:
+                    continue  # its switches, such as CUDA graphs, may be the very reason that it was fast
                 layout = similarity.layout_traits(run.strategy)
                 heritable = _heritable(log_ratio)
                 has_peak = run.measured.peak_allocated_gib or run.measured.peak_reserved_gib

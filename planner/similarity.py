@@ -8,8 +8,10 @@ from planner.plan import MeasuredJob, Plan
 from simulator.layers.counts import stored_parameters
 from simulator.spec import Job, Model, Strategy
 
-# On published sweeps, the simulator's errors on two plans this far apart correlate by 1/e. Fits give 2 to 6.
-CORRELATION_DISTANCE = 4
+# On published sweeps, what the simulator's errors on two plans have in common falls to 1/e at these distances.
+CORRELATION_DISTANCE = 4  # between strategies; fits give 2 to 6
+JOB_CORRELATION_DISTANCE = 6
+JOB_SHARE = 0.5  # of an error's variance: what all layouts of a job share, such as the speed of its model's kernels
 OTHER_KIND_DISTANCE = 2  # another model, precision or network
 JOB_SWITCH_DISTANCE = 0.5
 IDLE_JOB_KEYS = ("samples", "epochs", "max_steps")  # how long the training lasts, which no step depends on
@@ -100,9 +102,10 @@ def is_variant(one: Plan | MeasuredJob, other: Plan | MeasuredJob) -> bool:
     return job_distance(one, other) == _switches_distance(one.job, other.job) < OTHER_KIND_DISTANCE
 
 
-def likeness(distance: float) -> float:
-    """The correlation between the simulator's errors on two plans."""
-    return math.exp(-distance / CORRELATION_DISTANCE)
+def likeness(jobs_apart: float, layouts_apart: float) -> float:
+    """The correlation between the simulator's errors on two plans, from `job_distance` and `layout_distance`."""
+    in_one_job = JOB_SHARE + (1 - JOB_SHARE) * math.exp(-layouts_apart / CORRELATION_DISTANCE)
+    return in_one_job * math.exp(-jobs_apart / JOB_CORRELATION_DISTANCE)
 
 
 def _doublings(sizes: tuple[int, ...], others: tuple[int, ...]) -> float:

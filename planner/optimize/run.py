@@ -20,7 +20,7 @@ from planner.optimize.study.search import LayoutSearch
 from planner.optimize.without_offload import offload_suggestions
 from planner.plan import Plan
 from planner.scenarios import priced
-from searchspaces.knobs import Choices, job_settings
+from searchspaces.knobs import Choices, job_settings, strategy_settings
 from searchspaces.refusal import refusal
 from simulator.errors import InputError, NothingFitsError, PlannerError
 from simulator.layers.hook import Hook
@@ -108,9 +108,10 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
     objective = study.objective
     winner = ranked[0]
     simulated = [objective.plan_of(solved) for solved in ranked]
-    plan, *alternatives = _with_measured_runs(objective, simulated)[: 1 + wanted]
-    alternatives.sort(key=_step_s)
-    choices = (*winner.layout.choices, *last_resort) if plan is simulated[0] else last_resort
+    measured = _measured_runs(objective)
+    plan, choices = min([(simulated[0], winner.layout.choices), *measured], key=lambda pair: _step_s(pair[0]))
+    choices = (*choices, *last_resort)
+    alternatives = _others(plan, [*simulated, *(run for run, _ in measured)])[:wanted]
     winner_s = objective.without_handicap_s(winner.layout, winner.step_s)
     baseline, notes = _baseline(given, objective.hook)
     result = SearchResult(
@@ -146,21 +147,28 @@ def _finish(given: Plan, study: LayoutSearch, last_resort: Choices = (), *, inte
         return replace(result, stopped="interrupt")
 
 
-def _with_measured_runs(objective: Objective, plans: list[Plan]) -> list[Plan]:
+def _measured_runs(objective: Objective) -> list[tuple[Plan, Choices]]:
     """Runs of this very job that a calibration keeps count too, even past the safety margin: they did run."""
-    runs = objective.measurements(())
-    if runs is None:
-        return plans
     pinned = objective.layouts.space.values
-    known = {plan.strategy for plan in plans}
-    measured = [
-        priced(objective.job_with(()).replace(strategy=strategy), objective.hook)
-        for strategy, _ in runs.finished
-        if all(getattr(strategy, name) in values for name, values in pinned.items())
-    ]
-    measured = [plan for plan in measured if plan.strategy not in known and not plan.objections]
-    fastest = min([plans[0], *measured], key=_step_s)
-    return [fastest, *sorted((plan for plan in (*plans, *measured) if plan is not fastest), key=_step_s)]
+    found = []
+    for choices in dict.fromkeys([(), *objective.layouts.variants.all]):
+        runs = objective.measurements(choices)
+        allowed = dict(pinned) | {name: (value,) for name, value in strategy_settings(choices).items()}
+        for strategy, _ in runs.finished if runs else ():
+            if all(getattr(strategy, name) in values for name, values in allowed.items()):
+                plan = priced(objective.job_with(choices).replace(strategy=strategy), objective.hook)
+                if not plan.objections:
+                    found.append((plan, choices))
+    return found
+
+
+def _others(winner: Plan, plans: list[Plan]) -> list[Plan]:
+    """Each once, the fastest first."""
+    by_identity: dict[object, Plan] = {}
+    for plan in (winner, *plans):
+        by_identity.setdefault((plan.job, plan.strategy), plan)
+    _, *others = by_identity.values()
+    return sorted(others, key=_step_s)
 
 
 def _step_s(plan: Plan) -> float:
