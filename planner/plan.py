@@ -59,6 +59,9 @@ def doubt_about(settings: Sequence[str]) -> str:
     return f" (in doubt: {names} may change the job or need more memory)"
 
 
+_Factor = Annotated[float, Field(ge=1 / LARGEST_FACTOR, le=LARGEST_FACTOR), Numeric]
+
+
 class Calibration(Record):
     """Factors on the shipped constants, learnt from a user's own runs, and those runs."""
 
@@ -70,8 +73,9 @@ class Calibration(Record):
     )
     timed_runs: SizeOrZero = Field(default=0, description="Those that the fit agrees with")
     fitted_on: tuple[str, ...] = Field(default=(), description="The evidence, one line a file")
-    factors: dict[str, Annotated[float, Field(ge=1 / LARGEST_FACTOR, le=LARGEST_FACTOR), Numeric]] = Field(
-        default_factory=dict
+    factors: dict[str, _Factor] = Field(default_factory=dict)
+    step_time_factors: dict[str, _Factor] | None = Field(
+        default=None, description="The part of `factors` that is fitted to the step times in `jobs`"
     )
     memory_gib: Annotated[Gib, Field(gt=0)] | None = Field(
         default=None, description="The device's capacity as its driver reports it, in place of the datasheet's"
@@ -86,10 +90,10 @@ class Calibration(Record):
     def is_for(self, device_name: str) -> bool:
         return self.device == catalog.usual_name(device_name)
 
-    @field_validator("factors")
+    @field_validator("factors", "step_time_factors")
     @classmethod
-    def _known(cls, factors: dict[str, float]) -> dict[str, float]:
-        for name in factors:
+    def _known(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
+        for name in factors or ():
             if name not in Constants._fields:
                 raise ValueError(f"unknown constant {name!r}; {suggest(name, Constants._fields)}")
         return factors

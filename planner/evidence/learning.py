@@ -4,7 +4,7 @@ The fit goes from the most direct evidence to the least: timed kernels and colle
 of memory, then verdicts. Each stage starts from the factors of those before it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,17 +21,19 @@ from planner.evidence.fitting.appraisal import (
     errors_of,
     outliers_of,
 )
+from planner.evidence.fitting.bottlenecks import Bottleneck
 from planner.evidence.fitting.disagreements import collective_disagreements, run_disagreements
+from planner.evidence.fitting.factors import Factors, product, with_step_time_factors
 from planner.evidence.fitting.measured_run import MeasuredRun, jobs_of, kept_plans
 from planner.evidence.fitting.plausibility import believable, memory_doubts, of_their_plans, overruled, possible
-from planner.evidence.fitting.run_factors import fit_memory, fit_time
+from planner.evidence.fitting.run_factors import fit_memory, fit_time, suspects_of
 from planner.evidence.fitting.setting import Files
 from planner.evidence.fitting.verdicts import Verdict, margin_factor, verdict_factors
 from planner.evidence.observations import MARGINS, MEMORY, measured_of
 from planner.evidence.records import Evidence
 from planner.files import naming
 from planner.inputs.reading import Reading
-from planner.plan import LARGEST_FACTOR, RUNS_THAT_VALIDATE, Calibration, Plan
+from planner.plan import RUNS_THAT_VALIDATE, Calibration, Plan
 from planner.scenarios import scenario_of
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
@@ -39,7 +41,6 @@ from simulator.scenario import Scenario
 from simulator.soundness import checked_strategy
 from simulator.spec import Constants, Device
 
-Factors = dict[str, float]
 DOUBTFUL_RATIOS = {"time_scale": 2, "memory_scale": 1.3}  # more often a wrong plan or unit than a real difference
 COLLECTIVE_OUTLIER_RATIO = 2
 MOST_RUNS_KEPT = 200  # every plan that uses a calibration carries a copy of it
@@ -53,6 +54,7 @@ class Learnt:
     comparisons: list[Appraisal]
     notes: list[str]
     skipped_lines: int = 0
+    suspects: Sequence[Bottleneck] = ()  # that may be why the runs were slow, and that no factor stands for
 
     @property
     def errors(self) -> dict[str, Error]:
@@ -97,6 +99,7 @@ def learn(
     start = start or Calibration(device=device.name)
     if not start.is_for(device.name):
         raise InputError(f"the calibration to add to is for {start.device}, and the evidence is from {device.name}")
+    start = with_step_time_factors(start, {})  # the kept runs are fitted again, and would count twice
 
     found = _runs(files, start, hook)
     if _overrules_a_kept_failure(found):
@@ -117,17 +120,19 @@ def learn(
 
     factors = _fit_timings(kernels, kernel_timings.fit_kernels, notes)
     factors |= _fit_timings(collectives, links.fit_links, notes)
-    factors = _fit_runs(runs, traced, [*kernels, *collectives], factors, notes)
+    by_step_times, suspects = _fit_step_times(runs, [*kernels, *collectives], factors, notes)
+    factors = product(factors, by_step_times)
+    factors = product(factors, _fit_peaks(runs, traced, factors, notes))
     timed_runs = _timed_runs(runs, factors)
     if timed_runs >= RUNS_THAT_VALIDATE:  # which narrows the margin, so it comes before the verdicts
         runs = [run._replace(scenario=replace(run.scenario, device_validated=True)) for run in runs]
     elif timed_runs:
         notes.append(f"fewer than {RUNS_THAT_VALIDATE} timed runs cannot tell a slow cluster from a slow run")
-    factors = _product(factors, verdict_factors(_verdicts(runs, factors), base.scaled(factors)))
-    factors = _product(factors, {"margin_share": margin_factor(_verdicts(runs, factors), base.scaled(factors))})
+    factors = product(factors, verdict_factors(_verdicts(runs, factors), base.scaled(factors)))
+    factors = product(factors, {"margin_share": margin_factor(_verdicts(runs, factors), base.scaled(factors))})
 
     comparisons = [*compare_runs([*runs, *traced], factors), *compare_timings([*kernels, *collectives], factors)]
-    notes += [*memory_doubts(runs, factors), *_doubts(factors, comparisons)]
+    notes += [*memory_doubts(runs, factors), *_doubts(factors, comparisons), *_suspicions(suspects)]
     network_gbit = start.inter_node_gbit_per_gpu
     if any(links.crosses_network(timing, cluster) for _, evidence in files for timing in evidence.collectives):
         network_gbit = cluster.inter_node_gbit_per_gpu
@@ -143,10 +148,11 @@ def learn(
         inter_node_gbit_per_gpu=network_gbit,
         timed_runs=max(start.timed_runs, timed_runs),
         fitted_on=tuple(dict.fromkeys((*start.fitted_on, *filter(None, described)))),
-        factors=_product(start.factors, factors),
+        factors=product(start.factors, factors),
+        step_time_factors=by_step_times or None,
         jobs=jobs_of(_worth_keeping(real, notes)),
     )
-    return Learnt(calibration, comparisons, notes, skipped_lines)
+    return Learnt(calibration, comparisons, notes, skipped_lines, suspects)
 
 
 def _runs(files: Files, start: Calibration, hook: Hook | None) -> list[MeasuredRun]:
@@ -192,22 +198,36 @@ def _fit_timings(timings: Sequence[Timed], fit: Callable[[Sequence[Timed]], Fact
     return factors if _is_no_worse(compare_timings(timings, factors), notes) else {}
 
 
-def _fit_runs(
-    runs: list[MeasuredRun], traced: list[MeasuredRun], timings: Sequence[Timed], factors: Factors, notes: list[str]
-) -> Factors:
-    def scenarios(some: list[MeasuredRun]) -> list[tuple[Plan, Scenario]]:
-        return [(run.plan, run.scenario.calibrated(factors)) for run in some]
-
+def _fit_step_times(
+    runs: list[MeasuredRun], timings: Sequence[Timed], factors: Factors, notes: list[str]
+) -> tuple[Factors, list[Bottleneck]]:
+    """Further factors, and the bottlenecks that the runs leave in doubt."""
     settled = [timing.observation._replace(base=timing.observation.base.scaled(factors)) for timing in timings]
-    rebased = [run._replace(scenario=run.scenario.calibrated(factors)) for run in (*runs, *traced)]
-    time = fit_time(scenarios(runs), settled)
-    memory = fit_memory(scenarios(runs), scenarios(traced))
-    comparisons = compare_runs(rebased, time | memory)
+    suspects = suspects_of(_cases(runs, factors), settled)
+    sure = next((suspect for suspect in suspects if suspect.is_sure), None)
+    slowdown = sure.factors if sure else {}
+    further = product(slowdown, fit_time(_cases(runs, product(factors, slowdown)), settled))
+    comparisons = compare_runs(_rebased(runs, factors), further)
     if not _is_no_worse([one for one in comparisons if one.key == "step_time_s"], notes):
-        time = {}
-    if not _is_no_worse([one for one in comparisons if one.key.startswith("peak_")], notes):
-        memory = {}
-    return _product(factors, time | memory)
+        return {}, suspects
+    if sure:
+        notes.append(f"the slow runs point to {sure.part.words}, which is now priced {sure.severity:.2g} times slower")
+        return further, []
+    return further, suspects
+
+
+def _fit_peaks(runs: list[MeasuredRun], traced: list[MeasuredRun], factors: Factors, notes: list[str]) -> Factors:
+    further = fit_memory(_cases(runs, factors), _cases(traced, factors))
+    comparisons = compare_runs(_rebased([*runs, *traced], factors), further)
+    return further if _is_no_worse([one for one in comparisons if one.key.startswith("peak_")], notes) else {}
+
+
+def _rebased(runs: Sequence[MeasuredRun], factors: Factors) -> list[MeasuredRun]:
+    return [run._replace(scenario=run.scenario.calibrated(factors)) for run in runs]
+
+
+def _cases(runs: Sequence[MeasuredRun], factors: Factors) -> list[tuple[Plan, Scenario]]:
+    return [(run.plan, run.scenario) for run in _rebased(runs, factors)]
 
 
 def _is_no_worse(comparisons: Sequence[Appraisal], notes: list[str]) -> bool:
@@ -240,17 +260,17 @@ def _doubts(factors: Factors, comparisons: Sequence[Appraisal]) -> list[str]:
     return notes
 
 
+def _suspicions(suspects: Sequence[Bottleneck]) -> list[str]:
+    if not suspects:
+        return []
+    parts = " or ".join(suspect.part.words for suspect in suspects)
+    return [f"the slow runs may have waited for {parts}; `planner measure`, or a run of an unlike plan, would tell"]
+
+
 def _worth_keeping(runs: list[MeasuredRun], notes: list[str]) -> list[MeasuredRun]:
     if len(runs) > MOST_RUNS_KEPT:
         notes.append(f"all {len(runs):,} runs were fitted, and the calibration keeps the last {MOST_RUNS_KEPT}")
     return runs[-MOST_RUNS_KEPT:]
-
-
-def _product(first: Mapping[str, float], second: Mapping[str, float]) -> Factors:
-    """To four digits, in the constants' own order, and without those that stay."""
-    factors = {name: first.get(name, 1) * second.get(name, 1) for name in Constants._fields}
-    bounded = {name: min(max(factor, 1 / LARGEST_FACTOR), LARGEST_FACTOR) for name, factor in factors.items()}
-    return {name: float(f"{factor:.4g}") for name, factor in bounded.items() if abs(factor - 1) > 1e-3}
 
 
 def _described(path: Path, evidence: Evidence, runs: Sequence[MeasuredRun]) -> str | None:

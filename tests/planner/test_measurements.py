@@ -100,6 +100,22 @@ def test_evidence_can_be_added_to_a_calibration(one_slow, tmp_path):
     first = calibrate(runs[:2], {}).calibration
     both = calibrate(runs[1:], {"calibration": first}).calibration
     assert both.jobs == whole.jobs
+    assert both.factors == pytest.approx(whole.factors, rel=0.002)
+
+
+def test_a_run_counts_once_however_often_it_is_given():
+    run = run_of(1.3, tp=2)
+    first = again = calibrate([run], {}).calibration
+    for _ in range(3):
+        again = calibrate([run], {"calibration": again}).calibration
+    assert again.factors == pytest.approx(first.factors, rel=0.002) and first.factors["time_scale"] > 1.05
+
+
+def test_adding_a_run_keeps_the_factors_that_no_run_gave():
+    start = {"device": "a100", "factors": {"matmul_efficiency": 0.9}}
+    calibration = calibrate([run_of(1.4, tp=2)], {"calibration": start}).calibration
+    calibration = calibrate([run_of(1.4, tp=8)], {"calibration": calibration}).calibration
+    assert calibration.factors["matmul_efficiency"] == 0.9
 
 
 def test_the_terminal_says_what_is_measured(one_slow, cli, tmp_path):
@@ -129,6 +145,25 @@ def test_turning_a_switch_does_not_escape_a_measurement(one_slow):
     assert graphed.step_time_s / graphed.simulated_step_time_s == pytest.approx(
         slow.step_time_s / slow.simulated_step_time_s
     )
+
+
+def test_a_plan_without_a_switch_gets_no_credit_for_a_run_that_had_it():
+    graphed = run_of(0.8, tp=8, cuda_graphs=True)
+    calibration = calibrate([graphed], {}).calibration.replace(factors={})
+    assert plan_of(tp=8, calibration=calibration).predicted.step_time_s == plan_of(tp=8).predicted.step_time_s
+
+
+def test_a_search_offers_the_fastest_measured_plan_though_a_simpler_one_ties():
+    job = {"device": "h100", "gpus": 8, "global_batch": 64, "cp": 1, "pp": 1, "tp": 1, "zero": 1}
+    simple = planner.search("llama3.2-1b", **job).plan
+    graphed = planner.estimate(simple, cuda_graphs=True)
+    step_s = simple.predicted.step_time_s
+    runs = [simple.replace(measured={"step_time_s": step_s}), graphed.replace(measured={"step_time_s": 0.998 * step_s})]
+    found = planner.search("llama3.2-1b", calibration=calibrate(runs, {}).calibration, **job)
+    assert found.plan.predicted.step_time_s == 0.998 * step_s
+    assert "CUDA graphs" in found.choices and not simple.job.cuda_graphs
+    offered = [(plan.job, plan.strategy) for plan in (found.plan, *found.alternatives)]
+    assert len(set(offered)) == len(offered)
 
 
 def test_a_fix_is_priced_as_its_flags_would_be(cli, tmp_path):

@@ -3,6 +3,9 @@
 Most clusters are near the shipped constants, and a few are far from them. One prior would either chase the noise of
 three runs on the first kind, or be deaf on the second. So the runs are fitted under a *familiar* and an *unfamiliar*
 prior, and the answers are averaged by how well each explains them.
+
+The priors on step times were chosen on random draws of runs from published clusters, both with the shipped constants
+and with constants that were fitted without the cluster's operator.
 """
 
 import math
@@ -13,9 +16,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from planner.evidence.fit import Array, Fit, Observation
+from planner.evidence.fitting.bottlenecks import Bottleneck, likely_bottlenecks
 from planner.evidence.observations import MEMORY, run_observations
 from planner.plan import Plan
 from simulator.scenario import Scenario
+from simulator.step.estimate import predict
 
 T = TypeVar("T")
 SCOPE = "cluster"
@@ -46,11 +51,13 @@ TIME_SPREADS = {
 MEMORY_SPREADS = {"cache_slack": 0.5, "fragmentation": 0.7, "context_gib": 0.5, "communicator_gib": 0.4}
 FAMILIAR_SPREAD = 0.01  # of the scale, the constant that multiplies the whole prediction
 UNFAMILIAR_SPREAD = 0.2
-FAMILIAR_PROBABILITY = 0.85
-FAMILIAR_PROBABILITY_IF_UNVALIDATED = 0.2
-PLAN_NOISE = 0.06  # the simulator's error on one plan, which no constant explains and none should be bent to
+# The simulator's error on one plan, which no constant explains and none should be bent to. It is larger for a plan
+# that waits for its host or for its experts' tokens, whose speed differs even between two runs on one cluster.
+PLAN_NOISE = 0.08
+WAIT_NOISE = 0.5  # of such a wait's share of the step
 MOST_TIMED_RUNS = 20  # runs of one cluster share their errors, so more of them count only as this many
 MOST_RUNS_PRICED = 60
+MOST_RUNS_DIAGNOSED = 12
 PASSES = 2
 
 
@@ -62,11 +69,35 @@ class _Prior(NamedTuple):
     # Whether the scale takes all that the readings have in common. Then only differences between runs move the other
     # constants, so a cluster that is slow throughout keeps the order of its plans.
     scale_first: bool
+    # That a cluster is a familiar one, before any run is seen.
+    familiar_probability: float
+    familiar_probability_if_unvalidated: float
+    # The odds of the two answers are raised to this power. Their mean, at 1, may be true of neither kind of cluster.
+    # More moves towards the likelier one, as does the median, which has the least absolute error.
+    odds_power: float
 
 
 # Runs stall, so their tail is heavy. A reading of memory repeats itself, so even a lone one is believed.
-_TIME = _Prior("time_scale", TIME_SPREADS, familiar_narrowing=0.35, tail=2, scale_first=True)
-_MEMORY = _Prior("memory_scale", MEMORY_SPREADS, familiar_narrowing=1, tail=8, scale_first=False)
+_TIME = _Prior(
+    "time_scale",
+    TIME_SPREADS,
+    familiar_narrowing=0.35,
+    tail=1,
+    scale_first=True,
+    familiar_probability=2 / 3,
+    familiar_probability_if_unvalidated=0.5,
+    odds_power=2,
+)
+_MEMORY = _Prior(
+    "memory_scale",
+    MEMORY_SPREADS,
+    familiar_narrowing=1,
+    tail=8,
+    scale_first=False,
+    familiar_probability=0.85,
+    familiar_probability_if_unvalidated=0.2,
+    odds_power=1,
+)
 
 
 class _Answer(NamedTuple):
@@ -76,13 +107,16 @@ class _Answer(NamedTuple):
 
 def fit_time(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation] = ()) -> dict[str, float]:
     """`others` are timings of kernels or links, which hold the constants that they have settled."""
-    timed = [seen for key, seen in _observe(runs) if key == "step_time_s"]
-    if not timed:
+    readings = _step_times(runs, MOST_RUNS_PRICED)
+    if not readings:
         return {}
-    timed = spread_over(timed, MOST_RUNS_PRICED)
-    weight = min(1, MOST_TIMED_RUNS / len(timed))
-    timed = [seen._replace(weight=weight, noise=PLAN_NOISE) for seen in timed]
-    return _fit(_TIME, timed, others, _familiar_probability(runs))
+    return _fit(_TIME, readings, others, _familiar_probability(_TIME, runs))
+
+
+def suspects_of(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation]) -> list[Bottleneck]:
+    """Without the parts that `others`, which are timings of kernels or links, have shown the speed of."""
+    likely = likely_bottlenecks(_step_times(runs, MOST_RUNS_DIAGNOSED))
+    return [suspect for suspect in likely if not any(map(suspect.would_show_in, others))]
 
 
 def fit_memory(runs: Sequence[tuple[Plan, Scenario]], traced: Sequence[tuple[Plan, Scenario]] = ()) -> dict[str, float]:
@@ -92,7 +126,7 @@ def fit_memory(runs: Sequence[tuple[Plan, Scenario]], traced: Sequence[tuple[Pla
     observed = _observe(runs)
     readings = [seen for key, seen in (*observed, *_observe(traced)) if key.startswith("peak_")]
     verdicts = [seen for key, seen in observed if key == "oom" and seen.informs == MEMORY]
-    return _fit(_MEMORY, readings, verdicts, _familiar_probability([*runs, *traced]))
+    return _fit(_MEMORY, readings, verdicts, _familiar_probability(_MEMORY, [*runs, *traced]))
 
 
 def spread_over(items: list[T], most: int) -> list[T]:
@@ -105,10 +139,26 @@ def _observe(runs: Sequence[tuple[Plan, Scenario]]) -> list[tuple[str, Observati
     return [pair for run, scenario in runs for pair in run_observations(run, scenario, (SCOPE,))]
 
 
-def _familiar_probability(runs: Sequence[tuple[Plan, Scenario]]) -> float:
+def _step_times(runs: Sequence[tuple[Plan, Scenario]], most: int) -> list[Observation]:
+    timed = [(run, seen) for run in runs for key, seen in _observe([run]) if key == "step_time_s"]
+    timed = spread_over(timed, most)
+    weight = MOST_TIMED_RUNS / max(MOST_TIMED_RUNS, len(timed))
+    return [seen._replace(weight=weight, noise=_time_noise(*run)) for run, seen in timed]
+
+
+def _time_noise(run: Plan, scenario: Scenario) -> float:
+    predicted = predict(scenario, run.chosen)
+    times_s = predicted.time_by_cause_s
+    host_s = times_s.get("host", 0)
+    experts_s = times_s.get("ep", 0) + times_s.get("imbalance", 0)
+    wait_share = math.hypot(host_s, experts_s) / predicted.step_time_s
+    return math.hypot(PLAN_NOISE, WAIT_NOISE * wait_share)
+
+
+def _familiar_probability(prior: _Prior, runs: Sequence[tuple[Plan, Scenario]]) -> float:
     if all(scenario.device_validated for _, scenario in runs):
-        return FAMILIAR_PROBABILITY
-    return FAMILIAR_PROBABILITY_IF_UNVALIDATED
+        return prior.familiar_probability
+    return prior.familiar_probability_if_unvalidated
 
 
 def _fit(
@@ -121,7 +171,7 @@ def _fit(
         unfamiliar = _unfamiliar(prior, readings, others)
         scores = np.array([familiar.log_evidence(logs), unfamiliar.log_evidence])
         odds = np.exp(scores - scores.max()) * [familiar_probability, 1 - familiar_probability]
-        logs = np.average([logs, unfamiliar.logs], axis=0, weights=odds)
+        logs = np.average([logs, unfamiliar.logs], axis=0, weights=odds**prior.odds_power)
     return familiar.factors(logs).get(SCOPE, {})
 
 

@@ -1,5 +1,6 @@
 """A tuning's trials and its answer, as text."""
 
+import json
 import shlex
 from collections.abc import Sequence
 
@@ -54,7 +55,9 @@ def _in_words(plan: Plan) -> str:
 
 def _trials_table(trials: Sequence[Trial]) -> str:
     rows = [("Trial", "predicted", "measured", "error", "plan")]
-    for trial in trials:
+    jobs = [trial.plan.job.model_dump(mode="json") for trial in trials]
+    varied = [key for key in jobs[0] if any(job[key] != jobs[0][key] for job in jobs)]  # such as cuda_graphs
+    for trial, job in zip(trials, jobs, strict=True):
         assert trial.plan.predicted
         predicted_s = trial.plan.predicted.step_time_s
         measured: str = trial.outcome.ending if trial.outcome else ""
@@ -62,7 +65,9 @@ def _trials_table(trials: Sequence[Trial]) -> str:
         if trial.step_s:
             measured = words.seconds(trial.step_s)
             error = signed_error(predicted_s, trial.step_s)
-        rows.append((str(trial.number), words.seconds(predicted_s), measured, error, _in_words(trial.plan)))
+        settings = [f"{key} {json.dumps(job[key])}" for key in varied if job[key] is not None]
+        described = "; ".join([_in_words(trial.plan), *settings])
+        rows.append((str(trial.number), words.seconds(predicted_s), measured, error, described))
     return terminal.table(rows, left=(0, 4))
 
 

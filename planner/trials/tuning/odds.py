@@ -1,4 +1,4 @@
-"""The chance that an untried plan beats the best measured one.
+"""The chance that an untried plan beats the best measured one, and the gain to expect from trying it.
 
 It must fit, it must run, and it must be faster. The three are taken to be independent.
 
@@ -57,6 +57,13 @@ class Prospect(NamedTuple):
     sensitivity: Array  # from `sensitivity_of`
 
 
+class Odds(NamedTuple):
+    """For each prospect."""
+
+    chances: Array
+    gains: Array  # of log time. A plan that loses gains nothing, since the best one stays.
+
+
 def sensitivity_of(plan: Plan, hook: Hook | None) -> Array:
     """How far the log of its step time moves when each constant is one standard deviation off."""
     scenario = scenario_of(plan, hook)
@@ -68,8 +75,8 @@ def sensitivity_of(plan: Plan, hook: Hook | None) -> Array:
     return np.array(moves)
 
 
-def chances(prospects: Sequence[Prospect], tried: Sequence[tuple[int, Trial]]) -> Array:
-    """For each prospect. `tried` pairs each trial with its plan's place among them.
+def odds_of(prospects: Sequence[Prospect], tried: Sequence[tuple[int, Trial]]) -> Odds:
+    """`tried` pairs each trial with its plan's place among the prospects.
 
     While no trial has a time to beat, these are only an order: the most expected throughput first.
     """
@@ -81,8 +88,10 @@ def chances(prospects: Sequence[Prospect], tried: Sequence[tuple[int, Trial]]) -
     predicted = np.log([_predicted_seconds_a_token(prospect.plan) for prospect in prospects])
     timed = [(place, trial) for place, trial in tried if trial.step_s or trial.outcome is None]
     if not timed:  # a failure wastes a trial and teaches nothing of speed, so the risk counts twice
-        return np.asarray(works**2 * np.exp(predicted.min() - predicted))
-    return np.asarray(works * _chance_to_be_faster(prospects, distances, predicted, timed))
+        throughputs = works**2 * np.exp(predicted.min() - predicted)
+        return Odds(throughputs, throughputs.copy())
+    if_it_works = _odds_to_be_faster(prospects, distances, predicted, timed)
+    return Odds(works * if_it_works.chances, works * if_it_works.gains)
 
 
 def _predicted_seconds_a_token(plan: Plan) -> float:
@@ -100,9 +109,9 @@ def _distances(plans: Sequence[Plan]) -> Array:
     return np.asarray(between_jobs[np.ix_(places, places)] + between_strategies)
 
 
-def _chance_to_be_faster(
+def _odds_to_be_faster(
     prospects: Sequence[Prospect], distances: Array, predicted: Array, timed: Sequence[tuple[int, Trial]]
-) -> Array:
+) -> Odds:
     """A trial that is still running is taken to come out as expected, so that its twins are not started beside it."""
     sensitivities = np.array([prospect.sensitivity for prospect in prospects])
     covariance = UNFAMILIAR_SPREAD**2 + sensitivities @ sensitivities.T
@@ -128,7 +137,9 @@ def _chance_to_be_faster(
     to_beat = measured.get(best, expected[best]) + math.log(1 - LEAST_GAIN)
     # Of the difference from the best plan. A twin can differ from it only by noise, which is no gain.
     spread = np.sqrt(np.maximum(np.diag(doubt) + doubt[best, best] - 2 * doubt[best], LEAST_VARIANCE))
-    return np.asarray(ndtr((to_beat - expected) / spread))
+    lead = (to_beat - expected) / spread
+    density = np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi)
+    return Odds(ndtr(lead), spread * (lead * ndtr(lead) + density))  # the expected improvement of Jones et al. 1998
 
 
 def _unexplained_spread(trials: Sequence[Trial]) -> float:

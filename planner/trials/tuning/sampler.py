@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import optuna
 from optuna.distributions import IntDistribution
 
+from planner.evidence.fitting.bottlenecks import Bottleneck
+from planner.evidence.fitting.factors import with_step_time_factors
 from planner.evidence.learning import learn
 from planner.evidence.records import Evidence
 from planner.inputs.reading import Reading
@@ -16,7 +19,7 @@ from planner.plan import Calibration, Plan
 from planner.scenarios import priced
 from planner.trials.tuning import odds
 from planner.trials.tuning.pools import Pool, plan_key
-from planner.trials.tuning.request import Stop, Trial
+from planner.trials.tuning.request import Stop, Trial, seconds_a_token
 from simulator.errors import InputError
 from simulator.layers.hook import Hook
 from simulator.spec.record import MAX_SIZE
@@ -51,6 +54,8 @@ class BestChanceSampler(FiniteSampler):
         self._learnt_from = 0  # measured trials
         self._priced_after: int | None = None
         self._prospects: dict[str, odds.Prospect] = {}
+        self._suspects: Sequence[Bottleneck] = ()
+        self._if_guilty: list[list[odds.Prospect]] = []  # for each suspect, the prospects as they would then run
 
     def plan_of(self, trial: optuna.Trial) -> Plan:
         place: int = trial.params["prospect"]
@@ -62,17 +67,20 @@ class BestChanceSampler(FiniteSampler):
         keys = list(self._prospects)
         prospects = list(self._prospects.values())
         tried = [(keys.index(plan_key(trial.plan)), trial) for trial in trials]
-        chances = odds.chances(prospects, tried)
+        chances, gains = self._odds(tried)
         is_first = all(trial.outcome and trial.outcome.ending == "pre-empted" for trial in trials)
         if is_first and self._pool.favourite:
-            chances[keys.index(plan_key(self._pool.favourite))] = math.inf
+            first = keys.index(plan_key(self._pool.favourite))
+            chances[first] = gains[first] = math.inf
         has_time_to_beat = any(trial.step_s or trial.outcome is None for trial in trials)
         least_chance = LEAST_CHANCE if has_time_to_beat else LEAST_CHANCE_TO_FIT
-        closed = _settled(trials)
+        closed = _settled(trials) | _beaten_earlier(self._prospects)
         untried = [place for place, key in enumerate(keys) if key not in closed]
         promising = [place for place in untried if chances[place] >= least_chance]
         affordable = [place for place in promising if self._can_afford(prospects[place].plan)]
-        for place in sorted(affordable, key=lambda place: -chances[place]):
+        # A plan that avoids a suspect has a small chance of a large gain, so then the size of the gain counts too.
+        merits = gains if self._suspects else chances
+        for place in sorted(affordable, key=lambda place: -merits[place]):
             plan = prospects[place].plan
             if self._can_try(plan):
                 return {"prospect": place} | {name: getattr(plan.chosen, name) for name in SHOWN_SIZES}
@@ -99,6 +107,7 @@ class BestChanceSampler(FiniteSampler):
             else:
                 self.calibration = learnt.calibration
                 self.notes = learnt.notes
+                self._suspects = learnt.suspects
         return self.calibration
 
     def _refresh_prospects(self, trials: Sequence[Trial]) -> None:
@@ -106,15 +115,41 @@ class BestChanceSampler(FiniteSampler):
         if self._priced_after == self._learnt_from:
             return
         self._priced_after = self._learnt_from
-        plans = {plan_key(plan): plan for plan in (*self._pool.plans(calibration), *(t.plan for t in trials))}
-        if calibration:  # `odds` passes on the trials' residuals itself, with their doubt
-            start = self._pool.example.calibration
-            calibration = calibration.replace(jobs=start.jobs if start else ())
-        for key, plan in plans.items():
-            plan = priced(plan.replace(calibration=calibration), self._hook)
+        if_guilty = []
+        if calibration:
+            if_guilty = [with_step_time_factors(calibration, suspect.factors) for suspect in self._suspects]
+        found = [plan for each in (calibration, *if_guilty) for plan in self._pool.plans(each)]
+        for key, plan in {plan_key(plan): plan for plan in (*found, *(t.plan for t in trials))}.items():
+            plan = self._priced(plan, calibration)
             known = self._prospects.get(key)
             sensitivity = known.sensitivity if known else odds.sensitivity_of(plan, self._hook)
             self._prospects[key] = odds.Prospect(plan, sensitivity)
+        self._if_guilty = [
+            [prospect._replace(plan=self._priced(prospect.plan, each)) for prospect in self._prospects.values()]
+            for each in if_guilty
+        ]
+
+    def _priced(self, plan: Plan, calibration: Calibration | None) -> Plan:
+        if calibration:  # `odds` passes on the trials' residuals itself, with their doubt
+            start = self._pool.example.calibration
+            calibration = calibration.replace(jobs=start.jobs if start else ())
+        return priced(plan.replace(calibration=calibration), self._hook)
+
+    def _odds(self, tried: Sequence[tuple[int, Trial]]) -> odds.Odds:
+        """Averaged over what may have slowed the trials: each suspect, or none of them."""
+        weights = [suspect.probability for suspect in self._suspects]
+        cases = [list(self._prospects.values()), *self._if_guilty]
+        by_case = [odds.odds_of(prospects, tried) for prospects in cases]
+        return odds.Odds(*np.average(by_case, axis=0, weights=[1 - sum(weights), *weights]))
+
+
+def _beaten_earlier(prospects: Mapping[str, odds.Prospect]) -> set[str]:
+    """The plans that the first calibration has timed. Its fastest is run again, as the time to beat."""
+    times_s = {}
+    for key, (plan, _) in prospects.items():
+        if plan.predicted and "step_time_s" in plan.predicted.measured:
+            times_s[key] = seconds_a_token(plan, plan.predicted.step_time_s)
+    return set(sorted(times_s, key=times_s.__getitem__)[1:])
 
 
 def _settled(trials: Sequence[Trial]) -> set[str]:

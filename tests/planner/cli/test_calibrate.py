@@ -86,6 +86,40 @@ def test_a_stalled_run_is_named_and_does_not_poison_the_fit(calibrate, truth, st
     ]
 
 
+UNLIKE_PLANS = [((1, 1, 1), {"zero": 3}), ((2, 1, 1), {"zero": 3}), ((2, 4, 1), {}), ((8, 1, 1), {})]
+
+
+def runs_of_unlike_plans(truth):
+    plans = [plan_of(layout, **settings) for layout, settings in UNLIKE_PLANS]
+    return [record(plan, step_time_s=predicted(plan, truth).step_time_s) for plan in plans]
+
+
+@pytest.mark.parametrize(
+    ("truth", "part"),
+    [
+        ({"network_efficiency": 1 / 12, "p2p_efficiency": 1 / 12}, "the network between nodes"),
+        ({"link_efficiency": 1 / 8}, "the fabric within a node"),
+        ({"launch_s": 5}, "the host"),
+    ],
+)
+def test_unlike_runs_show_which_part_of_the_cluster_is_slow(calibrate, truth, part):
+    done = calibrate(runs_of_unlike_plans(truth))
+    assert f"the slow runs point to {part}" in done.err
+    assert {name: done.factors[name] for name in truth} == pytest.approx(truth, rel=0.1)
+    assert error_on_other_runs(truth, done.factors) < 0.02
+
+
+def test_one_slow_run_names_its_suspect_and_does_not_convict_it(calibrate):
+    done = calibrate(runs_of_unlike_plans({"network_efficiency": 1 / 12})[:1])
+    assert "may have waited for the network between nodes" in done.err
+    assert done.factors.get("network_efficiency", 1) > 0.9
+
+
+def test_a_network_that_was_timed_is_no_suspect(calibrate, tmp_path):
+    done = calibrate(runs_of_unlike_plans({"network_efficiency": 1 / 12})[:1], timings(tmp_path / "t.json", 4, 160))
+    assert "network between nodes" not in done.err
+
+
 @pytest.mark.parametrize("share", [0.99, 0.85, 0.8, 0.65])
 def test_a_run_that_ran_out_of_memory_no_longer_fits(calibrate, share):
     plan = filling(share)
