@@ -88,10 +88,15 @@ class TrialFolder:
         write_text(self.script, self.script_text(command, steps))
 
     def renew_mirror(self, command: TrialCommand) -> None:
-        """It holds copies of the user's small files, which go out of date."""
-        if self.work.exists() and not any(self._own_logs()):
-            shutil.rmtree(self.work)  # which does not follow the links
-        mirror(Path.cwd(), make_folder(self.work), self.path.parent, command.inputs)
+        """It holds copies of the user's small files, which go out of date. What the user has added to it stays."""
+        make_folder(self.work)
+        if not any(self._own_logs()):
+            for copy in [self.work / name for name in os.listdir()]:
+                if copy.is_dir() and not copy.is_symlink():
+                    shutil.rmtree(copy)  # which does not follow the links inside
+                else:
+                    copy.unlink(missing_ok=True)
+        mirror(Path.cwd(), self.work, self.path.parent, command.inputs)
 
     def is_written_for_here(self) -> bool:
         """Not after the folder has moved."""

@@ -236,6 +236,15 @@ def test_otherwise_a_waiting_trial_keeps_the_users_edits(tune):
     assert "--account=mine" in Path("trials/trial-1/run.sh").read_text()
 
 
+def test_a_file_that_the_user_gave_a_waiting_trial_stays(tune):
+    tune()
+    Path("trials/trial-1/work/hostfile").write_text("node1")
+    edit("env.sh", "", "export MS=2000")
+    tune()
+    assert Path("trials/trial-1/work/hostfile").read_text() == "node1"
+    assert Path("trials/trial-1/work/env.sh").read_text() == "export MS=2000"
+
+
 def test_a_dry_run_reads_the_logs_and_changes_nothing(tune):
     def files():
         return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path().rglob("*") if path.is_file()}
