@@ -219,8 +219,9 @@ class Measurements:
                 except InputError as error:
                     raise InputError(f"the calibration holds a run that is impossible: {error}") from None
                 log_ratio = math.log(run.measured.step_time_s / simulated_s)
-                if log_ratio < 0 < distance and place in self._variants:
-                    continue  # its switches, such as CUDA graphs, may be the very reason that it was fast
+                is_other_variant = distance > 0 and place in self._variants
+                if log_ratio < 0 and is_other_variant and similarity.has_more_switches(job.job, self._plan.job):
+                    continue  # such as CUDA graphs, which may be the very reason that it was fast
                 layout = similarity.layout_traits(run.strategy)
                 heritable = _heritable(log_ratio)
                 has_peak = run.measured.peak_allocated_gib or run.measured.peak_reserved_gib

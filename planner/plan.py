@@ -74,8 +74,11 @@ class Calibration(Record):
     timed_runs: SizeOrZero = Field(default=0, description="Those that the fit agrees with")
     fitted_on: tuple[str, ...] = Field(default=(), description="The evidence, one line a file")
     factors: dict[str, _Factor] = Field(default_factory=dict)
-    step_time_factors: dict[str, _Factor] | None = Field(
-        default=None, description="The part of `factors` that is fitted to the step times in `jobs`"
+    step_time_fit: dict[str, tuple[_Factor, _Factor]] | None = Field(
+        default=None, description="The factors that the step times in `jobs` have moved: before and after"
+    )
+    timed_parts: tuple[Literal["network", "fabric", "host"], ...] | None = Field(
+        default=None, description="Those that were timed directly, and are not blamed for a slow run"
     )
     memory_gib: Annotated[Gib, Field(gt=0)] | None = Field(
         default=None, description="The device's capacity as its driver reports it, in place of the datasheet's"
@@ -90,9 +93,9 @@ class Calibration(Record):
     def is_for(self, device_name: str) -> bool:
         return self.device == catalog.usual_name(device_name)
 
-    @field_validator("factors", "step_time_factors")
+    @field_validator("factors", "step_time_fit")
     @classmethod
-    def _known(cls, factors: dict[str, float] | None) -> dict[str, float] | None:
+    def _known(cls, factors: dict[str, Any] | None) -> dict[str, Any] | None:
         for name in factors or ():
             if name not in Constants._fields:
                 raise ValueError(f"unknown constant {name!r}; {suggest(name, Constants._fields)}")

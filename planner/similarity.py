@@ -102,6 +102,11 @@ def is_variant(one: Plan | MeasuredJob, other: Plan | MeasuredJob) -> bool:
     return job_distance(one, other) == _switches_distance(one.job, other.job) < OTHER_KIND_DISTANCE
 
 
+def has_more_switches(one: Job, other: Job) -> bool:
+    """Whether it departs from a default in a way that the other job does not."""
+    return any(getattr(one, key) != getattr(other, key) for key in one.model_dump(exclude_defaults=True))
+
+
 def likeness(jobs_apart: float, layouts_apart: float) -> float:
     """The correlation between the simulator's errors on two plans, from `job_distance` and `layout_distance`."""
     in_one_job = JOB_SHARE + (1 - JOB_SHARE) * math.exp(-layouts_apart / CORRELATION_DISTANCE)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from planner import catalog
+from planner.evidence.fit import Observation
 from planner.evidence.fitting import kernel_timings, links, setting
 from planner.evidence.fitting.appraisal import (
     Appraisal,
@@ -21,9 +22,9 @@ from planner.evidence.fitting.appraisal import (
     errors_of,
     outliers_of,
 )
-from planner.evidence.fitting.bottlenecks import Bottleneck
+from planner.evidence.fitting.bottlenecks import Bottleneck, parts_timed_by
 from planner.evidence.fitting.disagreements import collective_disagreements, run_disagreements
-from planner.evidence.fitting.factors import Factors, product, with_step_time_factors
+from planner.evidence.fitting.factors import Factors, before_step_times, product, step_time_fit
 from planner.evidence.fitting.measured_run import MeasuredRun, jobs_of, kept_plans
 from planner.evidence.fitting.plausibility import believable, memory_doubts, of_their_plans, overruled, possible
 from planner.evidence.fitting.run_factors import fit_memory, fit_time, suspects_of
@@ -99,7 +100,7 @@ def learn(
     start = start or Calibration(device=device.name)
     if not start.is_for(device.name):
         raise InputError(f"the calibration to add to is for {start.device}, and the evidence is from {device.name}")
-    start = with_step_time_factors(start, {})  # the kept runs are fitted again, and would count twice
+    start = before_step_times(start)  # the kept runs are fitted again, and would count twice
 
     found = _runs(files, start, hook)
     if _overrules_a_kept_failure(found):
@@ -120,7 +121,10 @@ def learn(
 
     factors = _fit_timings(kernels, kernel_timings.fit_kernels, notes)
     factors |= _fit_timings(collectives, links.fit_links, notes)
-    by_step_times, suspects = _fit_step_times(runs, [*kernels, *collectives], factors, notes)
+    timings = [timing.observation for timing in (*kernels, *collectives)]
+    settled = [seen._replace(base=seen.base.scaled(factors)) for seen in timings]
+    timed_parts = sorted({*(start.timed_parts or ()), *parts_timed_by(settled)})
+    by_step_times, suspects = _fit_step_times(runs, factors, settled, timed_parts, notes)
     factors = product(factors, by_step_times)
     factors = product(factors, _fit_peaks(runs, traced, factors, notes))
     timed_runs = _timed_runs(runs, factors)
@@ -143,13 +147,15 @@ def learn(
             )
     frameworks = {run.plan.framework for run in (*real, *traced)}
     described = (_described(path, evidence, [*real, *traced]) for path, evidence in files)
+    all_factors = product(start.factors, factors)
     calibration = start.replace(
         framework=frameworks.pop() if len(frameworks) == 1 else None,
         inter_node_gbit_per_gpu=network_gbit,
         timed_runs=max(start.timed_runs, timed_runs),
         fitted_on=tuple(dict.fromkeys((*start.fitted_on, *filter(None, described)))),
-        factors=product(start.factors, factors),
-        step_time_factors=by_step_times or None,
+        factors=all_factors,
+        step_time_fit=step_time_fit(all_factors, by_step_times) or None,
+        timed_parts=tuple(timed_parts) or None,
         jobs=jobs_of(_worth_keeping(real, notes)),
     )
     return Learnt(calibration, comparisons, notes, skipped_lines, suspects)
@@ -199,11 +205,10 @@ def _fit_timings(timings: Sequence[Timed], fit: Callable[[Sequence[Timed]], Fact
 
 
 def _fit_step_times(
-    runs: list[MeasuredRun], timings: Sequence[Timed], factors: Factors, notes: list[str]
+    runs: list[MeasuredRun], factors: Factors, settled: list[Observation], timed_parts: list[str], notes: list[str]
 ) -> tuple[Factors, list[Bottleneck]]:
-    """Further factors, and the bottlenecks that the runs leave in doubt."""
-    settled = [timing.observation._replace(base=timing.observation.base.scaled(factors)) for timing in timings]
-    suspects = suspects_of(_cases(runs, factors), settled)
+    """Further factors, and the bottlenecks that the runs leave in doubt. `settled` are the direct timings."""
+    suspects = [suspect for suspect in suspects_of(_cases(runs, factors)) if suspect.part.name not in timed_parts]
     sure = next((suspect for suspect in suspects if suspect.is_sure), None)
     slowdown = sure.factors if sure else {}
     further = product(slowdown, fit_time(_cases(runs, product(factors, slowdown)), settled))

@@ -4,6 +4,7 @@ import pytest
 
 import planner
 from planner.evidence.calibrating import calibrate
+from planner.evidence.fitting.factors import before_step_times
 from planner.measurements import Measurements
 from planner.optimize.outlook import reversals
 from planner.optimize.problem import objective_of
@@ -103,12 +104,19 @@ def test_evidence_can_be_added_to_a_calibration(one_slow, tmp_path):
     assert both.factors == pytest.approx(whole.factors, rel=0.002)
 
 
-def test_a_run_counts_once_however_often_it_is_given():
+def test_a_step_time_counts_once_however_often_it_is_given():
     run = run_of(1.3, tp=2)
     first = again = calibrate([run], {}).calibration
     for _ in range(3):
         again = calibrate([run], {"calibration": again}).calibration
     assert again.factors == pytest.approx(first.factors, rel=0.002) and first.factors["time_scale"] > 1.05
+
+
+def test_a_factor_that_its_user_has_set_is_not_taken_back():
+    slow = calibrate([run_of(2, tp=2), run_of(2, tp=8)], {}).calibration
+    mended = slow.replace(factors={"time_scale": 1.1})
+    assert before_step_times(slow).factors == {} and slow.factors["time_scale"] > 1.5
+    assert before_step_times(mended).factors == {"time_scale": 1.1}
 
 
 def test_adding_a_run_keeps_the_factors_that_no_run_gave():
@@ -147,7 +155,13 @@ def test_turning_a_switch_does_not_escape_a_measurement(one_slow):
     )
 
 
-def test_a_plan_without_a_switch_gets_no_credit_for_a_run_that_had_it():
+def test_a_switch_does_not_cost_a_plan_its_measured_gain():
+    calibration = calibrate([run_of(0.88, tp=8)], {}).calibration
+    graphed = plan_of(tp=8, cuda_graphs=True, calibration=calibration).predicted
+    assert graphed.step_time_s == pytest.approx(0.88 * plan_of(tp=8, cuda_graphs=True).predicted.step_time_s, rel=0.02)
+
+
+def test_a_plan_without_a_switch_inherits_no_gain_from_a_run_that_had_it():
     graphed = run_of(0.8, tp=8, cuda_graphs=True)
     calibration = calibrate([graphed], {}).calibration.replace(factors={})
     assert plan_of(tp=8, calibration=calibration).predicted.step_time_s == plan_of(tp=8).predicted.step_time_s

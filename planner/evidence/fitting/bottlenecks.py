@@ -18,6 +18,7 @@ from planner.evidence.fit import Array, Observation
 
 
 class Part(NamedTuple):
+    name: str  # in a calibration
     words: str
     powers: dict[str, int]  # of the severity, in the factor on each constant
     probability: float  # that it is the slow one, before any run is seen
@@ -38,24 +39,27 @@ class Bottleneck(NamedTuple):
     def is_sure(self) -> bool:
         return self.probability > SURE_PROBABILITY
 
-    def would_show_in(self, timing: Observation) -> bool:
-        return timing.predict(timing.base.scaled(self.factors)) > SHOWING_RATIO * timing.predict(timing.base)
-
 
 # The priors are judgement: too few published clusters have such a fault to fit them.
 PARTS = (
-    Part("the network between nodes", {"network_efficiency": -1, "p2p_efficiency": -1}, probability=0.12, spread=1.5),
-    Part("the fabric within a node", {"link_efficiency": -1}, probability=0.03, spread=1.5),
-    Part("the host", {"launch_s": 1}, probability=0.08, spread=0.7),
+    Part("network", "the network between nodes", {"network_efficiency": -1, "p2p_efficiency": -1}, 0.12, spread=1.5),
+    Part("fabric", "the fabric within a node", {"link_efficiency": -1}, probability=0.03, spread=1.5),
+    Part("host", "the host", {"launch_s": 1}, probability=0.08, spread=0.7),
 )
-WHOLE_STEP = Part("the whole step", {"time_scale": 1}, probability=0.27, spread=0.15, least_severity=1)
+WHOLE_STEP = Part("step", "the whole step", {"time_scale": 1}, probability=0.27, spread=0.15, least_severity=1)
 NO_FAULT_PROBABILITY = 0.5
 SEVERITIES = (1, 1.5, 2, 3, 4.5, 7, 11, 18, 32)  # that are simulated; step times between them are interpolated
 LOG_SEVERITIES = np.linspace(0, math.log(SEVERITIES[-1]), 350)
 LIKELY_PROBABILITY = 0.1
 SURE_PROBABILITY = 0.5  # above it, a part is likelier than all other explanations together
 SHOWING_RATIO = 1.1  # of a time with the fault over that without
+TIMED_SEVERITY = 2
 SURPRISING_RATIO = 1.15  # measured over predicted
+
+
+def parts_timed_by(timings: Sequence[Observation]) -> list[str]:
+    """The names of those whose speed shows in these timings of kernels and collectives."""
+    return [part.name for part in PARTS if _would_show(_factors(part, TIMED_SEVERITY), timings)]
 
 
 def likely_bottlenecks(readings: Sequence[Observation]) -> list[Bottleneck]:
@@ -64,7 +68,7 @@ def likely_bottlenecks(readings: Sequence[Observation]) -> list[Bottleneck]:
     if not slow:
         return []
     likely = [found for found in _weighed(readings) if found.probability >= LIKELY_PROBABILITY]
-    likely = [found for found in likely if any(map(found.would_show_in, slow))]
+    likely = [found for found in likely if _would_show(found.factors, slow)]
     if len(slow) == 1:  # it may have stalled, however well a fault would explain it
         return [found._replace(probability=min(found.probability, SURE_PROBABILITY)) for found in likely]
     return likely
@@ -87,6 +91,10 @@ def _weighed(readings: Sequence[Observation]) -> list[Bottleneck]:
         for part, posterior in zip(PARTS, posteriors[1:], strict=True)
     ]
     return sorted(found, key=lambda bottleneck: -bottleneck.probability)
+
+
+def _would_show(factors: dict[str, float], timings: Sequence[Observation]) -> bool:
+    return any(seen.predict(seen.base.scaled(factors)) > SHOWING_RATIO * seen.predict(seen.base) for seen in timings)
 
 
 def _factors(part: Part, severity: float) -> dict[str, float]:

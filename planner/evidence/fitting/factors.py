@@ -15,12 +15,18 @@ def product(first: Mapping[str, float], second: Mapping[str, float]) -> Factors:
     return {name: float(f"{factor:.4g}") for name, factor in bounded.items() if abs(factor - 1) > 1e-3}
 
 
-def with_step_time_factors(calibration: Calibration, factors: Mapping[str, float]) -> Calibration:
-    """In place of those that its runs gave. Without the runs, which could give them again, those stay."""
-    own = calibration.step_time_factors if calibration.jobs else None
-    if not own and not factors:
+def step_time_fit(factors: Factors, by_step_times: Factors) -> dict[str, tuple[float, float]]:
+    """For a calibration's key of that name. `by_step_times` is the part of its `factors` that step times gave."""
+    before = product(factors, {name: 1 / factor for name, factor in by_step_times.items()})
+    return {name: (before.get(name, 1), factors.get(name, 1)) for name in by_step_times}
+
+
+def before_step_times(calibration: Calibration) -> Calibration:
+    """Takes back what its runs' times did, but not if its user has since removed the runs, or set that factor."""
+    if not (calibration.jobs and calibration.step_time_fit):
         return calibration
-    # A user may have deleted a factor, and then there is nothing to take back.
-    undone = {name: 1 / factor for name, factor in (own or {}).items() if name in calibration.factors}
-    others = product(calibration.factors, undone)
-    return calibration.replace(factors=product(others, factors), step_time_factors=product(factors, {}) or None)
+    factors = dict(calibration.factors)
+    for name, (before, after) in calibration.step_time_fit.items():
+        if factors.get(name, 1) == after:
+            factors[name] = before
+    return calibration.replace(factors=product(factors, {}), step_time_fit=None)

@@ -113,10 +113,8 @@ def fit_time(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation
     return _fit(_TIME, readings, others, _familiar_probability(_TIME, runs))
 
 
-def suspects_of(runs: Sequence[tuple[Plan, Scenario]], others: Sequence[Observation]) -> list[Bottleneck]:
-    """Without the parts that `others`, which are timings of kernels or links, have shown the speed of."""
-    likely = likely_bottlenecks(_step_times(runs, MOST_RUNS_DIAGNOSED))
-    return [suspect for suspect in likely if not any(map(suspect.would_show_in, others))]
+def suspects_of(runs: Sequence[tuple[Plan, Scenario]]) -> list[Bottleneck]:
+    return likely_bottlenecks(_step_times(runs, MOST_RUNS_DIAGNOSED))
 
 
 def fit_memory(runs: Sequence[tuple[Plan, Scenario]], traced: Sequence[tuple[Plan, Scenario]] = ()) -> dict[str, float]:

@@ -74,7 +74,9 @@ class OwnCommand(CommandMaker):
         # The scratch folder mirrors the working one, but not what is above it.
         self._words = [os.path.abspath(word) if word.startswith("../") else word for word in words]
         files = [Path(word) for word in words if os.path.isfile(word)]
-        super().__init__(_version_of_line(words, Caller(), files), words, [path.stat().st_mtime for path in files])
+        programs = [path for path in files if path.suffix in ("", ".sh", ".bash", ".py")]  # the rest may be its output
+        version = _version_of_line(words, Caller(), programs)
+        super().__init__(version, words, [path.stat().st_mtime for path in files])
 
     def command_for(self, plan: Plan) -> TrialCommand:
         return TrialCommand(self._words, directives=_directives("", plan))

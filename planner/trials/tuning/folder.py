@@ -38,6 +38,7 @@ class TrialFolder:
         self.work = self.path / "work"
         self._inner_script = self.path / "train.sh"
         self._started = self.path / "started"
+        self._ended = self.path / "ended"
         self._status = self.path / "exit-status"
 
     def script_text(self, command: TrialCommand, steps: int) -> str:
@@ -57,10 +58,11 @@ class TrialFolder:
             "export PYTHONUNBUFFERED=1",
             f"export SLURM_SUBMIT_DIR={_quoted(self.work)}",  # which job scripts change to
             self._change_of_folder(),
-            f"if rm {_quoted(self._status)} 2> /dev/null; then  # it has run before",
+            f"if rm {_quoted(self._ended)} 2> /dev/null; then  # it has run before",
             f"  mv -f {_quoted(self.log)} {_quoted(self.log)}.old",
-            f"  rm -f {_quoted(self.result)}",
+            f"  rm -f {_quoted(self.result)} {_quoted(self._status)}",
             "fi",
+            f"trap {shlex.quote(f'touch {_quoted(self._ended)}')} EXIT  # also if it is cancelled",
             f"touch {_quoted(self._started)}",
             f"{shlex.join(command.words)} >> {_quoted(self.log)} 2>&1",  # several nodes may each run it
             "status=$?",
@@ -73,7 +75,7 @@ class TrialFolder:
         return f"cd {_quoted(self.work)} || exit"
 
     def prepare(self, plan: Plan, command: TrialCommand, steps: int) -> None:
-        for stale in (self.result, self.log, self.launcher_log, self._started, self._status):
+        for stale in (self.result, self.log, self.launcher_log, self._started, self._ended, self._status):
             stale.unlink(missing_ok=True)
         self.write_scripts(plan, command, steps)
         self.renew_mirror(command)
@@ -88,14 +90,11 @@ class TrialFolder:
         write_text(self.script, self.script_text(command, steps))
 
     def renew_mirror(self, command: TrialCommand) -> None:
-        """It holds copies of the user's small files, which go out of date. What the user has added to it stays."""
+        """It holds copies of the user's small files, which go out of date. What the user has changed in it stays."""
         make_folder(self.work)
         if not any(self._own_logs()):
-            for copy in [self.work / name for name in os.listdir()]:
-                if copy.is_dir() and not copy.is_symlink():
-                    shutil.rmtree(copy)  # which does not follow the links inside
-                else:
-                    copy.unlink(missing_ok=True)
+            for entry in Path.cwd().iterdir():
+                _remove_if_outdated(self.work / entry.name, entry)
         mirror(Path.cwd(), self.work, self.path.parent, command.inputs)
 
     def is_written_for_here(self) -> bool:
@@ -135,6 +134,16 @@ class TrialFolder:
     def exit_status(self) -> int | None:
         text = self._status.read_text("utf-8").strip() if self._status.exists() else ""
         return int(text) if text.isdecimal() else None
+
+
+def _remove_if_outdated(copy: Path, original: Path) -> None:
+    """Links always count as outdated, since the working folder may have moved."""
+    if copy.is_symlink():
+        copy.unlink()
+    elif copy.is_dir():
+        shutil.rmtree(copy)  # which does not follow the links inside
+    elif copy.exists() and original.exists() and original.stat().st_mtime >= copy.stat().st_mtime:
+        copy.unlink()
 
 
 def _quoted(value: object) -> str:

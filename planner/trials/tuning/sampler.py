@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import IntDistribution
 
 from planner.evidence.fitting.bottlenecks import Bottleneck
-from planner.evidence.fitting.factors import with_step_time_factors
+from planner.evidence.fitting.factors import before_step_times, product
 from planner.evidence.learning import learn
 from planner.evidence.records import Evidence
 from planner.inputs.reading import Reading
@@ -74,7 +74,7 @@ class BestChanceSampler(FiniteSampler):
             chances[first] = gains[first] = math.inf
         has_time_to_beat = any(trial.step_s or trial.outcome is None for trial in trials)
         least_chance = LEAST_CHANCE if has_time_to_beat else LEAST_CHANCE_TO_FIT
-        closed = _settled(trials) | _beaten_earlier(self._prospects)
+        closed = _settled(trials) | self._beaten_earlier(trials)
         untried = [place for place, key in enumerate(keys) if key not in closed]
         promising = [place for place in untried if chances[place] >= least_chance]
         affordable = [place for place in promising if self._can_afford(prospects[place].plan)]
@@ -117,7 +117,8 @@ class BestChanceSampler(FiniteSampler):
         self._priced_after = self._learnt_from
         if_guilty = []
         if calibration:
-            if_guilty = [with_step_time_factors(calibration, suspect.factors) for suspect in self._suspects]
+            before = before_step_times(calibration)
+            if_guilty = [before.replace(factors=product(before.factors, each.factors)) for each in self._suspects]
         found = [plan for each in (calibration, *if_guilty) for plan in self._pool.plans(each)]
         for key, plan in {plan_key(plan): plan for plan in (*found, *(t.plan for t in trials))}.items():
             plan = self._priced(plan, calibration)
@@ -135,21 +136,22 @@ class BestChanceSampler(FiniteSampler):
             calibration = calibration.replace(jobs=start.jobs if start else ())
         return priced(plan.replace(calibration=calibration), self._hook)
 
+    def _beaten_earlier(self, trials: Sequence[Trial]) -> set[str]:
+        """The plans that the first calibration has timed, but for the fastest that still runs: the time to beat."""
+        failed = {plan_key(trial.plan) for trial in trials if trial.outcome and not trial.step_s}
+        times_s = {}
+        for key, (plan, _) in self._prospects.items():
+            assert plan.predicted
+            if "step_time_s" in plan.predicted.measured and key not in failed and self._can_try(plan):
+                times_s[key] = seconds_a_token(plan, plan.predicted.step_time_s)
+        return set(sorted(times_s, key=times_s.__getitem__)[1:])
+
     def _odds(self, tried: Sequence[tuple[int, Trial]]) -> odds.Odds:
         """Averaged over what may have slowed the trials: each suspect, or none of them."""
         weights = [suspect.probability for suspect in self._suspects]
         cases = [list(self._prospects.values()), *self._if_guilty]
         by_case = [odds.odds_of(prospects, tried) for prospects in cases]
         return odds.Odds(*np.average(by_case, axis=0, weights=[1 - sum(weights), *weights]))
-
-
-def _beaten_earlier(prospects: Mapping[str, odds.Prospect]) -> set[str]:
-    """The plans that the first calibration has timed. Its fastest is run again, as the time to beat."""
-    times_s = {}
-    for key, (plan, _) in prospects.items():
-        if plan.predicted and "step_time_s" in plan.predicted.measured:
-            times_s[key] = seconds_a_token(plan, plan.predicted.step_time_s)
-    return set(sorted(times_s, key=times_s.__getitem__)[1:])
 
 
 def _settled(trials: Sequence[Trial]) -> set[str]:

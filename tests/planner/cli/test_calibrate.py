@@ -118,6 +118,9 @@ def test_one_slow_run_names_its_suspect_and_does_not_convict_it(calibrate):
 def test_a_network_that_was_timed_is_no_suspect(calibrate, tmp_path):
     done = calibrate(runs_of_unlike_plans({"network_efficiency": 1 / 12})[:1], timings(tmp_path / "t.json", 4, 160))
     assert "network between nodes" not in done.err
+    (tmp_path / "c.yaml").rename(tmp_path / "first.yaml")
+    later = calibrate(runs_of_unlike_plans({"network_efficiency": 1 / 12}), "--calibration", "first.yaml")
+    assert "network between nodes" not in later.err
 
 
 @pytest.mark.parametrize("share", [0.99, 0.85, 0.8, 0.65])

@@ -159,6 +159,13 @@ def test_a_mended_command_gets_the_failed_trials_back(tune):
     assert len(tune("ab", ["bash", "-c", prints(12)], "--trials", 2)["trials"]) == 2
 
 
+def test_a_log_that_the_command_writes_does_not_make_it_another_command(tune, tmp_path):
+    command = ["bash", "-c", f'date +%N >> "$0"; {reports(oom=True)}', str(tmp_path / "mine.log")]
+    for _ in range(2):
+        tune("ab", command, "--trials", 1, status=1)
+    assert len((tmp_path / "mine.log").read_text().split()) == 1
+
+
 def test_a_trial_reads_the_users_files_and_leaves_them_as_they_are(tune, tmp_path):
     files = {"data/a": "1", "checkpoints/latest": "7", "mine/latest_checkpointed_iteration.txt": "7", "notes": "2"}
     for name, text in files.items():

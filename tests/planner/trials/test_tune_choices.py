@@ -26,11 +26,11 @@ json.dump({"step_time_s": json.load(open("times.json"))[plan["id"]]}, open(os.en
 def tune(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def call(truth, folder, *flags, layouts=LAYOUTS):
+    def call(truth, folder, *flags, layouts=LAYOUTS, crashing=None):
         plans = [planner.estimate("llama3-8b", **JOB | layout).replace(id=n) for n, layout in enumerate(layouts)]
         real = [planner.estimate(plan, calibration={"device": "h100", "factors": truth}) for plan in plans]
         times_s = [plan.predicted.step_time_s for plan in real]
-        Path("times.json").write_text(json.dumps(times_s))
+        Path("times.json").write_text(json.dumps(["crash" if n == crashing else s for n, s in enumerate(times_s)]))
         Path("plans.jsonl").write_text("".join(json.dumps(plan.to_dict()) + "\n" for plan in plans))
         command = [sys.executable, "-S", "-c", ANSWER]
         done = cli(
@@ -59,6 +59,13 @@ def test_of_the_plans_that_a_calibration_has_timed_only_the_fastest_runs_again(t
     second, _ = tune({}, "second", "--trials", 3, "--json", "--calibration", "first/calibration.yaml")
     assert len(tried(first)) == 3
     assert set(tried(first)) & set(tried(second)) == {first.json()["plan"]["id"]}
+
+
+def test_if_that_one_now_fails_the_next_fastest_runs(tune):
+    first, times_s = tune({}, "first", "--trials", 3, "--json")
+    fastest, runner_up, _ = sorted(tried(first), key=times_s.__getitem__)
+    second, _ = tune({}, "second", "--trials", 3, "--json", "--calibration", "first/calibration.yaml", crashing=fastest)
+    assert second.json()["plan"]["id"] == runner_up
 
 
 def test_the_table_names_the_switches_in_which_trials_differ(tune):

@@ -239,10 +239,22 @@ def test_otherwise_a_waiting_trial_keeps_the_users_edits(tune):
 def test_a_file_that_the_user_gave_a_waiting_trial_stays(tune):
     tune()
     Path("trials/trial-1/work/hostfile").write_text("node1")
+    Path("trials/trial-1/work/pretrain_gpt.py").write_text("mine")
+    os.utime("pretrain_gpt.py", (0, 0))
     edit("env.sh", "", "export MS=2000")
     tune()
+    assert Path("trials/trial-1/work/pretrain_gpt.py").read_text() == "mine"
     assert Path("trials/trial-1/work/hostfile").read_text() == "node1"
     assert Path("trials/trial-1/work/env.sh").read_text() == "export MS=2000"
+
+
+def test_a_trial_that_was_cancelled_starts_with_a_clean_log(tune):
+    tune()
+    cancelled = os.environ | {"FIRST": f"echo {OUT_OF_MEMORY}; kill -TERM 0"}
+    subprocess.run(["bash", "trials/trial-1/run.sh"], env=cancelled, start_new_session=True, check=False)
+    assert OUT_OF_MEMORY in Path("trials/trial-1/output.log").read_text()
+    run_by_hand()
+    assert results(tune()) == [3]
 
 
 def test_a_dry_run_reads_the_logs_and_changes_nothing(tune):
