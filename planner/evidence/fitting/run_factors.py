@@ -20,6 +20,7 @@ from planner.evidence.fitting.bottlenecks import Bottleneck, likely_bottlenecks
 from planner.evidence.observations import MEMORY, run_observations
 from planner.plan import Plan
 from simulator.scenario import Scenario
+from simulator.soundness import checked_strategy
 from simulator.step.estimate import predict
 
 T = TypeVar("T")
@@ -145,7 +146,7 @@ def _step_times(runs: Sequence[tuple[Plan, Scenario]], most: int) -> list[Observ
 
 
 def _time_noise(run: Plan, scenario: Scenario) -> float:
-    predicted = predict(scenario, run.chosen)
+    predicted = predict(scenario, checked_strategy(scenario, run.chosen))
     times_s = predicted.time_by_cause_s
     host_s = times_s.get("host", 0)
     experts_s = times_s.get("ep", 0) + times_s.get("imbalance", 0)
