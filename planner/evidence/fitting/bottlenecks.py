@@ -42,7 +42,13 @@ class Bottleneck(NamedTuple):
 
 # The priors are judgement: too few published clusters have such a fault to fit them.
 PARTS = (
-    Part("network", "the network between nodes", {"network_efficiency": -1, "p2p_efficiency": -1}, 0.12, spread=1.5),
+    Part(
+        "network",
+        "the network between nodes",
+        {"network_efficiency": -1, "p2p_efficiency": -1},
+        probability=0.12,
+        spread=1.5,
+    ),
     Part("fabric", "the fabric within a node", {"link_efficiency": -1}, probability=0.03, spread=1.5),
     Part("host", "the host", {"launch_s": 1}, probability=0.08, spread=0.7),
 )
@@ -50,10 +56,10 @@ WHOLE_STEP = Part("step", "the whole step", {"time_scale": 1}, probability=0.27,
 NO_FAULT_PROBABILITY = 0.5
 SEVERITIES = (1, 1.5, 2, 3, 4.5, 7, 11, 18, 32)  # that are simulated; step times between them are interpolated
 LOG_SEVERITIES = np.linspace(0, math.log(SEVERITIES[-1]), 350)
-LIKELY_PROBABILITY = 0.1
+LIKELY_PROBABILITY = 0.1  # below it, a part is neither named nor probed
 SURE_PROBABILITY = 0.5  # above it, a part is likelier than all other explanations together
 SHOWING_RATIO = 1.1  # of a time with the fault over that without
-TIMED_SEVERITY = 2
+TIMED_SEVERITY = 2  # a part counts as timed if a fault this severe would show in the timings
 SURPRISING_RATIO = 1.15  # measured over predicted
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from planner.evidence.fit import Array, Fit, Observation
 from planner.evidence.fitting.bottlenecks import Bottleneck, likely_bottlenecks
-from planner.evidence.observations import MEMORY, run_observations
+from planner.evidence.observations import MEMORY, measured_of, run_observations
 from planner.plan import Plan
 from simulator.scenario import Scenario
 from simulator.soundness import checked_strategy
@@ -139,10 +139,16 @@ def _observe(runs: Sequence[tuple[Plan, Scenario]]) -> list[tuple[str, Observati
 
 
 def _step_times(runs: Sequence[tuple[Plan, Scenario]], most: int) -> list[Observation]:
-    timed = [(run, seen) for run in runs for key, seen in _observe([run]) if key == "step_time_s"]
-    timed = spread_over(timed, most)
+    """The runs are thinned first, since observing one simulates it."""
+    timed = spread_over([(run, scenario) for run, scenario in runs if _is_timed(run)], most)
     weight = MOST_TIMED_RUNS / max(MOST_TIMED_RUNS, len(timed))
-    return [seen._replace(weight=weight, noise=_time_noise(*run)) for run, seen in timed]
+    readings = [seen for key, seen in _observe(timed) if key == "step_time_s"]
+    return [seen._replace(weight=weight, noise=_time_noise(*run)) for run, seen in zip(timed, readings, strict=True)]
+
+
+def _is_timed(run: Plan) -> bool:
+    measured = measured_of(run)
+    return bool(measured.step_time_s) and not measured.oom
 
 
 def _time_noise(run: Plan, scenario: Scenario) -> float:

@@ -90,7 +90,7 @@ class TrialFolder:
         write_text(self.script, self.script_text(command, steps))
 
     def renew_mirror(self, command: TrialCommand) -> None:
-        """It holds copies of the user's small files, which go out of date. What the user has changed in it stays."""
+        """It holds copies of the user's small files, which go out of date. Files added or edited at its top stay."""
         make_folder(self.work)
         if not any(self._own_logs()):
             for entry in Path.cwd().iterdir():

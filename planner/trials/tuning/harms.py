@@ -112,7 +112,7 @@ class Harms:
         for command in self._shell.executed:
             named += [(command.folder, word) for word in _operands(word.chars for word in command.words[1:])]
         for folder, name in named:
-            path = Path(os.path.expanduser(folder), os.path.expanduser(name))
+            path = Path(_joined(folder, name))
             if path.is_absolute() or ".." in path.parts:
                 yield _absolute(folder, name)
 
@@ -236,5 +236,9 @@ def _operands(words: Iterable[str]) -> list[str]:
     return [part for part in parts if part and not part.startswith("-")]
 
 
+def _joined(folder: str, path: str) -> str:
+    return os.path.join(os.path.expanduser(folder), os.path.expanduser(path))
+
+
 def _absolute(folder: str, path: str) -> str:
-    return os.path.abspath(os.path.join(os.path.expanduser(folder), os.path.expanduser(path)))
+    return os.path.abspath(_joined(folder, path))

@@ -57,6 +57,13 @@ class Prospect(NamedTuple):
     sensitivity: Array  # from `sensitivity_of`
 
 
+class Suspicion(NamedTuple):
+    """That one part of the cluster is slow. It changes the plans' times, and not their memory."""
+
+    probability: float
+    plans: Sequence[Plan]  # the prospects', priced as they would then run
+
+
 class Odds(NamedTuple):
     """For each prospect."""
 
@@ -75,23 +82,31 @@ def sensitivity_of(plan: Plan, hook: Hook | None) -> Array:
     return np.array(moves)
 
 
-def odds_of(prospects: Sequence[Prospect], tried: Sequence[tuple[int, Trial]]) -> Odds:
-    """`tried` pairs each trial with its plan's place among the prospects.
+def odds_of(prospects: Sequence[Prospect], tried: Sequence[tuple[int, Trial]], suspicions: Sequence[Suspicion]) -> Odds:
+    """Averaged over what may have slowed the trials: each suspicion, or none of them.
 
-    While no trial has a time to beat, these are only an order: the most expected throughput first.
+    `tried` pairs each trial with its plan's place among the prospects. While no trial has a time to beat, the odds are
+    only an order: the most expected throughput first.
     """
-    distances = _distances([prospect.plan for prospect in prospects])
+    plans = [prospect.plan for prospect in prospects]
+    distances = _distances(plans)
     works = _chance_to_fit(prospects, tried)
     for place, trial in tried:
         if trial.outcome and trial.outcome.ending in ("crashed", "hung"):
             works *= 1 - FAILURE_RECURS * np.exp(-distances[place] / similarity.CORRELATION_DISTANCE) ** 2
-    predicted = np.log([_predicted_seconds_a_token(prospect.plan) for prospect in prospects])
     timed = [(place, trial) for place, trial in tried if trial.step_s or trial.outcome is None]
-    if not timed:  # a failure wastes a trial and teaches nothing of speed, so the risk counts twice
-        throughputs = works**2 * np.exp(predicted.min() - predicted)
-        return Odds(throughputs, throughputs.copy())
-    if_it_works = _odds_to_be_faster(prospects, distances, predicted, timed)
-    return Odds(works * if_it_works.chances, works * if_it_works.gains)
+
+    def odds_if(case: Suspicion) -> Odds:
+        predicted = np.log([_predicted_seconds_a_token(plan) for plan in case.plans])
+        if not timed:  # a failure wastes a trial and teaches nothing of speed, so the risk counts twice
+            throughputs = works**2 * np.exp(predicted.min() - predicted)
+            return Odds(throughputs, throughputs)
+        if_it_works = _odds_to_be_faster(prospects, distances, predicted, timed)
+        return Odds(works * if_it_works.chances, works * if_it_works.gains)
+
+    no_fault = Suspicion(1 - sum(suspicion.probability for suspicion in suspicions), plans)
+    cases = [no_fault, *suspicions]
+    return Odds(*np.average([odds_if(case) for case in cases], axis=0, weights=[case.probability for case in cases]))
 
 
 def _predicted_seconds_a_token(plan: Plan) -> float:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import optuna
 from optuna.distributions import IntDistribution
 
@@ -55,7 +54,7 @@ class BestChanceSampler(FiniteSampler):
         self._priced_after: int | None = None
         self._prospects: dict[str, odds.Prospect] = {}
         self._suspects: Sequence[Bottleneck] = ()
-        self._if_guilty: list[list[odds.Prospect]] = []  # for each suspect, the prospects as they would then run
+        self._suspicions: list[odds.Suspicion] = []  # one for each suspect
 
     def plan_of(self, trial: optuna.Trial) -> Plan:
         place: int = trial.params["prospect"]
@@ -67,7 +66,7 @@ class BestChanceSampler(FiniteSampler):
         keys = list(self._prospects)
         prospects = list(self._prospects.values())
         tried = [(keys.index(plan_key(trial.plan)), trial) for trial in trials]
-        chances, gains = self._odds(tried)
+        chances, gains = odds.odds_of(prospects, tried, self._suspicions)
         is_first = all(trial.outcome and trial.outcome.ending == "pre-empted" for trial in trials)
         if is_first and self._pool.favourite:
             first = keys.index(plan_key(self._pool.favourite))
@@ -125,10 +124,10 @@ class BestChanceSampler(FiniteSampler):
             known = self._prospects.get(key)
             sensitivity = known.sensitivity if known else odds.sensitivity_of(plan, self._hook)
             self._prospects[key] = odds.Prospect(plan, sensitivity)
-        self._if_guilty = [
-            [prospect._replace(plan=self._priced(prospect.plan, each)) for prospect in self._prospects.values()]
-            for each in if_guilty
-        ]
+        self._suspicions = []
+        for suspect, its_calibration in zip(self._suspects, if_guilty, strict=True):
+            plans = [self._priced(prospect.plan, its_calibration) for prospect in self._prospects.values()]
+            self._suspicions.append(odds.Suspicion(suspect.probability, plans))
 
     def _priced(self, plan: Plan, calibration: Calibration | None) -> Plan:
         if calibration:  # `odds` passes on the trials' residuals itself, with their doubt
@@ -145,13 +144,6 @@ class BestChanceSampler(FiniteSampler):
             if "step_time_s" in plan.predicted.measured and key not in failed and self._can_try(plan):
                 times_s[key] = seconds_a_token(plan, plan.predicted.step_time_s)
         return set(sorted(times_s, key=times_s.__getitem__)[1:])
-
-    def _odds(self, tried: Sequence[tuple[int, Trial]]) -> odds.Odds:
-        """Averaged over what may have slowed the trials: each suspect, or none of them."""
-        weights = [suspect.probability for suspect in self._suspects]
-        cases = [list(self._prospects.values()), *self._if_guilty]
-        by_case = [odds.odds_of(prospects, tried) for prospects in cases]
-        return odds.Odds(*np.average(by_case, axis=0, weights=[1 - sum(weights), *weights]))
 
 
 def _settled(trials: Sequence[Trial]) -> set[str]:
